@@ -1,0 +1,65 @@
+#include "mori/base/gate.h"
+
+#include "mori/base/log.h"
+#include "mori/base/socket.h"
+#include "mori/base/status.h"
+
+namespace mori {
+namespace {
+
+// Beyond this, the oldest silent client is dropped, so that strangers cannot use up descriptors.
+constexpr size_t kMaxSilentClients = 256;
+
+// Takes the same time wherever the first difference is.
+bool SameSecret(const std::string& given, const std::string& secret) {
+  if (given.size() != secret.size()) return false;
+  volatile unsigned difference = 0;
+  for (size_t i = 0; i < secret.size(); ++i) difference = difference | (given[i] ^ secret[i]);
+  return difference == 0;
+}
+
+}  // namespace
+
+void PresentToken(Connection& connection, const std::string& token) { connection.Send({token}); }
+
+absl::Status AwaitVerdict(Connection& connection, Deadline deadline) {
+  MORI_ASSIGN_OR_RETURN(const Message verdict, connection.Await(deadline));
+  if (verdict.bytes.empty()) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrCat("refused: ", Quoted(verdict.bytes)));
+}
+
+bool Gate::Judge(Connection& connection, std::vector<Connection>& admitted) const {
+  const absl::StatusOr<std::optional<Message>> token = connection.Receive(kMaxTokenBytes);
+  if (token.ok() && !token->has_value()) return false;
+  if (token.ok() && SameSecret((*token)->bytes, token_)) {
+    connection.Send({});
+    admitted.push_back(std::move(connection));
+    return true;
+  }
+  const std::string reason(token.ok() ? "the token is wrong" : token.status().message());
+  Log(LogLevel::kInfo, absl::StrCat("refused a connection: ", reason));
+  connection.Send({reason});
+  return true;
+}
+
+absl::StatusOr<std::vector<Connection>> Gate::Admit() {
+  std::vector<Connection> admitted;
+  for (auto it = silent_.begin(); it != silent_.end();) {
+    it = Judge(*it, admitted) ? silent_.erase(it) : std::next(it);
+  }
+  for (size_t taken = 0; taken < kMaxSilentClients; ++taken) {
+    MORI_ASSIGN_OR_RETURN(Fd socket, Accept(listener_));
+    if (!socket.valid()) break;
+    Connection connection(std::move(socket));
+    if (!Judge(connection, admitted)) silent_.push_back(std::move(connection));
+    if (silent_.size() > kMaxSilentClients) silent_.pop_front();
+  }
+  return admitted;
+}
+
+void Gate::AddPollEntries(std::vector<pollfd>& entries) const {
+  entries.push_back({.fd = listener_.get(), .events = POLLIN});
+  for (const Connection& connection : silent_) entries.push_back(connection.PollEntry());
+}
+
+}  // namespace mori

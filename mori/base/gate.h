@@ -1,0 +1,42 @@
+// Token authentication. A listener's connections pass through a Gate before anything else is read.
+#pragma once
+
+#include <poll.h>
+
+#include <list>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "mori/base/connection.h"
+
+namespace mori {
+
+inline constexpr size_t kMaxTokenBytes = 256;
+
+// The connecting side. It sends its token first, and may send more at once. The first message that
+// it receives is the verdict.
+void PresentToken(Connection& connection, const std::string& token);
+absl::Status AwaitVerdict(Connection& connection, Deadline deadline);
+
+// Never blocks, so a client that stays silent holds up no other.
+class Gate {
+ public:
+  Gate(Fd listener, std::string token) : listener_(std::move(listener)), token_(std::move(token)) {}
+
+  // Returns the connections that have presented the token since the last call.
+  absl::StatusOr<std::vector<Connection>> Admit();
+
+  // Appends what poll() should watch to learn when Admit() can get on.
+  void AddPollEntries(std::vector<pollfd>& entries) const;
+
+ private:
+  // Returns true once `connection` is dealt with: moved to `admitted`, or refused.
+  bool Judge(Connection& connection, std::vector<Connection>& admitted) const;
+
+  Fd listener_;
+  std::string token_;
+  std::list<Connection> silent_;  // oldest first
+};
+
+}  // namespace mori

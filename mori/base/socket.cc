@@ -1,0 +1,144 @@
+#include "mori/base/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "mori/base/status.h"
+
+namespace mori {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kBacklog = 4096;
+
+void Enable(const Fd& socket, int level, int option) {
+  const int on = 1;
+  setsockopt(socket.get(), level, option, &on, sizeof(on));
+}
+
+// Returns a socket for the first of the host's addresses on which `use` succeeds.
+absl::StatusOr<Fd> OpenTcp(const Address& address, absl::string_view doing,
+                           absl::FunctionRef<bool(const Fd&, const addrinfo&)> use) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  const std::string port = absl::StrCat(address.port);
+  if (const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &list)) {
+    return InvalidArgument("cannot resolve ", Quoted(address.host), ": ", gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  absl::Status status;
+  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+    Fd fd(socket(entry->ai_family, SOCK_STREAM | kSocketFlags, 0));
+    if (fd.valid() && use(fd, *entry)) return fd;
+    const absl::Status failure = SystemError(absl::StrCat(doing, " ", address.ToString()));
+    // A refusal is worth trying again, whatever the host's other addresses said.
+    if (!absl::IsUnavailable(status)) status = failure;
+  }
+  return status;
+}
+
+// A socket that connects to a local port on which nothing listens can be given that very port.
+bool ConnectedToItself(const Fd& socket) {
+  sockaddr_storage local{};
+  sockaddr_storage remote{};
+  socklen_t size = sizeof(local);
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local), &size);
+  getpeername(socket.get(), reinterpret_cast<sockaddr*>(&remote), &size);
+  return std::memcmp(&local, &remote, size) == 0;
+}
+
+absl::StatusOr<Fd> OpenLocal(absl::string_view name, absl::string_view doing,
+                             int (*use)(int, const sockaddr*, socklen_t)) {
+  // A name that starts with a zero byte is in Linux's abstract namespace.
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  Fd fd(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0));
+  if (!fd.valid() || use(fd.get(), reinterpret_cast<const sockaddr*>(&address),
+                         offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
+    return SystemError(doing);
+  }
+  return fd;
+}
+
+absl::StatusOr<Fd> Listen(absl::StatusOr<Fd> bound) {
+  if (bound.ok() && listen(bound->get(), kBacklog) != 0) return SystemError("listening");
+  return bound;
+}
+
+}  // namespace
+
+absl::StatusOr<Fd> ReserveTcp(const Address& address) {
+  return OpenTcp(address, "binding to", [](const Fd& fd, const addrinfo& entry) {
+    Enable(fd, SOL_SOCKET, SO_REUSEADDR);
+    Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
+    return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
+  });
+}
+
+absl::StatusOr<Fd> ListenTcp(const Address& address) { return Listen(ReserveTcp(address)); }
+
+absl::StatusOr<uint16_t> PortOf(const Fd& socket) {
+  sockaddr_in6 address{};  // the port is in the same place for IPv4
+  socklen_t size = sizeof(address);
+  if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) {
+    return SystemError("getsockname");
+  }
+  return ntohs(address.sin6_port);
+}
+
+absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline) {
+  return OpenTcp(address, "connecting to", [deadline](const Fd& fd, const addrinfo& entry) {
+    Enable(fd, IPPROTO_TCP, TCP_NODELAY);
+    if (connect(fd.get(), entry.ai_addr, entry.ai_addrlen) != 0 && errno != EINPROGRESS) {
+      return false;
+    }
+    int error = ETIMEDOUT;
+    socklen_t size = sizeof(error);
+    if (WaitFor(fd, POLLOUT, deadline)) getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    if (error == 0 && ConnectedToItself(fd)) error = ECONNREFUSED;
+    errno = error;
+    return error == 0;
+  });
+}
+
+absl::StatusOr<Fd> ListenLocal(absl::string_view name) {
+  return Listen(OpenLocal(name, "binding a Unix socket", bind));
+}
+
+absl::StatusOr<Fd> ConnectLocal(absl::string_view name) {
+  return OpenLocal(name, "connecting to a Unix socket", connect);
+}
+
+absl::StatusOr<Fd> Accept(const Fd& listener) {
+  Fd fd(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
+  if (fd.valid() || errno == EAGAIN || errno == ECONNABORTED || errno == EINTR) return fd;
+  return SystemError("accepting a connection");
+}
+
+Fd WatchPeerProcess(const Fd& socket) {
+  constexpr int kPidfdOpen = 434;  // Linux 5.3, newer than the pinned headers
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return {};
+  return Fd(static_cast<int>(syscall(kPidfdOpen, peer.pid, 0)));
+}
+
+bool WaitFor(const Fd& fd, int16_t events, Deadline deadline) {
+  pollfd entry{.fd = fd.get(), .events = events};
+  while (poll(&entry, 1, deadline.PollMilliseconds()) <= 0) {
+    if (deadline.passed()) return false;
+  }
+  return true;
+}
+
+}  // namespace mori

@@ -1,0 +1,34 @@
+// Non-blocking stream sockets: TCP, and Unix sockets that have no file to leave behind.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "mori/base/address.h"
+#include "mori/base/deadline.h"
+#include "mori/base/fd.h"
+
+namespace mori {
+
+// Binds without listening. That keeps the port from other programs, while ListenTcp() can still
+// take it. Port zero picks a free one.
+absl::StatusOr<Fd> ReserveTcp(const Address& address);
+absl::StatusOr<Fd> ListenTcp(const Address& address);
+absl::StatusOr<uint16_t> PortOf(const Fd& socket);
+
+// One attempt. Fails with kUnavailable if nothing listens there.
+absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline);
+
+absl::StatusOr<Fd> ListenLocal(absl::string_view name);
+absl::StatusOr<Fd> ConnectLocal(absl::string_view name);
+
+// The next waiting connection, or an invalid Fd if there is none.
+absl::StatusOr<Fd> Accept(const Fd& listener);
+
+// Becomes readable when the process at the other end of a Unix socket ends, which the socket does
+// not show while a forked child holds it open. Invalid where the kernel cannot tell.
+Fd WatchPeerProcess(const Fd& socket);
+
+// Waits for the poll() `events`, and returns false at the deadline.
+bool WaitFor(const Fd& fd, int16_t events, Deadline deadline);
+
+}  // namespace mori

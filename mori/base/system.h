@@ -1,0 +1,27 @@
+// Threads, randomness and identity from the operating system, with errors as statuses.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+
+namespace mori {
+
+// Starts a thread that takes none of the application's signals.
+absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body);
+
+// 128 secret random bits as 32 hexadecimal digits.
+absl::StatusOr<std::string> RandomToken();
+
+// The same in all threads of a process, and different in any other, also after a fork or in
+// another container.
+absl::StatusOr<std::string> ProcessId();
+
+// The same for all processes under one running kernel.
+std::string NodeId();
+
+std::string HostName();
+
+}  // namespace mori

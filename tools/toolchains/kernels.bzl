@@ -1,0 +1,135 @@
+"""kernel_images: compiles one source for each configured GPU vendor and embeds the results."""
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load(":prefix.bzl", "PrefixInfo")
+
+_CUDA_ARCHITECTURES = [
+    "-gencode=arch=compute_80,code=sm_80",
+    # The PTX is what the driver compiles for later cards.
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
+
+HIP_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950"]
+
+GpuSourceInfo = provider(
+    "What a linter needs to parse a GPU source as its compiler does.",
+    fields = ["src", "headers", "clang_flags"],
+)
+
+def clang_host_flags(sdk):
+    """Makes clang read the pinned g++'s standard library."""
+    return [
+        "--target=x86_64-conda-linux-gnu",
+        "--sysroot=%s/x86_64-conda-linux-gnu/sysroot" % sdk,
+        "--gcc-install-dir=%s/lib/gcc/x86_64-conda-linux-gnu/12.4.0" % sdk,
+        "-std=c++20",
+    ]
+
+def _gpu_code_impl(ctx):
+    sdk = ctx.attr._sdk[PrefixInfo].path
+    prefix = ctx.attr.compiler[PrefixInfo].path
+    headers = depset(transitive = [d[CcInfo].compilation_context.headers for d in ctx.attr.deps])
+    includes = ["-I" + (root or ".") for root in [ctx.label.workspace_root, Label(":x").workspace_root]]
+    clang_flags = clang_host_flags(sdk) + includes + ["--cuda-device-only", "-nogpuinc", "-nogpulib"]
+    if ctx.attr.vendor == "cuda":
+        clang_flags += ["-x", "cuda", "--offload-arch=sm_90"]
+        command = [prefix + "/bin/nvcc", "-ccbin=%s/bin/x86_64-conda-linux-gnu-g++" % sdk]
+        command += ["--fatbin", "-std=c++20", "-fmad=false", "-Werror=all-warnings"]
+        command += includes + _CUDA_ARCHITECTURES
+    else:
+        clang_flags += ["-x", "hip"]
+        command = [prefix + "/bin/clang++-21", "-c", "-ffp-contract=off", "-Wall", "-Werror"]
+        command += clang_flags + ["--offload-arch=" + arch for arch in ctx.attr.architectures]
+
+        # Version 5 loads on ROCm 6.0 and later, and keeps the grid's size in the kernel arguments.
+        command += ["-mcode-object-version=5"] + ([] if ctx.attr.bundle else ["--no-gpu-bundle-output"])
+        clang_flags.append("--offload-arch=gfx942")
+    out = ctx.actions.declare_file(ctx.label.name + ".inc")
+    ctx.actions.run(
+        executable = command[0],
+        arguments = command[1:] + ["-O3", ctx.file.src.path, "-o", out.path],
+        inputs = depset([ctx.file.src], transitive = [headers]),
+        outputs = [out],
+        env = {"PATH": prefix + "/bin:/usr/bin:/bin"},
+        mnemonic = "GpuCompile",
+        progress_message = "Compiling %s for %s" % (ctx.file.src.short_path, ctx.attr.vendor),
+    )
+    return [
+        DefaultInfo(files = depset([out])),
+        GpuSourceInfo(src = ctx.file.src, headers = headers, clang_flags = clang_flags),
+    ]
+
+_gpu_code = rule(
+    implementation = _gpu_code_impl,
+    attrs = {
+        "architectures": attr.string_list(default = HIP_ARCHITECTURES),
+        "bundle": attr.bool(default = True),
+        "compiler": attr.label(providers = [PrefixInfo]),
+        "deps": attr.label_list(providers = [CcInfo]),
+        "src": attr.label(allow_single_file = [".cu"]),
+        "vendor": attr.string(values = ["cuda", "hip"]),
+        "_sdk": attr.label(default = "@mori_sdk//:prefix"),
+    },
+)
+
+def _embed_impl(ctx):
+    out = ctx.actions.declare_file(ctx.label.name + ".cc")
+    namespace, _, symbol = ctx.attr.symbol.rpartition("::")
+    ctx.actions.expand_template(template = ctx.file._template, output = out, substitutions = {
+        "%{cuda}": "".join(['.incbin "%s"' % f.path for f in ctx.files.cuda]),
+        "%{hip}": "".join(['.incbin "%s"' % f.path for f in ctx.files.hip]),
+        "%{namespace}": namespace,
+        "%{symbol}": symbol,
+    })
+    return [DefaultInfo(files = depset([out]))]
+
+_embed = rule(
+    implementation = _embed_impl,
+    attrs = {
+        "cuda": attr.label_list(),
+        "hip": attr.label_list(),
+        "symbol": attr.string(),
+        "_template": attr.label(default = ":embedded_images.cc.in", allow_single_file = True),
+    },
+)
+
+def if_built_for(vendor, value, otherwise = []):
+    """Selects `value` under --config=VENDOR, so that no other build fetches what it names."""
+    return select({Label(":with_" + vendor): value, "//conditions:default": otherwise})
+
+def needs(vendor):
+    """A target_compatible_with that leaves a target out of builds without --config=VENDOR."""
+    return if_built_for(vendor, [], [Label("@platforms//:incompatible")])
+
+def gpu_code(name, vendor, **kwargs):
+    """Device-only code for one vendor: a fat binary, or a bundle of code objects."""
+    _gpu_code(
+        name = name,
+        vendor = vendor,
+        compiler = if_built_for(vendor, Label("@mori_%s//:prefix" % vendor), None),
+        target_compatible_with = needs(vendor),
+        **kwargs
+    )
+
+def kernel_images(name, src, symbol, deps, **kwargs):
+    """A library that defines `const mori::KernelImages SYMBOL`, empty for a vendor that is off.
+
+    Args:
+      name: the library's name.
+      src: a .cu file of MORI_GPU_KERNEL lines.
+      symbol: the constant's name, with its namespace.
+      deps: the libraries whose headers `src` includes.
+      **kwargs: visibility and testonly.
+    """
+    code = {}
+    for vendor in ["cuda", "hip"]:
+        gpu_code(name + "_" + vendor, vendor, src = src, deps = deps, **kwargs)
+        code[vendor] = if_built_for(vendor, [name + "_" + vendor])
+    _embed(name = name + "_data", symbol = symbol, **(code | kwargs))
+    cc_library(
+        name = name,
+        srcs = [name + "_data"],
+        textual_hdrs = code["cuda"] + code["hip"],
+        deps = [Label("//mori/kernels:images")],
+        **kwargs
+    )

@@ -1,0 +1,76 @@
+"""One repository per conda prefix. Bazel fetches each only when a requested target needs it."""
+
+load(":offline_rules.bzl", "offline_rules")
+
+def _run(ctx, command):
+    result = ctx.execute(command, timeout = 3600)
+    if result.return_code:
+        fail("%s failed:\n%s" % (command[0], result.stderr))
+    return result.stdout.strip()
+
+def _prefix_impl(ctx):
+    ctx.report_progress("Installing from conda-forge")
+    prefix = _run(ctx, [ctx.path(ctx.attr._install), ctx.path(ctx.attr.packages)])
+    ctx.watch(prefix + "/.complete")
+    for link, target in ctx.attr.links.items():
+        ctx.symlink(prefix + "/" + target, link)
+    ctx.template("BUILD.bazel", ctx.attr.build_file, {"%{prefix}": prefix}, executable = False)
+
+    # Each set of static libraries becomes one archive, so that their link order does not matter.
+    for archive, stem in ctx.attr.merged_archives.items():
+        members = [str(f) for f in ctx.path(prefix + "/lib").readdir() if f.basename.startswith(stem)]
+        script = ["create " + archive] + ["addlib " + m for m in sorted(members) if m.endswith(".a")]
+        ctx.file("merge.mri", "\n".join(script + ["save", "end", ""]))
+        _run(ctx, ["sh", "-c", '"$0" -D -M < merge.mri', prefix + "/bin/x86_64-conda-linux-gnu-ar"])
+
+_prefix = repository_rule(
+    implementation = _prefix_impl,
+    attrs = {
+        "build_file": attr.label(),
+        "links": attr.string_dict(doc = "Path in the repository to path in the prefix."),
+        "merged_archives": attr.string_dict(doc = "Archive to make, to its members' name stem."),
+        "packages": attr.label(),
+        "_install": attr.label(default = ":install.sh"),
+    },
+    environ = ["HOME", "MORI_CACHE_DIR", "XDG_CACHE_HOME"],
+)
+
+def _conda(name, **kwargs):
+    _prefix(
+        name = "mori_" + name,
+        build_file = Label(":%s.BUILD" % name),
+        packages = Label(":packages/%s.txt" % name),
+        **kwargs
+    )
+
+# buildifier: disable=unnamed-macro
+def mori_repositories():
+    """Declares everything that mori builds with, and registers its C++ toolchain."""
+    offline_rules()
+    _conda(
+        "sdk",
+        links = {
+            "absl/absl": "include/absl",
+            "cli11/CLI": "include/CLI",
+            "gtest/gmock": "include/gmock",
+            "gtest/gtest": "include/gtest",
+            "highway/hwy": "include/hwy",
+        } | {"lib/" + name: "lib/" + name for name in [
+            "libgcc_s.so.1",
+            "libgmock.so.1.14.0",
+            "libgtest.so.1.14.0",
+            "libstdc++.so.6",
+        ]},
+        merged_archives = {"libabsl.a": "libabsl_"},
+    )
+    _conda("cuda", links = {"include/cuda.h": "targets/x86_64-linux/include/cuda.h"})
+    _conda("hip", links = {"llvm-objdump": "bin/llvm-objdump"})
+    _conda(
+        "hip_runtime",
+        links = {
+            "include/hip": "lib/python3.11/site-packages/triton/backends/amd/include/hip",
+            "libamdhip64.so": "lib/libamdhip64.so",
+        },
+    )
+    _conda("lint")
+    native.register_toolchains("@mori_sdk//:toolchain")
