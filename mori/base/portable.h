@@ -44,6 +44,14 @@ MORI_HOST_DEVICE constexpr T RoundUp(T value, T multiple) {
   return DivideUp(value, multiple) * multiple;
 }
 
+MORI_DEVICE int PopCount(uint64_t bits) {
+#ifdef __NVCC__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
 template <class To, class From>
 MORI_HOST_DEVICE To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));

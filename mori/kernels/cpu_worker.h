@@ -1,0 +1,75 @@
+// The worker of worker.h as one CPU thread: one lane, and a team of its own.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/cpu_lane.h"
+#include "mori/kernels/cpu_rows.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+class CpuWorker {
+ public:
+  using Lane = CpuLane;
+  static constexpr int64_t kCopyBytes = 256 << 10;
+
+  // `streaming` is for a kernel that writes more than the cache would keep.
+  CpuWorker(int team, int teams, char* scratch, bool streaming)
+      : team_(team), teams_(teams), scratch_(scratch), streaming_(streaming) {}
+
+  int team() const { return team_; }
+  int teams() const { return teams_; }
+  static int index() { return 0; }
+  static int team_size() { return 1; }
+  char* scratch() const { return scratch_; }
+
+  template <class Index, class Body>
+  void ForEach(Index count, Body body) {
+    for (Index i = 0; i < count; ++i) body(i);
+  }
+
+  template <class Index, class Body>
+  bool All(Index count, Body body) {
+    for (Index i = 0; i < count; ++i) {
+      if (!body(i)) return false;
+    }
+    return true;
+  }
+
+  template <class T, class Body>
+  int Select(int count, T** list, Body body) {
+    int selected = 0;
+    for (int i = 0; i < count; ++i) {
+      if (T* const item = body(i)) list[selected++] = item;
+    }
+    return selected;
+  }
+
+  void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
+    rows_.copy_to_many(to, count, from, bytes, streaming_);
+  }
+
+  void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t elements) {
+    rows_.sum_from_many(dtype, to, from, count, elements, streaming_);
+  }
+
+  template <class Index, class Body>
+  void TeamForEach(Index count, Body body) {
+    ForEach(count, body);
+  }
+
+  template <class Index, class Body>
+  bool TeamAll(Index count, Body body) {
+    return All(count, body);
+  }
+
+ private:
+  const CpuRows& rows_ = SupportedCpuRows().front();
+  int team_;
+  int teams_;
+  char* scratch_;
+  bool streaming_;
+};
+
+}  // namespace mori

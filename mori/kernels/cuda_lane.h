@@ -1,0 +1,147 @@
+// One lane of an NVIDIA warp, for SimtWorker. It is PTX, so it needs none of CUDA's headers.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/simt_rows.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+template <DType kType>
+struct CudaWord : WordFormat<kType> {};
+
+template <>
+struct CudaWord<DType::kBFloat16> : WordFormat<DType::kBFloat16> {
+  static MORI_DEVICE void Unpack(uint32_t word, float* values) {
+    values[0] = BitCast<float>(word << 16);
+    values[1] = BitCast<float>(word & 0xffff0000);
+  }
+  static MORI_DEVICE uint32_t Pack(const float* values) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
+    return word;
+  }
+};
+
+template <>
+struct CudaWord<DType::kFloat16> : WordFormat<DType::kFloat16> {
+  static MORI_DEVICE void Unpack(uint32_t word, float* values) {
+    float low;
+    float high;
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(low), "=f"(high)
+        : "r"(word));
+    values[0] = low;
+    values[1] = high;
+  }
+  static MORI_DEVICE uint32_t Pack(const float* values) {
+    uint32_t word;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
+    return word;
+  }
+};
+
+// NOLINTBEGIN(readability-non-const-parameter): the linter cannot see what the PTX writes.
+struct CudaLane {
+  static constexpr int kWidth = 32;
+  static constexpr bool kSleeps = false;
+  template <DType kType>
+  using Word = CudaWord<kType>;
+
+  static MORI_DEVICE int Id() { return static_cast<int>(threadIdx.x % kWidth); }
+  static MORI_DEVICE int IdInTeam() { return static_cast<int>(threadIdx.x); }
+  static MORI_DEVICE int TeamLanes() { return static_cast<int>(blockDim.x); }
+  static MORI_DEVICE int Team() { return static_cast<int>(blockIdx.x); }
+  static MORI_DEVICE int Teams() { return static_cast<int>(gridDim.x); }
+  static MORI_DEVICE char* Scratch() {
+    extern __attribute__((shared)) Vector scratch[];
+    return reinterpret_cast<char*>(scratch);
+  }
+
+  static MORI_DEVICE uint64_t Ballot(bool vote) {
+    uint32_t votes;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }"
+                 : "=r"(votes)
+                 : "r"(static_cast<uint32_t>(vote)));
+    return votes;
+  }
+  static MORI_DEVICE void Sync() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+  static MORI_DEVICE void TeamSync() { __syncthreads(); }
+  static MORI_DEVICE bool TeamAnd(bool vote) {
+    return __syncthreads_and(static_cast<int>(vote)) != 0;
+  }
+
+  // Evicted first, so that rows that pass through do not displace what is used again.
+  static MORI_DEVICE Vector ReadOnce(const Vector* from) {
+    Vector v;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+                 : "l"(from));
+    return v;
+  }
+  static MORI_DEVICE void Write(Vector* to, const Vector& v) {
+    asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v.words[0]), "r"(v.words[1]),
+                 "r"(v.words[2]), "r"(v.words[3]), "l"(to));
+  }
+  template <class T>
+  static MORI_DEVICE T ReadOnce(const T* from) {
+    return *from;
+  }
+  template <class T>
+  static MORI_DEVICE void Write(T* to, T value) {
+    *to = value;
+  }
+
+  static MORI_DEVICE uint64_t Load(const uint64_t* from) {
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+  }
+  static MORI_DEVICE uint64_t LoadAcquire(const uint64_t* from) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+  }
+  static MORI_DEVICE void Store(uint64_t* to, uint64_t value) {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+  }
+  static MORI_DEVICE void StoreRelease(uint64_t* to, uint64_t value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+  }
+  // No fence: the end of a kernel has put its writes in the L2 cache through which peers read this
+  // GPU's memory, and a load whose value was used is complete.
+  static MORI_DEVICE void StoreAfterReads(uint64_t* to, uint64_t value) { Store(to, value); }
+  // A release covers the writes of all threads that reached a barrier before it.
+  static MORI_DEVICE void FlushWrites() {}
+
+  template <class Ready>
+  static MORI_DEVICE bool SpinUntil(const uint64_t* word, Ready ready, Doorbell* /*bell*/) {
+    MORI_NO_UNROLL
+    for (int polls = 0; polls < 2048; ++polls) {
+      if (ready(LoadAcquire(word))) return true;
+    }
+    return false;
+  }
+  static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
+
+  static MORI_DEVICE uint64_t FetchAdd(uint64_t* to, uint64_t value) {
+    uint64_t before;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : "l"(to), "l"(value)
+                 : "memory");
+    return before;
+  }
+  static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) { atomicOr(to, bits); }
+  static MORI_DEVICE void ScratchAdd(int32_t* to, int32_t value) { atomicAdd(to, value); }
+
+  static MORI_DEVICE uint64_t Now() {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+  }
+};
+// NOLINTEND(readability-non-const-parameter)
+
+}  // namespace mori

@@ -1,0 +1,25 @@
+// MORI_GPU_KERNEL(name, Kernel): the GPU entry point of a kernel (see worker.h), for a .cu file
+// that kernel_images() compiles for each vendor. `name` must spell Kernel::kName.
+#pragma once
+
+#include "mori/kernels/simt_worker.h"
+
+#ifdef __HIP__
+#include "mori/kernels/hip_lane.h"
+#define MORI_GPU_LANE ::mori::HipLane
+#define MORI_GPU_ENTRY __attribute__((global, amdgpu_flat_work_group_size(1, 1024)))
+#define MORI_GPU_ARGS
+#else
+#include "mori/kernels/cuda_lane.h"
+#define MORI_GPU_LANE ::mori::CudaLane
+#define MORI_GPU_ENTRY __attribute__((global, launch_bounds(1024, 1)))
+#define MORI_GPU_ARGS __attribute__((grid_constant))
+#endif
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and a type.
+#define MORI_GPU_KERNEL(name, Kernel)                                          \
+  extern "C" MORI_GPU_ENTRY void name(MORI_GPU_ARGS const Kernel::Args args) { \
+    ::mori::SimtWorker<MORI_GPU_LANE> worker;                                  \
+    Kernel::Run(worker, args);                                                 \
+  }
+// NOLINTEND(bugprone-macro-parentheses)

@@ -1,0 +1,150 @@
+// One lane of an AMD wavefront, for SimtWorker. It uses clang's built-ins and no ROCm header.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/simt_rows.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+template <DType kType>
+struct HipWord : WordFormat<kType> {};
+
+template <>
+struct HipWord<DType::kFloat16> : WordFormat<DType::kFloat16> {
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+
+  static MORI_DEVICE void Unpack(uint32_t word, float* values) {
+    const auto pair = BitCast<Pair>(word);
+    values[0] = pair.x;
+    values[1] = pair.y;
+  }
+  static MORI_DEVICE uint32_t Pack(const float* values) {
+    return BitCast<uint32_t>(
+        Pair{static_cast<_Float16>(values[0]), static_cast<_Float16>(values[1])});
+  }
+};
+
+// NOLINTBEGIN(readability-non-const-parameter): the linter cannot see what the built-ins write.
+struct HipLane {
+#ifdef __GFX9__
+  static constexpr int kWidth = 64;
+#else
+  static constexpr int kWidth = 32;
+#endif
+  static constexpr bool kSleeps = false;
+  template <DType kType>
+  using Word = HipWord<kType>;
+
+  static MORI_DEVICE int Id() {
+    return static_cast<int>(__builtin_amdgcn_workitem_id_x() % kWidth);
+  }
+  static MORI_DEVICE int IdInTeam() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+  static MORI_DEVICE int TeamLanes() { return __builtin_amdgcn_workgroup_size_x(); }
+  static MORI_DEVICE int Team() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+  static MORI_DEVICE int Teams() {
+    return static_cast<int>(__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x());
+  }
+  static MORI_DEVICE char* Scratch() {
+    extern __attribute__((shared)) Vector scratch[];
+    return reinterpret_cast<char*>(scratch);
+  }
+
+  static MORI_DEVICE uint64_t Ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+  // The lanes run in step, so this only keeps the compiler from moving accesses across it.
+  static MORI_DEVICE void Sync() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+  }
+  // The barrier instruction orders no memory; the fences around it do, for the workgroup.
+  static MORI_DEVICE void TeamSync() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+  }
+  static MORI_DEVICE bool TeamAnd(bool vote) {
+    static __attribute__((shared)) bool waves[1024 / kWidth];
+    const bool mine = Ballot(!vote) == 0;
+    if (Id() == 0) waves[IdInTeam() / kWidth] = mine;
+    TeamSync();
+    const bool all = Ballot(Id() < TeamLanes() / kWidth && !waves[Id()]) == 0;
+    TeamSync();
+    return all;
+  }
+
+  static MORI_DEVICE Vector ReadOnce(const Vector* from) {
+    return BitCast<Vector>(__builtin_nontemporal_load(Global<const Quad>(from)));
+  }
+  static MORI_DEVICE void Write(Vector* to, const Vector& v) {
+    *Global<Quad>(to) = BitCast<Quad>(v);
+  }
+  template <class T>
+  static MORI_DEVICE T ReadOnce(const T* from) {
+    return *Global<const T>(from);
+  }
+  template <class T>
+  static MORI_DEVICE void Write(T* to, T value) {
+    *Global<T>(to) = value;
+  }
+
+  static MORI_DEVICE uint64_t Load(const uint64_t* from) {
+    return __hip_atomic_load(Global<const uint64_t>(from), __ATOMIC_RELAXED, kSystem);
+  }
+  static MORI_DEVICE uint64_t LoadAcquire(const uint64_t* from) {
+    return __hip_atomic_load(Global<const uint64_t>(from), __ATOMIC_ACQUIRE, kSystem);
+  }
+  static MORI_DEVICE void Store(uint64_t* to, uint64_t value) {
+    __hip_atomic_store(Global<uint64_t>(to), value, __ATOMIC_RELAXED, kSystem);
+  }
+  static MORI_DEVICE void StoreRelease(uint64_t* to, uint64_t value) {
+    __hip_atomic_store(Global<uint64_t>(to), value, __ATOMIC_RELEASE, kSystem);
+  }
+  // The end of a kernel may release only to this GPU, so this needs the write-back too.
+  static MORI_DEVICE void StoreAfterReads(uint64_t* to, uint64_t value) { StoreRelease(to, value); }
+  // A wave can wait only for its own stores, so each one sends its own out of the caches.
+  static MORI_DEVICE void FlushWrites() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+
+  template <class Ready>
+  static MORI_DEVICE bool SpinUntil(const uint64_t* word, Ready ready, Doorbell* /*bell*/) {
+    MORI_NO_UNROLL
+    for (int polls = 0; polls < 2048; ++polls) {
+      if (ready(Load(word))) {
+        // Orders later accesses after that load. It empties the caches, so it is done only once.
+        __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+        return true;
+      }
+      __builtin_amdgcn_s_sleep(1);
+    }
+    return false;
+  }
+  static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
+
+  static MORI_DEVICE uint64_t FetchAdd(uint64_t* to, uint64_t value) {
+    return __hip_atomic_fetch_add(Global<uint64_t>(to), value, __ATOMIC_ACQ_REL,
+                                  __HIP_MEMORY_SCOPE_AGENT);
+  }
+  static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) {
+    __hip_atomic_fetch_or(to, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  }
+  static MORI_DEVICE void ScratchAdd(int32_t* to, int32_t value) {
+    __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  }
+
+  static MORI_DEVICE uint64_t Now() { return __builtin_readsteadycounter(); }
+
+ private:
+  static constexpr int kSystem = __HIP_MEMORY_SCOPE_SYSTEM;
+  using Quad = uint32_t __attribute__((ext_vector_type(4)));
+
+  // A pointer that came from memory would otherwise get the slower flat instructions.
+  template <class T>
+  static MORI_DEVICE __attribute__((address_space(1))) T* Global(const void* pointer) {
+    return reinterpret_cast<__attribute__((address_space(1))) T*>(
+        reinterpret_cast<uintptr_t>(pointer));
+  }
+};
+// NOLINTEND(readability-non-const-parameter)
+
+}  // namespace mori

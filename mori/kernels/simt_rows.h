@@ -1,0 +1,141 @@
+// Copying and summing rows with the lanes of one warp or wavefront, 16 bytes to an access.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/base/portable.h"
+#include "mori/kernels/float_format.h"
+
+namespace mori {
+
+struct alignas(16) Vector {
+  uint32_t words[4];
+};
+
+template <class Lane>
+class SimtRows {
+ public:
+  static MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
+    int64_t done = 0;
+    if (Aligned(sizeof(Vector), from, to, count)) {
+      done = CopyUnits<Vector, 8>(to, count, from, 0, bytes);
+    }
+    if (done == bytes) return;
+    if (Aligned(sizeof(uint32_t), from, to, count)) {
+      done = CopyUnits<uint32_t, 4>(to, count, from, done, bytes);
+    }
+    CopyUnits<uint8_t, 4>(to, count, from, done, bytes);
+  }
+
+  template <DType kType>
+  static MORI_DEVICE void SumFromMany(void* to, const void* const* from, int count,
+                                      int64_t elements) {
+    constexpr int kPerVector = sizeof(Vector) / SizeOf(kType);
+    const int64_t vectors = Aligned(sizeof(Vector), to, from, count) ? elements / kPerVector : 0;
+    // Enough loads in flight to hide the latency, however few rows there are. The 8-bit types
+    // spend the registers on their sums instead.
+    if constexpr (kPerVector > 8) {
+      SumVectors<kType, 2, 1>(to, from, count, vectors);
+    } else if (count <= 2) {
+      SumVectors<kType, 2, 2>(to, from, count, vectors);
+    } else {
+      SumVectors<kType, 8, 1>(to, from, count, vectors);
+    }
+    MORI_NO_UNROLL
+    for (int64_t i = vectors * kPerVector + Lane::Id(); i < elements; i += Lane::kWidth) {
+      SumElement<kType>(to, from, count, i);
+    }
+  }
+
+ private:
+  static MORI_DEVICE bool Aligned(uintptr_t alignment, const void* one, const void* const* many,
+                                  int count) {
+    auto bits = reinterpret_cast<uintptr_t>(one);
+    MORI_NO_UNROLL
+    for (int i = 0; i < count; ++i) bits |= reinterpret_cast<uintptr_t>(many[i]);
+    return bits % alignment == 0;
+  }
+
+  // Copies the whole Units in [begin, end), kBatch to a lane at a time. Returns where it stopped.
+  template <class Unit, int kBatch>
+  static MORI_DEVICE int64_t CopyUnits(void* const* to, int count, const void* from, int64_t begin,
+                                       int64_t end) {
+    constexpr int64_t kSize = sizeof(Unit);
+    const int64_t units = end / kSize;
+    MORI_NO_UNROLL
+    for (int64_t at = begin / kSize + Lane::Id(); at < units; at += kBatch * Lane::kWidth) {
+      const int left = static_cast<int>(Min<int64_t>(units - at, kBatch * Lane::kWidth));
+      const Unit* source = static_cast<const Unit*>(from) + at;
+      Unit batch[kBatch] = {};
+      MORI_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (i * Lane::kWidth < left) batch[i] = Lane::ReadOnce(source + i * Lane::kWidth);
+      }
+      MORI_NO_UNROLL
+      for (int target = 0; target < count; ++target) {
+        Unit* destination = static_cast<Unit*>(to[target]) + at;
+        MORI_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (i * Lane::kWidth < left) Lane::Write(destination + i * Lane::kWidth, batch[i]);
+        }
+      }
+    }
+    return units * kSize;
+  }
+
+  // Each lane loads kColumns vectors from each of kRows rows before it adds any.
+  template <DType kType, int kRows, int kColumns>
+  static MORI_DEVICE void SumVectors(void* to, const void* const* from, int count,
+                                     int64_t vectors) {
+    using Word = typename Lane::template Word<kType>;
+    MORI_NO_UNROLL
+    for (int64_t at = Lane::Id(); at < vectors; at += kColumns * Lane::kWidth) {
+      const auto has = [&](int column) {
+        return column == 0 || at + column * Lane::kWidth < vectors;
+      };
+      float sums[kColumns][4 * Word::kCount] = {};
+      MORI_NO_UNROLL
+      for (int first = 0; first < count; first += kRows) {
+        Vector loaded[kRows * kColumns] = {};
+        MORI_UNROLL
+        for (int i = 0; i < kRows * kColumns; ++i) {
+          if (first + i / kColumns < count && has(i % kColumns)) {
+            const auto* row = static_cast<const Vector*>(from[first + i / kColumns]);
+            loaded[i] = Lane::ReadOnce(row + at + i % kColumns * Lane::kWidth);
+          }
+        }
+        MORI_UNROLL
+        for (int i = 0; i < kRows * kColumns; ++i) {
+          if (first + i / kColumns < count) Add<Word>(loaded[i], sums[i % kColumns]);
+        }
+      }
+      MORI_UNROLL
+      for (int column = 0; column < kColumns; ++column) {
+        if (!has(column)) continue;
+        Lane::Write(static_cast<Vector*>(to) + at + column * Lane::kWidth,
+                    Pack<Word>(sums[column]));
+      }
+    }
+  }
+
+  template <class Word>
+  static MORI_DEVICE void Add(const Vector& vector, float* sums) {
+    MORI_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      float values[Word::kCount];
+      Word::Unpack(vector.words[w], values);
+      MORI_UNROLL
+      for (int i = 0; i < Word::kCount; ++i) sums[w * Word::kCount + i] += values[i];
+    }
+  }
+
+  template <class Word>
+  static MORI_DEVICE Vector Pack(const float* values) {
+    Vector vector;
+    MORI_UNROLL
+    for (int w = 0; w < 4; ++w) vector.words[w] = Word::Pack(values + w * Word::kCount);
+    return vector;
+  }
+};
+
+}  // namespace mori

@@ -1,0 +1,89 @@
+// The worker of worker.h on lanes that run together. `LaneType` supplies the instructions: those
+// that worker.h lists, and
+//
+//   kWidth, Id(), IdInTeam(), TeamLanes(), Team(), Teams(), Scratch()
+//   Ballot(b), Sync()          among the worker's lanes
+//   TeamSync(), TeamAnd(b)     among the team's; both are barriers
+//   ReadOnce(p), Write(p, v)   global memory, for a Vector, a uint32_t or a uint8_t
+//   Word<dtype>                like WordFormat
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/simt_rows.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+template <class LaneType>
+class SimtWorker {
+ public:
+  using Lane = LaneType;
+  // What a worker has in flight in one step of a copy.
+  static constexpr int64_t kCopyBytes = int64_t{8} * Lane::kWidth * sizeof(Vector);
+
+  MORI_DEVICE int team() const { return Lane::Team(); }
+  MORI_DEVICE int teams() const { return Lane::Teams(); }
+  MORI_DEVICE int index() const { return Lane::IdInTeam() / unsigned{Lane::kWidth}; }
+  MORI_DEVICE int team_size() const { return Lane::TeamLanes() / unsigned{Lane::kWidth}; }
+  MORI_DEVICE char* scratch() const { return Lane::Scratch(); }
+
+  template <class Index, class Body>
+  MORI_DEVICE void ForEach(Index count, Body body) {
+    MORI_NO_UNROLL
+    for (Index i = Lane::Id(); i < count; i += Lane::kWidth) body(i);
+    Lane::Sync();
+  }
+
+  template <class Index, class Body>
+  MORI_DEVICE bool All(Index count, Body body) {
+    bool all = true;
+    ForEach(count, [&](Index i) { all = all && body(i); });
+    return Lane::Ballot(!all) == 0;
+  }
+
+  template <class T, class Body>
+  MORI_DEVICE int Select(int count, T** list, Body body) {
+    int selected = 0;
+    MORI_NO_UNROLL
+    for (int first = 0; first < count; first += Lane::kWidth) {
+      T* const item = first + Lane::Id() < count ? body(first + Lane::Id()) : nullptr;
+      const uint64_t chosen = Lane::Ballot(item != nullptr);
+      const uint64_t before = chosen & ((uint64_t{1} << Lane::Id()) - 1);
+      if (item != nullptr) list[selected + PopCount(before)] = item;
+      selected += PopCount(chosen);
+    }
+    Lane::Sync();
+    return selected;
+  }
+
+  MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
+    if (count > 0) SimtRows<Lane>::CopyToMany(to, count, from, bytes);
+    Lane::Sync();
+  }
+
+  MORI_DEVICE void SumFromMany(DType dtype, void* to, const void* const* from, int count,
+                               int64_t elements) {
+    WithFloatType(dtype, [&](auto type) {
+      SimtRows<Lane>::template SumFromMany<decltype(type)::kValue>(to, from, count, elements);
+    });
+    Lane::Sync();
+  }
+
+  template <class Index, class Body>
+  MORI_DEVICE void TeamForEach(Index count, Body body) {
+    MORI_NO_UNROLL
+    for (Index i = Lane::IdInTeam(); i < count; i += Lane::TeamLanes()) body(i);
+    Lane::TeamSync();
+  }
+
+  template <class Index, class Body>
+  MORI_DEVICE bool TeamAll(Index count, Body body) {
+    bool all = true;
+    MORI_NO_UNROLL
+    for (Index i = Lane::IdInTeam(); all && i < count; i += Lane::TeamLanes()) all = body(i);
+    return Lane::TeamAnd(all);
+  }
+};
+
+}  // namespace mori

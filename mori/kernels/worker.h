@@ -1,0 +1,102 @@
+// The interface that every algorithm is written against, so that it runs on any device.
+//
+// A kernel is a struct with an `Args` type, a `kName` and
+//
+//   template <Worker W> static MORI_DEVICE void Run(W& worker, const Args& args);
+//
+// A *worker* is a warp, a wavefront or one CPU thread, and is made of *lanes*. A *team* is the
+// workers of one thread block, which share scratch memory; on the CPU it is one worker. All lanes
+// of a worker take the same path through an algorithm. They differ only inside the callbacks of
+// the loops below, where they must not call the worker, and must not wait for each other.
+//
+// Where it is
+//   team(), teams()            this team's index, and how many were launched
+//   index(), team_size()       this worker's index in its team, and how many that has
+//   scratch()                  the team's memory: 16-byte aligned, not cleared
+//
+// By one worker. Each returns when its writes are visible to all of the worker's lanes.
+//   ForEach(n, f)              f(i) for every i below n
+//   All(n, f)                  the same, and returns whether all f(i) were true. It may stop early.
+//   Select(n, list, f)         packs the f(i) that are not null into `list`, in order; counts them
+//   CopyToMany(to, count, from, bytes)
+//                              reads `from` once and writes each of to[0..count)
+//   SumFromMany(dtype, to, from, count, elements)
+//                              adds the rows from[0..count) to zero, in order, in float32, and
+//                              rounds once. Rows are aligned to their element.
+//
+// By all workers of a team together. Each returns when its writes are visible to the whole team.
+//   TeamForEach(n, f), TeamAll(n, f)
+//
+// Inside a callback, `W::Lane` has:
+//   Load(p), Store(p, v)       atomic at system scope, in no particular order
+//   StoreRelease(p, v)         after all that this lane wrote, or saw written, including other
+//                              lanes' writes from before a FlushWrites() and the end of a loop
+//   StoreAfterReads(p, v)      cheaper: after earlier kernels on the stream, and after loads whose
+//                              values have been used, but not after this kernel's writes
+//   FlushWrites()              see StoreRelease. Called outside a callback, by every lane.
+//   LoadAcquire(p)             before all that follows
+//   SpinUntil(p, ready, bell)  acquires `*p` until ready(*p), or gives up after a few milliseconds
+//   Ring(bell)                 wakes those who sleep in SpinUntil, if kSleeps
+//   FetchAdd(p, v)             acquire and release, among the teams of a launch
+//   ScratchOr(p, v), ScratchAdd(p, v)
+//                              atomic within the team
+//   Now()                      a clock, in DeviceInfo::ticks_per_second
+#pragma once
+
+#include <cstdint>
+
+#include "mori/base/portable.h"
+
+namespace mori {
+
+template <class W>
+concept Worker = requires { typename W::Lane; };
+
+// Lets waiting CPU threads sleep. It lives in shared memory and starts as zeros.
+struct Doorbell {
+  uint32_t rings;
+  uint32_t sleepers;
+};
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  MORI_HOST_DEVICE int64_t size() const { return end - begin; }
+};
+
+// Part `index` of [0, total), when each part has `step` and the last ones may have less.
+MORI_HOST_DEVICE Range Part(int64_t total, int64_t step, int64_t index) {
+  return {Min(total, index * step), Min(total, (index + 1) * step)};
+}
+
+template <Worker W>
+MORI_DEVICE void Copy(W& worker, void* to, const void* from, int64_t bytes) {
+  worker.CopyToMany(&to, 1, from, bytes);
+}
+
+// Has the workers of a team run task(i) for every i below `count`, lowest first, with no barrier.
+// Each round shifts who gets what, so that a repeating pattern of long and short tasks evens out.
+template <Worker W, class Task>
+MORI_DEVICE void ShareTasks(W& worker, int count, Task task) {
+  const int workers = worker.team_size();
+  int turn = worker.index();
+  for (int first = 0; first + turn < count; first += workers) {
+    task(first + turn);
+    turn = turn + 1 == workers ? 0 : turn + 1;
+  }
+}
+
+// Has all workers of a launch copy one range.
+template <Worker W>
+MORI_DEVICE void CopyTogether(W& worker, void* to, const void* from, int64_t bytes) {
+  const int64_t workers = int64_t{worker.teams()} * worker.team_size();
+  for (int64_t piece = int64_t{worker.index()} * worker.teams() + worker.team();
+       piece * W::kCopyBytes < bytes; piece += workers) {
+    const Range range = Part(bytes, W::kCopyBytes, piece);
+    Copy(worker, static_cast<char*>(to) + range.begin, static_cast<const char*>(from) + range.begin,
+         range.size());
+  }
+}
+
+}  // namespace mori
