@@ -1,0 +1,236 @@
+#include "mori/bootstrap/group.h"
+
+#include "mori/base/log.h"
+#include "mori/base/system.h"
+#include "mori/base/wire.h"
+
+namespace mori {
+namespace {
+
+constexpr absl::Duration kTick = absl::Milliseconds(25);
+// A waiting rank says so on every tick. One that has been silent for this long has been stopped.
+constexpr absl::Duration kStale = absl::Milliseconds(400);
+
+struct Contribution {
+  std::vector<std::string> values;  // the operation, then the fields
+  RankError error;
+};
+
+// Splits the header that AllGather() adds off `parcel`.
+absl::StatusOr<Contribution> Unwrap(Parcel& parcel) {
+  WireReader reader(parcel.bytes);
+  Contribution contribution;
+  contribution.values.resize(reader.Int(1, 64));
+  for (std::string& value : contribution.values) value = reader.String();
+  contribution.error = reader.Error();
+  std::string contents = reader.String();
+  MORI_RETURN_IF_ERROR(reader.Finish("a rank's message"));
+  parcel.bytes = std::move(contents);
+  return contribution;
+}
+
+absl::Status Compare(const Contribution& first, const Contribution& other, size_t rank,
+                     const std::vector<Group::Field>& fields) {
+  if (first.values[0] != other.values[0] || first.values.size() != other.values.size()) {
+    return InvalidArgument("the ranks made different calls: rank 0 is ", first.values[0],
+                           ", and rank ", rank, " is ", other.values[0]);
+  }
+  for (size_t i = 1; i < first.values.size() && i <= fields.size(); ++i) {
+    if (first.values[i] == other.values[i]) continue;
+    return InvalidArgument(first.values[0], ": the ranks disagree about ", fields[i - 1].name,
+                           ": rank 0 has ", first.values[i], ", and rank ", rank, " has ",
+                           other.values[i]);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Group::Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout)
+    : mesh_(std::move(mesh)), timeout_(timeout), rounds_(size()), waiting_(size()) {}
+
+absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Bootstrap& bootstrap, absl::Duration timeout,
+                                                      const absl::Status& readiness) {
+  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Mesh> mesh, Mesh::Connect(bootstrap, timeout, readiness));
+  std::unique_ptr<Group> group(new Group(std::move(mesh), timeout));
+  MORI_ASSIGN_OR_RETURN(group->watcher_,
+                        StartThread("mori-watch", [self = group.get()] { self->Watch(); }));
+  return group;
+}
+
+absl::StatusOr<std::vector<Parcel>> Group::AllGather(absl::string_view operation,
+                                                     const std::vector<Field>& fields,
+                                                     const absl::Status& status, Parcel mine) {
+  WireWriter writer;
+  writer.Int(std::ssize(fields) + 1).String(operation);
+  for (const Field& field : fields) writer.String(field.value);
+  mine.bytes = writer.Error(ErrorOfRank(rank(), status)).String(mine.bytes).Take();
+  MORI_ASSIGN_OR_RETURN(std::vector<Parcel> parcels, Exchange(std::move(mine)));
+
+  std::vector<Contribution> all;
+  for (Parcel& parcel : parcels) {
+    MORI_ASSIGN_OR_RETURN(all.emplace_back(), Unwrap(parcel));
+  }
+  // Every rank checks in the same order, so all report the same thing: another call comes first.
+  for (const auto& compared : {std::vector<Field>(), fields}) {
+    for (size_t r = 1; r < all.size(); ++r)
+      MORI_RETURN_IF_ERROR(Compare(all[0], all[r], r, compared));
+  }
+  for (const Contribution& one : all)
+    MORI_RETURN_IF_ERROR(Annotate(one.error.ToStatus(), operation));
+  return parcels;
+}
+
+absl::StatusOr<std::vector<Parcel>> Group::Exchange(Parcel mine) {
+  const std::scoped_lock one_at_a_time(collective_mutex_);
+  MORI_RETURN_IF_ERROR(status());
+  Tell(Kind::kGather, mine);
+  std::unique_lock lock(mutex_);
+  rounds_.Add(rank(), std::move(mine));
+  gathering_ = true;
+  // The timeout is read anew, since another thread may change it.
+  const auto start = Deadline::Clock::now();
+  const auto end = [&] { return start + absl::ToChronoNanoseconds(timeout_); };
+  while (!error_ && !rounds_.Decided() && Deadline::Clock::now() < end()) {
+    changed_.wait_until(lock, end());
+  }
+  gathering_ = false;
+  const std::optional<int> missing = rounds_.Missing();
+  if (!missing) return rounds_.Take();
+  const bool closed = rounds_.HasLeft(*missing);
+  lock.unlock();
+  closed ? Fail(LostRank(*missing, "has closed its communicator")) : FailLate(*missing);
+  return status();
+}
+
+void Group::Tell(Kind kind, Parcel parcel) {
+  parcel.bytes.push_back(static_cast<char>(kind));
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank()) mesh_->Send(peer, parcel, kind == Kind::kWaiting);
+  }
+}
+
+void Group::Fail(const RankError& error) {
+  const std::scoped_lock one_at_a_time(failure_mutex_);
+  if (failed()) return;
+  // The device stops before any caller can see the error. Every rank passes the error on, so that
+  // none hears this rank's goodbye first and blames it.
+  if (Observer* observer = observer_) observer->OnFailure();
+  if (!closing_) {
+    Tell(Kind::kFailure, {WireWriter().Error(error).Take()});
+    Log(LogLevel::kInfo, absl::StrCat("rank ", rank(), " failed: ", error.message));
+  }
+  const std::scoped_lock lock(mutex_);
+  error_ = error;
+  failed_ = true;
+  changed_.notify_all();
+}
+
+void Group::FailLate(int rank) {
+  std::unique_lock lock(mutex_);
+  int late = rank;
+  std::vector<bool> seen(size());
+  seen[this->rank()] = true;
+  while (!seen[late] && waiting_[late].rank >= 0 && !waiting_[late].stale.passed()) {
+    seen[late] = true;
+    late = waiting_[late].rank;
+  }
+  const bool circle = seen[late] && late != rank;
+  RankError error = LateRank(circle ? rank : late, timeout_);
+  if (circle)
+    absl::StrAppend(&error.message, ": the ranks wait for each other, in different calls");
+  lock.unlock();
+  Fail(error);
+}
+
+absl::Status Group::status() const {
+  if (!failed()) return absl::OkStatus();
+  const std::scoped_lock lock(mutex_);
+  return error_.value_or(RankError{}).ToStatus();
+}
+
+absl::Duration Group::timeout() const {
+  const std::scoped_lock lock(mutex_);
+  return timeout_;
+}
+
+void Group::SetTimeout(absl::Duration timeout) {
+  const std::scoped_lock lock(mutex_);
+  timeout_ = timeout;
+  changed_.notify_all();
+}
+
+void Group::Observe(Observer* observer) {
+  observer_ = observer;
+  // Catch up on what happened before. Telling it twice does no harm.
+  const std::scoped_lock locks(failure_mutex_, mutex_);
+  if (failed()) observer->OnFailure();
+  for (int peer = 0; peer < size(); ++peer) {
+    if (rounds_.HasLeft(peer)) observer->OnClosed(peer);
+  }
+}
+
+void Group::Close() {
+  if (Observer* observer = observer_) observer->Poll();
+  if (closing_.exchange(true)) return;
+  mesh_->Interrupt();
+  if (watcher_.joinable()) watcher_.join();
+  Fail({absl::StatusCode::kFailedPrecondition, -1, "the communicator is closed"});
+  Tell(Kind::kGoodbye, {});
+  observer_ = nullptr;
+}
+
+void Group::Watch() {
+  Deadline tick(kTick);
+  while (!closing_) {
+    for (Delivery& delivery : mesh_->Receive(tick)) Handle(std::move(delivery));
+    if (!tick.passed()) continue;
+    ReportWaiting();
+    tick = Deadline(kTick);
+  }
+}
+
+void Group::ReportWaiting() {
+  Observer* observer = observer_;
+  std::optional<int> awaited = observer == nullptr ? std::nullopt : observer->Poll();
+  if (const std::scoped_lock lock(mutex_); gathering_ && !awaited) awaited = rounds_.Missing();
+  if (failed() || (!awaited && reported_waiting_ < 0)) return;
+  reported_waiting_ = awaited.value_or(-1);
+  Tell(Kind::kWaiting, {WireWriter().Int(reported_waiting_).Take()});
+}
+
+void Group::Handle(Delivery delivery) {
+  const int from = delivery.from;
+  std::unique_lock lock(mutex_);
+  if (rounds_.HasLeft(from)) return;
+  if (!delivery.parcel.ok() || delivery.parcel->bytes.empty()) {
+    lock.unlock();
+    const absl::Status& status = delivery.parcel.status();
+    if (!status.ok() && !absl::IsUnavailable(status)) return Fail(ErrorOfRank(rank(), status));
+    return Fail(LostRank(from, "ended without closing its communicator"));
+  }
+  Parcel& parcel = *delivery.parcel;
+  const auto kind = static_cast<Kind>(parcel.bytes.back());
+  parcel.bytes.pop_back();
+  WireReader reader(parcel.bytes);
+  switch (kind) {
+    case Kind::kGather:
+      rounds_.Add(from, std::move(parcel));
+      if (rounds_.Decided()) changed_.notify_all();
+      return;
+    case Kind::kWaiting:
+      waiting_[from] = {reader.Int(-1, size() - 1), Deadline(kStale)};
+      return;
+    case Kind::kFailure:
+      lock.unlock();
+      return Fail(reader.Error());
+    case Kind::kGoodbye:
+      rounds_.Leave(from);
+      changed_.notify_all();
+      lock.unlock();
+      if (Observer* observer = observer_) observer->OnClosed(from);
+      return;
+  }
+}
+
+}  // namespace mori

@@ -1,0 +1,111 @@
+// The ranks of a communicator as their hosts see them: collectives for set-up, and one error that
+// all of them share. A thread watches the peers, so a failure shows without any call being made.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "mori/base/status.h"
+#include "mori/bootstrap/mesh.h"
+#include "mori/bootstrap/rounds.h"
+
+namespace mori {
+
+// Thread-safe, but all ranks must make their collective calls in the same order.
+class Group {
+ public:
+  // Links the group to a device. Called without the group's lock, mostly on its thread.
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    // Called many times a second. Returns a rank that the device has been waiting for since the
+    // last call, and reports the device's own errors through Fail().
+    virtual std::optional<int> Poll() = 0;
+    virtual void OnFailure() = 0;
+    virtual void OnClosed(int rank) = 0;
+  };
+
+  // Something that all ranks must give the same value.
+  struct Field {
+    template <class T>
+    Field(absl::string_view name, const T& value) : name(name), value(absl::StrCat(value)) {}
+
+    std::string name;
+    std::string value;
+  };
+
+  // Collective; see Mesh::Connect().
+  static absl::StatusOr<std::unique_ptr<Group>> Connect(Bootstrap& bootstrap,
+                                                        absl::Duration timeout,
+                                                        const absl::Status& readiness);
+  ~Group() { Close(); }
+
+  int rank() const { return mesh_->rank(); }
+  int size() const { return mesh_->size(); }
+  bool InThisProcess(int rank) const { return mesh_->InThisProcess(rank); }
+
+  // Collective. Returns every rank's parcel. If the ranks differ in `operation` or a field, or any
+  // one's `status` is an error, all get an error that says so, and the group stays usable.
+  absl::StatusOr<std::vector<Parcel>> AllGather(absl::string_view operation,
+                                                const std::vector<Field>& fields = {},
+                                                const absl::Status& status = {}, Parcel mine = {});
+
+  // The first error sticks, and every rank is told.
+  void Fail(const RankError& error);
+
+  // Fails because a wait for `rank` timed out. If that rank is itself waiting, blames the one at
+  // the end of the chain.
+  void FailLate(int rank);
+
+  absl::Status status() const;
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+
+  absl::Duration timeout() const;
+  void SetTimeout(absl::Duration timeout);
+
+  // `observer` must stay alive until Close() has returned.
+  void Observe(Observer* observer);
+
+  // Tells the peers and stops watching. Waits for none of them.
+  void Close();
+
+ private:
+  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye };
+  struct Waiting {
+    int rank = -1;
+    Deadline stale{absl::ZeroDuration()};
+  };
+
+  Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout);
+
+  absl::StatusOr<std::vector<Parcel>> Exchange(Parcel mine);
+  void Tell(Kind kind, Parcel parcel);
+  void Watch();
+  void Handle(Delivery delivery);
+  void ReportWaiting();
+
+  const std::unique_ptr<Mesh> mesh_;
+  std::thread watcher_;
+  std::atomic<Observer*> observer_ = nullptr;
+  std::atomic<bool> closing_ = false;
+  std::atomic<bool> failed_ = false;
+  int reported_waiting_ = -1;  // the watcher's own
+
+  std::mutex collective_mutex_;
+  std::mutex failure_mutex_;
+  mutable std::mutex mutex_;  // guards what follows
+  std::condition_variable changed_;
+  absl::Duration timeout_;
+  Rounds<Parcel> rounds_;
+  bool gathering_ = false;
+  std::vector<Waiting> waiting_;
+  std::optional<RankError> error_;
+};
+
+}  // namespace mori

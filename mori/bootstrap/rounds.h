@@ -1,0 +1,75 @@
+// Collects one entry from each rank, round after round, and knows which rank a round still lacks.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "mori/base/status.h"
+
+namespace mori {
+
+inline RankError LateRank(int rank, absl::Duration timeout) {
+  return {absl::StatusCode::kDeadlineExceeded, rank,
+          absl::StrCat("rank ", rank, " did not take part within ", absl::FormatDuration(timeout))};
+}
+
+inline RankError LostRank(int rank, absl::string_view how) {
+  return {absl::StatusCode::kUnavailable, rank, absl::StrCat("rank ", rank, " ", how)};
+}
+
+// `rank`'s own `status`, to be passed to the others. One that blames a rank already stays as it is.
+inline RankError ErrorOfRank(int rank, const absl::Status& status) {
+  if (status.ok()) return {};
+  const std::string message(status.message().substr(0, 2048));
+  if (const std::optional<int> blamed = BlamedRank(status))
+    return {status.code(), *blamed, message};
+  return {status.code(), rank, absl::StrCat("rank ", rank, ": ", message)};
+}
+
+// Not thread-safe.
+template <class Entry>
+class Rounds {
+ public:
+  explicit Rounds(int size) : queues_(size), left_(size) {}
+
+  void Add(int rank, Entry entry) { queues_[rank].push_back(std::move(entry)); }
+
+  // `rank` will add no more.
+  void Leave(int rank) { left_[rank] = true; }
+  bool HasLeft(int rank) const { return left_[rank]; }
+
+  // A rank that has no entry for this round: one that has left, if there is such a one.
+  std::optional<int> Missing() const {
+    std::optional<int> missing;
+    for (int rank = static_cast<int>(queues_.size()) - 1; rank >= 0; --rank) {
+      if (queues_[rank].empty() && (left_[rank] || !missing || !left_[*missing])) missing = rank;
+    }
+    return missing;
+  }
+
+  // Whether the round is complete, or never can be.
+  bool Decided() const {
+    const std::optional<int> missing = Missing();
+    return !missing || left_[*missing];
+  }
+
+  // Ends a complete round.
+  std::vector<Entry> Take() {
+    std::vector<Entry> entries;
+    for (std::deque<Entry>& queue : queues_) {
+      entries.push_back(std::move(queue.front()));
+      queue.pop_front();
+    }
+    return entries;
+  }
+
+ private:
+  std::vector<std::deque<Entry>> queues_;
+  std::vector<bool> left_;
+};
+
+}  // namespace mori

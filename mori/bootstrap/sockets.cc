@@ -1,0 +1,132 @@
+// The bootstrap through a hub that a unique id or the environment names.
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "mori/base/gate.h"
+#include "mori/base/settings.h"
+#include "mori/base/socket.h"
+#include "mori/base/system.h"
+#include "mori/base/wire.h"
+#include "mori/bootstrap/bootstrap.h"
+#include "mori/bootstrap/hub.h"
+#include "mori/bootstrap/rounds.h"
+
+namespace mori {
+namespace {
+
+// An id is mori/VERSION/ADDRESS/TOKEN.
+constexpr absl::string_view kIdVersion = "1";
+constexpr size_t kIdTokenBytes = 32;
+
+// The hub keeps the deadline, because it knows who is missing. This is the time to hear from it.
+constexpr absl::Duration kHubGrace = absl::Seconds(1);
+
+struct HubAddress {
+  Address address;
+  std::string token;
+  // Whether rank 0 starts the hub when it joins. Otherwise it is running already.
+  bool started_by_rank_0 = false;
+};
+
+class Sockets final : public Bootstrap {
+ public:
+  using Bootstrap::CheckRank;
+
+  Sockets(int rank, int size, HubAddress hub) : Bootstrap(rank, size), hub_(std::move(hub)) {}
+
+ private:
+  absl::Status Connect(absl::Duration timeout) {
+    if (hub_.started_by_rank_0 && rank() == 0) {
+      MORI_ASSIGN_OR_RETURN(Fd listener, ListenTcp(hub_.address));
+      MORI_RETURN_IF_ERROR(StartHub(std::move(listener), hub_.token));
+    }
+    const Deadline deadline(timeout);
+    absl::StatusOr<Fd> socket = ConnectTcp(hub_.address, deadline);
+    while (hub_.started_by_rank_0 && absl::IsUnavailable(socket.status()) && !deadline.passed()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      socket = ConnectTcp(hub_.address, deadline);
+    }
+    if (!socket.ok() && deadline.passed())
+      return absl::DeadlineExceededError(socket.status().message());
+    MORI_RETURN_IF_ERROR(socket.status());
+    Connection connection(*std::move(socket));
+    PresentToken(connection, hub_.token);
+    MORI_RETURN_IF_ERROR(AwaitVerdict(connection, Deadline(timeout)));
+    connection_ = std::move(connection);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Message> Ask(absl::string_view bytes, absl::Duration timeout) {
+    if (!connection_) MORI_RETURN_IF_ERROR(Connect(timeout));
+    MORI_ASSIGN_OR_RETURN(const std::string process, ProcessId());
+    WireWriter request;
+    request.Int(rank()).Int(size()).Int(absl::ToInt64Nanoseconds(timeout));
+    connection_->Send({request.String(process).String(bytes).Take()});
+    return connection_->Await(Deadline(timeout + kHubGrace));
+  }
+
+  absl::Status BlameHub(const absl::Status& status) const {
+    const bool absent = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+    const char* who = hub_.started_by_rank_0 ? "rank 0" : "the process that made the unique id";
+    return RankError{
+        status.code(), absent && hub_.started_by_rank_0 ? 0 : -1,
+        absl::StrCat("meeting ", who, " at ", hub_.address.ToString(), ": ", status.message(),
+                     absent && !hub_.started_by_rank_0 ? " (an id serves once)" : "")}
+        .ToStatus();
+  }
+
+  absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes,
+                                                  absl::Duration timeout) override {
+    const absl::StatusOr<Message> reply = Ask(bytes, timeout);
+    if (!reply.ok()) return BlameHub(reply.status());
+    WireReader reader(reply->bytes);
+    MORI_RETURN_IF_ERROR(reader.Error().ToStatus());
+    std::vector<std::string> all(size());
+    for (std::string& part : all) part = reader.String();
+    MORI_RETURN_IF_ERROR(reader.Finish("the hub's reply"));
+    return all;
+  }
+
+  HubAddress hub_;
+  std::optional<Connection> connection_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> NewUniqueId() {
+  Address address{"127.0.0.1", 0};
+  MORI_ASSIGN_OR_RETURN(Fd listener, ListenTcp(address));
+  MORI_ASSIGN_OR_RETURN(address.port, PortOf(listener));
+  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  MORI_RETURN_IF_ERROR(StartHub(std::move(listener), token));
+  return absl::StrCat("mori/", kIdVersion, "/", address.ToString(), "/", token);
+}
+
+absl::StatusOr<std::unique_ptr<Bootstrap>> UniqueIdBootstrap(absl::string_view id, int rank,
+                                                             int size) {
+  MORI_RETURN_IF_ERROR(Sockets::CheckRank(rank, size));
+  // The id is a secret, so no message quotes it.
+  const std::vector<std::string> parts = absl::StrSplit(absl::StripAsciiWhitespace(id), '/');
+  if (parts.size() < 2 || parts[0] != "mori")
+    return InvalidArgument("this is not a mori unique id");
+  if (parts[1] != kIdVersion) {
+    return InvalidArgument("the unique id has version ", Quoted(parts[1].substr(0, 8)),
+                           ", but this mori reads version ", kIdVersion);
+  }
+  if (parts.size() != 4 || parts[3].size() != kIdTokenBytes) {
+    return InvalidArgument("the unique id is cut short or has something added");
+  }
+  MORI_ASSIGN_OR_RETURN(Address address, Address::Parse(parts[2]));
+  return std::make_unique<Sockets>(rank, size, HubAddress{std::move(address), parts[3]});
+}
+
+absl::StatusOr<std::unique_ptr<Bootstrap>> EnvironmentBootstrap() {
+  MORI_ASSIGN_OR_RETURN(const std::optional<JobSettings> launched, ReadJobSettings());
+  const JobSettings job = launched.value_or(JobSettings{});
+  MORI_RETURN_IF_ERROR(
+      CheckRange("the length of MORI_TOKEN", std::ssize(job.token), 0, kMaxTokenBytes));
+  return std::make_unique<Sockets>(job.rank, job.size, HubAddress{job.address, job.token, true});
+}
+
+}  // namespace mori

@@ -1,0 +1,167 @@
+#include "mori/device/cpu_device.h"
+
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "mori/base/status.h"
+#include "mori/device/thread_team.h"
+
+namespace mori {
+namespace {
+
+constexpr int64_t kHugePageBytes = 2 << 20;
+// Above this, what a kernel writes would leave the cache before anyone reads it.
+constexpr int64_t kStreamingBytes = 8 << 20;
+constexpr int kMaxThreads = 256;
+
+using Recording = std::vector<std::function<void()>>;
+thread_local Recording* recording = nullptr;
+
+class CpuLauncher final : public HostLauncher {
+ public:
+  CpuLauncher(int max_teams, std::unique_ptr<ThreadTeam> threads, Memory scratch)
+      : HostLauncher(max_teams), threads_(std::move(threads)), scratch_(std::move(scratch)) {}
+
+ private:
+  void Run(Kernel kernel, const Grid& grid, const void* args) override {
+    threads_->Run(grid.teams, [&](int team) {
+      CpuWorker worker(team, grid.teams, scratch_.get() + team * kMaxScratchBytes,
+                       grid.written_bytes > kStreamingBytes);
+      reinterpret_cast<CpuEntry>(kernel.entry)(worker, args);
+      CpuLane::FlushWrites();
+    });
+  }
+
+  std::unique_ptr<ThreadTeam> threads_;
+  Memory scratch_;
+};
+
+DeviceInfo DescribeCpu() {
+  struct sysinfo system{};
+  sysinfo(&system);
+  return {.model = absl::StrCat(get_nprocs(), " cores, ", SupportedCpuRows()[0].instruction_set),
+          .memory_bytes = static_cast<int64_t>(system.totalram * system.mem_unit),
+          .resident_teams = kMaxThreads,
+          .segment_alignment = sysconf(_SC_PAGESIZE)};
+}
+
+// The kernel grants any amount, and kills a process when too much of it is touched.
+absl::Status CheckFits(int64_t bytes, const DeviceInfo& info) {
+  if (bytes < 0) return InvalidArgument("cannot allocate ", bytes, " bytes");
+  if (bytes <= info.memory_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "cannot allocate ", bytes, " bytes: this machine has ", info.memory_bytes, " in all"));
+}
+
+}  // namespace
+
+absl::Status HostLauncher::Launch(Kernel kernel, const Grid& grid, const void* args,
+                                  StreamHandle /*stream*/) {
+  MORI_RETURN_IF_ERROR(CheckRange("teams", grid.teams, 1, max_teams_));
+  MORI_RETURN_IF_ERROR(CheckRange("scratch_bytes", grid.scratch_bytes, 0, kMaxScratchBytes));
+  if (recording == nullptr) {
+    Run(kernel, grid, args);
+  } else {
+    const auto* bytes = static_cast<const char*>(args);
+    recording->emplace_back([=, this, copy = std::vector(bytes, bytes + kernel.args_bytes)] {
+      Run(kernel, grid, copy.data());
+    });
+  }
+  return absl::OkStatus();
+}
+
+CpuDevice& CpuDevice::Instance() {
+  static auto* const kDevice = new CpuDevice(DescribeCpu());
+  return *kDevice;
+}
+
+absl::StatusOr<Memory> CpuDevice::Allocate(int64_t bytes) {
+  MORI_RETURN_IF_ERROR(CheckFits(bytes, info()));
+  if (bytes == 0) return Memory();
+  const bool huge = bytes >= 2 * kHugePageBytes;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePageBytes : 256, bytes) != 0) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
+  }
+  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
+  return Memory(static_cast<char*>(data), std::free);
+}
+
+absl::Status CpuDevice::Copy(void* to, const void* from, int64_t bytes, StreamHandle /*stream*/) {
+  MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, INT64_MAX));
+  if (bytes == 0) return absl::OkStatus();
+  const auto copy = [=] { std::memmove(to, from, bytes); };
+  if (recording == nullptr) {
+    copy();
+  } else {
+    recording->emplace_back(copy);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Graph> CpuDevice::Capture(StreamHandle /*stream*/,
+                                         absl::FunctionRef<absl::Status()> enqueue) {
+  if (recording != nullptr) return absl::FailedPreconditionError("already capturing");
+  Recording steps;
+  recording = &steps;
+  const absl::Status status = enqueue();
+  recording = nullptr;
+  MORI_RETURN_IF_ERROR(status);
+  return Graph([steps = std::move(steps)](StreamHandle) {
+    for (const auto& step : steps) step();
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Kernel> CpuDevice::Load(const KernelSource& source) {
+  return Kernel{reinterpret_cast<void*>(source.run_on_cpu), source.args_bytes};
+}
+
+absl::StatusOr<std::unique_ptr<Launcher>> CpuDevice::NewLauncher(int max_teams) {
+  MORI_RETURN_IF_ERROR(CheckRange("teams", max_teams, 1, kMaxThreads));
+  MORI_ASSIGN_OR_RETURN(auto threads, ThreadTeam::Start(max_teams));
+  MORI_ASSIGN_OR_RETURN(Memory scratch, Allocate(max_teams * kMaxScratchBytes));
+  return std::make_unique<CpuLauncher>(max_teams, std::move(threads), std::move(scratch));
+}
+
+absl::StatusOr<Memory> CpuDevice::AllocateHostPage() {
+  MORI_ASSIGN_OR_RETURN(Memory page, Allocate(kHostPageBytes));
+  std::memset(page.get(), 0, kHostPageBytes);
+  return page;
+}
+
+absl::Status CpuDevice::Poke(uint64_t* to, const uint64_t* from) {
+  CpuLane::StoreRelease(to, CpuLane::Load(from));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Segment> CpuDevice::NewSegment(int64_t bytes) {
+  MORI_RETURN_IF_ERROR(CheckFits(bytes, info()));
+  auto fd = std::make_shared<const Fd>(memfd_create("mori", MFD_CLOEXEC));
+  if (!fd->valid() || ftruncate(fd->get(), bytes) != 0) {
+    return SystemError(absl::StrCat("creating ", bytes, " bytes of shared memory"));
+  }
+  return Segment{.fd = std::move(fd)};
+}
+
+absl::StatusOr<Memory> CpuDevice::MapSegments(std::span<const int> fds, int64_t bytes,
+                                              std::span<const int> /*ordinals*/) {
+  const int64_t total = bytes * std::ssize(fds);
+  void* base = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (base == MAP_FAILED) return SystemError(absl::StrCat("reserving ", total, " addresses"));
+  Memory window(static_cast<char*>(base), [total](char* data) { munmap(data, total); });
+  for (int64_t i = 0; i < std::ssize(fds); ++i) {
+    if (mmap(window.get() + i * bytes, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             fds[i], 0) == MAP_FAILED) {
+      return SystemError("mapping shared memory");
+    }
+  }
+  madvise(base, total, MADV_HUGEPAGE);  // taken up where the system allows it for shared memory
+  return window;
+}
+
+}  // namespace mori

@@ -1,0 +1,45 @@
+// The CPU as a device. Work runs at once, on the calling thread.
+#pragma once
+
+#include "mori/device/device.h"
+
+namespace mori {
+
+class CpuDevice : public Device {
+ public:
+  static CpuDevice& Instance();
+
+  absl::StatusOr<Memory> Allocate(int64_t bytes) override;
+  absl::Status Copy(void* to, const void* from, int64_t bytes, StreamHandle stream) override;
+  absl::StatusOr<Stream> NewStream() override { return Stream(); }
+  absl::Status Synchronize(StreamHandle /*stream*/) override { return absl::OkStatus(); }
+  absl::StatusOr<Graph> Capture(StreamHandle stream,
+                                absl::FunctionRef<absl::Status()> enqueue) override;
+  absl::StatusOr<Kernel> Load(const KernelSource& source) override;
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) override;
+  absl::StatusOr<Memory> AllocateHostPage() override;
+  absl::Status Poke(uint64_t* to, const uint64_t* from) override;
+  absl::StatusOr<Segment> NewSegment(int64_t bytes) override;
+  absl::StatusOr<Memory> MapSegments(std::span<const int> fds, int64_t bytes,
+                                     std::span<const int> ordinals) override;
+  absl::Status ClearSegment(void* /*data*/, int64_t /*bytes*/) override { return absl::OkStatus(); }
+
+ protected:
+  using Device::Device;
+};
+
+// A launcher for the CPU: it runs a kernel now, or records it if this thread is capturing.
+class HostLauncher : public Launcher {
+ public:
+  absl::Status Launch(Kernel kernel, const Grid& grid, const void* args, StreamHandle stream) final;
+  bool Idle() final { return true; }
+
+ protected:
+  explicit HostLauncher(int max_teams) : max_teams_(max_teams) {}
+  virtual void Run(Kernel kernel, const Grid& grid, const void* args) = 0;
+
+ private:
+  int max_teams_;
+};
+
+}  // namespace mori

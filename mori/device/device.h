@@ -1,0 +1,113 @@
+// The host's side of a CPU or a GPU: memory, streams, graphs and kernels.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "mori/base/fd.h"
+#include "mori/device/kernel.h"
+
+namespace mori {
+
+enum class DeviceKind : uint8_t { kCpu, kCuda, kHip };
+
+absl::string_view DeviceKindName(DeviceKind kind);
+
+struct DeviceInfo {
+  DeviceKind kind = DeviceKind::kCpu;
+  int ordinal = 0;
+  std::string model;
+  std::string bus_id;  // tells a node's GPUs apart, however each process numbers them
+  int64_t memory_bytes = 0;
+  int resident_teams = 1;  // how many can run at once
+  int workers_per_team = 1;
+  int64_t segment_alignment = 0;
+  int64_t ticks_per_second = 1'000'000'000;
+};
+
+// Owns memory. Copies share it.
+using Memory = std::shared_ptr<char>;
+
+// Owns a stream; get() gives its StreamHandle.
+using Stream = std::shared_ptr<void>;
+
+// Replays captured work on a stream.
+using Graph = std::function<absl::Status(StreamHandle)>;
+
+// Memory that any process on the node can map, and that lives while one does.
+struct Segment {
+  std::shared_ptr<const Fd> fd;
+  std::shared_ptr<void> owner;  // to be kept until the segment is mapped
+};
+
+// Thread-safe. There is one object for each device, which lives as long as the process.
+class Device {
+ public:
+  // `name` is cpu, cuda or hip (the thread's current device), or cuda:N or hip:N.
+  static absl::StatusOr<Device*> Open(absl::string_view name);
+
+  // Like Open(), but a GPU without a number is chosen by `local_rank`, wrapping around.
+  static absl::StatusOr<Device*> OpenForRank(absl::string_view name, int local_rank);
+
+  // How many devices there are of `kind`, or why there is none.
+  static absl::StatusOr<int> Count(DeviceKind kind);
+
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+
+  const DeviceInfo& info() const { return info_; }
+  std::string name() const;
+
+  // Aligned to 256 bytes, and not cleared. On a GPU, releasing it waits for all running kernels.
+  virtual absl::StatusOr<Memory> Allocate(int64_t bytes) = 0;
+
+  // Between any two of host and device memory, in stream order.
+  virtual absl::Status Copy(void* to, const void* from, int64_t bytes, StreamHandle stream) = 0;
+
+  virtual absl::StatusOr<Stream> NewStream() = 0;
+  virtual absl::Status Synchronize(StreamHandle stream) = 0;
+
+  // Records what `enqueue` puts on `stream` from this thread, without running it. Whatever that
+  // work uses must outlive the graph's replays.
+  virtual absl::StatusOr<Graph> Capture(StreamHandle stream,
+                                        absl::FunctionRef<absl::Status()> enqueue) = 0;
+
+  // Loading can wait for running kernels, so it belongs in set-up.
+  virtual absl::StatusOr<Kernel> Load(const KernelSource& source) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) = 0;
+
+  // The rest is for mori's own layers. Releasing what they return waits for no kernel.
+
+  // Zeroed host memory that kernels reach at the same address.
+  static constexpr int64_t kHostPageBytes = 16 << 10;
+  virtual absl::StatusOr<Memory> AllocateHostPage() = 0;
+
+  // Copies a word from a host page to the device, beside whatever is running there.
+  virtual absl::Status Poke(uint64_t* to, const uint64_t* from) = 0;
+
+  // `bytes` is a multiple of the segment alignment.
+  virtual absl::StatusOr<Segment> NewSegment(int64_t bytes) = 0;
+
+  // Maps segments of `bytes` each, one after another, for the devices with the given ordinals.
+  virtual absl::StatusOr<Memory> MapSegments(std::span<const int> fds, int64_t bytes,
+                                             std::span<const int> ordinals) = 0;
+
+  // Makes a new segment, which is mapped at `data`, read as zeros.
+  virtual absl::Status ClearSegment(void* data, int64_t bytes) = 0;
+
+ protected:
+  explicit Device(DeviceInfo info) : info_(std::move(info)) {}
+  virtual ~Device() = default;
+
+ private:
+  DeviceInfo info_;
+};
+
+}  // namespace mori

@@ -1,0 +1,278 @@
+#include "mori/device/gpu_device.h"
+
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "mori/base/deadline.h"
+#include "mori/base/status.h"
+#include "mori/device/gpu_driver.h"
+#include "mori/device/gpu_segments.h"
+
+namespace mori {
+namespace {
+
+using gpu::Context;
+using gpu::Driver;
+using gpu::Handle;
+using gpu::Scope;
+
+constexpr int kTeamLanes = 1024;
+
+// Owns `handle`, and ends it with the driver's function `destroy`.
+std::shared_ptr<void> Own(const Context& context, Handle handle, int (*destroy)(Handle)) {
+  return {handle, [context, destroy](Handle owned) {
+            const Scope scope(context);
+            destroy(owned);
+          }};
+}
+
+class GpuLauncher final : public Launcher {
+ public:
+  GpuLauncher(const Context& context, std::shared_ptr<void> event)
+      : context_(context), last_launch_(std::move(event)) {}
+
+  absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
+                      StreamHandle stream) override {
+    const Scope driver(context_);
+    void* parameters[] = {const_cast<void*>(args)};
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->launch(kernel.entry, grid.teams, 1, 1, kTeamLanes, 1, 1,
+                                     grid.scratch_bytes, stream, parameters, nullptr),
+                      "launching a kernel"));
+    int capturing = 0;
+    driver->is_capturing(stream, &capturing);
+    if (capturing != 0) return absl::OkStatus();
+    return driver->Check(driver->record_event(last_launch_.get(), stream), "recording an event");
+  }
+
+  bool Idle() override {
+    return Scope(context_)->query_event(last_launch_.get()) != gpu::kNotReady;
+  }
+
+ private:
+  Context context_;
+  std::shared_ptr<void> last_launch_;
+};
+
+class GpuDevice final : public Device {
+ public:
+  GpuDevice(DeviceInfo info, const Context& context, Handle own_stream)
+      : Device(std::move(info)), context_(context), own_stream_(own_stream) {}
+
+  absl::StatusOr<Memory> Allocate(int64_t bytes) override {
+    MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, INT64_MAX));
+    if (bytes == 0) return Memory();
+    const Scope driver(context_);
+    void* data = nullptr;
+    MORI_RETURN_IF_ERROR(driver->Check(driver->allocate(&data, bytes),
+                                       absl::StrCat("allocating ", bytes, " bytes on ", name())));
+    return std::static_pointer_cast<char>(Own(context_, data, driver->free));
+  }
+
+  absl::Status Copy(void* to, const void* from, int64_t bytes, StreamHandle stream) override {
+    MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, INT64_MAX));
+    if (bytes == 0) return absl::OkStatus();
+    const Scope driver(context_);
+    return driver->Check(driver->is_cuda()
+                             ? driver->cuda_copy(to, from, bytes, stream)
+                             : driver->hip_copy(to, from, bytes, gpu::kHipCopyAnyDirection, stream),
+                         "copying");
+  }
+
+  absl::StatusOr<Stream> NewStream() override {
+    const Scope driver(context_);
+    Handle stream = nullptr;
+    MORI_RETURN_IF_ERROR(driver->Check(driver->create_stream(&stream, gpu::kNonBlockingStream),
+                                       "creating a stream"));
+    return Own(context_, stream, driver->destroy_stream);
+  }
+
+  absl::Status Synchronize(StreamHandle stream) override {
+    const Scope driver(context_);
+    return driver->Check(driver->synchronize(stream), "waiting for a stream");
+  }
+
+  absl::StatusOr<Graph> Capture(StreamHandle stream,
+                                absl::FunctionRef<absl::Status()> enqueue) override {
+    const Scope driver(context_);
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->begin_capture(stream, gpu::kRelaxedCapture), "starting a capture"));
+    absl::Status status = enqueue();
+    Handle graph = nullptr;
+    Handle executable = nullptr;
+    status.Update(driver->Check(driver->end_capture(stream, &graph), "ending a capture"));
+    if (status.ok()) {
+      status = driver->Check(driver->instantiate(&executable, graph, 0), "building a graph");
+    }
+    if (graph != nullptr) driver->destroy_graph(graph);
+    MORI_RETURN_IF_ERROR(status);
+    auto owner = Own(context_, executable, driver->destroy_executable);
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->upload_graph(executable, stream), "loading a graph"));
+    return Graph([context = context_, owner = std::move(owner)](StreamHandle on) {
+      const Scope scope(context);
+      return scope->Check(scope->launch_graph(owner.get(), on), "replaying a graph");
+    });
+  }
+
+  absl::StatusOr<Kernel> Load(const KernelSource& source) override {
+    const Scope driver(context_);
+    const KernelImage& image = driver->is_cuda() ? source.images->cuda : source.images->hip;
+    if (image.empty()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("this program has no kernels for ", name(),
+                       ": build it with --config=", DeviceKindName(info().kind)));
+    }
+    const std::scoped_lock lock(mutex_);
+    Handle& module = modules_[image.begin];
+    if (module == nullptr) {
+      MORI_RETURN_IF_ERROR(driver->Check(driver->load_module(&module, image.begin),
+                                         absl::StrCat("loading kernels for ", info().model)));
+    }
+    Kernel kernel{.args_bytes = source.args_bytes};
+    MORI_RETURN_IF_ERROR(driver->Check(driver->find_function(&kernel.entry, module, source.name),
+                                       absl::StrCat("loading the kernel ", source.name)));
+    return kernel;
+  }
+
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int /*max_teams*/) override {
+    const Scope driver(context_);
+    Handle event = nullptr;
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->create_event(&event, gpu::kEventWithoutTiming), "creating an event"));
+    return std::make_unique<GpuLauncher>(context_, Own(context_, event, driver->destroy_event));
+  }
+
+  // Freeing pinned memory waits for every running kernel, so pages are kept for the next user.
+  absl::StatusOr<Memory> AllocateHostPage() override {
+    const std::scoped_lock lock(mutex_);
+    void* page = nullptr;
+    if (spare_pages_.empty()) {
+      const Scope driver(context_);
+      const unsigned flags =
+          gpu::kPortableMappedHost | (driver->is_cuda() ? 0 : gpu::kHipCoherentHost);
+      MORI_RETURN_IF_ERROR(driver->Check(driver->allocate_host(&page, kHostPageBytes, flags),
+                                         "allocating pinned memory"));
+    } else {
+      page = spare_pages_.back();
+      spare_pages_.pop_back();
+    }
+    std::memset(page, 0, kHostPageBytes);
+    return Memory(static_cast<char*>(page), [this](char* spare) {
+      const std::scoped_lock relock(mutex_);
+      spare_pages_.push_back(spare);
+    });
+  }
+
+  absl::Status Poke(uint64_t* to, const uint64_t* from) override {
+    MORI_RETURN_IF_ERROR(Copy(to, from, sizeof(*to), own_stream_));
+    // The copy can share a hardware queue with a long kernel. It still lands when that ends.
+    const Scope driver(context_);
+    const Deadline deadline(absl::Milliseconds(250));
+    while (driver->query_stream(own_stream_) == gpu::kNotReady && !deadline.passed()) {
+      std::this_thread::yield();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Segment> NewSegment(int64_t bytes) override {
+    return gpu::NewSegment(context_, bytes);
+  }
+
+  absl::StatusOr<Memory> MapSegments(std::span<const int> fds, int64_t bytes,
+                                     std::span<const int> ordinals) override {
+    return gpu::MapSegments(context_, fds, bytes, ordinals);
+  }
+
+  absl::Status ClearSegment(void* data, int64_t bytes) override {
+    const Scope driver(context_);
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->fill(data, 0, bytes, own_stream_), "clearing memory"));
+    return Synchronize(own_stream_);
+  }
+
+ private:
+  Context context_;
+  Handle own_stream_;
+  std::mutex mutex_;
+  std::map<const void*, Handle> modules_;
+  std::vector<void*> spare_pages_;
+};
+
+absl::StatusOr<DeviceInfo> Describe(const Context& context) {
+  const Scope driver(context);
+  const bool cuda = driver->is_cuda();
+  const int ordinal = context.ordinal;
+  const gpu::AllocationProperties properties{.location = {.ordinal = ordinal}};
+  std::array<char, 256> model{};
+  std::array<char, 64> bus_id{};
+  size_t memory = 0;
+  size_t alignment = 0;
+  int processors = 0;
+  int width = 0;
+  int kilohertz = 1'000'000;
+  for (const int result : {
+           driver->device_name(model.data(), model.size() - 1, ordinal),
+           driver->device_bus_id(bus_id.data(), bus_id.size() - 1, ordinal),
+           driver->device_memory(&memory, ordinal),
+           driver->granularity(&alignment, &properties, /*recommended*/ 1),
+           driver->device_attribute(
+               &processors, cuda ? gpu::kCudaMultiprocessors : gpu::kHipMultiprocessors, ordinal),
+           driver->device_attribute(&width, cuda ? gpu::kCudaWarpSize : gpu::kHipWarpSize, ordinal),
+           cuda ? 0 : driver->device_attribute(&kilohertz, gpu::kHipWallClockKilohertz, ordinal),
+       }) {
+    MORI_RETURN_IF_ERROR(driver->Check(result, "reading a GPU's properties"));
+  }
+  return DeviceInfo{.kind = driver->kind,
+                    .ordinal = ordinal,
+                    .model = model.data(),
+                    .bus_id = bus_id.data(),
+                    .memory_bytes = static_cast<int64_t>(memory),
+                    .resident_teams = processors,
+                    .workers_per_team = kTeamLanes / width,
+                    .segment_alignment = Max<int64_t>(static_cast<int64_t>(alignment), 2 << 20),
+                    .ticks_per_second = int64_t{1000} * kilohertz};
+}
+
+absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {
+  Context context{driver, ordinal};
+  if (driver->is_cuda()) {
+    // The primary context is the one that the CUDA runtime, and so PyTorch, uses.
+    MORI_RETURN_IF_ERROR(driver->Check(driver->cuda_retain_context(&context.cuda_context, ordinal),
+                                       "opening a GPU"));
+  }
+  MORI_ASSIGN_OR_RETURN(DeviceInfo info, Describe(context));
+  Handle stream = nullptr;
+  MORI_RETURN_IF_ERROR(driver->Check(
+      Scope(context)->create_stream(&stream, gpu::kNonBlockingStream), "creating a stream"));
+  return new GpuDevice(std::move(info), context, stream);
+}
+
+}  // namespace
+
+absl::StatusOr<int> CountGpus(DeviceKind kind) {
+  MORI_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get(kind));
+  int count = 0;
+  MORI_RETURN_IF_ERROR(driver->Check(driver->device_count(&count), "counting GPUs"));
+  if (count > 0) return count;
+  return absl::FailedPreconditionError(
+      absl::StrCat(DeviceKindName(kind), " is unavailable: no GPU is visible"));
+}
+
+absl::StatusOr<Device*> OpenGpu(DeviceKind kind, std::optional<int> ordinal) {
+  MORI_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get(kind));
+  if (!ordinal && driver->current_device(&ordinal.emplace()) != 0) ordinal = 0;
+  static std::mutex mutex;
+  static auto* const kOpened = new std::map<std::pair<DeviceKind, int>, Device*>;
+  const std::scoped_lock lock(mutex);
+  Device*& device = (*kOpened)[{kind, *ordinal}];
+  if (device == nullptr) {
+    MORI_ASSIGN_OR_RETURN(device, NewGpu(driver, *ordinal));
+  }
+  return device;
+}
+
+}  // namespace mori

@@ -1,0 +1,99 @@
+#include "mori/device/gpu_driver.h"
+
+#include <dlfcn.h>
+
+#include <span>
+
+#include "mori/base/status.h"
+
+namespace mori::gpu {
+namespace {
+
+constexpr const char* kCudaLibraries[] = {"libcuda.so.1"};
+constexpr const char* kHipLibraries[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
+                                         "/opt/rocm/lib/libamdhip64.so"};
+
+absl::StatusOr<void*> OpenLibrary(std::span<const char* const> names, absl::string_view fix) {
+  // A copy that the application has loaded comes first: two runtimes cannot share streams.
+  for (const int flags : {RTLD_NOLOAD, 0}) {
+    for (const char* name : names) {
+      if (void* library = dlopen(name, RTLD_NOW | flags)) return library;
+    }
+  }
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
+  return absl::FailedPreconditionError(absl::StrCat(dlerror(), "; ", fix));
+}
+
+absl::StatusOr<Driver> Start(DeviceKind kind) {
+  Driver driver{.kind = kind};
+  const bool cuda = driver.is_cuda();
+  MORI_ASSIGN_OR_RETURN(void* library,
+                        cuda ? OpenLibrary(kCudaLibraries, "install the NVIDIA driver")
+                             : OpenLibrary(kHipLibraries, "install ROCm 6 or later"));
+  const char* missing = nullptr;
+  const auto find = [&]<class Function>(Function*& function, const char* name) {
+    function = reinterpret_cast<Function*>(dlsym(library, name));
+    if (function == nullptr) missing = name;
+  };
+#define MORI_FIND_ONE(member, symbol, parameters) find(driver.member, #symbol);
+#define MORI_FIND_BOTH(member, for_cuda, for_hip, parameters) \
+  find(driver.member, cuda ? #for_cuda : #for_hip);
+  MORI_GPU_FUNCTIONS(MORI_FIND_BOTH)
+  if (cuda) {
+    MORI_CUDA_FUNCTIONS(MORI_FIND_ONE)
+  } else {
+    MORI_HIP_FUNCTIONS(MORI_FIND_ONE)
+  }
+  if (missing != nullptr) {
+    return absl::FailedPreconditionError(absl::StrCat("the driver is too old to have ", missing));
+  }
+  MORI_RETURN_IF_ERROR(driver.Check(driver.init(0), "starting the driver"));
+  return driver;
+}
+
+template <DeviceKind kKind>
+absl::StatusOr<const Driver*> StartOnce() {
+  static const auto* const kDriver = new absl::StatusOr<Driver>(Start(kKind));
+  if (kDriver->ok()) return &**kDriver;
+  return absl::FailedPreconditionError(
+      absl::StrCat(DeviceKindName(kKind), " is unavailable: ", kDriver->status().message()));
+}
+
+}  // namespace
+
+absl::StatusOr<const Driver*> Driver::Get(DeviceKind kind) {
+  return kind == DeviceKind::kCuda ? StartOnce<DeviceKind::kCuda>() : StartOnce<DeviceKind::kHip>();
+}
+
+absl::Status Driver::Check(int result, absl::string_view doing) const {
+  if (result == 0) return absl::OkStatus();
+  const char* text = nullptr;
+  error_string(result, &text);
+  return {
+      result == kOutOfMemory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+      absl::StrCat(doing, ": ", text == nullptr ? "unknown error" : text, " (",
+                   DeviceKindName(kind), " error ", result, ")")};
+}
+
+// A failure here shows in the first call that is made in the scope.
+Scope::Scope(const Context& context) : driver_(context.driver) {
+  if (driver_->is_cuda()) {
+    driver_->cuda_push_context(context.cuda_context);
+  } else {
+    driver_->current_device(&previous_ordinal_);
+    driver_->hip_set_device(context.ordinal);
+  }
+  driver_->swap_capture_mode(&capture_mode_);
+}
+
+Scope::~Scope() {
+  driver_->swap_capture_mode(&capture_mode_);
+  if (driver_->is_cuda()) {
+    Handle popped = nullptr;
+    driver_->cuda_pop_context(&popped);
+  } else {
+    driver_->hip_set_device(previous_ordinal_);
+  }
+}
+
+}  // namespace mori::gpu

@@ -1,0 +1,156 @@
+// The CUDA driver and the HIP runtime behind one table of functions, found at run time. Tests check
+// every signature, struct and constant here against the vendors' headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "mori/device/device.h"
+
+namespace mori::gpu {
+
+// Every handle and device address is as wide as a pointer, and every enum is an int.
+using Handle = void*;
+
+struct Location {
+  int type = 1;  // a device
+  int ordinal = 0;
+};
+
+struct AllocationProperties {
+  int type = 1;         // pinned
+  int handle_type = 1;  // a file descriptor
+  Location location;
+  void* windows_only = nullptr;
+  uint64_t flags = 0;
+};
+
+struct Access {
+  Location location;
+  int flags = 3;  // read and write
+};
+
+inline constexpr int kOutOfMemory = 2;
+inline constexpr int kNotReady = 600;
+inline constexpr int kNonBlockingStream = 1;
+inline constexpr int kEventWithoutTiming = 2;
+inline constexpr int kRelaxedCapture = 2;
+inline constexpr int kPortableMappedHost = 3;
+inline constexpr int kCudaMultiprocessors = 16;
+inline constexpr int kCudaWarpSize = 10;
+inline constexpr int kHipMultiprocessors = 63;
+inline constexpr int kHipWarpSize = 87;
+inline constexpr int kHipWallClockKilohertz = 10017;
+inline constexpr int kHipCopyAnyDirection = 4;
+inline constexpr int kHipCoherentHost = 0x40000000;
+inline constexpr int kHipUncachedAllocation = 0x40000000;
+
+// X(member, CUDA's symbol, HIP's symbol, parameters)
+#define MORI_GPU_FUNCTIONS(X)                                                                      \
+  X(init, cuInit, hipInit, (unsigned))                                                             \
+  X(error_string, cuGetErrorString, hipDrvGetErrorString, (int, const char**))                     \
+  X(device_count, cuDeviceGetCount, hipGetDeviceCount, (int*))                                     \
+  X(device_name, cuDeviceGetName, hipDeviceGetName, (char*, int, int))                             \
+  X(device_bus_id, cuDeviceGetPCIBusId, hipDeviceGetPCIBusId, (char*, int, int))                   \
+  X(device_memory, cuDeviceTotalMem_v2, hipDeviceTotalMem, (size_t*, int))                         \
+  X(device_attribute, cuDeviceGetAttribute, hipDeviceGetAttribute, (int*, int, int))               \
+  X(current_device, cuCtxGetDevice, hipGetDevice, (int*))                                          \
+  X(allocate, cuMemAlloc_v2, hipMalloc, (void**, size_t))                                          \
+  X(free, cuMemFree_v2, hipFree, (void*))                                                          \
+  X(allocate_host, cuMemHostAlloc, hipHostMalloc, (void**, size_t, unsigned))                      \
+  X(fill, cuMemsetD8Async, hipMemsetD8Async, (void*, unsigned char, size_t, Handle))               \
+  X(granularity, cuMemGetAllocationGranularity, hipMemGetAllocationGranularity,                    \
+    (size_t*, const AllocationProperties*, int))                                                   \
+  X(create, cuMemCreate, hipMemCreate, (Handle*, size_t, const AllocationProperties*, uint64_t))   \
+  X(release, cuMemRelease, hipMemRelease, (Handle))                                                \
+  X(export_fd, cuMemExportToShareableHandle, hipMemExportToShareableHandle,                        \
+    (void*, Handle, int, uint64_t))                                                                \
+  X(import_fd, cuMemImportFromShareableHandle, hipMemImportFromShareableHandle,                    \
+    (Handle*, void*, int))                                                                         \
+  X(reserve, cuMemAddressReserve, hipMemAddressReserve, (void**, size_t, size_t, void*, uint64_t)) \
+  X(unreserve, cuMemAddressFree, hipMemAddressFree, (void*, size_t))                               \
+  X(map, cuMemMap, hipMemMap, (void*, size_t, size_t, Handle, uint64_t))                           \
+  X(unmap, cuMemUnmap, hipMemUnmap, (void*, size_t))                                               \
+  X(set_access, cuMemSetAccess, hipMemSetAccess, (void*, size_t, const Access*, size_t))           \
+  X(create_stream, cuStreamCreate, hipStreamCreateWithFlags, (Handle*, unsigned))                  \
+  X(destroy_stream, cuStreamDestroy_v2, hipStreamDestroy, (Handle))                                \
+  X(synchronize, cuStreamSynchronize, hipStreamSynchronize, (Handle))                              \
+  X(query_stream, cuStreamQuery, hipStreamQuery, (Handle))                                         \
+  X(create_event, cuEventCreate, hipEventCreateWithFlags, (Handle*, unsigned))                     \
+  X(destroy_event, cuEventDestroy_v2, hipEventDestroy, (Handle))                                   \
+  X(record_event, cuEventRecord, hipEventRecord, (Handle, Handle))                                 \
+  X(query_event, cuEventQuery, hipEventQuery, (Handle))                                            \
+  X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode,      \
+    (int*))                                                                                        \
+  X(begin_capture, cuStreamBeginCapture_v2, hipStreamBeginCapture, (Handle, int))                  \
+  X(end_capture, cuStreamEndCapture, hipStreamEndCapture, (Handle, Handle*))                       \
+  X(is_capturing, cuStreamIsCapturing, hipStreamIsCapturing, (Handle, int*))                       \
+  X(instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags,                        \
+    (Handle*, Handle, uint64_t))                                                                   \
+  X(upload_graph, cuGraphUpload, hipGraphUpload, (Handle, Handle))                                 \
+  X(launch_graph, cuGraphLaunch, hipGraphLaunch, (Handle, Handle))                                 \
+  X(destroy_graph, cuGraphDestroy, hipGraphDestroy, (Handle))                                      \
+  X(destroy_executable, cuGraphExecDestroy, hipGraphExecDestroy, (Handle))                         \
+  X(load_module, cuModuleLoadData, hipModuleLoadData, (Handle*, const void*))                      \
+  X(find_function, cuModuleGetFunction, hipModuleGetFunction, (Handle*, Handle, const char*))      \
+  X(launch, cuLaunchKernel, hipModuleLaunchKernel,                                                 \
+    (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, \
+     void**))
+
+// X(member, symbol, parameters)
+#define MORI_CUDA_FUNCTIONS(X)                                     \
+  X(cuda_retain_context, cuDevicePrimaryCtxRetain, (Handle*, int)) \
+  X(cuda_push_context, cuCtxPushCurrent_v2, (Handle))              \
+  X(cuda_pop_context, cuCtxPopCurrent_v2, (Handle*))               \
+  X(cuda_copy, cuMemcpyAsync, (void*, const void*, size_t, Handle))
+
+#define MORI_HIP_FUNCTIONS(X)                  \
+  X(hip_set_device, hipSetDevice, (int))       \
+  X(hip_version, hipRuntimeGetVersion, (int*)) \
+  X(hip_copy, hipMemcpyAsync, (void*, const void*, size_t, int, Handle))
+
+struct Driver {
+  // Opens and starts the vendor's library once, or says why it cannot.
+  static absl::StatusOr<const Driver*> Get(DeviceKind kind);
+
+  absl::Status Check(int result, absl::string_view doing) const;
+  bool is_cuda() const { return kind == DeviceKind::kCuda; }
+
+  DeviceKind kind = DeviceKind::kCuda;
+  // NOLINTBEGIN(bugprone-macro-parentheses): these are declarations.
+#define MORI_DECLARE_ONE(member, symbol, parameters) int(*member) parameters = nullptr;
+#define MORI_DECLARE_BOTH(member, cuda, hip, parameters) MORI_DECLARE_ONE(member, cuda, parameters)
+  // NOLINTEND(bugprone-macro-parentheses)
+  MORI_GPU_FUNCTIONS(MORI_DECLARE_BOTH)
+  MORI_CUDA_FUNCTIONS(MORI_DECLARE_ONE)
+  MORI_HIP_FUNCTIONS(MORI_DECLARE_ONE)
+#undef MORI_DECLARE_BOTH
+#undef MORI_DECLARE_ONE
+};
+
+// One GPU of a driver.
+struct Context {
+  const Driver* driver = nullptr;
+  int ordinal = 0;
+  Handle cuda_context = nullptr;
+};
+
+// Makes a GPU current on this thread for a scope, and keeps the calls made in it from breaking a
+// graph capture that is going on elsewhere.
+class Scope {
+ public:
+  explicit Scope(const Context& context);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+  const Driver* operator->() const { return driver_; }
+
+ private:
+  const Driver* driver_;
+  int previous_ordinal_ = 0;
+  int capture_mode_ = kRelaxedCapture;
+};
+
+}  // namespace mori::gpu

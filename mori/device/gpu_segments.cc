@@ -1,0 +1,92 @@
+#include "mori/device/gpu_segments.h"
+
+#include <fcntl.h>
+
+#include <vector>
+
+#include "mori/base/status.h"
+
+namespace mori::gpu {
+namespace {
+
+// A range of addresses, and the segments that have been mapped into it so far.
+struct Window {
+  explicit Window(const Context& context, int64_t segment_bytes, int64_t segments)
+      : context(context), segment_bytes(segment_bytes), total_bytes(segment_bytes * segments) {}
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window() {
+    const Scope driver(context);
+    for (int64_t i = 0; i < mapped; ++i) driver->unmap(segment(i), segment_bytes);
+    for (Handle handle : handles) driver->release(handle);
+    if (base != nullptr) driver->unreserve(base, total_bytes);
+  }
+
+  char* segment(int64_t index) const { return static_cast<char*>(base) + index * segment_bytes; }
+
+  Context context;
+  int64_t segment_bytes;
+  int64_t total_bytes;
+  void* base = nullptr;
+  std::vector<Handle> handles;
+  int64_t mapped = 0;
+};
+
+absl::StatusOr<Handle> Import(const Scope& driver, int fd) {
+  // Before ROCm 7.1, HIP takes the address of the descriptor where CUDA takes its value.
+  constexpr int kRocm71 = 70'100'000;
+  int version = kRocm71;
+  if (!driver->is_cuda()) driver->hip_version(&version);
+  void* shared = version < kRocm71 ? &fd : reinterpret_cast<void*>(intptr_t{fd});
+  Handle handle = nullptr;
+  MORI_RETURN_IF_ERROR(
+      driver->Check(driver->import_fd(&handle, shared, AllocationProperties{}.handle_type),
+                    "importing a peer's memory (its GPU must be visible to this process)"));
+  return handle;
+}
+
+}  // namespace
+
+absl::StatusOr<Segment> NewSegment(const Context& context, int64_t bytes) {
+  const Scope driver(context);
+  const AllocationProperties pinned{.location = {.ordinal = context.ordinal}};
+  // AMD's L2 cache can hide a peer's writes from a running kernel, unless the memory is uncached.
+  // Older runtimes do not know that type.
+  AllocationProperties uncached = pinned;
+  uncached.type = kHipUncachedAllocation;
+  Handle handle = nullptr;
+  if (driver->is_cuda() || driver->create(&handle, bytes, &uncached, 0) != 0) {
+    MORI_RETURN_IF_ERROR(driver->Check(driver->create(&handle, bytes, &pinned, 0),
+                                       absl::StrCat("allocating ", bytes, " bytes")));
+  }
+  std::shared_ptr<void> owner(handle, [context](Handle h) { Scope(context)->release(h); });
+  int fd = -1;
+  MORI_RETURN_IF_ERROR(
+      driver->Check(driver->export_fd(&fd, handle, pinned.handle_type, 0), "exporting memory"));
+  fcntl(fd, F_SETFD, FD_CLOEXEC);
+  return Segment{std::make_shared<const Fd>(fd), std::move(owner)};
+}
+
+absl::StatusOr<Memory> MapSegments(const Context& context, std::span<const int> fds, int64_t bytes,
+                                   std::span<const int> ordinals) {
+  const Scope driver(context);
+  const auto window = std::make_shared<Window>(context, bytes, std::ssize(fds));
+  MORI_RETURN_IF_ERROR(driver->Check(
+      driver->reserve(&window->base, window->total_bytes, 0, nullptr, 0), "reserving addresses"));
+  std::vector<Access> access;
+  for (const int ordinal : ordinals) access.push_back({.location = {.ordinal = ordinal}});
+  for (const int fd : fds) {
+    MORI_ASSIGN_OR_RETURN(Handle handle, Import(driver, fd));
+    window->handles.push_back(handle);
+    char* segment = window->segment(window->mapped);
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->map(segment, bytes, 0, handle, 0), "mapping memory"));
+    ++window->mapped;
+    MORI_RETURN_IF_ERROR(
+        driver->Check(driver->set_access(segment, bytes, access.data(), access.size()),
+                      "opening a peer's memory (the GPUs need peer-to-peer access)"));
+  }
+  return Memory(window, window->segment(0));
+}
+
+}  // namespace mori::gpu

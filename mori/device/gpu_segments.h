@@ -1,0 +1,16 @@
+// GPU memory that is shared as file descriptors, through the drivers' virtual-memory calls.
+#pragma once
+
+#include <span>
+
+#include "mori/device/device.h"
+#include "mori/device/gpu_driver.h"
+
+namespace mori::gpu {
+
+// See the methods of Device with these names.
+absl::StatusOr<Segment> NewSegment(const Context& context, int64_t bytes);
+absl::StatusOr<Memory> MapSegments(const Context& context, std::span<const int> fds, int64_t bytes,
+                                   std::span<const int> ordinals);
+
+}  // namespace mori::gpu
