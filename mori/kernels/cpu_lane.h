@@ -11,6 +11,10 @@ namespace mori {
 struct CpuLane {
   static constexpr bool kSleeps = true;
 
+  template <class T>
+  static void Write(T* to, T value) {
+    *to = value;
+  }
   static uint64_t Load(const uint64_t* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
   static uint64_t LoadAcquire(const uint64_t* from) {
     return __atomic_load_n(from, __ATOMIC_ACQUIRE);

@@ -138,13 +138,13 @@ struct VectorSum<DType::kFloat16> {
 };
 
 template <DType kType>
-void Sum(void* to, const void* const* from, int count, int64_t elements, bool streaming) {
+void Sum(void* to, const void* const* from, int count, int64_t bytes, bool streaming) {
   constexpr int64_t kSize = SizeOf(kType);
   int64_t begin = 0;
   int64_t end = 0;
   // Highway's float16 conversion without the F16C instructions loses infinities and NaN.
   if constexpr (kSize > 1 && (kType != DType::kFloat16 || HWY_TARGET != HWY_SSE2)) {
-    const Lines lines(streaming ? to : nullptr, elements * kSize);
+    const Lines lines(streaming ? to : nullptr, bytes);
     for (int64_t at = lines.begin; at < lines.end; at += kVectorBytes) {
       VectorSum<kType> sum;
       for (int r = 0; r < count; ++r) sum.Add(Read(from[r], at));
@@ -154,13 +154,13 @@ void Sum(void* to, const void* const* from, int count, int64_t elements, bool st
     end = lines.end / kSize;
   }
   for (int64_t i = 0; i < begin; ++i) SumElement<kType>(to, from, count, i);
-  for (int64_t i = end; i < elements; ++i) SumElement<kType>(to, from, count, i);
+  for (int64_t i = end; i < bytes / kSize; ++i) SumElement<kType>(to, from, count, i);
 }
 
-void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t elements,
+void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t bytes,
                  bool streaming) {
-  WithFloatType(
-      dtype, [&](auto type) { Sum<decltype(type)::kValue>(to, from, count, elements, streaming); });
+  WithFloatType(dtype,
+                [&](auto type) { Sum<decltype(type)::kValue>(to, from, count, bytes, streaming); });
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace mori {
 struct CpuRows {
   const char* instruction_set;
   void (*copy_to_many)(void* const* to, int count, const void* from, int64_t bytes, bool streaming);
-  void (*sum_from_many)(DType dtype, void* to, const void* const* from, int count, int64_t elements,
+  void (*sum_from_many)(DType dtype, void* to, const void* const* from, int count, int64_t bytes,
                         bool streaming);
 };
 

@@ -24,6 +24,9 @@ class CpuWorker {
   static int team_size() { return 1; }
   char* scratch() const { return scratch_; }
 
+  void Sync() {}
+  void TeamSync() {}
+
   template <class Index, class Body>
   void ForEach(Index count, Body body) {
     for (Index i = 0; i < count; ++i) body(i);
@@ -50,8 +53,8 @@ class CpuWorker {
     rows_.copy_to_many(to, count, from, bytes, streaming_);
   }
 
-  void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t elements) {
-    rows_.sum_from_many(dtype, to, from, count, elements, streaming_);
+  void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t bytes) {
+    rows_.sum_from_many(dtype, to, from, count, bytes, streaming_);
   }
 
   template <class Index, class Body>

@@ -28,8 +28,8 @@ class SimtRows {
   }
 
   template <DType kType>
-  static MORI_DEVICE void SumFromMany(void* to, const void* const* from, int count,
-                                      int64_t elements) {
+  static MORI_DEVICE void SumFromMany(void* to, const void* const* from, int count, int64_t bytes) {
+    const int64_t elements = bytes / SizeOf(kType);
     constexpr int kPerVector = sizeof(Vector) / SizeOf(kType);
     const int64_t vectors = Aligned(sizeof(Vector), to, from, count) ? elements / kPerVector : 0;
     // Enough loads in flight to hide the latency, however few rows there are. The 8-bit types

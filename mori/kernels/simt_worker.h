@@ -28,6 +28,9 @@ class SimtWorker {
   MORI_DEVICE int team_size() const { return Lane::TeamLanes() / unsigned{Lane::kWidth}; }
   MORI_DEVICE char* scratch() const { return Lane::Scratch(); }
 
+  MORI_DEVICE void Sync() { Lane::Sync(); }
+  MORI_DEVICE void TeamSync() { Lane::TeamSync(); }
+
   template <class Index, class Body>
   MORI_DEVICE void ForEach(Index count, Body body) {
     MORI_NO_UNROLL
@@ -63,9 +66,9 @@ class SimtWorker {
   }
 
   MORI_DEVICE void SumFromMany(DType dtype, void* to, const void* const* from, int count,
-                               int64_t elements) {
+                               int64_t bytes) {
     WithFloatType(dtype, [&](auto type) {
-      SimtRows<Lane>::template SumFromMany<decltype(type)::kValue>(to, from, count, elements);
+      SimtRows<Lane>::template SumFromMany<decltype(type)::kValue>(to, from, count, bytes);
     });
     Lane::Sync();
   }

@@ -15,19 +15,21 @@
 //   scratch()                  the team's memory: 16-byte aligned, not cleared
 //
 // By one worker. Each returns when its writes are visible to all of the worker's lanes.
+//   Sync()                     only that
 //   ForEach(n, f)              f(i) for every i below n
 //   All(n, f)                  the same, and returns whether all f(i) were true. It may stop early.
 //   Select(n, list, f)         packs the f(i) that are not null into `list`, in order; counts them
 //   CopyToMany(to, count, from, bytes)
 //                              reads `from` once and writes each of to[0..count)
-//   SumFromMany(dtype, to, from, count, elements)
+//   SumFromMany(dtype, to, from, count, bytes)
 //                              adds the rows from[0..count) to zero, in order, in float32, and
 //                              rounds once. Rows are aligned to their element.
 //
 // By all workers of a team together. Each returns when its writes are visible to the whole team.
-//   TeamForEach(n, f), TeamAll(n, f)
+//   TeamSync(), TeamForEach(n, f), TeamAll(n, f)
 //
 // Inside a callback, `W::Lane` has:
+//   Write(p, v)                an ordinary store to device memory
 //   Load(p), Store(p, v)       atomic at system scope, in no particular order
 //   StoreRelease(p, v)         after all that this lane wrote, or saw written, including other
 //                              lanes' writes from before a FlushWrites() and the end of a loop

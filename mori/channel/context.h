@@ -1,0 +1,53 @@
+// What a kernel is given to reach its peers, and how it and its host tell each other of failure.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/base/portable.h"
+#include "mori/kernels/worker.h"
+#include "mori/memory/region.h"
+
+namespace mori {
+
+// An error that only a kernel can see. The comments give the meaning of its two values.
+enum class FaultKind : uint8_t {
+  kNone,
+  kLate,          // the rank waited for
+  kClosed,        // the rank waited for
+  kOtherCall,     // the rank whose signature differs
+  kBadExpertId,   // the id; the number of experts
+  kForeignRoute,  //
+  kRouteTokens,   // the rows of the output; the tokens of the route
+  kTooFewRows,    // the rows given; the rows received
+};
+
+// In host memory, so that the host reads and writes it without synchronizing. Kernels read it only
+// when they have been waiting for a while.
+struct Health {
+  uint64_t timeout_ticks;
+  uint64_t stop;         // not zero once the communicator is failing
+  uint64_t waiting_for;  // 1 + a rank that a kernel waits for; the host clears it now and then
+  uint64_t fault_kind;   // written after its values
+  uint64_t fault_values[2];
+  uint64_t closed[kMaxRanks];
+};
+
+// Each rank's part of the communicator's own symmetric memory.
+struct ChannelControl {
+  alignas(128) uint64_t failed;  // the device's copy of `stop`, which is cheap to read
+  uint64_t faults;               // how many were raised; the first is recorded
+  alignas(128) Doorbell doorbell;
+};
+
+struct ChannelContext {
+  int32_t rank = 0;
+  int32_t size = 0;
+  Health* health = nullptr;
+  Region control;
+
+  MORI_HOST_DEVICE ChannelControl* ControlOf(int peer) const {
+    return control.At<ChannelControl>(peer, 0);
+  }
+};
+
+}  // namespace mori

@@ -1,0 +1,70 @@
+// Bounded waits, and failing the communicator, from one lane.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/channel/context.h"
+
+namespace mori {
+
+template <class Lane>
+MORI_DEVICE bool HasFailed(const ChannelContext& context) {
+  return Lane::Load(&context.ControlOf(context.rank)->failed) != 0;
+}
+
+// Fails the communicator. Only the first fault is recorded. Returns false, for the caller to pass
+// on.
+template <class Lane>
+MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64_t first = 0,
+                            int64_t second = 0) {
+  Health& health = *context.health;
+  // `stop` comes first: whoever leaves a kernel because of `failed` then finds it set.
+  Lane::StoreRelease(&health.stop, 1);
+  Lane::StoreRelease(&context.ControlOf(context.rank)->failed, 1);
+  if (Lane::FetchAdd(&context.ControlOf(context.rank)->faults, 1) == 0) {
+    Lane::Store(&health.fault_values[0], first);
+    Lane::Store(&health.fault_values[1], second);
+    Lane::StoreRelease(&health.fault_kind, static_cast<uint64_t>(kind));
+  }
+  return false;
+}
+
+// Whether a wait for `peer` that began at `since` must end, and with what fault.
+struct WaitVerdict {
+  bool give_up;
+  FaultKind fault;
+};
+
+template <class Lane>
+MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, int peer, uint64_t since) {
+  Health& health = *context.health;
+  // Acquires the peer's last signals, and any failure that the host heard of before the goodbye.
+  const bool closed = Lane::LoadAcquire(&health.closed[peer]) != 0;
+  if (Lane::Load(&health.stop) != 0) return {true, FaultKind::kNone};
+  if (closed) return {true, FaultKind::kClosed};
+  Lane::Store(&health.waiting_for, peer + 1);
+  return {Lane::Now() - since > Lane::Load(&health.timeout_ticks), FaultKind::kLate};
+}
+
+// Waits until ready(*word), for a word in this rank's memory that `peer` writes, and acquires it.
+// Returns false if the communicator has failed, or fails now because of `peer`.
+template <class Lane, class Ready>
+MORI_DEVICE bool WaitInLane(const ChannelContext& context, int peer, const uint64_t* word,
+                            Ready ready) {
+  Doorbell* bell = &context.ControlOf(context.rank)->doorbell;
+  uint64_t since = 0;
+  while (!Lane::SpinUntil(word, ready, bell)) {
+    if (since == 0) since = Lane::Now();
+    const WaitVerdict verdict = JudgeWait<Lane>(context, peer, since);
+    if (!verdict.give_up) continue;
+    // The signal may have come just before the reason to give up.
+    if (ready(Lane::LoadAcquire(word))) return true;
+    if (verdict.fault != FaultKind::kNone) return Raise<Lane>(context, verdict.fault, peer);
+    // Whoever set `stop` gives the reason. Later kernels must not start on a half-done call.
+    Lane::StoreRelease(&context.ControlOf(context.rank)->failed, 1);
+    return false;
+  }
+  return true;
+}
+
+}  // namespace mori

@@ -1,0 +1,64 @@
+#include "mori/comm/communicator.h"
+
+#include "mori/base/settings.h"
+#include "mori/comm/state.h"
+#include "mori/memory/heap.h"
+
+namespace mori {
+
+absl::StatusOr<Communicator> Communicator::Create(Bootstrap& bootstrap,
+                                                  const CommunicatorOptions& options) {
+  // The peers hear of a bad setting, and so do not wait for this rank.
+  const absl::StatusOr<Settings> settings = ReadSettings();
+  const absl::Duration timeout = options.timeout.value_or(settings.value_or(Settings{}).timeout);
+  MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
+  MORI_ASSIGN_OR_RETURN(Device * device,
+                        options.device != nullptr ? options.device : Device::Open("cpu"));
+  MORI_ASSIGN_OR_RETURN(auto group, Group::Connect(bootstrap, timeout, settings.status()));
+  MORI_ASSIGN_OR_RETURN(auto state, CommunicatorState::Create(std::move(group), *device));
+  return Communicator(std::move(state));
+}
+
+absl::StatusOr<Communicator> Communicator::FromEnvironment(const CommunicatorOptions& options) {
+  MORI_ASSIGN_OR_RETURN(const std::unique_ptr<Bootstrap> bootstrap, EnvironmentBootstrap());
+  return Create(*bootstrap, options);
+}
+
+Communicator::~Communicator() {
+  if (state_ != nullptr) state_->group().Close();
+}
+
+int Communicator::rank() const { return state_->group().rank(); }
+int Communicator::size() const { return state_->group().size(); }
+Device& Communicator::device() const { return state_->device(); }
+
+absl::StatusOr<SymmetricMemory> Communicator::Allocate(int64_t bytes) {
+  MORI_RETURN_IF_ERROR(Check());
+  return AllocateSymmetric(state_->group(), device(), bytes);
+}
+
+absl::Status Communicator::Free(SymmetricMemory& memory) {
+  MORI_RETURN_IF_ERROR(Check());
+  return FreeSymmetric(state_->group(), memory);
+}
+
+absl::Status Communicator::HostBarrier() {
+  MORI_RETURN_IF_ERROR(Check());
+  return state_->group().AllGather("in a host barrier").status();
+}
+
+absl::Status Communicator::Check() const { return state_->Check(); }
+
+void Communicator::Abort() {
+  if (!Check().ok()) return;
+  state_->group().Fail({absl::StatusCode::kAborted, rank(),
+                        absl::StrCat("rank ", rank(), " aborted the communicator")});
+}
+
+absl::Status Communicator::SetTimeout(absl::Duration timeout) {
+  MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
+  state_->SetTimeout(timeout);
+  return absl::OkStatus();
+}
+
+}  // namespace mori

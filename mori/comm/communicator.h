@@ -1,0 +1,77 @@
+// A set of ranks, each with a device, that share symmetric memory and one error state.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "mori/bootstrap/bootstrap.h"
+#include "mori/device/device.h"
+#include "mori/memory/symmetric_memory.h"
+
+namespace mori {
+
+class CommunicatorState;
+
+struct CommunicatorOptions {
+  // From Device::Open(). Null is the CPU.
+  Device* device = nullptr;
+  // How long any one wait for a peer may last. By default MORI_TIMEOUT, or else 120 s.
+  std::optional<absl::Duration> timeout;
+};
+
+// Thread-safe, but all ranks must make the collective calls in the same order.
+//
+// The first failure sticks, and reaches every rank: see Check(). To go on, make a new communicator.
+class Communicator {
+ public:
+  // Collective. The bootstrap is not used afterwards.
+  static absl::StatusOr<Communicator> Create(Bootstrap& bootstrap,
+                                             const CommunicatorOptions& options = {});
+
+  // Collective, among the ranks that a launcher started. Without one, there is a single rank.
+  static absl::StatusOr<Communicator> FromEnvironment(const CommunicatorOptions& options = {});
+
+  Communicator(Communicator&&) = default;
+  Communicator& operator=(Communicator other) noexcept {
+    state_.swap(other.state_);
+    return *this;
+  }
+  // Waits for no peer. Kernels that have not finished give up, so synchronize first.
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+  Device& device() const;
+
+  // Collective, with the same `bytes` on every rank. The memory reads as zeros.
+  absl::StatusOr<SymmetricMemory> Allocate(int64_t bytes);
+
+  // Collective. Releases `memory` when all ranks have called. Their kernels must be done with it.
+  absl::Status Free(SymmetricMemory& memory);
+
+  // Collective. Waits for the other ranks' hosts, and not for any stream.
+  absl::Status HostBarrier();
+
+  // The communicator's error, if it has failed. It does not synchronize: after a stream has been
+  // synchronized, no error here means that its results are good. BlamedRank() gives the rank.
+  absl::Status Check() const;
+
+  // Fails the communicator on all ranks.
+  void Abort();
+
+  // Also reaches kernels that are running, and captured graphs.
+  absl::Status SetTimeout(absl::Duration timeout);
+
+  // For mori's own layers.
+  const std::shared_ptr<CommunicatorState>& state() const { return state_; }
+
+ private:
+  explicit Communicator(std::shared_ptr<CommunicatorState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<CommunicatorState> state_;
+};
+
+}  // namespace mori

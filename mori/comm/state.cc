@@ -1,0 +1,108 @@
+#include "mori/comm/state.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "mori/device/retire.h"
+#include "mori/memory/heap.h"
+
+namespace mori {
+namespace {
+
+static_assert(sizeof(Health) <= Device::kHostPageBytes);
+
+// Kernels use these words at the same time.
+std::atomic_ref<uint64_t> Shared(uint64_t& word) { return std::atomic_ref(word); }
+
+RankError Describe(FaultKind kind, int rank, int64_t first, int64_t second) {
+  const auto own = [rank](const auto&... parts) {
+    return ErrorOfRank(rank, InvalidArgument(parts...));
+  };
+  switch (kind) {
+    case FaultKind::kClosed:
+      return LostRank(static_cast<int>(first), "has closed its communicator");
+    case FaultKind::kOtherCall:
+      return {absl::StatusCode::kInvalidArgument, -1,
+              absl::StrCat("ranks ", Min<int64_t>(rank, first), " and ", Max<int64_t>(rank, first),
+                           " made different calls on a plan's slot: the operation, the row width, "
+                           "the dtype, the scale bytes or the route differs")};
+    case FaultKind::kBadExpertId:
+      return own("an expert id is ", first, ", but the last expert is ", second - 1);
+    case FaultKind::kForeignRoute:
+      return own("the route was not filled by a dispatch of this plan on this rank");
+    case FaultKind::kRouteTokens:
+      return own("the output has ", first, " rows, but the route is for ", second, " tokens");
+    case FaultKind::kTooFewRows:
+      return own("a buffer has ", first, " rows, but ", second, " were received");
+    default:
+      return ErrorOfRank(rank, absl::InternalError("a kernel stopped without giving a reason"));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
+    std::unique_ptr<Group> owned_group, Device& device) {
+  std::shared_ptr<CommunicatorState> state(new CommunicatorState(std::move(owned_group), device));
+  Group& group = state->group();
+  const DeviceInfo& info = device.info();
+  const absl::StatusOr<Memory> health = device.AllocateHostPage();
+  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> places,
+                        group.AllGather("creating a communicator",
+                                        {{"the kind of device", DeviceKindName(info.kind)}},
+                                        health.status(), {info.bus_id}));
+  const int64_t sharers =
+      info.kind == DeviceKind::kCpu ? 1 : std::ranges::count(places, info.bus_id, &Parcel::bytes);
+  state->resident_teams_ = static_cast<int>(info.resident_teams / sharers);
+  state->health_ = *health;
+  MORI_ASSIGN_OR_RETURN(state->control_, AllocateSymmetric(group, device, sizeof(ChannelControl)));
+  state->context_ = {group.rank(), group.size(), reinterpret_cast<Health*>(health->get()),
+                     state->control_.region()};
+  state->SetTimeout(group.timeout());
+  group.Observe(state.get());
+  return state;
+}
+
+absl::Status CommunicatorState::Check() {
+  if (Shared(context_.health->stop) == 0) return absl::OkStatus();
+  // Whoever set `stop` is about to give the reason.
+  for (const Deadline deadline(absl::Seconds(10)); !group_->failed(); std::this_thread::yield()) {
+    ReportFault();
+    if (deadline.passed()) group_->Fail(Describe(FaultKind::kNone, context_.rank, 0, 0));
+  }
+  return group_->status();
+}
+
+void CommunicatorState::SetTimeout(absl::Duration timeout) {
+  group_->SetTimeout(timeout);
+  const double ticks =
+      absl::ToDoubleSeconds(timeout) * static_cast<double>(device_.info().ticks_per_second);
+  Shared(context_.health->timeout_ticks) = static_cast<uint64_t>(ticks);
+}
+
+void CommunicatorState::ReportFault() {
+  Health& health = *context_.health;
+  const auto kind = static_cast<FaultKind>(Shared(health.fault_kind).load());
+  if (kind == FaultKind::kNone || group_->failed()) return;
+  const auto first = static_cast<int64_t>(Shared(health.fault_values[0]).load());
+  const auto second = static_cast<int64_t>(Shared(health.fault_values[1]).load());
+  if (kind == FaultKind::kLate) return group_->FailLate(static_cast<int>(first));
+  group_->Fail(Describe(kind, context_.rank, first, second));
+}
+
+std::optional<int> CommunicatorState::Poll() {
+  ReportFault();
+  ReleaseRetired();
+  const auto awaited = static_cast<int>(Shared(context_.health->waiting_for).exchange(0));
+  return awaited == 0 ? std::nullopt : std::optional(awaited - 1);
+}
+
+void CommunicatorState::OnFailure() {
+  Shared(context_.health->stop) = 1;
+  // Kernels that have to wait see `stop` anyway. This makes the queued ones return at once.
+  device_.Poke(&context_.ControlOf(context_.rank)->failed, &context_.health->stop).IgnoreError();
+}
+
+void CommunicatorState::OnClosed(int rank) { Shared(context_.health->closed[rank]) = 1; }
+
+}  // namespace mori

@@ -1,0 +1,48 @@
+// What a communicator shares with the plans made on it. It joins the hosts' group to the kernels'
+// channels, so that a failure on either side reaches the other.
+#pragma once
+
+#include <memory>
+
+#include "mori/bootstrap/group.h"
+#include "mori/channel/context.h"
+#include "mori/device/device.h"
+#include "mori/memory/symmetric_memory.h"
+
+namespace mori {
+
+class CommunicatorState final : private Group::Observer {
+ public:
+  // Collective.
+  static absl::StatusOr<std::shared_ptr<CommunicatorState>> Create(std::unique_ptr<Group> group,
+                                                                   Device& device);
+  ~CommunicatorState() override { group_->Close(); }
+
+  Group& group() const { return *group_; }
+  Device& device() const { return device_; }
+  const ChannelContext& context() const { return context_; }
+
+  // How many teams this rank can have running while the ranks that share its GPU have as many.
+  int resident_teams() const { return resident_teams_; }
+
+  absl::Status Check();
+  void SetTimeout(absl::Duration timeout);
+
+ private:
+  CommunicatorState(std::unique_ptr<Group> group, Device& device)
+      : group_(std::move(group)), device_(device) {}
+
+  std::optional<int> Poll() override;
+  void OnFailure() override;
+  void OnClosed(int rank) override;
+  void ReportFault();
+
+  std::unique_ptr<Group> group_;
+  Device& device_;
+  Memory health_;
+  SymmetricMemory control_;
+  ChannelContext context_;
+  int resident_teams_ = 0;
+};
+
+}  // namespace mori

@@ -1,0 +1,66 @@
+#include "mori/memory/heap.h"
+
+#include <algorithm>
+
+#include "mori/base/status.h"
+#include "mori/base/wire.h"
+
+namespace mori {
+namespace {
+
+constexpr absl::string_view kAllocating = "allocating symmetric memory";
+constexpr int64_t kMaxBytes = int64_t{1} << 44;
+
+// Maps every rank's segment for all ranks of this process, and clears those ranks' own.
+absl::StatusOr<Memory> MapAll(const Group& group, Device& device, const std::vector<Parcel>& offers,
+                              int64_t stride) {
+  std::vector<int> fds;
+  std::vector<int> ordinals;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (offers[rank].fd == nullptr) return absl::InternalError("a rank sent no memory");
+    fds.push_back(offers[rank].fd->get());
+    const int ordinal = WireReader(offers[rank].bytes).Int(0, INT32_MAX);
+    if (group.InThisProcess(rank) && std::ranges::count(ordinals, ordinal) == 0) {
+      ordinals.push_back(ordinal);
+    }
+  }
+  MORI_ASSIGN_OR_RETURN(Memory window, device.MapSegments(fds, stride, ordinals));
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (!group.InThisProcess(rank)) continue;
+    MORI_RETURN_IF_ERROR(device.ClearSegment(window.get() + rank * stride, stride));
+  }
+  return window;
+}
+
+}  // namespace
+
+absl::StatusOr<SymmetricMemory> AllocateSymmetric(Group& group, Device& device, int64_t bytes) {
+  MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, kMaxBytes));
+  const int64_t stride = RoundUp(Max<int64_t>(bytes, 1), device.info().segment_alignment);
+  const absl::StatusOr<Segment> segment = device.NewSegment(stride);
+  MORI_ASSIGN_OR_RETURN(
+      const std::vector<Parcel> offers,
+      group.AllGather(
+          kAllocating, {{"bytes", bytes}, {"the page-rounded size", stride}}, segment.status(),
+          {WireWriter().Int(device.info().ordinal).Take(), segment.value_or(Segment{}).fd}));
+
+  // The ranks of a process share one mapping, which the first of them makes.
+  int first = 0;
+  while (!group.InThisProcess(first)) ++first;
+  absl::StatusOr<Memory> window = Memory();
+  if (first == group.rank()) window = MapAll(group, device, offers, stride);
+  MORI_ASSIGN_OR_RETURN(
+      const std::vector<Parcel> mapped,
+      group.AllGather(kAllocating, {}, window.status(), {.object = window.value_or(nullptr)}));
+  return SymmetricMemory(std::static_pointer_cast<char>(mapped[first].object), stride, bytes,
+                         group.rank(), group.size());
+}
+
+absl::Status FreeSymmetric(Group& group, SymmetricMemory& memory) {
+  MORI_RETURN_IF_ERROR(
+      group.AllGather("freeing symmetric memory", {{"bytes", memory.bytes()}}).status());
+  memory = {};
+  return absl::OkStatus();
+}
+
+}  // namespace mori

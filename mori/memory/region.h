@@ -1,0 +1,21 @@
+// How device code finds symmetric memory: by rank and 64-bit offset.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/base/portable.h"
+
+namespace mori {
+
+// The ranks' parts lie one after another, so finding one takes no load.
+struct Region {
+  char* base = nullptr;
+  int64_t stride = 0;
+
+  template <class T = char>
+  MORI_HOST_DEVICE T* At(int rank, int64_t offset) const {
+    return reinterpret_cast<T*>(base + rank * stride + offset);
+  }
+};
+
+}  // namespace mori
