@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
@@ -135,6 +136,13 @@ std::optional<RankExit> LocalJob::Poll() {
     return RankExit{rank, 0, info.si_status};
   }
   return std::nullopt;
+}
+
+std::vector<std::string> ThisProgram(std::vector<std::string> arguments) {
+  std::error_code error;
+  const std::filesystem::path path = std::filesystem::read_symlink("/proc/self/exe", error);
+  arguments.insert(arguments.begin(), error ? program_invocation_name : path.string());
+  return arguments;
 }
 
 absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks) {

@@ -45,6 +45,9 @@ class LocalJob {
   std::vector<pid_t> pids_;  // zero once ended
 };
 
+// The command that starts this program again, with `arguments`.
+std::vector<std::string> ThisProgram(std::vector<std::string> arguments);
+
 // Runs a job to its end as a shell would: forwards signals, stops the other ranks when one fails,
 // and returns the exit code for the launcher. For a program that has no other thread.
 absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks);

@@ -55,7 +55,7 @@ class Handshake {
   using Lane = typename W::Lane;
 
   // Starts its loads early, so that other work hides them.
-  MORI_DEVICE Handshake(Channels<W>& channels, const HandshakeLayout& layout)
+  MORI_DEVICE Handshake(Channels<W> channels, const HandshakeLayout& layout)
       : channels_(channels),
         layout_(layout),
         calls_before_(Lane::Load(channels.template Local<uint64_t>(HandshakeLayout::kCalls))),
@@ -147,7 +147,8 @@ class Handshake {
     }
   }
 
-  Channels<W>& channels_;
+  // A copy: an object that points into itself stays in memory on a GPU, and not in registers.
+  Channels<W> channels_;
   const HandshakeLayout& layout_;
   uint64_t calls_before_;
   bool failed_;

@@ -12,13 +12,10 @@
 #include "mori/ops/moe/combine.h"
 #include "mori/ops/moe/copies.h"
 #include "mori/ops/moe/dispatch.h"
+#include "mori/ops/moe/images.h"
 #include "mori/ops/moe/sizing.h"
 
 namespace mori {
-namespace moe {
-extern const KernelImages kImages;
-}  // namespace moe
-
 namespace {
 
 using moe::Slot;

@@ -1,0 +1,121 @@
+#include "tools/benchmarks/harness.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "mori/base/status.h"
+#include "mori/base/wire.h"
+#include "mori/comm/state.h"
+#include "tools/benchmarks/floor_kernel.h"
+
+namespace mori::bench {
+
+extern const KernelImages kFloorImages;
+
+namespace {
+
+// The C library's copy is the floor on the CPU, and not our own.
+void MemcpyShare(CpuWorker& worker, const void* erased) {
+  const auto& args = *static_cast<const FloorKernel::Args*>(erased);
+  const Range part = Part(args.bytes, DivideUp<int64_t>(args.bytes, worker.teams()), worker.team());
+  if (part.size() == 0) return;
+  std::memcpy(static_cast<char*>(args.to) + part.begin,
+              static_cast<const char*>(args.from) + part.begin, part.size());
+}
+
+int64_t Now() { return static_cast<int64_t>(CpuLane::Now()); }
+
+}  // namespace
+
+absl::StatusOr<Harness> Harness::Create(Communicator& communicator) {
+  Harness harness(communicator);
+  MORI_ASSIGN_OR_RETURN(harness.stream_, communicator.device().NewStream());
+  return harness;
+}
+
+absl::StatusOr<char*> Harness::Allocate(int64_t bytes) {
+  MORI_ASSIGN_OR_RETURN(memory_.emplace_back(), communicator_->device().Allocate(bytes));
+  return memory_.back().get();
+}
+
+absl::Status Harness::Copy(void* to, const void* from, int64_t bytes) {
+  MORI_RETURN_IF_ERROR(Finish());
+  MORI_RETURN_IF_ERROR(communicator_->device().Copy(to, from, bytes, stream()));
+  return Finish();
+}
+
+absl::Status Harness::Finish() {
+  MORI_RETURN_IF_ERROR(communicator_->device().Synchronize(stream()));
+  return communicator_->Check();
+}
+
+absl::StatusOr<std::vector<int64_t>> Harness::Gather(int64_t value) {
+  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> parcels,
+                        communicator_->state()->group().AllGather(
+                            "in a benchmark", {}, {}, {WireWriter().Int(value).Take()}));
+  std::vector<int64_t> values(parcels.size());
+  std::ranges::transform(parcels, values.begin(),
+                         [](const Parcel& parcel) { return WireReader(parcel.bytes).Int(); });
+  return values;
+}
+
+absl::StatusOr<Step> Harness::Floor(int64_t bytes, int blocks) {
+  Device& device = communicator_->device();
+  FloorKernel::Args args{.bytes = bytes / 2};
+  MORI_ASSIGN_OR_RETURN(char* from, Allocate(args.bytes));
+  MORI_ASSIGN_OR_RETURN(args.to, Allocate(args.bytes));
+  args.from = from;
+  // Random, and touched: pages that were never written would all be one page of zeros.
+  std::vector<uint64_t> noise(DivideUp<int64_t>(args.bytes, 8));
+  for (uint64_t state = 1; uint64_t& word : noise) word = state = state * 6364136223846793005 + 1;
+  MORI_RETURN_IF_ERROR(Copy(from, noise.data(), args.bytes));
+
+  KernelSource source = SourceOf<FloorKernel>(kFloorImages);
+  source.run_on_cpu = MemcpyShare;
+  MORI_ASSIGN_OR_RETURN(const Kernel kernel, device.Load(source));
+  MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Launcher> launcher, device.NewLauncher(blocks));
+  return Step(
+      [=](StreamHandle stream) { return launcher->Launch(kernel, {blocks}, &args, stream); });
+}
+
+absl::StatusOr<double> Harness::TimeOnce(const Graph& graph) {
+  // Ranks leave a barrier at different times, so they agree on a moment soon after it. The ranks of
+  // a node share a clock.
+  MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> ready, Gather(Now()));
+  const int64_t moment = std::ranges::max(ready) + 2'000'000;
+  while (Now() < moment) std::this_thread::yield();
+  const int64_t start = Now();
+  MORI_RETURN_IF_ERROR(graph(stream()));
+  MORI_RETURN_IF_ERROR(Finish());
+  MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> ends, Gather(Now()));
+  MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> starts, Gather(start));
+  return static_cast<double>(std::ranges::max(ends) - std::ranges::min(starts)) / 1e3;
+}
+
+absl::StatusOr<std::vector<double>> Harness::Time(const std::vector<Step>& kinds, int steps,
+                                                  int repeats) {
+  std::vector<Graph> graphs;
+  for (const Step& step : kinds) {
+    MORI_ASSIGN_OR_RETURN(graphs.emplace_back(), communicator_->device().Capture(stream(), [&] {
+      for (int i = 0; i < steps; ++i) MORI_RETURN_IF_ERROR(step(stream()));
+      return absl::OkStatus();
+    }));
+  }
+  MORI_RETURN_IF_ERROR(Finish());
+  std::vector<std::vector<double>> times(kinds.size());
+  for (int repeat = -1; repeat < repeats; ++repeat) {  // the first is a warm-up
+    for (size_t kind = 0; kind < kinds.size(); ++kind) {
+      MORI_ASSIGN_OR_RETURN(const double time, TimeOnce(graphs[kind]));
+      if (repeat >= 0) times[kind].push_back(time / steps);
+    }
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& samples : times) {
+    std::ranges::sort(samples);
+    medians.push_back(samples[samples.size() / 2]);
+  }
+  return medians;
+}
+
+}  // namespace mori::bench

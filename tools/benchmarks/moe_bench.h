@@ -1,0 +1,22 @@
+// `mori bench moe`: times dispatch and combine beside a plain copy, and checks every byte.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "mori/ops/moe/moe.h"
+#include "tools/benchmarks/report.h"
+
+namespace mori::bench {
+
+struct MoeBenchOptions {
+  MoeOptions plan;  // every rank sends max_tokens tokens
+  int steps = 0;    // in a graph; zero chooses by the size
+  int repeats = 7;
+};
+
+// Refuses what the benchmark cannot run, before any rank is started.
+absl::Status CheckMoeBench(const MoeBenchOptions& options, int ranks);
+
+// Collective.
+absl::StatusOr<Report> RunMoeBench(Communicator& communicator, const MoeBenchOptions& options);
+
+}  // namespace mori::bench

@@ -1,0 +1,82 @@
+#include "tools/cli/ranks.h"
+
+#include <cstdlib>
+#include <thread>
+
+#include "mori/base/keyword.h"
+#include "mori/base/settings.h"
+#include "mori/bootstrap/local_job.h"
+
+namespace mori::cli {
+namespace {
+
+enum class Launch : uint8_t { kAuto, kThreads, kProcesses };
+
+using Work = std::function<absl::Status(Communicator&)>;
+
+absl::Status RunRank(Bootstrap& bootstrap, const std::string& device_name, int local_rank,
+                     const Work& work) {
+  MORI_ASSIGN_OR_RETURN(Device * device, Device::OpenForRank(device_name, local_rank));
+  MORI_ASSIGN_OR_RETURN(Communicator communicator, Communicator::Create(bootstrap, {device}));
+  return work(communicator);
+}
+
+absl::Status RunThreads(const std::string& device, int ranks, const Work& work) {
+  MORI_ASSIGN_OR_RETURN(std::vector<std::unique_ptr<Bootstrap>> bootstraps,
+                        ThreadBootstraps(ranks));
+  std::vector<absl::Status> results(ranks);
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank, bootstrap = std::move(bootstraps[rank])] {
+      results[rank] = RunRank(*bootstrap, device, rank, work);
+    });
+  }
+  threads.clear();
+  // A rank that fails leaves, so the others report only that it has gone.
+  absl::Status cause;
+  for (const absl::Status& result : results) {
+    if (!result.ok() && (cause.ok() || absl::IsUnavailable(cause))) cause = result;
+  }
+  return cause;
+}
+
+// Processes that share a GPU take turns on it, unless MPS is running. Threads do not.
+absl::StatusOr<Launch> ChooseLaunch(const RankOptions& options, int ranks) {
+  static constexpr Keyword<Launch> kNames[] = {
+      {"auto", Launch::kAuto}, {"threads", Launch::kThreads}, {"processes", Launch::kProcesses}};
+  MORI_ASSIGN_OR_RETURN(const Launch launch,
+                        ParseKeyword<Launch>("--launch", options.launch, kNames));
+  MORI_ASSIGN_OR_RETURN(const Device* first, Device::OpenForRank(options.device, 0));
+  if (launch != Launch::kAuto) return launch;
+  MORI_ASSIGN_OR_RETURN(const int devices, Device::Count(first->info().kind));
+  const bool shared = ranks > devices || options.device.find(':') != std::string::npos;
+  return first->info().kind != DeviceKind::kCpu && shared ? Launch::kThreads : Launch::kProcesses;
+}
+
+}  // namespace
+
+absl::StatusOr<int> RunOnRanks(const RankOptions& options, const Work& work) {
+  MORI_ASSIGN_OR_RETURN(const std::optional<JobSettings> job, ReadJobSettings());
+  if (job) {
+    if (options.ranks.value_or(job->size) != job->size) {
+      return InvalidArgument("--ranks is ", *options.ranks, ", but the launcher started ",
+                             job->size);
+    }
+    MORI_ASSIGN_OR_RETURN(const std::unique_ptr<Bootstrap> bootstrap, EnvironmentBootstrap());
+    MORI_RETURN_IF_ERROR(RunRank(*bootstrap, options.device, job->local_rank, work));
+    return 0;
+  }
+  // Streams that share a hardware queue wait for each other, so each rank's needs its own.
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  setenv("GPU_MAX_HW_QUEUES", "32", 0);
+  // NOLINTEND(concurrency-mt-unsafe)
+  const int ranks = options.ranks.value_or(2);
+  MORI_ASSIGN_OR_RETURN(const Launch launch, ChooseLaunch(options, ranks));
+  if (launch == Launch::kProcesses) return RunLocalJob(ThisProgram(options.arguments), ranks);
+  MORI_RETURN_IF_ERROR(RunThreads(options.device, ranks, work));
+  return 0;
+}
+
+}  // namespace mori::cli
