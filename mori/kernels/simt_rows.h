@@ -16,15 +16,9 @@ template <class Lane>
 class SimtRows {
  public:
   static MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
-    int64_t done = 0;
-    if (Aligned(sizeof(Vector), from, to, count)) {
-      done = CopyUnits<Vector, 8>(to, count, from, 0, bytes);
-    }
-    if (done == bytes) return;
-    if (Aligned(sizeof(uint32_t), from, to, count)) {
-      done = CopyUnits<uint32_t, 4>(to, count, from, done, bytes);
-    }
-    CopyUnits<uint8_t, 4>(to, count, from, done, bytes);
+    const bool aligned = Aligned(sizeof(Vector), from, to, count);
+    const int64_t done = aligned ? CopyUnits<Vector, 8>(to, count, from, 0, bytes) : 0;
+    if (done < bytes) CopyUnaligned(to, count, from, done, bytes);
   }
 
   template <DType kType>
@@ -54,6 +48,14 @@ class SimtRows {
     MORI_NO_UNROLL
     for (int i = 0; i < count; ++i) bits |= reinterpret_cast<uintptr_t>(many[i]);
     return bits % alignment == 0;
+  }
+
+  static MORI_DEVICE_COLD void CopyUnaligned(void* const* to, int count, const void* from,
+                                             int64_t begin, int64_t end) {
+    if (Aligned(sizeof(uint32_t), from, to, count)) {
+      begin = CopyUnits<uint32_t, 4>(to, count, from, begin, end);
+    }
+    CopyUnits<uint8_t, 4>(to, count, from, begin, end);
   }
 
   // Copies the whole Units in [begin, end), kBatch to a lane at a time. Returns where it stopped.
