@@ -1,0 +1,85 @@
+// Small kernels with which tests reach the primitives and the channels.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/channel/channel.h"
+#include "mori/kernels/images.h"
+#include "mori/kernels/worker.h"
+
+namespace mori::testing {
+
+extern const KernelImages kProbeImages;
+
+// Waits, and then copies: a stand-in for experts.
+struct SlowCopyKernel {
+  struct Args {
+    void* to;
+    const void* from;
+    int64_t bytes;
+    uint64_t delay_ticks;
+  };
+  static constexpr char kName[] = "probe_slow_copy";
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    worker.TeamForEach(1, [&](int) {
+      for (const uint64_t start = W::Lane::Now(); W::Lane::Now() - start < args.delay_ticks;) {
+      }
+    });
+    CopyTogether(worker, args.to, args.from, args.bytes);
+  }
+};
+
+// One worker selects the rows that are not null, and copies `one` to them or sums them into it.
+struct RowsKernel {
+  static constexpr int kRows = 80;
+  struct Args {
+    void* rows[kRows];
+    void* one;
+    int64_t bytes;
+    DType sum;  // no type, to copy
+  };
+  static constexpr char kName[] = "probe_rows";
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    if (worker.index() != 0) return;
+    auto** list = reinterpret_cast<void**>(worker.scratch());
+    const int count = worker.Select(kRows, list, [&](int i) { return args.rows[i]; });
+    if (args.sum == DType{}) return worker.CopyToMany(list, count, args.one, args.bytes);
+    worker.SumFromMany(args.sum, args.one, list, count, args.bytes);
+  }
+};
+
+// Passes bytes around the ring of ranks, `laps` times. Each adds one to every byte.
+struct RingKernel {
+  static constexpr int64_t kSignal = 0;
+  static constexpr int64_t kData = 64;
+  struct Args {
+    ChannelContext context;
+    Region region;
+    int64_t bytes;
+    int laps;
+  };
+  static constexpr char kName[] = "probe_ring";
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    if (worker.index() != 0) return;
+    Channels<W> channels(worker, args.context, args.region);
+    const int rank = args.context.rank;
+    const int next = (rank + 1) % args.context.size;
+    const int previous = (rank + args.context.size - 1) % args.context.size;
+    auto* data = channels.template Local<uint8_t>(kData);
+    for (int lap = 1; lap <= args.laps; ++lap) {
+      if (rank != 0 && !channels.Wait(previous, kSignal, lap)) return;
+      worker.ForEach(args.bytes, [&](int64_t i) { ++data[i]; });
+      channels.Put({next, kData}, data, args.bytes);
+      channels.Signal({next, kSignal}, lap);
+      if (rank == 0 && !channels.Wait(previous, kSignal, lap)) return;
+    }
+  }
+};
+
+}  // namespace mori::testing

@@ -1,0 +1,89 @@
+#include "tests/support/rank.h"
+
+#include "tests/support/lane_device.h"
+#include "tests/support/matchers.h"
+
+namespace mori::testing {
+namespace {
+
+constexpr absl::Duration kTimeout = absl::Seconds(40);
+
+const bool kAdded = AddLaneKernels<SlowCopyKernel, RowsKernel, RingKernel>();
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Rank>> Rank::Create(Bootstrap& bootstrap, Device& device,
+                                                   int64_t arena_bytes) {
+  std::unique_ptr<Rank> rank(new Rank(bootstrap, device));
+  for (int i = 0; i < 2; ++i) {
+    MORI_ASSIGN_OR_RETURN(rank->streams_.emplace_back(), device.NewStream());
+    MORI_ASSIGN_OR_RETURN(rank->launchers_.emplace_back(), device.NewLauncher(1));
+  }
+  for (const KernelSource& source :
+       {SourceOf<SlowCopyKernel>(kProbeImages), SourceOf<RowsKernel>(kProbeImages),
+        SourceOf<RingKernel>(kProbeImages)}) {
+    MORI_ASSIGN_OR_RETURN(rank->kernels_[source.name], device.Load(source));
+  }
+  if (device.info().kind != DeviceKind::kCpu) {
+    MORI_ASSIGN_OR_RETURN(rank->arena_, device.Allocate(arena_bytes));
+    rank->arena_bytes_ = arena_bytes;
+  }
+  MORI_RETURN_IF_ERROR(rank->Reconnect());
+  return rank;
+}
+
+absl::Status Rank::Reconnect() {
+  comm_.reset();
+  MORI_ASSIGN_OR_RETURN(comm_, Communicator::Create(bootstrap_, {&device_, kTimeout}));
+  return absl::OkStatus();
+}
+
+void Rank::Meet() { EXPECT_OK(bootstrap_.Barrier(kTimeout)); }
+
+char* Rank::Allocate(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (arena_ == nullptr) return allocations_.emplace_back(device_.Allocate(bytes).value()).get();
+  char* data = arena_.get() + used_;
+  used_ += RoundUp<int64_t>(bytes, 256);
+  EXPECT_LE(used_, arena_bytes_) << "the test needs a larger arena";
+  return used_ <= arena_bytes_ ? data : nullptr;
+}
+
+void Rank::FreeAll() {
+  allocations_.clear();
+  used_ = 0;
+}
+
+void Rank::Write(void* to, const Bytes& bytes) {
+  EXPECT_OK(device_.Synchronize(stream()));
+  EXPECT_OK(device_.Copy(to, bytes.data(), std::ssize(bytes), stream()));
+  EXPECT_OK(device_.Synchronize(stream()));
+}
+
+Bytes Rank::Read(const void* from, int64_t bytes) {
+  Bytes contents(bytes);
+  EXPECT_OK(device_.Synchronize(stream()));
+  EXPECT_OK(device_.Copy(contents.data(), from, bytes, stream()));
+  EXPECT_OK(device_.Synchronize(stream()));
+  return contents;
+}
+
+char* Rank::Upload(const Bytes& bytes) {
+  char* data = Allocate(std::ssize(bytes));
+  Write(data, bytes);
+  return data;
+}
+
+absl::Status Rank::Finish() {
+  for (const Stream& stream : streams_) MORI_RETURN_IF_ERROR(device_.Synchronize(stream.get()));
+  return comm_ ? comm_->Check() : absl::OkStatus();
+}
+
+absl::Status Rank::SlowCopy(void* to, const void* from, int64_t bytes, absl::Duration delay,
+                            int stream_index) {
+  const double ticks =
+      absl::ToDoubleSeconds(delay) * static_cast<double>(device_.info().ticks_per_second);
+  return Launch<SlowCopyKernel>({to, from, bytes, static_cast<uint64_t>(ticks)}, 1, stream_index);
+}
+
+}  // namespace mori::testing

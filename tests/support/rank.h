@@ -1,0 +1,70 @@
+// What a test has on each rank: a communicator, a stream, memory, and the probe kernels.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "mori/comm/communicator.h"
+#include "tests/support/probes.h"
+
+namespace mori::testing {
+
+using Bytes = std::vector<uint8_t>;
+
+// A failure in a helper is a failure of the test.
+class Rank {
+ public:
+  // A GPU's memory is taken at once, because allocating can wait for another rank's kernel.
+  static absl::StatusOr<std::unique_ptr<Rank>> Create(Bootstrap& bootstrap, Device& device,
+                                                      int64_t arena_bytes);
+
+  int rank() const { return bootstrap_.rank(); }
+  int size() const { return bootstrap_.size(); }
+  Device& device() const { return device_; }
+  StreamHandle stream(int index = 0) const { return streams_[index].get(); }
+
+  Communicator& comm() { return *comm_; }
+  void Close() { comm_.reset(); }
+  // Collective: replaces the communicator.
+  absl::Status Reconnect();
+  // Waits for the other ranks without using the communicator.
+  void Meet();
+
+  char* Allocate(int64_t bytes);
+  void FreeAll();
+
+  // These wait for the stream first.
+  void Write(void* to, const Bytes& bytes);
+  Bytes Read(const void* from, int64_t bytes);
+  char* Upload(const Bytes& bytes);
+
+  // Waits for the streams, and gives the communicator's state.
+  absl::Status Finish();
+
+  template <class K>
+  absl::Status Launch(const typename K::Args& args, int teams = 1, int stream_index = 0) {
+    return launchers_[stream_index]->Launch(kernels_.at(K::kName), {teams, 1024}, &args,
+                                            stream(stream_index));
+  }
+  absl::Status SlowCopy(void* to, const void* from, int64_t bytes, absl::Duration delay = {},
+                        int stream_index = 0);
+
+ private:
+  Rank(Bootstrap& bootstrap, Device& device) : bootstrap_(bootstrap), device_(device) {}
+
+  Bootstrap& bootstrap_;
+  Device& device_;
+  std::vector<Stream> streams_;
+  std::vector<std::unique_ptr<Launcher>> launchers_;
+  std::map<std::string, Kernel> kernels_;
+  Memory arena_;
+  int64_t arena_bytes_ = 0;
+  int64_t used_ = 0;
+  std::vector<Memory> allocations_;
+  std::optional<Communicator> comm_;
+};
+
+}  // namespace mori::testing
