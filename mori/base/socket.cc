@@ -77,15 +77,24 @@ absl::StatusOr<Fd> Listen(absl::StatusOr<Fd> bound) {
 
 }  // namespace
 
+// Only sockets of one user can share a port by SO_REUSEPORT.
 absl::StatusOr<Fd> ReserveTcp(const Address& address) {
-  return OpenTcp(address, "binding to", [](const Fd& fd, const addrinfo& entry) {
-    Enable(fd, SOL_SOCKET, SO_REUSEADDR);
-    Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
+  return OpenTcp(address, "reserving", [](const Fd& fd, const addrinfo& entry) {
+    Enable(fd, SOL_SOCKET, SO_REUSEPORT);
     return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
   });
 }
 
-absl::StatusOr<Fd> ListenTcp(const Address& address) { return Listen(ReserveTcp(address)); }
+absl::StatusOr<Fd> ListenTcp(const Address& address) {
+  return Listen(OpenTcp(address, "listening on", [](const Fd& fd, const addrinfo& entry) {
+    Enable(fd, SOL_SOCKET, SO_REUSEADDR);
+    Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
+    if (bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0) return true;
+    // Only a reserved port is shared, so a second listener on an ordinary one is still refused.
+    Enable(fd, SOL_SOCKET, SO_REUSEPORT);
+    return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
+  }));
+}
 
 absl::StatusOr<uint16_t> PortOf(const Fd& socket) {
   sockaddr_in6 address{};  // the port is in the same place for IPv4

@@ -9,7 +9,7 @@
 
 namespace mori {
 
-// Binds without listening. That keeps the port from other programs, while ListenTcp() can still
+// Binds without listening. That keeps the port from other users, while ListenTcp() can still
 // take it. Port zero picks a free one.
 absl::StatusOr<Fd> ReserveTcp(const Address& address);
 absl::StatusOr<Fd> ListenTcp(const Address& address);

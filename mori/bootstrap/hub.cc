@@ -13,6 +13,9 @@
 namespace mori {
 namespace {
 
+// After an error, ranks that are still starting get this long to come and hear it.
+constexpr absl::Duration kTimeToHear = absl::Milliseconds(1500);
+
 class Hub {
  public:
   Hub(Fd listener, std::string token, std::string process)
@@ -23,7 +26,8 @@ class Hub {
       Wait();
       Admit();
       clients_.remove_if([this](Client& client) { return !Read(client); });
-      if (rounds_ && !error_) Decide();
+      if (!error_) Decide();
+      if (error_) StopListeningOnceAllHaveCome();
       Reply();
     }
   }
@@ -33,6 +37,7 @@ class Hub {
     Connection connection;
     int rank = -1;
     bool in_this_process = false;
+    bool has_asked = false;
     int unanswered = 0;
     std::shared_ptr<const std::string> reply;  // not yet sent
   };
@@ -48,6 +53,7 @@ class Hub {
     if (!gate_) return;
     absl::StatusOr<std::vector<Connection>> admitted = gate_->Admit();
     if (!admitted.ok()) {
+      gate_.reset();
       return Fail({admitted.status().code(), -1, std::string(admitted.status().message())});
     }
     for (Connection& connection : *admitted) clients_.push_back({std::move(connection)});
@@ -80,6 +86,8 @@ class Hub {
     client.in_this_process = reader.String() == process_;
     std::string bytes = reader.String();
     MORI_RETURN_IF_ERROR(reader.Finish("a rank's request"));
+    if (!std::exchange(client.has_asked, true)) ++arrivals_;
+    expected_ = Max(expected_, size);
     if (!rounds_) rounds_.emplace(size), joined_.resize(size);
     if (size != std::ssize(joined_)) {
       return InvalidArgument("the ranks disagree about the number of ranks: rank ", rank, " has ",
@@ -117,13 +125,19 @@ class Hub {
   }
 
   void Fail(const RankError& error) {
-    if (!error_) error_ = std::make_shared<const std::string>(WireWriter().Error(error).Take());
+    if (error_) return;
+    error_ = std::make_shared<const std::string>(WireWriter().Error(error).Take());
+    if (!deadline_ || Deadline(kTimeToHear).at() < deadline_->at()) deadline_.emplace(kTimeToHear);
+  }
+
+  void StopListeningOnceAllHaveCome() {
+    if (deadline_ && !deadline_->passed() && arrivals_ < expected_) return;
     gate_.reset();
+    deadline_.reset();
   }
 
   // Ranks in this process hear last, since they may end it, and the hub with it.
   void Reply() {
-    if (error_) deadline_.reset();
     for (const bool here : {false, true}) {
       for (Client& client : clients_) {
         const auto reply = client.reply ? client.reply : error_;
@@ -132,7 +146,8 @@ class Hub {
         client.reply.reset();
         --client.unanswered;
       }
-      if (!std::ranges::all_of(clients_, &Connection::flushed, &Client::connection)) return;
+      if (gate_ || !std::ranges::all_of(clients_, &Connection::flushed, &Client::connection))
+        return;
     }
   }
 
@@ -141,7 +156,9 @@ class Hub {
   std::list<Client> clients_;
   std::optional<Rounds<std::string>> rounds_;
   std::vector<bool> joined_;
-  std::optional<Deadline> deadline_;  // the earliest of this round's requests
+  int arrivals_ = 0;
+  int expected_ = 0;
+  std::optional<Deadline> deadline_;  // the earliest of this round's requests, or to hear an error
   absl::Duration timeout_;
   std::shared_ptr<const std::string> error_;  // the reply to every request from now on
 };

@@ -177,7 +177,11 @@ void Mesh::Send(int to, const Parcel& parcel, bool droppable) {
     return;
   }
   const std::scoped_lock lock(connections_mutex_);
-  if (!peer.connection || (droppable && !peer.connection->flushed())) return;
+  if (!peer.connection) return;
+  // A Unix socket stops being writable when a quarter full. The rest is kept for what must arrive,
+  // even if the peer has been stopped and reads it only after this process has ended.
+  if (droppable && !WaitFor(peer.connection->socket(), POLLOUT, Deadline(absl::ZeroDuration())))
+    return;
   peer.connection->Send({parcel.bytes, parcel.fd});
   if (!peer.connection->flushed()) Interrupt();
 }

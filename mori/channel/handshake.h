@@ -2,7 +2,8 @@
 //
 //   Open    Each rank tells every rank which call it is in, with a few numbers such as row counts.
 //           That grants its buffers: all that its stream did before the call has ended.
-//   Close   Each rank tells every rank that it has finished with that rank's buffers.
+//   Close   Each team tells every rank that it has finished with that rank's buffers. Team 0 waits
+//           to hear that from all teams of all ranks, so no team waits for another of its own.
 //
 // Every word has one writer and carries the call's number. A rank cannot open call n + 1 before all
 // have closed call n, and cannot close it before all have opened it. So no word is overwritten
@@ -11,71 +12,94 @@
 
 #include <cstdint>
 
+#include "mori/base/divisor.h"
 #include "mori/channel/channel.h"
 
 namespace mori {
 
-// Where a handshake keeps its words in each rank's part of a region, which starts as zeros.
+// Where a handshake keeps its words: at the start of each rank's part of a region, zero at first.
 class HandshakeLayout {
  public:
-  HandshakeLayout() = default;
-  // Takes the start of the region. Every call sends `values` numbers.
-  HandshakeLayout(int ranks, int values)
-      : values_(values), row_bytes_(RoundUp<int64_t>((values + 2) * kWord, 64)), ranks_(ranks) {}
-
-  int64_t bytes() const { return kStateBytes + ranks_ * row_bytes_; }
-  MORI_HOST_DEVICE int values() const { return values_; }
-
-  // Only the owner uses these two.
+  // The words of an opening. The call's numbers follow these two.
+  static constexpr int kSignature = 0;
+  static constexpr int kTeams = 1;
+  static constexpr int kPreamble = 2;
+  // How many calls have ended. Only its own rank uses it.
   static constexpr int64_t kCalls = 0;
-  static constexpr int64_t kArrivals = 128;
 
-  // Word 0 has the signature, and the others the numbers.
+  HandshakeLayout() = default;
+  HandshakeLayout(int ranks, int values, int max_teams)
+      : ranks_(ranks),
+        words_(kPreamble + values),
+        row_bytes_(RoundUp<int64_t>((kPreamble + values + max_teams) * kWord, 64)) {}
+
+  int64_t bytes() const { return Opening(ranks_.value(), 0); }
+  MORI_HOST_DEVICE const Divisor& ranks() const { return ranks_; }
+  MORI_HOST_DEVICE const Divisor& words() const { return words_; }
+
   MORI_HOST_DEVICE int64_t Opening(int from, int word) const {
-    return kStateBytes + from * row_bytes_ + word * kWord;
+    return 128 + from * row_bytes_ + word * kWord;
   }
-  MORI_HOST_DEVICE int64_t Closing(int from) const { return Opening(from, values_ + 1); }
+  MORI_HOST_DEVICE int64_t Closing(int from, int team) const {
+    return Opening(from, words_.value() + team);
+  }
+
+  // The scratch memory that a Handshake needs, in 32-bit words, aligned to 8 bytes.
+  MORI_HOST_DEVICE int scratch_words() const { return ranks_.value() + 3; }
 
  private:
   static constexpr int64_t kWord = sizeof(uint64_t);
-  static constexpr int64_t kStateBytes = 256;
 
-  int values_ = 0;
+  Divisor ranks_;
+  Divisor words_;
   int64_t row_bytes_ = 0;
-  int ranks_ = 0;
 };
 
-// What a rank did between Open() and Close().
+// What a team did between opening and closing.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// All workers of a launch make these calls. After a failure they must make no more.
+// All workers of a launch make these calls, in this order. After a failure they must make no more,
+// so peers are never told of work that was left undone.
 template <Worker W>
 class Handshake {
  public:
   using Lane = typename W::Lane;
+  using Layout = HandshakeLayout;
 
   // Starts its loads early, so that other work hides them.
-  MORI_DEVICE Handshake(Channels<W> channels, const HandshakeLayout& layout)
-      : channels_(channels),
-        layout_(layout),
-        calls_before_(Lane::Load(channels.template Local<uint64_t>(HandshakeLayout::kCalls))),
-        failed_(HasFailed<Lane>(channels.context())) {}
+  MORI_DEVICE Handshake(Channels<W> channels, const Layout& layout, uint32_t* scratch)
+      : channels_(channels), layout_(layout), scratch_(scratch) {
+    if (channels.worker().index() != 0) return;
+    calls_before_ = Lane::Load(channels.template Local<uint64_t>(Layout::kCalls));
+    failed_ = Lane::Load(&channels.context().ControlOf(rank())->failed);
+  }
 
-  MORI_DEVICE uint32_t call() const { return static_cast<uint32_t>(calls_before_ + 1); }
+  // Known after Announce(). It is kept in scratch memory, to leave the registers to the rows.
+  MORI_DEVICE uint64_t call() const { return *reinterpret_cast<uint64_t*>(scratch_) + 1; }
 
-  // Sends value(i) for each of the layout's numbers. Fails if the communicator has.
+  // Sends value(i) for each of the layout's numbers, even if the call has no use for them: a peer
+  // in another call must get far enough to see the signature. Fails if the communicator has.
   template <class Value>
   MORI_DEVICE bool Announce(uint32_t signature, Value value) {
     W& worker = channels_.worker();
-    if (!worker.TeamAll(1, [&](int) { return !failed_; })) return false;
+    if (!worker.TeamAll(1, [&](int) {
+          *reinterpret_cast<uint64_t*>(scratch_) = calls_before_;
+          team_bound() = 0;
+          return failed_ == 0;
+        })) {
+      return false;
+    }
     if (worker.team() != 0) return true;
-    const int words = layout_.values() + 1;
-    worker.TeamForEach(size() * words, [&](int i) {
-      const int word = i % words;
-      const auto payload = word == 0 ? signature : static_cast<uint32_t>(value(word - 1));
-      channels_.GrantInLane({i / words, layout_.Opening(rank(), word)}, Tagged(payload));
+    worker.TeamForEach(size() * layout_.words().value(), [&](int i) {
+      const int word = i % layout_.words();
+      uint32_t payload = word == Layout::kSignature ? signature : worker.teams();
+      if (word >= Layout::kPreamble) payload = value(word - Layout::kPreamble);
+      channels_.GrantInLane({i / layout_.words(), layout_.Opening(rank(), word)},
+                            call() << 32 | payload);
     });
-    RingAll();
+    if constexpr (Lane::kSleeps) {
+      worker.TeamForEach(size(), [&](int peer) { channels_.RingInLane(peer); });
+    }
     return true;
   }
 
@@ -83,75 +107,69 @@ class Handshake {
   // numbers. Fails if a rank has another signature.
   template <class Take>
   MORI_DEVICE bool AwaitOpen(uint32_t signature, int values, Take take) {
-    return channels_.worker().TeamAll(size() * (values + 1), [&](int i) {
-      const int peer = i / (values + 1);
-      const int word = i % (values + 1);
+    return channels_.worker().TeamAll(size() * (Layout::kPreamble + values), [&](int i) {
+      const int peer = i % layout_.ranks();
+      const int word = i / layout_.ranks();
       uint32_t payload = 0;
-      if (!Await(peer, layout_.Opening(peer, word), payload)) return false;
-      if (word > 0) take(peer, word - 1, static_cast<int32_t>(payload));
-      return word > 0 || payload == signature ||
+      if (!channels_.WaitInLane(peer, layout_.Opening(peer, word), [&](uint64_t seen) {
+            payload = static_cast<uint32_t>(seen);
+            return seen >> 32 == static_cast<uint32_t>(call());
+          })) {
+        return false;
+      }
+      if (word >= Layout::kPreamble)
+        take(peer, word - Layout::kPreamble, static_cast<int32_t>(payload));
+      if (word == Layout::kTeams) {
+        teams_of(peer) = payload;
+        Lane::ScratchOr(&team_bound(), payload);
+      }
+      return word != Layout::kSignature || payload == signature ||
              Raise<Lane>(channels_.context(), FaultKind::kOtherCall, peer);
     });
   }
 
-  // Returns true in the one team that finishes last, which must then call Close(). A team that has
-  // failed never arrives, so peers are never told of work that was left undone.
-  MORI_DEVICE bool ArriveLast() {
+  MORI_DEVICE void Close(PeerAccess access) {
     W& worker = channels_.worker();
-    Lane::FlushWrites();
+    if (access == PeerAccess::kWrote) Lane::FlushWrites();
     worker.TeamSync();
-    if (worker.teams() == 1) return true;
-    return worker.TeamAll(1, [&](int) {
-      auto* arrivals = channels_.template Local<uint64_t>(HandshakeLayout::kArrivals);
-      // Releases this team's accesses to the last one, which acquires them.
-      if (Lane::FetchAdd(arrivals, 1) + 1 != static_cast<uint64_t>(worker.teams())) return false;
-      Lane::Store(arrivals, 0);
-      return true;
+    worker.TeamForEach(size(), [&](int peer) {
+      const Target word{peer, layout_.Closing(rank(), worker.team())};
+      if (access == PeerAccess::kWrote) return channels_.SignalInLane(word, call());
+      channels_.GrantInLane(word, call());
+      channels_.RingInLane(peer);
     });
   }
 
-  MORI_DEVICE bool Close(PeerAccess access) {
+  // For team 0 alone.
+  MORI_DEVICE bool AwaitClose() {
     W& worker = channels_.worker();
-    worker.TeamForEach(size(), [&](int peer) {
-      const Target word{peer, layout_.Closing(rank())};
-      if (access == PeerAccess::kWrote) {
-        channels_.SignalInLane(word, Tagged(0));
-      } else {
-        channels_.GrantInLane(word, Tagged(0));
-        channels_.RingInLane(peer);
-      }
-      if (peer == 0)
-        Lane::Store(channels_.template Local<uint64_t>(HandshakeLayout::kCalls), call());
+    const bool closed = worker.TeamAll(size() * static_cast<int>(team_bound()), [&](int i) {
+      const int peer = i % layout_.ranks();
+      const int team = i / layout_.ranks();
+      return team >= static_cast<int>(teams_of(peer)) ||
+             channels_.WaitInLane(peer, layout_.Closing(peer, team),
+                                  [&](uint64_t seen) { return seen == call(); });
     });
-    return worker.TeamAll(size(), [&](int peer) {
-      uint32_t payload = 0;
-      return Await(peer, layout_.Closing(peer), payload);
+    // This rank's teams have closed too, so all of them have read the old number.
+    worker.TeamForEach(closed ? 1 : 0, [&](int) {
+      Lane::Store(channels_.template Local<uint64_t>(Layout::kCalls), call());
     });
+    return closed;
   }
 
  private:
   MORI_DEVICE int rank() const { return channels_.context().rank; }
   MORI_DEVICE int size() const { return channels_.context().size; }
-  MORI_DEVICE uint64_t Tagged(uint32_t payload) const { return uint64_t{call()} << 32 | payload; }
-
-  MORI_DEVICE bool Await(int peer, int64_t offset, uint32_t& payload) const {
-    return channels_.WaitInLane(peer, offset, [&](uint64_t word) {
-      payload = static_cast<uint32_t>(word);
-      return word >> 32 == call();
-    });
-  }
-
-  MORI_DEVICE void RingAll() {
-    if constexpr (Lane::kSleeps) {
-      channels_.worker().TeamForEach(size(), [&](int peer) { channels_.RingInLane(peer); });
-    }
-  }
+  // At least as many teams as any rank has.
+  MORI_DEVICE uint32_t& team_bound() const { return scratch_[2]; }
+  MORI_DEVICE uint32_t& teams_of(int peer) const { return scratch_[3 + peer]; }
 
   // A copy: an object that points into itself stays in memory on a GPU, and not in registers.
   Channels<W> channels_;
-  const HandshakeLayout& layout_;
-  uint64_t calls_before_;
-  bool failed_;
+  const Layout& layout_;
+  uint32_t* scratch_;
+  uint64_t calls_before_ = 0;
+  uint64_t failed_ = 0;
 };
 
 }  // namespace mori

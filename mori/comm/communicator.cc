@@ -25,7 +25,7 @@ absl::StatusOr<Communicator> Communicator::FromEnvironment(const CommunicatorOpt
 }
 
 Communicator::~Communicator() {
-  if (state_ != nullptr) state_->group().Close();
+  if (state_ != nullptr && !state_->AbandonIfForked(state_)) state_->group().Close();
 }
 
 int Communicator::rank() const { return state_->group().rank(); }

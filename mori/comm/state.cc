@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "mori/device/retire.h"
 #include "mori/memory/heap.h"
 
 namespace mori {
@@ -92,7 +91,6 @@ void CommunicatorState::ReportFault() {
 
 std::optional<int> CommunicatorState::Poll() {
   ReportFault();
-  ReleaseRetired();
   const auto awaited = static_cast<int>(Shared(context_.health->waiting_for).exchange(0));
   return awaited == 0 ? std::nullopt : std::optional(awaited - 1);
 }
@@ -100,7 +98,9 @@ std::optional<int> CommunicatorState::Poll() {
 void CommunicatorState::OnFailure() {
   Shared(context_.health->stop) = 1;
   // Kernels that have to wait see `stop` anyway. This makes the queued ones return at once.
-  device_.Poke(&context_.ControlOf(context_.rank)->failed, &context_.health->stop).IgnoreError();
+  const auto owner = std::make_shared<std::pair<Memory, SymmetricMemory>>(health_, control_);
+  device_.Poke(&context_.ControlOf(context_.rank)->failed, &context_.health->stop, owner)
+      .IgnoreError();
 }
 
 void CommunicatorState::OnClosed(int rank) { Shared(context_.health->closed[rank]) = 1; }

@@ -2,7 +2,10 @@
 // channels, so that a failure on either side reaches the other.
 #pragma once
 
+#include <unistd.h>
+
 #include <memory>
+#include <vector>
 
 #include "mori/bootstrap/group.h"
 #include "mori/channel/context.h"
@@ -25,6 +28,17 @@ class CommunicatorState final : private Group::Observer {
   // How many teams this rank can have running while the ranks that share its GPU have as many.
   int resident_teams() const { return resident_teams_; }
 
+  // In a forked child, the state is a copy without its threads, and its memory is still the
+  // parent's. So the child must leave it alone: this gives up `owner` there without destroying
+  // anything.
+  template <class T>
+  bool AbandonIfForked(std::shared_ptr<T>& owner) const {
+    if (getpid() == process_) return false;
+    static auto* const kAbandoned = new std::vector<std::shared_ptr<void>>;
+    kAbandoned->push_back(std::move(owner));
+    return true;
+  }
+
   absl::Status Check();
   void SetTimeout(absl::Duration timeout);
 
@@ -39,6 +53,7 @@ class CommunicatorState final : private Group::Observer {
 
   std::unique_ptr<Group> group_;
   Device& device_;
+  pid_t process_ = getpid();
   Memory health_;
   SymmetricMemory control_;
   ChannelContext context_;

@@ -134,7 +134,7 @@ absl::StatusOr<Memory> CpuDevice::AllocateHostPage() {
   return page;
 }
 
-absl::Status CpuDevice::Poke(uint64_t* to, const uint64_t* from) {
+absl::Status CpuDevice::Poke(uint64_t* to, const uint64_t* from, std::shared_ptr<void> /*owner*/) {
   CpuLane::StoreRelease(to, CpuLane::Load(from));
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ class CpuDevice : public Device {
   absl::StatusOr<Kernel> Load(const KernelSource& source) override;
   absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) override;
   absl::StatusOr<Memory> AllocateHostPage() override;
-  absl::Status Poke(uint64_t* to, const uint64_t* from) override;
+  absl::Status Poke(uint64_t* to, const uint64_t* from, std::shared_ptr<void> owner) override;
   absl::StatusOr<Segment> NewSegment(int64_t bytes) override;
   absl::StatusOr<Memory> MapSegments(std::span<const int> fds, int64_t bytes,
                                      std::span<const int> ordinals) override;

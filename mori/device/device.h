@@ -89,8 +89,9 @@ class Device {
   static constexpr int64_t kHostPageBytes = 16 << 10;
   virtual absl::StatusOr<Memory> AllocateHostPage() = 0;
 
-  // Copies a word from a host page to the device, beside whatever is running there.
-  virtual absl::Status Poke(uint64_t* to, const uint64_t* from) = 0;
+  // Copies a word from a host page to the device, beside whatever is running there. `owner` keeps
+  // both words alive until then.
+  virtual absl::Status Poke(uint64_t* to, const uint64_t* from, std::shared_ptr<void> owner) = 0;
 
   // `bytes` is a multiple of the segment alignment.
   virtual absl::StatusOr<Segment> NewSegment(int64_t bytes) = 0;

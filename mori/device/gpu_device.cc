@@ -10,6 +10,7 @@
 #include "mori/base/status.h"
 #include "mori/device/gpu_driver.h"
 #include "mori/device/gpu_segments.h"
+#include "mori/device/retire.h"
 
 namespace mori {
 namespace {
@@ -20,6 +21,8 @@ using gpu::Handle;
 using gpu::Scope;
 
 constexpr int kTeamLanes = 1024;
+// For runtimes that report the clock's rate as zero. A slower clock only lengthens timeouts.
+constexpr int kUsualAmdKilohertz = 100'000;
 
 // Owns `handle`, and ends it with the driver's function `destroy`.
 std::shared_ptr<void> Own(const Context& context, Handle handle, int (*destroy)(Handle)) {
@@ -31,15 +34,16 @@ std::shared_ptr<void> Own(const Context& context, Handle handle, int (*destroy)(
 
 class GpuLauncher final : public Launcher {
  public:
-  GpuLauncher(const Context& context, std::shared_ptr<void> event)
-      : context_(context), last_launch_(std::move(event)) {}
+  GpuLauncher(const Context& context, int worker_lanes, std::shared_ptr<void> event)
+      : context_(context), worker_lanes_(worker_lanes), last_launch_(std::move(event)) {}
 
   absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
                       StreamHandle stream) override {
     const Scope driver(context_);
+    const int lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
     void* parameters[] = {const_cast<void*>(args)};
     MORI_RETURN_IF_ERROR(
-        driver->Check(driver->launch(kernel.entry, grid.teams, 1, 1, kTeamLanes, 1, 1,
+        driver->Check(driver->launch(kernel.entry, grid.teams, 1, 1, lanes, 1, 1,
                                      grid.scratch_bytes, stream, parameters, nullptr),
                       "launching a kernel"));
     int capturing = 0;
@@ -54,6 +58,7 @@ class GpuLauncher final : public Launcher {
 
  private:
   Context context_;
+  int worker_lanes_;
   std::shared_ptr<void> last_launch_;
 };
 
@@ -110,8 +115,11 @@ class GpuDevice final : public Device {
     if (graph != nullptr) driver->destroy_graph(graph);
     MORI_RETURN_IF_ERROR(status);
     auto owner = Own(context_, executable, driver->destroy_executable);
-    MORI_RETURN_IF_ERROR(
-        driver->Check(driver->upload_graph(executable, stream), "loading a graph"));
+    // Spares the first replay from loading it, which can wait for other ranks' kernels.
+    if (driver->is_cuda()) {
+      MORI_RETURN_IF_ERROR(
+          driver->Check(driver->cuda_upload_graph(executable, stream), "loading a graph"));
+    }
     return Graph([context = context_, owner = std::move(owner)](StreamHandle on) {
       const Scope scope(context);
       return scope->Check(scope->launch_graph(owner.get(), on), "replaying a graph");
@@ -143,7 +151,8 @@ class GpuDevice final : public Device {
     Handle event = nullptr;
     MORI_RETURN_IF_ERROR(
         driver->Check(driver->create_event(&event, gpu::kEventWithoutTiming), "creating an event"));
-    return std::make_unique<GpuLauncher>(context_, Own(context_, event, driver->destroy_event));
+    return std::make_unique<GpuLauncher>(context_, kTeamLanes / info().workers_per_team,
+                                         Own(context_, event, driver->destroy_event));
   }
 
   // Freeing pinned memory waits for every running kernel, so pages are kept for the next user.
@@ -167,14 +176,16 @@ class GpuDevice final : public Device {
     });
   }
 
-  absl::Status Poke(uint64_t* to, const uint64_t* from) override {
+  absl::Status Poke(uint64_t* to, const uint64_t* from, std::shared_ptr<void> owner) override {
     MORI_RETURN_IF_ERROR(Copy(to, from, sizeof(*to), own_stream_));
+    const auto landed = [this, owner = std::move(owner)] {
+      return Scope(context_)->query_stream(own_stream_) != gpu::kNotReady;
+    };
     // The copy can share a hardware queue with a long kernel. It still lands when that ends.
-    const Scope driver(context_);
-    const Deadline deadline(absl::Milliseconds(250));
-    while (driver->query_stream(own_stream_) == gpu::kNotReady && !deadline.passed()) {
+    for (const Deadline deadline(absl::Milliseconds(250)); !landed() && !deadline.passed();) {
       std::this_thread::yield();
     }
+    Retire(landed);
     return absl::OkStatus();
   }
 
@@ -226,15 +237,16 @@ absl::StatusOr<DeviceInfo> Describe(const Context& context) {
        }) {
     MORI_RETURN_IF_ERROR(driver->Check(result, "reading a GPU's properties"));
   }
-  return DeviceInfo{.kind = driver->kind,
-                    .ordinal = ordinal,
-                    .model = model.data(),
-                    .bus_id = bus_id.data(),
-                    .memory_bytes = static_cast<int64_t>(memory),
-                    .resident_teams = processors,
-                    .workers_per_team = kTeamLanes / width,
-                    .segment_alignment = Max<int64_t>(static_cast<int64_t>(alignment), 2 << 20),
-                    .ticks_per_second = int64_t{1000} * kilohertz};
+  return DeviceInfo{
+      .kind = driver->kind,
+      .ordinal = ordinal,
+      .model = model.data(),
+      .bus_id = bus_id.data(),
+      .memory_bytes = static_cast<int64_t>(memory),
+      .resident_teams = processors,
+      .workers_per_team = kTeamLanes / width,
+      .segment_alignment = Max<int64_t>(static_cast<int64_t>(alignment), 2 << 20),
+      .ticks_per_second = int64_t{1000} * (kilohertz > 0 ? kilohertz : kUsualAmdKilohertz)};
 }
 
 absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {

@@ -29,7 +29,7 @@ absl::StatusOr<Driver> Start(DeviceKind kind) {
   const bool cuda = driver.is_cuda();
   MORI_ASSIGN_OR_RETURN(void* library,
                         cuda ? OpenLibrary(kCudaLibraries, "install the NVIDIA driver")
-                             : OpenLibrary(kHipLibraries, "install ROCm 6 or later"));
+                             : OpenLibrary(kHipLibraries, "install ROCm 6.3 or later"));
   const char* missing = nullptr;
   const auto find = [&]<class Function>(Function*& function, const char* name) {
     function = reinterpret_cast<Function*>(dlsym(library, name));
@@ -48,6 +48,9 @@ absl::StatusOr<Driver> Start(DeviceKind kind) {
     return absl::FailedPreconditionError(absl::StrCat("the driver is too old to have ", missing));
   }
   MORI_RETURN_IF_ERROR(driver.Check(driver.init(0), "starting the driver"));
+  if (int version = 0; !cuda && driver.hip_version(&version) == 0 && version < 60'300'000) {
+    return absl::FailedPreconditionError("sharing memory needs ROCm 6.3 or later");
+  }
   return driver;
 }
 
@@ -67,6 +70,8 @@ absl::StatusOr<const Driver*> Driver::Get(DeviceKind kind) {
 
 absl::Status Driver::Check(int result, absl::string_view doing) const {
   if (result == 0) return absl::OkStatus();
+  // HIP would show the error again to the application, at its next check.
+  if (!is_cuda()) hip_clear_error();
   const char* text = nullptr;
   error_string(result, &text);
   return {

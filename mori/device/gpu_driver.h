@@ -88,7 +88,6 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
   X(is_capturing, cuStreamIsCapturing, hipStreamIsCapturing, (Handle, int*))                       \
   X(instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags,                        \
     (Handle*, Handle, uint64_t))                                                                   \
-  X(upload_graph, cuGraphUpload, hipGraphUpload, (Handle, Handle))                                 \
   X(launch_graph, cuGraphLaunch, hipGraphLaunch, (Handle, Handle))                                 \
   X(destroy_graph, cuGraphDestroy, hipGraphDestroy, (Handle))                                      \
   X(destroy_executable, cuGraphExecDestroy, hipGraphExecDestroy, (Handle))                         \
@@ -103,10 +102,12 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
   X(cuda_retain_context, cuDevicePrimaryCtxRetain, (Handle*, int)) \
   X(cuda_push_context, cuCtxPushCurrent_v2, (Handle))              \
   X(cuda_pop_context, cuCtxPopCurrent_v2, (Handle*))               \
+  X(cuda_upload_graph, cuGraphUpload, (Handle, Handle))            \
   X(cuda_copy, cuMemcpyAsync, (void*, const void*, size_t, Handle))
 
 #define MORI_HIP_FUNCTIONS(X)                  \
   X(hip_set_device, hipSetDevice, (int))       \
+  X(hip_clear_error, hipGetLastError, ())      \
   X(hip_version, hipRuntimeGetVersion, (int*)) \
   X(hip_copy, hipMemcpyAsync, (void*, const void*, size_t, int, Handle))
 

@@ -50,12 +50,12 @@ absl::StatusOr<Handle> Import(const Scope& driver, int fd) {
 absl::StatusOr<Segment> NewSegment(const Context& context, int64_t bytes) {
   const Scope driver(context);
   const AllocationProperties pinned{.location = {.ordinal = context.ordinal}};
-  // AMD's L2 cache can hide a peer's writes from a running kernel, unless the memory is uncached.
-  // Older runtimes do not know that type.
+  // On AMD, uncached memory makes flags faster. The kernels' fences do not depend on it: older
+  // runtimes refuse the type, and those up to ROCm 7.2 accept it and give cached memory.
   AllocationProperties uncached = pinned;
   uncached.type = kHipUncachedAllocation;
   Handle handle = nullptr;
-  if (driver->is_cuda() || driver->create(&handle, bytes, &uncached, 0) != 0) {
+  if (driver->is_cuda() || !driver->Check(driver->create(&handle, bytes, &uncached, 0), "").ok()) {
     MORI_RETURN_IF_ERROR(driver->Check(driver->create(&handle, bytes, &pinned, 0),
                                        absl::StrCat("allocating ", bytes, " bytes")));
   }

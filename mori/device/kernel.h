@@ -46,6 +46,8 @@ struct Grid {
   int64_t scratch_bytes = 0;
   // About how much the kernel writes. The CPU bypasses its cache when that is a lot.
   int64_t written_bytes = 0;
+  // In each team, up to DeviceInfo::workers_per_team. Zero is that many.
+  int workers = 0;
 };
 
 // Runs one sequence of kernels, and owns what they need, so that a launch allocates nothing. On the

@@ -1,7 +1,10 @@
 #include "mori/device/retire.h"
 
+#include <chrono>
 #include <list>
 #include <mutex>
+
+#include "mori/base/system.h"
 
 namespace mori {
 namespace {
@@ -9,28 +12,33 @@ namespace {
 struct Retired {
   std::mutex mutex;
   std::list<std::function<bool()>> entries;
+  bool sweeping = false;
 };
 
-Retired& TheRetired() {
-  static auto* const kRetired = new Retired;
-  return *kRetired;
+void Sweep(Retired& retired) {
+  std::list<std::function<bool()>> waiting;
+  while (true) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    waiting.remove_if([](const std::function<bool()>& idle) { return idle(); });
+    const std::scoped_lock lock(retired.mutex);
+    waiting.splice(waiting.end(), retired.entries);
+    retired.sweeping = !waiting.empty();
+    if (!retired.sweeping) return;
+  }
 }
 
 }  // namespace
 
 void Retire(std::function<bool()> idle) {
   if (idle()) return;
-  const std::scoped_lock lock(TheRetired().mutex);
-  TheRetired().entries.push_back(std::move(idle));
-}
-
-void ReleaseRetired() {
-  std::list<std::function<bool()>> entries;
-  {
-    const std::scoped_lock lock(TheRetired().mutex);
-    entries.swap(TheRetired().entries);
-  }
-  for (std::function<bool()>& idle : entries) Retire(std::move(idle));
+  static auto* const kRetired = new Retired;
+  const std::scoped_lock lock(kRetired->mutex);
+  kRetired->entries.push_back(std::move(idle));
+  if (kRetired->sweeping) return;
+  // If no thread can be had, the entry waits for the next call.
+  absl::StatusOr<std::thread> thread = StartThread("mori-retire", [] { Sweep(*kRetired); });
+  kRetired->sweeping = thread.ok();
+  if (thread.ok()) thread->detach();
 }
 
 }  // namespace mori

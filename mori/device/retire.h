@@ -6,10 +6,8 @@
 
 namespace mori {
 
-// Calls `idle` now and then, and destroys it, with all that it has captured, once it returns true.
+// Destroys `idle`, with all that it has captured, once it returns true: now, or else on a thread
+// that runs for as long as anything is waiting.
 void Retire(std::function<bool()> idle);
-
-// Looks at what has been retired. Every open communicator does so many times a second.
-void ReleaseRetired();
 
 }  // namespace mori

@@ -8,18 +8,21 @@
 #include "mori/kernels/hip_lane.h"
 #define MORI_GPU_LANE ::mori::HipLane
 #define MORI_GPU_ENTRY __attribute__((global, amdgpu_flat_work_group_size(1, 1024)))
-#define MORI_GPU_ARGS
+#define MORI_GPU_CONSTANT [[maybe_unused]]
+// Read in place. Taking the parameter's own address would give every lane a copy of it.
+#define MORI_GPU_ARGS(Args, args) (*(const Args*)__builtin_amdgcn_kernarg_segment_ptr())
 #else
 #include "mori/kernels/cuda_lane.h"
 #define MORI_GPU_LANE ::mori::CudaLane
 #define MORI_GPU_ENTRY __attribute__((global, launch_bounds(1024, 1)))
-#define MORI_GPU_ARGS __attribute__((grid_constant))
+#define MORI_GPU_CONSTANT __attribute__((grid_constant))
+#define MORI_GPU_ARGS(Args, args) args
 #endif
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and a type.
-#define MORI_GPU_KERNEL(name, Kernel)                                          \
-  extern "C" MORI_GPU_ENTRY void name(MORI_GPU_ARGS const Kernel::Args args) { \
-    ::mori::SimtWorker<MORI_GPU_LANE> worker;                                  \
-    Kernel::Run(worker, args);                                                 \
+#define MORI_GPU_KERNEL(name, Kernel)                                              \
+  extern "C" MORI_GPU_ENTRY void name(MORI_GPU_CONSTANT const Kernel::Args args) { \
+    ::mori::SimtWorker<MORI_GPU_LANE> worker;                                      \
+    Kernel::Run(worker, MORI_GPU_ARGS(Kernel::Args, args));                        \
   }
 // NOLINTEND(bugprone-macro-parentheses)

@@ -43,9 +43,10 @@ struct HipLane {
   static MORI_DEVICE int IdInTeam() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
   static MORI_DEVICE int TeamLanes() { return __builtin_amdgcn_workgroup_size_x(); }
   static MORI_DEVICE int Team() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+  // The first of the hidden kernel arguments, in version 5 code objects.
   static MORI_DEVICE int Teams() {
-    return static_cast<int>(__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x());
-  }
+    return *(const int*)__builtin_amdgcn_implicitarg_ptr();
+  }  // NOLINT
   static MORI_DEVICE char* Scratch() {
     extern __attribute__((shared)) Vector scratch[];
     return reinterpret_cast<char*>(scratch);
@@ -99,12 +100,16 @@ struct HipLane {
     __hip_atomic_store(Global<uint64_t>(to), value, __ATOMIC_RELAXED, kSystem);
   }
   static MORI_DEVICE void StoreRelease(uint64_t* to, uint64_t value) {
-    __hip_atomic_store(Global<uint64_t>(to), value, __ATOMIC_RELEASE, kSystem);
+    FlushWrites();
+    Store(to, value);
   }
   // The end of a kernel may release only to this GPU, so this needs the write-back too.
   static MORI_DEVICE void StoreAfterReads(uint64_t* to, uint64_t value) { StoreRelease(to, value); }
   // A wave can wait only for its own stores, so each one sends its own out of the caches.
-  static MORI_DEVICE void FlushWrites() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+  static MORI_DEVICE void FlushWrites() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+    AwaitWriteBack();
+  }
 
   template <class Ready>
   static MORI_DEVICE bool SpinUntil(const uint64_t* word, Ready ready, Doorbell* /*bell*/) {
@@ -122,7 +127,8 @@ struct HipLane {
   static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
 
   static MORI_DEVICE uint64_t FetchAdd(uint64_t* to, uint64_t value) {
-    return __hip_atomic_fetch_add(Global<uint64_t>(to), value, __ATOMIC_ACQ_REL,
+    FlushWrites();
+    return __hip_atomic_fetch_add(Global<uint64_t>(to), value, __ATOMIC_ACQUIRE,
                                   __HIP_MEMORY_SCOPE_AGENT);
   }
   static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) {
@@ -137,6 +143,14 @@ struct HipLane {
  private:
   static constexpr int kSystem = __HIP_MEMORY_SCOPE_SYSTEM;
   using Quad = uint32_t __attribute__((ext_vector_type(4)));
+
+  // The memory model asks for this wait after a release's cache write-back. clang 21 leaves it out
+  // when the wave has no store of its own in flight, and a flag could then pass the data.
+  static MORI_DEVICE void AwaitWriteBack() {
+#ifdef __GFX9__
+    __builtin_amdgcn_s_waitcnt(0x0f70);  // vmcnt(0)
+#endif
+  }
 
   // A pointer that came from memory would otherwise get the slower flat instructions.
   template <class T>

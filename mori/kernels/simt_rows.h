@@ -26,15 +26,7 @@ class SimtRows {
     const int64_t elements = bytes / SizeOf(kType);
     constexpr int kPerVector = sizeof(Vector) / SizeOf(kType);
     const int64_t vectors = Aligned(sizeof(Vector), to, from, count) ? elements / kPerVector : 0;
-    // Enough loads in flight to hide the latency, however few rows there are. The 8-bit types
-    // spend the registers on their sums instead.
-    if constexpr (kPerVector > 8) {
-      SumVectors<kType, 2, 1>(to, from, count, vectors);
-    } else if (count <= 2) {
-      SumVectors<kType, 2, 2>(to, from, count, vectors);
-    } else {
-      SumVectors<kType, 8, 1>(to, from, count, vectors);
-    }
+    if (!SumFewRows<kType>(to, from, count, vectors)) SumAnyRows<kType>(to, from, count, vectors);
     MORI_NO_UNROLL
     for (int64_t i = vectors * kPerVector + Lane::Id(); i < elements; i += Lane::kWidth) {
       SumElement<kType>(to, from, count, i);
@@ -46,8 +38,9 @@ class SimtRows {
                                   int count) {
     auto bits = reinterpret_cast<uintptr_t>(one);
     MORI_NO_UNROLL
-    for (int i = 0; i < count; ++i) bits |= reinterpret_cast<uintptr_t>(many[i]);
-    return bits % alignment == 0;
+    for (int i = Lane::Id(); i < count; i += Lane::kWidth)
+      bits |= reinterpret_cast<uintptr_t>(many[i]);
+    return Lane::Ballot(bits % alignment != 0) == 0;
   }
 
   static MORI_DEVICE_COLD void CopyUnaligned(void* const* to, int count, const void* from,
@@ -85,38 +78,68 @@ class SimtRows {
     return units * kSize;
   }
 
-  // Each lane loads kColumns vectors from each of kRows rows before it adds any.
-  template <DType kType, int kRows, int kColumns>
-  static MORI_DEVICE void SumVectors(void* to, const void* const* from, int count,
+  // A loop for each small number of rows has no test and no pointer to load in it. The 8-bit types,
+  // whose conversions are long, go without.
+  template <DType kType, int kRows = 8>
+  static MORI_DEVICE bool SumFewRows(void* to, const void* const* from, int count,
                                      int64_t vectors) {
+    if constexpr (kRows == 0 || SizeOf(kType) == 1) {
+      return false;
+    } else {
+      if (count != kRows) return SumFewRows<kType, kRows - 1>(to, from, count, vectors);
+      SumRows<kType, kRows, Min(4, 8 / kRows)>(to, from, vectors);
+      return true;
+    }
+  }
+
+  // Each lane loads kColumns vectors from every row before it adds any, to hide their latency.
+  template <DType kType, int kRows, int kColumns>
+  static MORI_DEVICE void SumRows(void* to, const void* const* from, int64_t vectors) {
     using Word = typename Lane::template Word<kType>;
+    const Vector* rows[kRows];
+    MORI_UNROLL
+    for (int r = 0; r < kRows; ++r) rows[r] = static_cast<const Vector*>(from[r]);
     MORI_NO_UNROLL
-    for (int64_t at = Lane::Id(); at < vectors; at += kColumns * Lane::kWidth) {
-      const auto has = [&](int column) {
-        return column == 0 || at + column * Lane::kWidth < vectors;
-      };
-      float sums[kColumns][4 * Word::kCount] = {};
-      MORI_NO_UNROLL
-      for (int first = 0; first < count; first += kRows) {
-        Vector loaded[kRows * kColumns] = {};
+    for (int64_t at = Lane::Id(); at < vectors; at += int64_t{kColumns} * Lane::kWidth) {
+      Vector loaded[kColumns][kRows] = {};
+      MORI_UNROLL
+      for (int64_t column = 0; column < kColumns; ++column) {
+        if (column > 0 && at + column * Lane::kWidth >= vectors) break;
         MORI_UNROLL
-        for (int i = 0; i < kRows * kColumns; ++i) {
-          if (first + i / kColumns < count && has(i % kColumns)) {
-            const auto* row = static_cast<const Vector*>(from[first + i / kColumns]);
-            loaded[i] = Lane::ReadOnce(row + at + i % kColumns * Lane::kWidth);
-          }
-        }
-        MORI_UNROLL
-        for (int i = 0; i < kRows * kColumns; ++i) {
-          if (first + i / kColumns < count) Add<Word>(loaded[i], sums[i % kColumns]);
-        }
+        for (int r = 0; r < kRows; ++r)
+          loaded[column][r] = Lane::ReadOnce(rows[r] + at + column * Lane::kWidth);
       }
       MORI_UNROLL
-      for (int column = 0; column < kColumns; ++column) {
-        if (!has(column)) continue;
-        Lane::Write(static_cast<Vector*>(to) + at + column * Lane::kWidth,
-                    Pack<Word>(sums[column]));
+      for (int64_t column = 0; column < kColumns; ++column) {
+        if (column > 0 && at + column * Lane::kWidth >= vectors) break;
+        float sums[4 * Word::kCount] = {};
+        MORI_UNROLL
+        for (int r = 0; r < kRows; ++r) Add<Word>(loaded[column][r], sums);
+        Lane::Write(static_cast<Vector*>(to) + at + column * Lane::kWidth, Pack<Word>(sums));
       }
+    }
+  }
+
+  template <DType kType>
+  static MORI_DEVICE void SumAnyRows(void* to, const void* const* from, int count,
+                                     int64_t vectors) {
+    using Word = typename Lane::template Word<kType>;
+    constexpr int kBatch = SizeOf(kType) == 1 ? 2 : 6;
+    MORI_NO_UNROLL
+    for (int64_t at = Lane::Id(); at < vectors; at += Lane::kWidth) {
+      float sums[4 * Word::kCount] = {};
+      MORI_NO_UNROLL
+      for (int first = 0; first < count; first += kBatch) {
+        Vector loaded[kBatch] = {};  // a sum that starts at +0 is not changed by adding it
+        MORI_UNROLL
+        for (int r = 0; r < kBatch; ++r) {
+          if (first + r < count)
+            loaded[r] = Lane::ReadOnce(static_cast<const Vector*>(from[first + r]) + at);
+        }
+        MORI_UNROLL
+        for (int r = 0; r < kBatch; ++r) Add<Word>(loaded[r], sums);
+      }
+      Lane::Write(static_cast<Vector*>(to) + at, Pack<Word>(sums));
     }
   }
 

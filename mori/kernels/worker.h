@@ -27,6 +27,7 @@
 //
 // By all workers of a team together. Each returns when its writes are visible to the whole team.
 //   TeamSync(), TeamForEach(n, f), TeamAll(n, f)
+//                              as above. Worker 0 runs f(0).
 //
 // Inside a callback, `W::Lane` has:
 //   Write(p, v)                an ordinary store to device memory

@@ -21,7 +21,8 @@ class LaneLauncher final : public HostLauncher {
 
  private:
   void Run(Kernel kernel, const Grid& grid, const void* args) override {
-    SimulateLanes({width_, grid.teams, kWorkersPerTeam, grid.scratch_bytes},
+    SimulateLanes({width_, grid.teams, grid.workers == 0 ? kWorkersPerTeam : grid.workers,
+                   grid.scratch_bytes},
                   [&] { reinterpret_cast<LaneEntry>(kernel.entry)(width_, args); });
   }
 

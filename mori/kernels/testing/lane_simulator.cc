@@ -131,6 +131,8 @@ void Simulator::Run(const SimulatedGrid& grid, const std::function<void()>& body
     makecontext(&fiber.context, Enter, 0);
   }
   const int workers = grid.teams * grid.workers_per_team;
+  constexpr std::chrono::microseconds kShortestNap(25);
+  std::chrono::microseconds nap = kShortestNap;
   for (finished_teams_ = 0; finished_teams_ < grid.teams;) {
     bool progress = false;
     const int first = static_cast<int>(random_() % workers);
@@ -143,7 +145,9 @@ void Simulator::Run(const SimulatedGrid& grid, const std::function<void()>& body
     }
     finished_teams_ = 0;
     for (int team = 0; team < grid.teams; ++team) progress |= ReleaseTeam(team);
-    if (!progress) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    // The longer nothing happens, the more of the CPU goes to the ranks that are waited for.
+    nap = progress ? kShortestNap : std::min(2 * nap, 100 * kShortestNap);
+    if (!progress) std::this_thread::sleep_for(nap);
   }
 }
 

@@ -43,9 +43,11 @@ struct CombineArgs {
   uint32_t signature = 0;
 };
 
-// A team's scratch memory: a list of pointers for each worker, and the route's first rows.
-inline int64_t CombineScratchBytes(int workers, int top_k, int ranks) {
-  return int64_t{8} * workers * top_k + int64_t{4} * ranks;
+// A team's scratch memory: a list of pointers for each worker, the handshake's words, and the
+// route's first rows.
+inline int64_t ScratchBytes(const CombineArgs& args) {
+  return int64_t{8} * args.split.workers * args.slot.top_k +
+         int64_t{4} * (args.slot.layout.handshake.scratch_words() + args.slot.context.size);
 }
 
 template <Worker W>
@@ -58,19 +60,26 @@ class Combiner {
         args_(args),
         slot_(args.slot),
         channels_(worker, slot_.context, slot_.region),
-        handshake_(channels_, slot_.layout.handshake),
-        first_rows_(reinterpret_cast<int32_t*>(List(worker.team_size()))) {}
+        handshake_(channels_, slot_.layout.handshake, Words()) {}
 
   MORI_DEVICE void Run() {
     if (!Open()) return;
     SumRows();
     // Closing keeps this rank's stream from overwriting rows that a peer is still reading.
-    if (handshake_.ArriveLast()) handshake_.Close(PeerAccess::kRead);
+    handshake_.Close(PeerAccess::kRead);
+    if (worker_.team() == 0) handshake_.AwaitClose();
   }
 
  private:
   MORI_DEVICE const void** List(int worker) const {
     return reinterpret_cast<const void**>(worker_.scratch()) + worker * slot_.top_k;
+  }
+
+  MORI_DEVICE uint32_t* Words() const {
+    return reinterpret_cast<uint32_t*>(List(args_.split.workers));
+  }
+  MORI_DEVICE int32_t* first_rows() const {
+    return reinterpret_cast<int32_t*>(Words() + slot_.layout.handshake.scratch_words());
   }
 
   MORI_DEVICE bool Open() {
@@ -79,7 +88,7 @@ class Combiner {
     // An odd multiplier keeps different dispatches different.
     const uint32_t signature = args_.signature + header.dispatch * 0x9e3779b1U;
     const bool valid = worker_.TeamAll(slot_.context.size, [&](int peer) {
-      first_rows_[peer] = route.first_rows[peer];
+      first_rows()[peer] = route.first_rows[peer];
       return peer != 0 || CheckRoute<Lane>(slot_, args_.output, header);
     });
     return valid && handshake_.Announce(signature, [](int) { return 0; }) &&
@@ -89,11 +98,10 @@ class Combiner {
   MORI_DEVICE void SumRows() {
     const RowSplit& split = args_.split;
     const Range own = split.TokensOf(worker_.team());
-    const uint32_t pieces = split.pieces;
     const void** list = List(worker_.index());
-    ShareTasks(worker_, static_cast<int>(own.size() * pieces), [&](uint32_t task) {
-      const int token = static_cast<int>(own.begin + task / pieces);
-      const Range piece = split.Piece(static_cast<int>(task % pieces));
+    ShareTasks(worker_, static_cast<int>(own.size()) * split.pieces, [&](int task) {
+      const int token = static_cast<int>(own.begin) + task / split.tasks;
+      const Range piece = split.Piece(task % split.tasks);
       const int count = worker_.Select(slot_.top_k, list, [&](int k) {
         return Source(args_.output.route.hops[token * slot_.top_k + k], piece.begin);
       });
@@ -107,7 +115,7 @@ class Combiner {
     if (hop.rank == -1) return nullptr;
     const bool own = hop.rank == slot_.context.rank;
     const bool known = hop.rank >= 0 && hop.rank < slot_.context.size;
-    const int64_t row = known ? int64_t{first_rows_[hop.rank]} + hop.index : -1;
+    const int64_t row = known ? int64_t{first_rows()[hop.rank]} + hop.index : -1;
     if (row < 0 || row >= (own ? args_.output.count : slot_.capacity)) {
       Raise<Lane>(slot_.context, FaultKind::kForeignRoute);
       return nullptr;
@@ -122,7 +130,6 @@ class Combiner {
   const Slot& slot_;
   Channels<W> channels_;
   Handshake<W> handshake_;
-  int32_t* first_rows_;
 };
 
 struct CombineKernel {

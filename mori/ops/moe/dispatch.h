@@ -22,10 +22,14 @@ struct DispatchArgs {
   uint32_t signature = 0;
 };
 
-// A team's scratch memory: a list of pointers for each worker, the rows that this rank sends to
-// each rank, where they start there, how many it receives, and the router's words.
-inline int64_t DispatchScratchBytes(int workers, int top_k, int ranks, int tile_words) {
-  return int64_t{8} * workers * top_k + int64_t{4} * (2 * ranks + 1 + 2 * tile_words * ranks);
+// A team's scratch memory: a list of pointers for each worker, and then 32-bit words. Those are the
+// handshake's, the rows that this rank sends to each rank, where they start there, how many it
+// receives, how many it received before, and the router's.
+inline int64_t ScratchBytes(const DispatchArgs& args) {
+  const int ranks = args.slot.context.size;
+  return int64_t{8} * args.split.workers * args.slot.top_k +
+         int64_t{4} * (args.slot.layout.handshake.scratch_words() + 2 * ranks + 2 +
+                       2 * args.routing.tile_words * ranks);
 }
 
 template <Worker W>
@@ -38,19 +42,23 @@ class Dispatcher {
         args_(args),
         slot_(args.slot),
         channels_(worker, slot_.context, slot_.region),
-        handshake_(channels_, slot_.layout.handshake),
-        dirty_rows_(slot_.capacity - counts().cleared_rows),
-        sent_(reinterpret_cast<int32_t*>(List(worker.team_size()))) {}
+        handshake_(channels_, slot_.layout.handshake, Words()),
+        cleared_rows_(worker.index() == 0 ? counts().cleared_rows : 0) {}
 
   MORI_DEVICE void Run() {
-    if (Route() && ExchangeCounts()) {
+    if (Route() && AwaitCounts()) {
       SendRows();
-      ClearIds(Share({received(), Max(received(), dirty_rows_)}));
-      if (!handshake_.ArriveLast()) return;
-      Record();
-      if (handshake_.Close(PeerAccess::kWrote)) return;
+      ClearOldIds();
+      handshake_.Close(PeerAccess::kWrote);
+      if (worker_.team() != 0) return;
+      RecordRoute();
+      if (handshake_.AwaitClose()) {
+        return worker_.TeamForEach(
+            1, [&](int) { counts() = {received(), slot_.capacity - received()}; });
+      }
     }
-    // The call has failed, and leaves no rows for the experts.
+    // The call has failed, and leaves no rows for the experts. If any team fails, team 0 does.
+    if (worker_.team() != 0) return;
     ClearIds({0, slot_.capacity});
     worker_.TeamForEach(1, [&](int) { counts().received = 0; });
   }
@@ -64,33 +72,44 @@ class Dispatcher {
   MORI_DEVICE void** List(int worker) const {
     return reinterpret_cast<void**>(worker_.scratch()) + worker * slot_.top_k;
   }
-  MORI_DEVICE int32_t* first_rows() const { return sent_ + ranks(); }
+  MORI_DEVICE uint32_t* Words() const {
+    return reinterpret_cast<uint32_t*>(List(args_.split.workers));
+  }
+  MORI_DEVICE int32_t* sent() const {
+    return reinterpret_cast<int32_t*>(Words() + slot_.layout.handshake.scratch_words());
+  }
+  MORI_DEVICE int32_t* first_rows() const { return sent() + ranks(); }
   MORI_DEVICE int32_t& received() const { return first_rows()[ranks()]; }
+  MORI_DEVICE int32_t& received_before() const { return first_rows()[ranks() + 1]; }
 
+  // Every rank hears what this one sends to every rank.
   MORI_DEVICE bool Route() {
-    worker_.TeamForEach(2 * ranks() + 1, [&](int i) { sent_[i] = 0; });
-    Router<W> router(worker_, slot_, args_.routing, reinterpret_cast<uint32_t*>(&received() + 1));
-    return router.Run(args_.split.tokens, args_.split.TokensOf(worker_.team()), sent_,
-                      args_.route.hops);
+    worker_.TeamForEach(2 * ranks() + 1, [&](int i) { sent()[i] = 0; });
+    Router<W> router(worker_, slot_, args_.routing,
+                     reinterpret_cast<uint32_t*>(&received_before() + 1));
+    const auto announce = [&] {
+      worker_.TeamForEach(1, [&](int) { received_before() = slot_.capacity - cleared_rows_; });
+      return handshake_.Announce(args_.signature, [&](int to) { return sent()[to]; });
+    };
+    return router.Run(args_.split.tokens, args_.split.TokensOf(worker_.team()), sent(),
+                      args_.route.hops, announce);
   }
 
-  // Every rank hears what every rank sends to every rank. Lower ranks' rows come first.
-  MORI_DEVICE bool ExchangeCounts() {
-    return handshake_.Announce(args_.signature, [&](int to) { return sent_[to]; }) &&
-           handshake_.AwaitOpen(args_.signature, ranks(), [&](int from, int to, int32_t rows) {
-             if (from < rank()) Lane::ScratchAdd(&first_rows()[to], rows);
-             if (to == rank()) Lane::ScratchAdd(&received(), rows);
-           });
+  // Lower ranks' rows come first.
+  MORI_DEVICE bool AwaitCounts() {
+    return handshake_.AwaitOpen(args_.signature, ranks(), [&](int from, int to, int32_t rows) {
+      if (from < rank()) Lane::ScratchAdd(&first_rows()[to], rows);
+      if (to == rank()) Lane::ScratchAdd(&received(), rows);
+    });
   }
 
   // A token is a few tasks: the pieces of its row, its scales and its labels.
   MORI_DEVICE void SendRows() {
     const RowSplit& split = args_.split;
     const Range own = split.TokensOf(worker_.team());
-    const uint32_t tasks = split.pieces + 2;
-    ShareTasks(worker_, static_cast<int>(own.size() * tasks), [&](uint32_t task) {
-      const int token = static_cast<int>(own.begin + task / tasks);
-      const int part = static_cast<int>(task % tasks);
+    ShareTasks(worker_, static_cast<int>(own.size()) * split.tasks.value(), [&](int task) {
+      const int token = static_cast<int>(own.begin) + task / split.tasks;
+      const int part = task % split.tasks;
       if (part > split.pieces) return SendLabels(token);
       const bool scales = part == split.pieces;
       const int64_t width = scales ? args_.scale_bytes : split.row_bytes;
@@ -109,10 +128,10 @@ class Dispatcher {
   // Gives each copy of a token all of its ids and weights, and says where it came from.
   MORI_DEVICE void SendLabels(int token) {
     const SlotLayout& layout = slot_.layout;
-    const uint32_t top_k = slot_.top_k;
-    worker_.ForEach(top_k * top_k, [&](uint32_t i) {
-      const uint32_t k = i % top_k;
-      const Hop hop = args_.route.hops[token * top_k + i / top_k];
+    const int top_k = slot_.top_k;
+    worker_.ForEach(top_k * top_k, [&](int i) {
+      const int k = i % slot_.by_top_k;
+      const Hop hop = args_.route.hops[token * top_k + i / slot_.by_top_k];
       const int64_t id = args_.routing.ids[token * top_k + k];
       const float weight = args_.weights == nullptr ? 1.0F : args_.weights[token * top_k + k];
       if (hop.rank < 0) return;
@@ -129,11 +148,12 @@ class Dispatcher {
 
   MORI_DEVICE int64_t RowOf(Hop hop) const { return first_rows()[hop.rank] + hop.index; }
 
-  // This team's part of `rows`.
-  MORI_DEVICE Range Share(Range rows) const {
-    const uint32_t step = DivideUp<uint32_t>(rows.size(), worker_.teams());
-    const Range part = Part(rows.size(), step, worker_.team());
-    return {rows.begin + part.begin, rows.begin + part.end};
+  // The teams share the rows that had ids after the last call, and have none now.
+  MORI_DEVICE void ClearOldIds() {
+    const int32_t old = received_before() - received();
+    if (old <= 0) return;
+    const Range part = Part(old, DivideUp(old, worker_.teams()), worker_.team());
+    ClearIds({received() + part.begin, received() + part.end});
   }
 
   MORI_DEVICE void ClearIds(Range rows) {
@@ -142,18 +162,18 @@ class Dispatcher {
     worker_.TeamForEach(rows.size() * slot_.top_k, [&](int64_t i) { ids[i] = -1; });
   }
 
-  MORI_DEVICE void Record() {
+  MORI_DEVICE void RecordRoute() {
     worker_.TeamForEach(ranks(), [&](int peer) {
       const int32_t first = first_rows()[peer];
       args_.route.first_rows[peer] = first;
       if (peer != rank()) return;
-      counts() = {received(), slot_.capacity - received()};
-      *args_.route.header = {.plan_id = slot_.plan_id,
-                             .dispatch = handshake_.call() * kMaxSlots + slot_.index,
-                             .tokens = args_.split.tokens,
-                             .received = received(),
-                             .own_begin = first,
-                             .own_end = first + sent_[peer]};
+      *args_.route.header = {
+          .plan_id = slot_.plan_id,
+          .dispatch = static_cast<uint32_t>(handshake_.call()) * kMaxSlots + slot_.index,
+          .tokens = args_.split.tokens,
+          .received = received(),
+          .own_begin = first,
+          .own_end = first + sent()[peer]};
     });
   }
 
@@ -162,8 +182,7 @@ class Dispatcher {
   const Slot& slot_;
   Channels<W> channels_;
   Handshake<W> handshake_;
-  int32_t dirty_rows_;  // how many had ids before this call
-  int32_t* sent_;
+  int32_t cleared_rows_;  // loaded early, by the worker that uses it
 };
 
 struct DispatchKernel {

@@ -3,26 +3,38 @@
 
 #include <cstdint>
 
+#include "mori/base/divisor.h"
 #include "mori/channel/handshake.h"
 
 namespace mori::moe {
 
 inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxSlots = 16;
+inline constexpr int kMaxTeams = 256;
 
 // Contiguous runs, of which the first `longer` have one more expert.
-struct Placement {
-  int32_t num_experts = 0;
-  uint32_t run = 0;
-  uint32_t longer = 0;
+class Placement {
+ public:
+  Placement() = default;
+  Placement(int experts, int ranks)
+      : experts_(experts),
+        longer_(experts % ranks),
+        run_(experts / ranks),
+        long_run_(run_ + 1),
+        short_run_(Max(run_, 1)) {}
 
-  MORI_HOST_DEVICE int FirstExpert(uint32_t rank) const {
-    return static_cast<int>(rank * run + Min(rank, longer));
+  MORI_HOST_DEVICE int experts() const { return experts_; }
+  MORI_HOST_DEVICE int FirstExpert(int rank) const { return rank * run_ + Min(rank, longer_); }
+  MORI_HOST_DEVICE int RankOf(int expert) const {
+    return expert < FirstExpert(longer_) ? expert / long_run_ : (expert - longer_) / short_run_;
   }
-  MORI_HOST_DEVICE int RankOf(uint32_t expert) const {
-    const bool in_longer = expert < longer * (run + 1);
-    return static_cast<int>((in_longer ? expert : expert - longer) / (in_longer ? run + 1 : run));
-  }
+
+ private:
+  int experts_ = 0;
+  int longer_ = 0;
+  int run_ = 0;
+  Divisor long_run_;
+  Divisor short_run_;
 };
 
 // Only its own rank uses this part of a slot.
@@ -55,6 +67,7 @@ struct Slot {
   uint64_t plan_id = 0;  // random, and different on each rank
   int32_t index = 0;
   int32_t top_k = 0;
+  Divisor by_top_k;
   int32_t capacity = 0;
 };
 
@@ -98,7 +111,9 @@ struct RouteView {
 struct RowSplit {
   int32_t tokens = 0;
   int32_t tokens_per_team = 0;
+  int32_t workers = 0;  // in each team
   int32_t pieces = 0;
+  Divisor tasks;  // for each token: its pieces, and then any others
   int64_t row_bytes = 0;
   int64_t piece_bytes = 0;
 

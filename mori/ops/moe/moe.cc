@@ -30,6 +30,11 @@ uint32_t Signature(std::initializer_list<int64_t> parts) {
   return static_cast<uint32_t>(hash);
 }
 
+template <class Args>
+Grid GridOf(const Args& args, int64_t written_bytes) {
+  return {moe::TeamsOf(args.split), moe::ScratchBytes(args), written_bytes, args.split.workers};
+}
+
 Received ViewsOf(const Slot& slot) {
   const moe::SlotLayout& layout = slot.layout;
   const int rank = slot.context.rank;
@@ -89,8 +94,7 @@ struct MoePlan::State {
 
 absl::Status MoePlan::State::Prepare() {
   Device& device = communicator->device();
-  placement = {options.num_experts, static_cast<uint32_t>(options.num_experts / ranks()),
-               static_cast<uint32_t>(options.num_experts % ranks())};
+  placement = moe::Placement(options.num_experts, ranks());
   MORI_ASSIGN_OR_RETURN(options.blocks,
                         moe::ChooseBlocks(options, device.info(), communicator->resident_teams()));
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
@@ -116,6 +120,7 @@ void MoePlan::State::DescribeSlots() {
          .plan_id = id,
          .index = index,
          .top_k = options.top_k,
+         .by_top_k = Divisor(options.top_k),
          .capacity = static_cast<int32_t>(options.max_tokens * ranks())});
   }
 }
@@ -148,7 +153,7 @@ absl::StatusOr<int64_t> MoePlan::SlotBytes(const MoeOptions& options, int ranks)
 }
 
 MoePlan::~MoePlan() {
-  if (state_ == nullptr) return;
+  if (state_ == nullptr || state_->communicator->AbandonIfForked(state_)) return;
   Retire([state = std::move(state_)] {
     return std::ranges::all_of(state->launchers, &Launcher::Idle);
   });
@@ -196,10 +201,7 @@ absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route rou
       .scale_bytes = input.scale_bytes,
       .signature =
           Signature({1, tokens.hidden, static_cast<int>(tokens.dtype), input.scale_bytes})};
-  const Grid grid{
-      moe::TeamsOf(args.split),
-      moe::DispatchScratchBytes(plan.workers(), slot.top_k, plan.ranks(), args.routing.tile_words),
-      plan.Copies(tokens.count) * row_bytes};
+  const Grid grid = GridOf(args, plan.Copies(tokens.count) * row_bytes);
   // Launched even on a failed communicator, where it sets the count to zero.
   MORI_RETURN_IF_ERROR(plan.Launch(call, plan.dispatch, grid, &args));
   if (out != nullptr) {
@@ -234,10 +236,7 @@ absl::Status MoePlan::Combine(Rows expert_output, Route route, MutableRows out,
       .out = static_cast<char*>(out.data),
       .dtype = out.dtype,
       .signature = Signature({2, out.hidden, static_cast<int>(out.dtype)})};
-  const Grid grid{moe::TeamsOf(args.split),
-                  moe::CombineScratchBytes(plan.workers(), slot.top_k, plan.ranks()),
-                  out.count * row_bytes};
-  MORI_RETURN_IF_ERROR(plan.Launch(call, plan.combine, grid, &args));
+  MORI_RETURN_IF_ERROR(plan.Launch(call, plan.combine, GridOf(args, out.count * row_bytes), &args));
   return plan.communicator->Check();
 }
 

@@ -100,7 +100,8 @@ class MoePlan {
     state_.swap(other.state_);
     return *this;
   }
-  // Waits for nothing. Calls that are queued still run, but graphs must not be replayed again.
+  // Waits for nothing. Calls that are queued still run. But it cannot see a graph's replays, which
+  // must have ended.
   ~MoePlan();
 
   // With the defaults filled in, and `blocks` lowered to what fits on the device.

@@ -124,13 +124,17 @@ TEST_P(MoeTest, UnusedAndRepeatedSlots) {
 TEST_P(MoeTest, FewerExpertsThanRanks) { Uniform(Shape(2, 2, 8, 16), {8, 8, 8, 8, 8}); }
 
 TEST_P(MoeTest, MoreTokensThanTheRouterTakesAtOnce) {
-  if (Simulated())
-    return Uniform(Shape(100, 2, 1500, 1), [] {
-      std::vector<int64_t> tokens(72);
-      tokens[5] = 1500;
-      return tokens;
-    }());
-  Uniform(Shape(9, 2, 30000, 2), {30000, 3, 25000, 0});
+  const MoeOptions shape = Shape(9, 2, 40'000, 2);
+  if (!Simulated()) return Uniform(shape, {40'000, 3, 16'385, 0});
+  // The more ranks, the fewer tokens: for 40 it is 1632.
+  Routing routing(40);
+  routing[5] = RandomRouting(shape, {1640}, Spread::kUniform, 1)[0];
+  Run({40}, [&](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), Shape(9, 2, 1640, 2)));
+    Round round(rank, plan, shape, routing, 1, {.keep = true});
+    ASSERT_OK(round.Run());
+    round.Check();
+  });
 }
 
 TEST_P(MoeTest, ManyRanksWithTop32) {

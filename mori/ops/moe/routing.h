@@ -40,36 +40,41 @@ class Router {
         bits_(scratch),
         before_(scratch + input.tile_words * slot.context.size) {}
 
-  // Adds the rows for each rank to `counts`, and writes the hops of the tokens in `own`. Fails the
-  // communicator if an id is past the last expert.
-  MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops) {
-    for (int first = 0; first < tokens; first += input_.tile_words * 32) {
-      const int size = Min(tokens - first, input_.tile_words * 32);
-      const int words = DivideUp(size, 32);
+  // Adds the rows for each rank to `counts`, and writes the hops of the tokens in `own`. It calls
+  // counted() as soon as the counts are final, and fails if that does. Fails the communicator if an
+  // id is past the last expert.
+  template <class Counted>
+  MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
+    int first = 0;
+    do {
+      const int end = Min(tokens, first + input_.tile_words * 32);
+      const int words = DivideUp(end - first, 32);
       worker_.TeamForEach(words * ranks(), [&](int i) { bits_[i] = 0; });
-      if (!Mark(first, size)) return false;
+      if (!Mark(first, end)) return false;
       Count(words, counts);
-      Place(first, Max(first, static_cast<int>(own.begin)),
-            Min(first + size, static_cast<int>(own.end)), hops);
-    }
+      if (end == tokens && !counted()) return false;
+      Place(first, Max(first, static_cast<int>(own.begin)), Min(end, static_cast<int>(own.end)),
+            hops);
+      first = end;
+    } while (first < tokens);
     return true;
   }
 
  private:
   MORI_DEVICE int ranks() const { return slot_.context.size; }
-  MORI_DEVICE uint32_t top_k() const { return slot_.top_k; }
+  MORI_DEVICE int top_k() const { return slot_.top_k; }
 
-  MORI_DEVICE bool Mark(int first, int size) {
-    return worker_.TeamAll(size * top_k(), [&](uint32_t i) {
+  MORI_DEVICE bool Mark(int first, int end) {
+    const Placement& placement = input_.placement;
+    return worker_.TeamAll((end - first) * top_k(), [&](int i) {
       const int64_t id = input_.ids[first * top_k() + i];
-      if (id >= input_.placement.num_experts) {
-        return Raise<Lane>(slot_.context, FaultKind::kBadExpertId, id,
-                           input_.placement.num_experts);
+      if (id >= placement.experts()) {
+        return Raise<Lane>(slot_.context, FaultKind::kBadExpertId, id, placement.experts());
       }
-      const uint32_t token = i / top_k();
+      const uint32_t token = i / slot_.by_top_k;
       if (id >= 0) {
-        const int rank = input_.placement.RankOf(static_cast<uint32_t>(id));
-        Lane::ScratchOr(&bits_[token / 32 * ranks() + rank], 1U << token % 32);
+        Lane::ScratchOr(&bits_[token / 32 * ranks() + placement.RankOf(static_cast<int>(id))],
+                        1U << token % 32);
       }
       return true;
     });
@@ -89,30 +94,32 @@ class Router {
   }
 
   MORI_DEVICE void Place(int first, int begin, int end, Hop* hops) {
-    worker_.TeamForEach(Max(0, end - begin) * top_k(), [&](uint32_t i) {
-      const uint32_t token = begin + i / top_k();
-      const int rank = NewRank(token, i % top_k());
-      Hop hop{rank, 0};
-      if (rank >= 0) {
-        const uint32_t word = (token - first) / 32 * ranks() + rank;
-        hop.index =
-            static_cast<int32_t>(before_[word]) + PopCount(bits_[word] & ((1U << token % 32) - 1));
+    worker_.TeamForEach(Max(0, end - begin) * top_k(), [&](int i) {
+      const int token = begin + i / slot_.by_top_k;
+      Hop hop{NewRank(token * top_k(), i % slot_.by_top_k), 0};
+      if (hop.rank >= 0) {
+        const uint32_t in_tile = token - first;
+        const uint32_t word = in_tile / 32 * ranks() + hop.rank;
+        hop.index = static_cast<int32_t>(before_[word]) +
+                    PopCount(bits_[word] & ((1U << in_tile % 32) - 1));
       }
       hops[begin * top_k() + i] = hop;
     });
   }
 
-  // The rank that slot `k` names, or -1 if it names none or the same as an earlier slot.
-  MORI_DEVICE int NewRank(uint32_t token, uint32_t k) const {
-    const int64_t id = input_.ids[token * top_k() + k];
-    if (id < 0 || id >= input_.placement.num_experts) return -1;
-    const int rank = input_.placement.RankOf(static_cast<uint32_t>(id));
-    const int low = input_.placement.FirstExpert(rank);
-    const int high = input_.placement.FirstExpert(rank + 1);
+  // The rank that id `row + k` names, or -1 if it names none or the same as an earlier one of its
+  // row.
+  MORI_DEVICE int NewRank(int row, int k) const {
+    const Placement& placement = input_.placement;
+    const int64_t id = input_.ids[row + k];
+    if (id < 0 || id >= placement.experts()) return -1;
+    const int rank = placement.RankOf(static_cast<int>(id));
+    const int low = placement.FirstExpert(rank);
+    const int high = placement.FirstExpert(rank + 1);
     bool repeated = false;
     MORI_NO_UNROLL
-    for (uint32_t earlier = 0; earlier < k; ++earlier) {
-      const int64_t other = input_.ids[token * top_k() + earlier];
+    for (int earlier = row; earlier < row + k; ++earlier) {
+      const int64_t other = input_.ids[earlier];
       repeated |= other >= low && other < high;
     }
     return repeated ? -1 : rank;

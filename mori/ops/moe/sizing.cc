@@ -44,7 +44,9 @@ absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks) {
 }
 
 SlotLayout LayOutSlot(const MoeOptions& options, int ranks) {
-  SlotLayout layout{.handshake = HandshakeLayout(ranks, ranks)};
+  SlotLayout layout{
+      .handshake = HandshakeLayout(
+          ranks, ranks, static_cast<int>(std::clamp<int64_t>(options.max_tokens, 1, kMaxTeams)))};
   layout.bytes = layout.handshake.bytes();
   const auto take = [&layout](int64_t bytes) {
     const int64_t offset = RoundUp<int64_t>(layout.bytes, 256);
@@ -66,29 +68,35 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks) {
 
 absl::StatusOr<int> ChooseBlocks(const MoeOptions& options, const DeviceInfo& device,
                                  int resident_teams) {
-  if (device.kind == DeviceKind::kCpu) return std::clamp(options.blocks, 1, resident_teams);
+  if (device.kind == DeviceKind::kCpu)
+    return std::clamp(options.blocks, 1, Min(resident_teams, kMaxTeams));
   // Blocks wait for other ranks' blocks, so those of all slots must fit on the GPU together.
   const int fitting = resident_teams / options.slots;
   if (fitting == 0) {
     return InvalidArgument("slots is ", options.slots, ", but this rank's share of its GPU is ",
                            resident_teams, " blocks, and each slot needs one");
   }
-  return Min(fitting, options.blocks == 0 ? kDefaultGpuBlocks : options.blocks);
+  return Min(Min(fitting, kMaxTeams), options.blocks == 0 ? kDefaultGpuBlocks : options.blocks);
 }
 
 RowSplit SplitRows(const SplitRequest& request) {
   const int64_t tokens_per_team =
       Max<int64_t>(1, DivideUp<int64_t>(request.tokens, request.blocks));
+  // Every worker runs the steps around the rows, so with few rows, fewer workers finish sooner.
+  const int64_t workers = DivideUp(request.workers_per_team, tokens_per_team <= 2 ? 2 : 1);
   int64_t piece_bytes = request.row_bytes;
-  if (request.workers_per_team > 1) {
+  if (workers > 1) {
     // With few tokens, shorter pieces give every worker one.
     const int64_t wanted = Max(DivideUp(request.row_bytes, kLongestPiece),
-                               request.workers_per_team / tokens_per_team - request.other_tasks);
+                               workers / tokens_per_team - request.other_tasks);
     piece_bytes = RoundUp(DivideUp(request.row_bytes, Min(wanted, kMaxPieces)), kPieceUnit);
   }
+  const auto pieces = static_cast<int32_t>(DivideUp(request.row_bytes, piece_bytes));
   return {.tokens = static_cast<int32_t>(request.tokens),
           .tokens_per_team = static_cast<int32_t>(tokens_per_team),
-          .pieces = static_cast<int32_t>(DivideUp(request.row_bytes, piece_bytes)),
+          .workers = static_cast<int32_t>(workers),
+          .pieces = pieces,
+          .tasks = Divisor(pieces + request.other_tasks),
           .row_bytes = request.row_bytes,
           .piece_bytes = piece_bytes};
 }
@@ -96,7 +104,7 @@ RowSplit SplitRows(const SplitRequest& request) {
 int TeamsOf(const RowSplit& split) { return Max(1, DivideUp(split.tokens, split.tokens_per_team)); }
 
 int TileWords(int64_t tokens, int ranks) {
-  constexpr int kScratchWords = 3 * kMaxRanks;
+  constexpr int kScratchWords = 2 * kMaxRanks;
   return static_cast<int>(
       std::clamp<int64_t>(DivideUp<int64_t>(tokens, 32), 1, kScratchWords / ranks));
 }

@@ -1,0 +1,47 @@
+// Our declarations of the CUDA driver agree with NVIDIA's header.
+#include <cuda.h>
+
+#include <cstring>
+
+#include "gtest/gtest.h"
+#include "mori/device/gpu_driver.h"
+#include "mori/device/testing/abi.h"
+
+namespace mori::testing {
+namespace {
+
+#define MORI_TEXT(symbol) #symbol
+#define MORI_EXPANDED(symbol) MORI_TEXT(symbol)
+
+TEST(CudaTableTest, Functions) {
+  // The header renames a function that has a newer version, and we must ask for that one.
+#define MORI_CHECK_ONE(member, symbol, parameters) \
+  MORI_EXPECT_SAME_ABI(member, symbol, parameters) EXPECT_STREQ(#symbol, MORI_EXPANDED(symbol));
+#define MORI_CHECK_BOTH(member, cuda, hip, parameters) \
+  MORI_EXPECT_SAME_ABI(member, cuda, parameters) EXPECT_STREQ(#cuda, MORI_EXPANDED(cuda));
+  MORI_GPU_FUNCTIONS(MORI_CHECK_BOTH)
+  MORI_CUDA_FUNCTIONS(MORI_CHECK_ONE)
+  EXPECT_FALSE(SameAbi(decltype(gpu::Driver::device_memory){}, decltype(&cuDeviceGet){}));
+}
+
+TEST(CudaTableTest, StructsAndConstants) {
+  const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, 3};
+  const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, location};
+  const CUmemAccessDesc access{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const gpu::AllocationProperties our_properties{.location = {.ordinal = 3}};
+  const gpu::Access our_access{.location = {.ordinal = 3}};
+  EXPECT_EQ(std::memcmp(&properties, &our_properties, sizeof(properties)), 0);
+  EXPECT_EQ(std::memcmp(&access, &our_access, sizeof(access)), 0);
+  EXPECT_EQ(gpu::kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(gpu::kNotReady, CUDA_ERROR_NOT_READY);
+  EXPECT_EQ(gpu::kNonBlockingStream, CU_STREAM_NON_BLOCKING);
+  EXPECT_EQ(gpu::kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
+  EXPECT_EQ(gpu::kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED);
+  EXPECT_EQ(gpu::kPortableMappedHost, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+  EXPECT_EQ(gpu::kCudaMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  EXPECT_EQ(gpu::kCudaWarpSize, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+}
+
+}  // namespace
+}  // namespace mori::testing

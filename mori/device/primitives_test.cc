@@ -1,0 +1,57 @@
+// Select, CopyToMany and SumFromMany give the same bits on every device.
+#include "tests/support/floats.h"
+#include "tests/support/ranks.h"
+#include "tests/support/row_cases.h"
+
+namespace mori::testing {
+namespace {
+
+class PrimitivesTest : public RanksTest {};
+
+TEST_P(PrimitivesTest, CopyAndSumAnyBitsAtAnyAlignment) {
+  Run({1}, [](Rank& rank) {
+    std::mt19937 random(2);
+    for (int i = 0; i < (OnGpu() ? 2100 : 280); ++i) {
+      const RowCase test(random, i % 7 == 6 ? DType{} : kFloatTypes[i % 7], 70);
+      char* memory = rank.Upload(test.memory);
+      RowsKernel::Args args{.one = memory + test.one, .bytes = test.bytes, .sum = test.sum};
+      // The rows keep their order, with null pointers between them.
+      for (size_t r = 0; r < test.many.size(); ++r)
+        args.rows[r * RowsKernel::kRows / test.many.size()] = memory + test.many[r];
+      ASSERT_OK(rank.Launch<RowsKernel>(args));
+      ASSERT_TRUE(test.IsDone(rank.Read(memory, std::ssize(test.memory))));
+      rank.FreeAll();
+    }
+  });
+}
+
+TEST_P(PrimitivesTest, AGraphRunsWhenReplayedAndNotWhenCaptured) {
+  Run({1}, [](Rank& rank) {
+    char* from = rank.Upload({1, 2});
+    char* to = rank.Upload({0, 0});
+    ASSERT_OK_AND_ASSIGN(const Graph graph, rank.device().Capture(rank.stream(), [&] {
+      return rank.SlowCopy(to, from, 2);
+    }));
+    EXPECT_EQ(rank.Read(to, 2), (Bytes{0, 0}));
+    rank.Write(from, {3, 4});
+    ASSERT_OK(graph(rank.stream()));
+    EXPECT_EQ(rank.Read(to, 2), (Bytes{3, 4}));
+  });
+}
+
+MORI_TEST_ON(PrimitivesTest, ThreadPlatforms());
+
+TEST(OpenTest, ReadsNamesAsTypedAndNeverFallsBack) {
+  EXPECT_EQ(Device::Open(" CPU:0 ").value()->name(), "cpu");
+  EXPECT_TRUE(Refused(Device::Open("gpu"), "must be one of: cpu, cuda, hip"));
+  EXPECT_TRUE(Refused(Device::Open("cuda:first"), "a number must follow"));
+  EXPECT_TRUE(Refused(Device::Open("cpu:1"), "the last one is number 0"));
+  for (const char* name : {"cuda", "hip"}) {
+    const absl::StatusOr<Device*> device = Device::Open(name);
+    EXPECT_THAT(device.ok() ? (*device)->name() : std::string(device.status().message()),
+                ::testing::StartsWith(name));
+  }
+}
+
+}  // namespace
+}  // namespace mori::testing
