@@ -1,6 +1,8 @@
 // Small kernels with which tests reach the primitives and the channels.
 #pragma once
 
+#include <sched.h>
+
 #include <cstdint>
 
 #include "mori/channel/channel.h"
@@ -10,6 +12,13 @@
 namespace mori::testing {
 
 extern const KernelImages kProbeImages;
+
+// Leaves a CPU core to the ranks that are not pretending to be busy.
+MORI_DEVICE void Yield() {
+#if !defined(__CUDA_ARCH__) && !defined(__HIP__)
+  sched_yield();
+#endif
+}
 
 // Waits, and then copies: a stand-in for experts.
 struct SlowCopyKernel {
@@ -24,8 +33,8 @@ struct SlowCopyKernel {
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     worker.TeamForEach(1, [&](int) {
-      for (const uint64_t start = W::Lane::Now(); W::Lane::Now() - start < args.delay_ticks;) {
-      }
+      const uint64_t start = W::Lane::Now();
+      while (W::Lane::Now() - start < args.delay_ticks) Yield();
     });
     CopyTogether(worker, args.to, args.from, args.bytes);
   }

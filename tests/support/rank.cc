@@ -1,5 +1,6 @@
 #include "tests/support/rank.h"
 
+#include "mori/comm/state.h"
 #include "tests/support/lane_device.h"
 #include "tests/support/matchers.h"
 
@@ -37,6 +38,8 @@ absl::Status Rank::Reconnect() {
   MORI_ASSIGN_OR_RETURN(comm_, Communicator::Create(bootstrap_, {&device_, kTimeout}));
   return absl::OkStatus();
 }
+
+const ChannelContext& Rank::context() const { return comm_.value().state()->context(); }
 
 void Rank::Meet() { EXPECT_OK(bootstrap_.Barrier(kTimeout)); }
 

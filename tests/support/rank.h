@@ -24,9 +24,11 @@ class Rank {
   int rank() const { return bootstrap_.rank(); }
   int size() const { return bootstrap_.size(); }
   Device& device() const { return device_; }
+  Bootstrap& bootstrap() const { return bootstrap_; }
   StreamHandle stream(int index = 0) const { return streams_[index].get(); }
 
   Communicator& comm() { return *comm_; }
+  const ChannelContext& context() const;
   void Close() { comm_.reset(); }
   // Collective: replaces the communicator.
   absl::Status Reconnect();

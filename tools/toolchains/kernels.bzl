@@ -1,6 +1,7 @@
 """kernel_images: compiles one source for each configured GPU vendor and embeds the results."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load(":prefix.bzl", "PrefixInfo")
 
 _CUDA_ARCHITECTURES = [
@@ -74,13 +75,25 @@ _gpu_code = rule(
 
 def _embed_impl(ctx):
     out = ctx.actions.declare_file(ctx.label.name + ".cc")
+    body = ctx.actions.declare_file(ctx.label.name + ".body")
     namespace, _, symbol = ctx.attr.symbol.rpartition("::")
-    ctx.actions.expand_template(template = ctx.file._template, output = out, substitutions = {
+    ctx.actions.expand_template(template = ctx.file._template, output = body, substitutions = {
         "%{cuda}": "".join(['.incbin "%s"' % f.path for f in ctx.files.cuda]),
         "%{hip}": "".join(['.incbin "%s"' % f.path for f in ctx.files.hip]),
         "%{namespace}": namespace,
         "%{symbol}": symbol,
     })
+
+    # Bazel rebuilds an object only for the files that the compiler says it read, and that list
+    # leaves out what the assembler includes. With their checksum, the source changes when they do.
+    inputs = [body] + ctx.files.cuda + ctx.files.hip
+    ctx.actions.run_shell(
+        inputs = inputs,
+        outputs = [out],
+        command = '{ cat "$1" && echo "// $(cat "$@" | sha256sum)"; } >' + out.path,
+        arguments = [f.path for f in inputs],
+        use_default_shell_env = True,
+    )
     return [DefaultInfo(files = depset([out]))]
 
 _embed = rule(

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Usage: pack.sh ARCHIVE STRIP RUN_SCRIPT [--to DIRECTORY BINARY...]...
+set -euo pipefail
+archive=$1 strip=$2
+readonly limit=40000000
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
+install -D "$3" "$root/mori-gpu/run"
+shift 3
+while (($#)); do
+  if [[ $1 == --to ]]; then
+    directory=$root/mori-gpu/$2
+    mkdir "$directory"
+    shift
+  else
+    "$strip" -o "$directory/$(basename "$1")" "$1"
+  fi
+  shift
+done
+tar -C "$root" --sort=name --mtime=@0 --owner=0 --group=0 -cf - mori-gpu | gzip -n >"$archive"
+size=$(stat -c %s "$archive")
+((size < limit)) || {
+  echo "the archive has $size bytes, over the limit of $limit" >&2
+  exit 1
+}

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# The AMD code orders memory at system scope, by the sequences in LLVM's AMDGPU memory model.
+# Usage: hip_fences_test.sh OBJDUMP ARCHITECTURE PRIMITIVES_OBJECT MOE_OBJECT
+set -euo pipefail
+objdump=$1 architecture=$2 primitives=$3 moe=$4
+
+if [[ $architecture == gfx90a ]]; then
+  write_back='buffer_wbl2;' invalidate='buffer_invl2;buffer_wbinvl1_vol;' store_scope='' load_scope=' glc'
+else
+  write_back='buffer_wbl2 sc0 sc1;' invalidate='buffer_inv sc0 sc1;' store_scope=' sc0 sc1' load_scope=' sc0 sc1'
+fi
+drain='(s_waitcnt vmcnt\(0\);)+'
+release="${write_back}${drain}global_store_dwordx2${store_scope};"
+poll="global_load_dwordx2${load_scope};${drain}"
+
+# A kernel's accesses to global memory, cache operations, waits for them and barriers, on one line.
+memory_operations() {
+  "$objdump" -d --mcpu="$architecture" --disassemble-symbols="$2" "$1" | sed 's|//.*||' | awk '
+    $1 ~ /^(global_|flat_|buffer_|s_barrier)/ || ($1 == "s_waitcnt" && /vmcnt\(0\)/) {
+      printf "%s", $1
+      for (i = 2; i <= NF; ++i) if ($i ~ /^(sc0|sc1|glc|vmcnt\(0\))$/) printf " %s", $i
+      printf ";"
+    }'
+}
+
+expect() {
+  local found
+  found=$(memory_operations "$1" "$2")
+  [[ $found =~ $3 ]] || {
+    echo "$architecture: $2 lacks /$3/ in: $found"
+    exit 1
+  }
+}
+
+expect "$primitives" store_release "$release"
+expect "$primitives" store_after_reads "$release"
+expect "$primitives" flush_writes "global_store_dwordx2;(${drain})?${write_back}${drain}s_barrier;"
+expect "$primitives" spin_until "${poll}${invalidate}global_load_dword;"
+for kernel in mori_moe_dispatch mori_moe_combine; do
+  expect "$moe" "$kernel" "$release"
+  # No write-back is left without its wait.
+  if memory_operations "$moe" "$kernel" | grep -oE "${write_back}[^s][^;]*"; then exit 1; fi
+  expect "$moe" "$kernel" "${poll}.*${invalidate}"
+done
+# Every wave sends its rows out before the barrier that precedes the signal.
+expect "$moe" mori_moe_dispatch "${write_back}${drain}s_barrier;"

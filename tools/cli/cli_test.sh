@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# The mori command, as a user runs it.
+# shellcheck disable=SC2016 # the ranks' shells expand these
+set -euo pipefail
+mori=$1
+cd "$(dirname "$mori")" && mori=$PWD/mori && cd "$TEST_TMPDIR"
+
+# Usage: expect EXIT_CODE PATTERN COMMAND...
+expect() {
+  local code=0 output
+  output=$(timeout 60 "${@:3}" 2>&1) || code=$?
+  [[ $code == "$1" && $output =~ $2 ]] || {
+    echo "wanted code $1 and /$2/ from: ${*:3}; got $code and: $output"
+    exit 1
+  }
+}
+
+wait_until() {
+  local _
+  for _ in {1..200}; do
+    "$@" && return
+    sleep 0.05
+  done
+  echo "never true: $*"
+  exit 1
+}
+gone() { [[ ! -e /proc/$1 || $(<"/proc/$1/stat") == *") Z "* ]]; }
+
+expect 0 'cpu .*cuda.*hip' "$mori" info
+expect 0 "problem +MORI_TIMEOUT is 'soon'" env MORI_TIMEOUT=soon "$mori" info
+
+expect 0 '^$' "$mori" run -n 3 -- sh -c 'echo "$MORI_RANK $LOCAL_RANK $MORI_WORLD_SIZE" >>ranks'
+expect 0 $'^0 0 3\n1 1 3\n2 2 3$' sort ranks
+expect 0 '^<-n><\[a,b\]><><--><x y>$' "$mori" run -n 1 -- printf '<%s>' -n '[a,b]' '' -- 'x y'
+expect 0 '^<-n><2>$' "$mori" run -n1 printf '<%s>' -n 2
+expect 1 "cannot run 'no-such-program'" "$mori" run -n 2 -- no-such-program
+expect 1 'no program' "$mori" run -n 2
+expect 1 'from 1 to 1024' "$mori" run -n 0 -- true
+expect 2 'required' "$mori" run -- true
+
+# One rank's failure ends the others, also one that ignores SIGTERM, and their children.
+expect 7 'rank 1 exited with code 7' "$mori" run -n 2 -- sh -c \
+  'if [ "$MORI_RANK" = 1 ]; then exit 7; fi; trap "" TERM; sleep 100 & echo $! >child; wait'
+wait_until gone "$(<child)"
+expect 137 'rank 0 was ended by a signal' "$mori" run -n 1 -- sh -c 'kill -9 $$'
+
+# Signals are passed on, and ranks do not outlive the launcher.
+for signal in TERM KILL; do
+  rm -f pid.* got.*
+  "$mori" run -n 2 -- sh -c \
+    'trap "touch got.$MORI_RANK; exit" TERM; echo $$ >pid.$MORI_RANK; for i in $(seq 999); do sleep 0.1; done' &
+  wait_until test -s pid.0 -a -s pid.1
+  kill -s "$signal" $!
+  wait $! || true
+  wait_until gone "$(<pid.0)"
+  wait_until gone "$(<pid.1)"
+  [[ $signal == KILL || (-e got.0 && -e got.1) ]]
+done
+
+bench=("$mori" bench moe --tokens 9 --hidden 130 --steps 2 --repeats 1)
+expect 0 'Results checked.*moe .*combine_ordinary' "${bench[@]}" --ranks 3 --dtype BF16 --blocks 2
+# One rank, one copy of each token: 9 * (138 + 96 + 138 + 72) out and 9 * 2 * 260 back.
+expect 0 '^\{"op": "moe", "device": "cpu", "ranks": 1, "bytes": 8676, "median_us": [0-9.]+, "floor_us": [0-9.]+,' \
+  "${bench[@]}" --ranks 1 --launch threads --json
+expect 0 'ranks 3' "$mori" run -n 3 -- "${bench[@]}"
+expect 1 'top_k is 8, but must be from 1 to 4' "${bench[@]}" --experts 4
+expect 1 'must be one of: auto, threads, processes' "${bench[@]}" --launch mpi

@@ -1,0 +1,54 @@
+"""Runs clang-tidy on each source as a build action, so that results are cached: --config=tidy."""
+
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+load("//tools/toolchains:kernels.bzl", "GpuSourceInfo", "clang_host_flags")
+load("//tools/toolchains:prefix.bzl", "PrefixInfo")
+
+def _check(ctx, src, inputs, flags):
+    out = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, src.basename))
+    ctx.actions.run_shell(
+        command = 'report=$("$@" 2>&1) && touch %s || { echo "$report"; exit 1; }' % out.path,
+        arguments = [
+            ctx.attr._lint[PrefixInfo].path + "/bin/clang-tidy",
+            "--quiet",
+            "--config-file=" + ctx.file._config.path,
+            src.path,
+            "--",
+        ] + flags,
+        inputs = depset([src, ctx.file._config, ctx.file._cuda_prelude], transitive = [inputs]),
+        outputs = [out],
+        use_default_shell_env = True,
+        mnemonic = "ClangTidy",
+        progress_message = "Linting " + src.short_path,
+    )
+    return out
+
+def _check_cc(target, ctx):
+    context = target[CcInfo].compilation_context
+    flags = clang_host_flags(ctx.attr._sdk[PrefixInfo].path)
+    flags += ["-D" + define for define in context.defines.to_list() + context.local_defines.to_list()]
+    flags += ["-iquote" + path for path in context.quote_includes.to_list()]
+    flags += ["-isystem" + path for path in context.system_includes.to_list()]
+    srcs = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source]
+    inputs = depset(srcs, transitive = [context.headers])
+    return [_check(ctx, src, inputs, flags) for src in srcs if src.extension == "cc"]
+
+def _clang_tidy_impl(target, ctx):
+    outs = []
+    if GpuSourceInfo in target:
+        gpu = target[GpuSourceInfo]
+        prelude = ["-include", ctx.file._cuda_prelude.path] if ctx.rule.attr.vendor == "cuda" else []
+        outs = [_check(ctx, gpu.src, gpu.headers, gpu.clang_flags + prelude)]
+    elif CcInfo in target:
+        outs = _check_cc(target, ctx)
+    return [OutputGroupInfo(clang_tidy = depset(outs))]
+
+clang_tidy = aspect(
+    implementation = _clang_tidy_impl,
+    attrs = {
+        "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_cuda_prelude": attr.label(default = ":cuda_prelude.h", allow_single_file = True),
+        "_lint": attr.label(default = "@mori_lint//:prefix"),
+        "_sdk": attr.label(default = "@mori_sdk//:prefix"),
+    },
+)
