@@ -86,7 +86,7 @@ TEST_P(LostRankTest, ADeathShowsWithoutACallAlsoWhileAForkedChildHoldsItsSockets
       // Like a data loader's worker. In a session of its own, the launcher does not end it.
       if (fork() == 0) {
         setsid();
-        sleep(3);
+        std::this_thread::sleep_for(std::chrono::seconds(3));
         _exit(0);
       }
       for (int i = 0; i < 20; ++i) Nap();

@@ -1,5 +1,5 @@
 // Our declarations of the HIP runtime agree with AMD's header, and its library exports them all.
-#define __HIP_DISABLE_CPP_FUNCTIONS__  // NOLINT(bugprone-reserved-identifier): hides the overloads
+#define __HIP_DISABLE_CPP_FUNCTIONS__  // hides the overloads
 #include <elf.h>
 #include <hip/hip_runtime_api.h>
 

@@ -7,7 +7,6 @@
 
 namespace mori {
 
-// NOLINTBEGIN(readability-non-const-parameter): the linter cannot see what the built-ins write.
 struct CpuLane {
   static constexpr bool kSleeps = true;
 
@@ -62,6 +61,5 @@ struct CpuLane {
   static void Sleep(Doorbell* bell, uint32_t rings);
   static void Wake(Doorbell* bell);
 };
-// NOLINTEND(readability-non-const-parameter)
 
 }  // namespace mori

@@ -42,7 +42,6 @@ struct CudaWord<DType::kFloat16> : WordFormat<DType::kFloat16> {
   }
 };
 
-// NOLINTBEGIN(readability-non-const-parameter): the linter cannot see what the PTX writes.
 struct CudaLane {
   static constexpr int kWidth = 32;
   static constexpr bool kSleeps = false;
@@ -142,6 +141,5 @@ struct CudaLane {
     return nanoseconds;
   }
 };
-// NOLINTEND(readability-non-const-parameter)
 
 }  // namespace mori

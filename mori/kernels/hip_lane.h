@@ -26,7 +26,6 @@ struct HipWord<DType::kFloat16> : WordFormat<DType::kFloat16> {
   }
 };
 
-// NOLINTBEGIN(readability-non-const-parameter): the linter cannot see what the built-ins write.
 struct HipLane {
 #ifdef __GFX9__
   static constexpr int kWidth = 64;
@@ -44,9 +43,7 @@ struct HipLane {
   static MORI_DEVICE int TeamLanes() { return __builtin_amdgcn_workgroup_size_x(); }
   static MORI_DEVICE int Team() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
   // The first of the hidden kernel arguments, in version 5 code objects.
-  static MORI_DEVICE int Teams() {
-    return *(const int*)__builtin_amdgcn_implicitarg_ptr();
-  }  // NOLINT
+  static MORI_DEVICE int Teams() { return *(const int*)__builtin_amdgcn_implicitarg_ptr(); }
   static MORI_DEVICE char* Scratch() {
     extern __attribute__((shared)) Vector scratch[];
     return reinterpret_cast<char*>(scratch);
@@ -159,6 +156,5 @@ struct HipLane {
         reinterpret_cast<uintptr_t>(pointer));
   }
 };
-// NOLINTEND(readability-non-const-parameter)
 
 }  // namespace mori

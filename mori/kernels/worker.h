@@ -40,7 +40,7 @@
 //   LoadAcquire(p)             before all that follows
 //   SpinUntil(p, ready, bell)  acquires `*p` until ready(*p), or gives up after a few milliseconds
 //   Ring(bell)                 wakes those who sleep in SpinUntil, if kSleeps
-//   FetchAdd(p, v)             acquire and release, among the teams of a launch
+//   FetchAdd(p, v)             acquire and release, among the kernels of one device
 //   ScratchOr(p, v), ScratchAdd(p, v)
 //                              atomic within the team
 //   Now()                      a clock, in DeviceInfo::ticks_per_second

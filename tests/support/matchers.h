@@ -8,16 +8,16 @@
 
 namespace mori::testing {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <class T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
 // Whether `result` is an error with `code`, whose message contains `text`.
 template <class T>
 ::testing::AssertionResult Fails(const T& result, absl::StatusCode code, const std::string& text) {
-  const absl::Status& status = StatusOf(result);
+  const absl::Status status = StatusOf(result);
   if (status.code() == code && status.message().find(text) != std::string::npos) {
     return ::testing::AssertionSuccess();
   }

@@ -17,6 +17,9 @@ for name in ["coverage_report_generator", "lcov_merger"]]""",
     },
     "rules_cc": {
         "cc/BUILD.bazel": "",
+        "cc/common/BUILD.bazel": "",
+        "cc/common/cc_info.bzl": 'load(":native.bzl", "NativeCcInfo")\nCcInfo = NativeCcInfo\n',
+        "cc/common/native.bzl": "NativeCcInfo = CcInfo\n",
         "cc/defs.bzl": _forward([
             "cc_binary",
             "cc_import",
