@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
     const std::string_view argument = argv[i];
     if (argument == "--require_gpu") flags.require_gpu = true;
     if (argument == "--rank_of_job" && i + 1 < argc &&
-        !absl::SimpleAtoi(argv[++i], &flags.rank_of_job))
+        !absl::SimpleAtoi(argv[i + 1], &flags.rank_of_job))
       return 2;
   }
   // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
