@@ -143,6 +143,12 @@ void Group::FailLate(int rank) {
   Fail(error);
 }
 
+std::vector<Group::Note> Group::AwaitNotes(absl::Duration time) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, absl::ToChronoNanoseconds(time), [this] { return !notes_.empty(); });
+  return std::exchange(notes_, {});
+}
+
 absl::Status Group::status() const {
   if (!failed()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
@@ -204,6 +210,8 @@ void Group::Handle(Delivery delivery) {
   std::unique_lock lock(mutex_);
   if (rounds_.HasLeft(from)) return;
   if (!delivery.parcel.ok() || delivery.parcel->bytes.empty()) {
+    notes_.push_back({from, true});
+    changed_.notify_all();
     lock.unlock();
     const absl::Status& status = delivery.parcel.status();
     if (!status.ok() && !absl::IsUnavailable(status)) return Fail(ErrorOfRank(rank(), status));
@@ -224,7 +232,12 @@ void Group::Handle(Delivery delivery) {
     case Kind::kFailure:
       lock.unlock();
       return Fail(reader.Error());
+    case Kind::kNote:
+      notes_.push_back({from, false, std::move(parcel.bytes)});
+      changed_.notify_all();
+      return;
     case Kind::kGoodbye:
+      notes_.push_back({from, true});
       rounds_.Leave(from);
       changed_.notify_all();
       lock.unlock();

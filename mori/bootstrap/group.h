@@ -40,6 +40,13 @@ class Group {
     std::string value;
   };
 
+  // What a peer gave SendNote(), or word that it has died or closed.
+  struct Note {
+    int from = 0;
+    bool gone = false;
+    std::string bytes;
+  };
+
   // Collective; see Mesh::Connect().
   static absl::StatusOr<std::unique_ptr<Group>> Connect(Bootstrap& bootstrap,
                                                         absl::Duration timeout,
@@ -63,6 +70,11 @@ class Group {
   // the end of the chain.
   void FailLate(int rank);
 
+  // Messages to all peers that also work after a failure, for the ranks to regroup with. Returns
+  // those that have come, after waiting up to `time` for one.
+  void SendNote(std::string bytes) { Tell(Kind::kNote, {std::move(bytes)}); }
+  std::vector<Note> AwaitNotes(absl::Duration time);
+
   absl::Status status() const;
   bool failed() const { return failed_.load(std::memory_order_acquire); }
 
@@ -76,7 +88,7 @@ class Group {
   void Close();
 
  private:
-  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye };
+  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kNote };
   struct Waiting {
     int rank = -1;
     Deadline stale{absl::ZeroDuration()};
@@ -105,6 +117,7 @@ class Group {
   Rounds<Parcel> rounds_;
   bool gathering_ = false;
   std::vector<Waiting> waiting_;
+  std::vector<Note> notes_;
   std::optional<RankError> error_;
 };
 

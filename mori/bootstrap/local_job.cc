@@ -115,6 +115,14 @@ int LocalJob::running() const {
   return static_cast<int>(std::ssize(pids_) - std::ranges::count(pids_, 0));
 }
 
+bool LocalJob::AllStopped() const {
+  return std::ranges::all_of(pids_, [](pid_t pid) {
+    siginfo_t info{};
+    return pid == 0 ||
+           (waitid(P_PID, pid, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0);
+  });
+}
+
 void LocalJob::Signal(int signal) const {
   for (const pid_t pid : pids_) {
     if (pid != 0) kill(-pid, signal);
@@ -145,7 +153,8 @@ std::vector<std::string> ThisProgram(std::vector<std::string> arguments) {
   return arguments;
 }
 
-absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks) {
+absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks,
+                                OnFailure on_failure) {
   sigset_t watched;
   sigset_t before;
   sigemptyset(&watched);
@@ -157,6 +166,7 @@ absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ran
   const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); };
   MORI_ASSIGN_OR_RETURN(LocalJob job, LocalJob::Start(command, ranks));
 
+  const bool keep_going = on_failure == OnFailure::kKeepGoing;
   int code = 0;
   int next_signal = SIGTERM;
   std::optional<Deadline> escalate;
@@ -165,10 +175,13 @@ absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ran
     const int signal = sigtimedwait(&watched, nullptr, &tick);
     if (signal > 0 && signal != SIGCHLD) job.Signal(signal);
     while (const std::optional<RankExit> ended = job.Poll()) {
-      if (ended->ok() || code != 0) continue;
-      code = ReportExit(*ended);
-      escalate.emplace(kTimeToReport);
+      if (ended->ok() || (code != 0 && !keep_going)) continue;
+      const int own_code = ReportExit(*ended);
+      if (code == 0) code = own_code;
+      if (!keep_going) escalate.emplace(kTimeToReport);
     }
+    // The others have finished without these, and nobody is left to wake them.
+    if (keep_going && job.running() < ranks && job.AllStopped()) job.Signal(SIGKILL);
     if (escalate && escalate->passed()) {
       job.Signal(std::exchange(next_signal, SIGKILL));
       escalate.emplace(kTimeToObey);

@@ -32,6 +32,9 @@ class LocalJob {
 
   int running() const;
 
+  // Whether every rank that has not ended is stopped by a signal.
+  bool AllStopped() const;
+
   // Sends `signal` to every rank that is running, and to its children.
   void Signal(int signal) const;
 
@@ -48,8 +51,11 @@ class LocalJob {
 // The command that starts this program again, with `arguments`.
 std::vector<std::string> ThisProgram(std::vector<std::string> arguments);
 
-// Runs a job to its end as a shell would: forwards signals, stops the other ranks when one fails,
-// and returns the exit code for the launcher. For a program that has no other thread.
-absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks);
+enum class OnFailure : uint8_t { kStopTheRest, kKeepGoing };
+
+// Runs a job to its end as a shell would: forwards signals, and returns the exit code of the first
+// rank that fails. For a program that has no other thread.
+absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ranks,
+                                OnFailure on_failure = OnFailure::kStopTheRest);
 
 }  // namespace mori

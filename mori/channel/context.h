@@ -9,16 +9,21 @@
 
 namespace mori {
 
-// An error that only a kernel can see. The comments give the meaning of its two values.
+// An error that only a kernel can see. The comments give the meaning of its values.
 enum class FaultKind : uint8_t {
   kNone,
-  kLate,          // the rank waited for
-  kClosed,        // the rank waited for
-  kOtherCall,     // the rank whose signature differs
-  kBadExpertId,   // the id; the number of experts
-  kForeignRoute,  //
-  kRouteTokens,   // the rows of the output; the tokens of the route
-  kTooFewRows,    // the rows given; the rows received
+  kLate,              // the rank waited for
+  kClosed,            // the rank waited for
+  kOtherCall,         // the rank whose signature differs
+  kBadExpertId,       // the id; the number of experts
+  kForeignRoute,      //
+  kRouteTokens,       // the tokens of the call; the tokens of the route
+  kTooFewRows,        // the rows given; the rows received
+  kUnpaired,          //
+  kForeignPlacement,  //
+  kUnplacedExpert,    // the id
+  kRankOverflow,      // the rank; the rows that it needs; those that it has
+  kExpertOverflow,    // the same, for one expert of that rank
 };
 
 // In host memory, so that the host reads and writes it without synchronizing. Kernels read it only
@@ -28,7 +33,7 @@ struct Health {
   uint64_t stop;         // not zero once the communicator is failing
   uint64_t waiting_for;  // 1 + a rank that a kernel waits for; the host clears it now and then
   uint64_t fault_kind;   // written after its values
-  uint64_t fault_values[2];
+  uint64_t fault_values[3];
   uint64_t closed[kMaxRanks];
 };
 

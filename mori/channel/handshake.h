@@ -1,4 +1,4 @@
-// The two exchanges around a collective kernel, which make any order of calls safe.
+// The exchanges around a collective kernel, which make any order of calls safe.
 //
 //   Open    Each rank tells every rank which call it is in, with a few numbers such as row counts.
 //           That grants its buffers: all that its stream did before the call has ended.
@@ -8,88 +8,74 @@
 // Every word has one writer and carries the call's number. A rank cannot open call n + 1 before all
 // have closed call n, and cannot close it before all have opened it. So no word is overwritten
 // before it has been read, and none needs a second copy or a reset.
+//
+// A call can also be two kernels, of which the first waits for no rank to reach that call:
+//
+//   whole     Begin, Announce, AwaitOpen, (work), Close;  in team 0, AwaitClose, End
+//   send      Begin, AwaitReceipts, Announce, (fill this rank's buffer), Close, End
+//   receive   Begin, AwaitOpen, AwaitClose, (read the ranks' buffers), GiveReceipts, End
+//
+// There the receipts for call n let a rank overwrite its buffer and its words in call n + 1.
 #pragma once
 
 #include <cstdint>
 
-#include "mori/base/divisor.h"
 #include "mori/channel/channel.h"
+#include "mori/channel/handshake_layout.h"
 
 namespace mori {
 
-// Where a handshake keeps its words: at the start of each rank's part of a region, zero at first.
-class HandshakeLayout {
- public:
-  // The words of an opening. The call's numbers follow these two.
-  static constexpr int kSignature = 0;
-  static constexpr int kTeams = 1;
-  static constexpr int kPreamble = 2;
-  // How many calls have ended. Only its own rank uses it.
-  static constexpr int64_t kCalls = 0;
-
-  HandshakeLayout() = default;
-  HandshakeLayout(int ranks, int values, int max_teams)
-      : ranks_(ranks),
-        words_(kPreamble + values),
-        row_bytes_(RoundUp<int64_t>((kPreamble + values + max_teams) * kWord, 64)) {}
-
-  int64_t bytes() const { return Opening(ranks_.value(), 0); }
-  MORI_HOST_DEVICE const Divisor& ranks() const { return ranks_; }
-  MORI_HOST_DEVICE const Divisor& words() const { return words_; }
-
-  MORI_HOST_DEVICE int64_t Opening(int from, int word) const {
-    return 128 + from * row_bytes_ + word * kWord;
-  }
-  MORI_HOST_DEVICE int64_t Closing(int from, int team) const {
-    return Opening(from, words_.value() + team);
-  }
-
-  // The scratch memory that a Handshake needs, in 32-bit words, aligned to 8 bytes.
-  MORI_HOST_DEVICE int scratch_words() const { return ranks_.value() + 3; }
-
- private:
-  static constexpr int64_t kWord = sizeof(uint64_t);
-
-  Divisor ranks_;
-  Divisor words_;
-  int64_t row_bytes_ = 0;
-};
+enum class CallPart : uint8_t { kWhole, kSend, kReceive };
 
 // What a team did between opening and closing.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// All workers of a launch make these calls, in this order. After a failure they must make no more,
-// so peers are never told of work that was left undone.
+// All workers of a launch make the calls. After a failure they must make no more, so peers are
+// never told of work that was left undone.
 template <Worker W>
 class Handshake {
  public:
   using Lane = typename W::Lane;
   using Layout = HandshakeLayout;
 
-  // Starts its loads early, so that other work hides them.
-  MORI_DEVICE Handshake(Channels<W> channels, const Layout& layout, uint32_t* scratch)
-      : channels_(channels), layout_(layout), scratch_(scratch) {
+  // Starts its loads early, so that other work hides them. A send reads one counter and advances
+  // the other, and a receive the reverse, so neither has to wait for its own teams.
+  MORI_DEVICE Handshake(Channels<W> channels, const Layout& layout, CallPart part,
+                        uint32_t* scratch)
+      : channels_(channels), layout_(layout), scratch_(scratch), part_(part) {
     if (channels.worker().index() != 0) return;
-    calls_before_ = Lane::Load(channels.template Local<uint64_t>(Layout::kCalls));
+    calls_ = LoadLocal(layout.Calls());
     failed_ = Lane::Load(&channels.context().ControlOf(rank())->failed);
+    if (part != CallPart::kWhole) sends_ = LoadLocal(layout.Sends());
+    if (part == CallPart::kReceive)
+      signature_ = LoadLocal(layout.Opening(rank(), Layout::kSignature));
   }
 
-  // Known after Announce(). It is kept in scratch memory, to leave the registers to the rows.
-  MORI_DEVICE uint64_t call() const { return *reinterpret_cast<uint64_t*>(scratch_) + 1; }
+  // Fails if the communicator has, or if sends and receives do not take turns.
+  MORI_DEVICE bool Begin() {
+    W& worker = channels_.worker();
+    return worker.TeamAll(1, [&](int) {
+      const bool receiving = part_ == CallPart::kReceive;
+      *reinterpret_cast<uint64_t*>(scratch_) = receiving ? sends_ : calls_ + 1;
+      team_bound() = 0;
+      scratch_[3] = static_cast<uint32_t>(signature_);
+      // Other teams may see a counter that team 0 has advanced already.
+      const bool checked = part_ != CallPart::kWhole && worker.team() == 0;
+      return failed_ == 0 && (!checked || sends_ == calls_ + (receiving ? 1 : 0) ||
+                              Raise<Lane>(channels_.context(), FaultKind::kUnpaired));
+    });
+  }
+
+  // Known after Begin(). They are kept in scratch memory, to leave the registers to the rows.
+  MORI_DEVICE uint64_t call() const { return *reinterpret_cast<uint64_t*>(scratch_); }
+  MORI_DEVICE uint32_t sent_signature() const { return scratch_[3]; }
 
   // Sends value(i) for each of the layout's numbers, even if the call has no use for them: a peer
-  // in another call must get far enough to see the signature. Fails if the communicator has.
+  // in another call must get far enough to see the signature.
   template <class Value>
-  MORI_DEVICE bool Announce(uint32_t signature, Value value) {
+  MORI_DEVICE void Announce(uint32_t signature, Value value) {
     W& worker = channels_.worker();
-    if (!worker.TeamAll(1, [&](int) {
-          *reinterpret_cast<uint64_t*>(scratch_) = calls_before_;
-          team_bound() = 0;
-          return failed_ == 0;
-        })) {
-      return false;
-    }
-    if (worker.team() != 0) return true;
+    if (worker.team() != 0) return;
     worker.TeamForEach(size() * layout_.words().value(), [&](int i) {
       const int word = i % layout_.words();
       uint32_t payload = word == Layout::kSignature ? signature : worker.teams();
@@ -97,10 +83,7 @@ class Handshake {
       channels_.GrantInLane({i / layout_.words(), layout_.Opening(rank(), word)},
                             call() << 32 | payload);
     });
-    if constexpr (Lane::kSleeps) {
-      worker.TeamForEach(size(), [&](int peer) { channels_.RingInLane(peer); });
-    }
-    return true;
+    RingAll();
   }
 
   // Waits for every rank's announcement, and calls take(rank, i, value) for its first `values`
@@ -140,21 +123,45 @@ class Handshake {
     });
   }
 
-  // For team 0 alone.
   MORI_DEVICE bool AwaitClose() {
-    W& worker = channels_.worker();
-    const bool closed = worker.TeamAll(size() * static_cast<int>(team_bound()), [&](int i) {
+    return channels_.worker().TeamAll(size() * static_cast<int>(team_bound()), [&](int i) {
       const int peer = i % layout_.ranks();
       const int team = i / layout_.ranks();
       return team >= static_cast<int>(teams_of(peer)) ||
              channels_.WaitInLane(peer, layout_.Closing(peer, team),
                                   [&](uint64_t seen) { return seen == call(); });
     });
-    // This rank's teams have closed too, so all of them have read the old number.
-    worker.TeamForEach(closed ? 1 : 0, [&](int) {
-      Lane::Store(channels_.template Local<uint64_t>(Layout::kCalls), call());
+  }
+
+  // The teams stand in for those that were not launched, so a sender need not know their number.
+  MORI_DEVICE void GiveReceipts() {
+    W& worker = channels_.worker();
+    worker.TeamSync();
+    worker.TeamForEach(size(), [&](int peer) {
+      MORI_NO_UNROLL
+      for (int team = worker.team(); team < layout_.receipts(); team += worker.teams()) {
+        channels_.GrantInLane({peer, layout_.Receipt(rank(), team)}, call());
+      }
     });
-    return closed;
+    RingAll();
+  }
+
+  // Waits until all ranks have received the call before this one.
+  MORI_DEVICE bool AwaitReceipts() {
+    return channels_.worker().TeamAll(size() * layout_.receipts(), [&](int i) {
+      const int peer = i % layout_.ranks();
+      return channels_.WaitInLane(peer, layout_.Receipt(peer, i / layout_.ranks()),
+                                  [&](uint64_t seen) { return seen + 1 == call(); });
+    });
+  }
+
+  // In a whole call, this rank's teams have closed too, so all of them have read the old number.
+  MORI_DEVICE void End() {
+    W& worker = channels_.worker();
+    const int64_t counter = part_ == CallPart::kSend ? layout_.Sends() : layout_.Calls();
+    worker.TeamForEach(worker.team() == 0 ? 1 : 0, [&](int) {
+      Lane::Store(channels_.template Local<uint64_t>(counter), call());
+    });
   }
 
  private:
@@ -162,13 +169,26 @@ class Handshake {
   MORI_DEVICE int size() const { return channels_.context().size; }
   // At least as many teams as any rank has.
   MORI_DEVICE uint32_t& team_bound() const { return scratch_[2]; }
-  MORI_DEVICE uint32_t& teams_of(int peer) const { return scratch_[3 + peer]; }
+  MORI_DEVICE uint32_t& teams_of(int peer) const { return scratch_[4 + peer]; }
+
+  MORI_DEVICE uint64_t LoadLocal(int64_t offset) const {
+    return Lane::Load(channels_.template Local<uint64_t>(offset));
+  }
+
+  MORI_DEVICE void RingAll() {
+    if constexpr (Lane::kSleeps) {
+      channels_.worker().TeamForEach(size(), [&](int peer) { channels_.RingInLane(peer); });
+    }
+  }
 
   // A copy: an object that points into itself stays in memory on a GPU, and not in registers.
   Channels<W> channels_;
   const Layout& layout_;
   uint32_t* scratch_;
-  uint64_t calls_before_ = 0;
+  CallPart part_;
+  uint64_t calls_ = 0;
+  uint64_t sends_ = 0;
+  uint64_t signature_ = 0;
   uint64_t failed_ = 0;
 };
 

@@ -16,7 +16,7 @@ MORI_DEVICE bool HasFailed(const ChannelContext& context) {
 // on.
 template <class Lane>
 MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64_t first = 0,
-                            int64_t second = 0) {
+                            int64_t second = 0, int64_t third = 0) {
   Health& health = *context.health;
   // `stop` comes first: whoever leaves a kernel because of `failed` then finds it set.
   Lane::StoreRelease(&health.stop, 1);
@@ -24,6 +24,7 @@ MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64
   if (Lane::FetchAdd(&context.ControlOf(context.rank)->faults, 1) == 0) {
     Lane::Store(&health.fault_values[0], first);
     Lane::Store(&health.fault_values[1], second);
+    Lane::Store(&health.fault_values[2], third);
     Lane::StoreRelease(&health.fault_kind, static_cast<uint64_t>(kind));
   }
   return false;

@@ -1,6 +1,7 @@
 #include "mori/comm/communicator.h"
 
 #include "mori/base/settings.h"
+#include "mori/bootstrap/survivors.h"
 #include "mori/comm/state.h"
 #include "mori/memory/heap.h"
 
@@ -53,6 +54,28 @@ void Communicator::Abort() {
   if (!Check().ok()) return;
   state_->group().Fail({absl::StatusCode::kAborted, rank(),
                         absl::StrCat("rank ", rank(), " aborted the communicator")});
+}
+
+absl::StatusOr<std::vector<int>> Communicator::Shrink() {
+  Group& group = state_->group();
+  if (!state_->BeginShrinking())
+    return absl::FailedPreconditionError(
+        "an earlier attempt to shrink this communicator has failed");
+  if (Check().ok()) {
+    group.Fail({absl::StatusCode::kAborted, rank(),
+                absl::StrCat("rank ", rank(), " is shrinking the communicator")});
+  }
+  Regrouping regrouping(group);
+  absl::StatusOr<Communicator> smaller;
+  do {
+    const absl::StatusOr<std::unique_ptr<Bootstrap>> bootstrap = regrouping.Agree();
+    MORI_RETURN_IF_ERROR(bootstrap.status());
+    smaller = Create(**bootstrap, {&device(), group.timeout()});
+  } while (!smaller.ok() && regrouping.outdated());
+  MORI_RETURN_IF_ERROR(Annotate(smaller.status(), "shrinking the communicator"));
+  std::vector<int> survivors = regrouping.survivors();
+  *this = *std::move(smaller);
+  return survivors;
 }
 
 absl::Status Communicator::SetTimeout(absl::Duration timeout) {

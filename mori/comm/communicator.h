@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -24,7 +25,8 @@ struct CommunicatorOptions {
 
 // Thread-safe, but all ranks must make the collective calls in the same order.
 //
-// The first failure sticks, and reaches every rank: see Check(). To go on, make a new communicator.
+// The first failure sticks, and reaches every rank: see Check(). To go on, make a new communicator,
+// or Shrink().
 class Communicator {
  public:
   // Collective. The bootstrap is not used afterwards.
@@ -61,6 +63,15 @@ class Communicator {
 
   // Fails the communicator on all ranks.
   void Abort();
+
+  // Collective among the ranks that are left: makes a new communicator of those that call it, in
+  // their old order, with the same device and timeout. Returns their old ranks. No other rank maps
+  // its memory. Plans and memory from before stay with the old, failed one, and must be made again.
+  //
+  // It waits for no rank that has died or closed, a second for one that the error blames for being
+  // late, and the timeout for any other. A rank that was left out gets an error. No other thread
+  // may use this object meanwhile.
+  absl::StatusOr<std::vector<int>> Shrink();
 
   // Also reaches kernels that are running, and captured graphs.
   absl::Status SetTimeout(absl::Duration timeout);

@@ -13,7 +13,8 @@ static_assert(sizeof(Health) <= Device::kHostPageBytes);
 // Kernels use these words at the same time.
 std::atomic_ref<uint64_t> Shared(uint64_t& word) { return std::atomic_ref(word); }
 
-RankError Describe(FaultKind kind, int rank, int64_t first, int64_t second) {
+RankError Describe(FaultKind kind, int rank, int64_t first = 0, int64_t second = 0,
+                   int64_t third = 0) {
   const auto own = [rank](const auto&... parts) {
     return ErrorOfRank(rank, InvalidArgument(parts...));
   };
@@ -24,15 +25,29 @@ RankError Describe(FaultKind kind, int rank, int64_t first, int64_t second) {
       return {absl::StatusCode::kInvalidArgument, -1,
               absl::StrCat("ranks ", Min<int64_t>(rank, first), " and ", Max<int64_t>(rank, first),
                            " made different calls on a plan's slot: the operation, the row width, "
-                           "the dtype, the scale bytes or the route differs")};
+                           "the dtype, the scales, the placement or the route differs")};
     case FaultKind::kBadExpertId:
       return own("an expert id is ", first, ", but the last expert is ", second - 1);
     case FaultKind::kForeignRoute:
       return own("the route was not filled by a dispatch of this plan on this rank");
     case FaultKind::kRouteTokens:
-      return own("the output has ", first, " rows, but the route is for ", second, " tokens");
+      return own("the call has ", first, " tokens, but the route is for ", second, " tokens");
     case FaultKind::kTooFewRows:
       return own("a buffer has ", first, " rows, but ", second, " were received");
+    case FaultKind::kUnpaired:
+      return own("a send and its receive must take turns on a slot, but one came twice");
+    case FaultKind::kForeignPlacement:
+      return own("the placement was not written by a plan of this shape");
+    case FaultKind::kUnplacedExpert:
+      return own("a token names expert ", first, ", which the placement gives to no rank");
+    case FaultKind::kRankOverflow:
+      return {
+          absl::StatusCode::kResourceExhausted, static_cast<int>(first),
+          absl::StrCat("rank ", first, " needs ", second, " rows, but max_received is ", third)};
+    case FaultKind::kExpertOverflow:
+      return {absl::StatusCode::kResourceExhausted, static_cast<int>(first),
+              absl::StrCat("an expert of rank ", first, " needs ", second,
+                           " rows, but expert_capacity is ", third)};
     default:
       return ErrorOfRank(rank, absl::InternalError("a kernel stopped without giving a reason"));
   }
@@ -67,7 +82,7 @@ absl::Status CommunicatorState::Check() {
   // Whoever set `stop` is about to give the reason.
   for (const Deadline deadline(absl::Seconds(10)); !group_->failed(); std::this_thread::yield()) {
     ReportFault();
-    if (deadline.passed()) group_->Fail(Describe(FaultKind::kNone, context_.rank, 0, 0));
+    if (deadline.passed()) group_->Fail(Describe(FaultKind::kNone, context_.rank));
   }
   return group_->status();
 }
@@ -83,10 +98,11 @@ void CommunicatorState::ReportFault() {
   Health& health = *context_.health;
   const auto kind = static_cast<FaultKind>(Shared(health.fault_kind).load());
   if (kind == FaultKind::kNone || group_->failed()) return;
-  const auto first = static_cast<int64_t>(Shared(health.fault_values[0]).load());
-  const auto second = static_cast<int64_t>(Shared(health.fault_values[1]).load());
-  if (kind == FaultKind::kLate) return group_->FailLate(static_cast<int>(first));
-  group_->Fail(Describe(kind, context_.rank, first, second));
+  const auto value = [&](int i) {
+    return static_cast<int64_t>(Shared(health.fault_values[i]).load());
+  };
+  if (kind == FaultKind::kLate) return group_->FailLate(static_cast<int>(value(0)));
+  group_->Fail(Describe(kind, context_.rank, value(0), value(1), value(2)));
 }
 
 std::optional<int> CommunicatorState::Poll() {

@@ -39,6 +39,9 @@ class CommunicatorState final : private Group::Observer {
     return true;
   }
 
+  // Whether this is the first call. The ranks regroup only once.
+  bool BeginShrinking() { return !std::exchange(shrinking_, true); }
+
   absl::Status Check();
   void SetTimeout(absl::Duration timeout);
 
@@ -58,6 +61,7 @@ class CommunicatorState final : private Group::Observer {
   SymmetricMemory control_;
   ChannelContext context_;
   int resident_teams_ = 0;
+  bool shrinking_ = false;
 };
 
 }  // namespace mori

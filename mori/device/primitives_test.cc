@@ -1,5 +1,4 @@
-// Select, CopyToMany and SumFromMany give the same bits on every device.
-#include "tests/support/floats.h"
+// The primitives for rows give the same bits on every device.
 #include "tests/support/ranks.h"
 #include "tests/support/row_cases.h"
 
@@ -8,18 +7,13 @@ namespace {
 
 class PrimitivesTest : public RanksTest {};
 
-TEST_P(PrimitivesTest, CopyAndSumAnyBitsAtAnyAlignment) {
+TEST_P(PrimitivesTest, CopySumAndQuantizeAnyBitsAtAnyAlignment) {
   Run({1}, [](Rank& rank) {
-    std::mt19937 random(2);
-    for (int i = 0; i < (OnGpu() ? 2100 : 280); ++i) {
-      const RowCase test(random, i % 7 == 6 ? DType{} : kFloatTypes[i % 7], 70);
-      char* memory = rank.Upload(test.memory);
-      RowsKernel::Args args{.one = memory + test.one, .bytes = test.bytes, .sum = test.sum};
-      // The rows keep their order, with null pointers between them.
-      for (size_t r = 0; r < test.many.size(); ++r)
-        args.rows[r * RowsKernel::kRows / test.many.size()] = memory + test.many[r];
-      ASSERT_OK(rank.Launch<RowsKernel>(args));
-      ASSERT_TRUE(test.IsDone(rank.Read(memory, std::ssize(test.memory))));
+    for (int i = 0; i < (OnGpu() ? 2100 : 336); ++i) {
+      const RowCase test(i, 70);
+      char* memory = rank.Upload(test.memory());
+      ASSERT_OK(rank.Launch<RowsKernel>(test.ArgsAt(memory)));
+      ASSERT_TRUE(test.IsDone(rank.Read(memory, std::ssize(test.memory()))));
       rank.FreeAll();
     }
   });

@@ -47,6 +47,7 @@ struct CpuLane {
   static uint64_t FetchAdd(uint64_t* to, uint64_t value) {
     return __atomic_fetch_add(to, value, __ATOMIC_ACQ_REL);
   }
+  static void Increment(uint64_t* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
   static void ScratchOr(uint32_t* to, uint32_t bits) { *to |= bits; }
   static void ScratchAdd(int32_t* to, int32_t value) { *to += value; }
 

@@ -13,17 +13,12 @@
 
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
+#include "mori/kernels/cpu_formats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mori::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using WordTag = hn::ScalableTag<uint32_t>;
-using FloatTag = hn::ScalableTag<float>;
-using Words = hn::Vec<WordTag>;
-using Floats = hn::Vec<FloatTag>;
 constexpr int64_t kVectorBytes = hn::MaxLanes(WordTag()) * sizeof(uint32_t);
 constexpr int64_t kLineBytes = 64;
 // Rows are a few pages long, and the hardware's prefetcher starts anew on each page.
@@ -83,85 +78,106 @@ void CopyToMany(void* const* to, int count, const void* from, int64_t bytes, boo
   for (int i = 0; i < count; i += together) StreamToMany(to + i, together, from, bytes);
 }
 
-// The running sum of vectors of one type. Add() and Rounded() agree on which element is where.
-template <DType kType>
-struct VectorSum;
+Floats Weigh(Floats values, NoWeight /*one*/) { return values; }
+Floats Weigh(Floats values, float weight) { return hn::Mul(values, hn::Set(FloatTag(), weight)); }
 
-template <>
-struct VectorSum<DType::kFloat32> {
-  VectorSum() : sum(hn::Zero(FloatTag())) {}
-  void Add(Words words) { sum = hn::Add(sum, hn::BitCast(FloatTag(), words)); }
-  Words Rounded() const { return hn::BitCast(WordTag(), sum); }
-
-  Floats sum;
-};
-
-template <>
-struct VectorSum<DType::kBFloat16> {
-  VectorSum() : even(hn::Zero(FloatTag())), odd(even) {}
-  void Add(Words words) {
-    even = hn::Add(even, hn::BitCast(FloatTag(), hn::ShiftLeft<16>(words)));
-    odd = hn::Add(odd, hn::BitCast(FloatTag(), High(words)));
-  }
-  Words Rounded() const { return hn::Or(hn::ShiftRight<16>(Round(even)), High(Round(odd))); }
-
-  static Words High(Words words) { return hn::And(words, hn::Set(WordTag(), 0xffff0000)); }
-  // A NaN made from bfloat16 values has a zero low half, so nothing carries out of it.
-  static Words Round(Floats values) {
-    const Words bits = hn::BitCast(WordTag(), values);
-    const Words is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(WordTag(), 1));
-    return hn::Add(hn::Add(bits, is_odd), hn::Set(WordTag(), 0x7fff));
-  }
-
-  Floats even;
-  Floats odd;
-};
-
-template <>
-struct VectorSum<DType::kFloat16> {
-  using HalfTag = hn::ScalableTag<hwy::float16_t>;
-
-  VectorSum() : lower(hn::Zero(FloatTag())), upper(lower) {}
-  void Add(Words words) {
-    const auto halves = hn::BitCast(HalfTag(), words);
-    lower = hn::Add(lower, hn::PromoteLowerTo(FloatTag(), halves));
-    upper = hn::Add(upper, hn::PromoteUpperTo(FloatTag(), halves));
-  }
-  Words Rounded() const {
-    const hn::Half<HalfTag> half;
-    return hn::BitCast(
-        WordTag(), hn::Combine(HalfTag(), hn::DemoteTo(half, upper), hn::DemoteTo(half, lower)));
-  }
-
-  Floats lower;
-  Floats upper;
-};
-
-template <DType kType>
-void Sum(void* to, const void* const* from, int count, int64_t bytes, bool streaming) {
+template <DType kType, class Row>
+void Sum(void* to, const Row* from, int count, int64_t bytes, bool streaming) {
   constexpr int64_t kSize = SizeOf(kType);
-  int64_t begin = 0;
-  int64_t end = 0;
-  // Highway's float16 conversion without the F16C instructions loses infinities and NaN.
-  if constexpr (kSize > 1 && (kType != DType::kFloat16 || HWY_TARGET != HWY_SSE2)) {
-    const Lines lines(streaming ? to : nullptr, bytes);
-    for (int64_t at = lines.begin; at < lines.end; at += kVectorBytes) {
-      VectorSum<kType> sum;
-      for (int r = 0; r < count; ++r) sum.Add(Read(from[r], at));
-      Write(sum.Rounded(), to, at, streaming);
+  constexpr int kParts = 4 / kSize;
+  const Lines lines(streaming ? to : nullptr, bytes);
+  for (int64_t at = lines.begin; at < lines.end; at += kVectorBytes) {
+    Floats sums[kParts];
+    for (Floats& sum : sums) sum = hn::Zero(FloatTag());
+    for (int r = 0; r < count; ++r) {
+      Floats values[kParts];
+      VectorFormat<kType>::Unpack(Read(DataOf(from[r]), at), values);
+      const auto weight = WeightOf(from[r]);
+      HWY_UNROLL(4)
+      for (int i = 0; i < kParts; ++i) sums[i] = hn::Add(sums[i], Weigh(values[i], weight));
     }
-    begin = lines.begin / kSize;
-    end = lines.end / kSize;
+    Write(VectorFormat<kType>::Pack(sums), to, at, streaming);
   }
-  for (int64_t i = 0; i < begin; ++i) SumElement<kType>(to, from, count, i);
-  for (int64_t i = end; i < bytes / kSize; ++i) SumElement<kType>(to, from, count, i);
+  for (int64_t i = 0; i < lines.begin / kSize; ++i) SumElement<kType>(to, from, count, i);
+  for (int64_t i = lines.end / kSize; i < bytes / kSize; ++i) SumElement<kType>(to, from, count, i);
 }
 
-void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t bytes,
-                 bool streaming) {
+template <class Row>
+void SumFromMany(DType dtype, void* to, const Row* from, int count, int64_t bytes, bool streaming) {
   WithFloatType(dtype,
                 [&](auto type) { Sum<decltype(type)::kValue>(to, from, count, bytes, streaming); });
 }
+
+// A whole group. Returns its scale.
+template <DType kType>
+float QuantizeVectors(const void* from, uint8_t* codes, bool power_of_two) {
+  constexpr int64_t kBytes = int64_t{2} * kScaleGroup;
+  const hn::ScalableTag<int16_t> halves;
+  auto most = hn::Zero(halves);
+  for (int64_t at = 0; at < kBytes; at += kVectorBytes) {
+    most = hn::Max(most, hn::And(hn::BitCast(halves, Read(from, at)), hn::Set(halves, 0x7fff)));
+  }
+  const float scale = ScaleOf<kType>(hn::ReduceMax(halves, most), power_of_two);
+  const Floats reciprocal = hn::Set(FloatTag(), 1 / scale);
+  const hn::Rebind<uint16_t, WordTag> pairs;
+  for (int64_t at = 0; at < kBytes; at += kVectorBytes) {
+    Floats values[2];
+    VectorFormat<DType::kBFloat16>::Unpack(Read(from, at), values);
+    const Words even = VectorFormat<kType>::Encode(hn::Mul(values[0], reciprocal));
+    const Words odd = VectorFormat<kType>::Encode(hn::Mul(values[1], reciprocal));
+    const hn::Repartition<uint8_t, decltype(pairs)> bytes;
+    hn::StoreU(hn::BitCast(bytes, hn::TruncateTo(pairs, hn::Or(even, hn::ShiftLeft<8>(odd)))),
+               bytes, codes + at / 2);
+  }
+  return scale;
+}
+
+// Quantizes a few pages at a time into the cache, and copies them out from there.
+template <DType kType>
+void Quantize(Quantizer quantizer, const QuantizedRow* to, int count, const uint16_t* from,
+              int values, bool streaming) {
+  constexpr int kGroups = 64;
+  alignas(kLineBytes) uint8_t codes[kGroups * kScaleGroup];
+  float scales[kGroups];
+  const int whole = values / kScaleGroup;
+  for (int64_t first = 0; first < whole; first += kGroups) {
+    const int64_t groups = Min<int64_t>(kGroups, whole - first);
+    for (int64_t g = 0; g < groups; ++g) {
+      scales[g] = QuantizeVectors<kType>(from + (first + g) * kScaleGroup, codes + g * kScaleGroup,
+                                         quantizer.power_of_two);
+    }
+    for (int r = 0; r < count; ++r) {
+      void* row = static_cast<uint8_t*>(to[r].data) + first * kScaleGroup;
+      CopyToMany(&row, 1, codes, groups * kScaleGroup, streaming);
+      for (int64_t g = 0; g < groups; ++g)
+        to[r].scales[(first + g) * quantizer.scale_step] = scales[g];
+    }
+  }
+  if (values % kScaleGroup == 0) return;
+  // Zeros fill up the last group, and do not change its scale.
+  uint16_t rest[kScaleGroup] = {};
+  const int64_t done = int64_t{whole} * kScaleGroup;
+  std::memcpy(rest, from + done, 2 * (values - done));
+  const float scale = QuantizeVectors<kType>(rest, codes, quantizer.power_of_two);
+  for (int r = 0; r < count; ++r) {
+    std::memcpy(static_cast<uint8_t*>(to[r].data) + done, codes, values - done);
+    to[r].scales[int64_t{whole} * quantizer.scale_step] = scale;
+  }
+}
+
+void QuantizeToMany(Quantizer quantizer, const QuantizedRow* to, int count, const void* from,
+                    int values, bool streaming) {
+  if (count == 0) return;
+  WithQuantizedType(quantizer.dtype, [&](auto type) {
+    Quantize<decltype(type)::kValue>(quantizer, to, count, static_cast<const uint16_t*>(from),
+                                     values, streaming);
+  });
+}
+
+constexpr const char* kName = HWY_TARGET == HWY_AVX3   ? "AVX-512"
+                              : HWY_TARGET == HWY_AVX2 ? "AVX2"
+                                                       : "SSE2";
+constexpr CpuRows kRows = {kName, CopyToMany, SumFromMany, SumFromMany, QuantizeToMany};
 
 }  // namespace
 }  // namespace mori::HWY_NAMESPACE
@@ -175,17 +191,12 @@ namespace {
 std::vector<CpuRows> FindSupported() {
   std::vector<CpuRows> found;
 #if HWY_TARGETS & HWY_AVX3
-  if (__builtin_cpu_supports("x86-64-v4")) {
-    found.push_back({"AVX-512", N_AVX3::CopyToMany, N_AVX3::SumFromMany});
-  }
+  if (__builtin_cpu_supports("x86-64-v4")) found.push_back(N_AVX3::kRows);
 #endif
 #if HWY_TARGETS & HWY_AVX2
-  if (__builtin_cpu_supports("x86-64-v3")) {
-    found.push_back({"AVX2", N_AVX2::CopyToMany, N_AVX2::SumFromMany});
-  }
+  if (__builtin_cpu_supports("x86-64-v3")) found.push_back(N_AVX2::kRows);
 #endif
-  found.push_back({hwy::TargetName(HWY_STATIC_TARGET), HWY_STATIC_DISPATCH(CopyToMany),
-                   HWY_STATIC_DISPATCH(SumFromMany)});
+  found.push_back(HWY_STATIC_DISPATCH(kRows));
   return found;
 }
 

@@ -1,10 +1,12 @@
-// Copying and summing rows on the CPU, with the SIMD instructions that this one has.
+// Copying, summing and quantizing rows on the CPU, with the SIMD instructions that this one has.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "mori/base/dtype.h"
+#include "mori/kernels/quantize.h"
+#include "mori/kernels/row_lists.h"
 
 namespace mori {
 
@@ -14,6 +16,10 @@ struct CpuRows {
   void (*copy_to_many)(void* const* to, int count, const void* from, int64_t bytes, bool streaming);
   void (*sum_from_many)(DType dtype, void* to, const void* const* from, int count, int64_t bytes,
                         bool streaming);
+  void (*sum_weighted)(DType dtype, void* to, const WeightedRow* from, int count, int64_t bytes,
+                       bool streaming);
+  void (*quantize_to_many)(Quantizer quantizer, const QuantizedRow* to, int count, const void* from,
+                           int values, bool streaming);
 };
 
 // The versions that this CPU can run, fastest first. All give the same bits, but for NaN's.

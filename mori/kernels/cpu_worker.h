@@ -15,8 +15,9 @@ class CpuWorker {
   static constexpr int64_t kCopyBytes = 256 << 10;
 
   // `streaming` is for a kernel that writes more than the cache would keep.
-  CpuWorker(int team, int teams, char* scratch, bool streaming)
-      : team_(team), teams_(teams), scratch_(scratch), streaming_(streaming) {}
+  CpuWorker(int team, int teams, char* scratch, bool streaming,
+            const CpuRows& rows = SupportedCpuRows().front())
+      : rows_(rows), team_(team), teams_(teams), scratch_(scratch), streaming_(streaming) {}
 
   int team() const { return team_; }
   int teams() const { return teams_; }
@@ -40,11 +41,11 @@ class CpuWorker {
     return true;
   }
 
-  template <class T, class Body>
-  int Select(int count, T** list, Body body) {
+  template <class Item, class Body>
+  int Select(int count, Item* list, Body body) {
     int selected = 0;
     for (int i = 0; i < count; ++i) {
-      if (T* const item = body(i)) list[selected++] = item;
+      if (const Item item = body(i)) list[selected++] = item;
     }
     return selected;
   }
@@ -55,6 +56,15 @@ class CpuWorker {
 
   void SumFromMany(DType dtype, void* to, const void* const* from, int count, int64_t bytes) {
     rows_.sum_from_many(dtype, to, from, count, bytes, streaming_);
+  }
+
+  void SumFromMany(DType dtype, void* to, const WeightedRow* from, int count, int64_t bytes) {
+    rows_.sum_weighted(dtype, to, from, count, bytes, streaming_);
+  }
+
+  void QuantizeToMany(Quantizer quantizer, const QuantizedRow* to, int count, const void* from,
+                      int values) {
+    rows_.quantize_to_many(quantizer, to, count, from, values, streaming_);
   }
 
   template <class Index, class Body>
@@ -68,7 +78,7 @@ class CpuWorker {
   }
 
  private:
-  const CpuRows& rows_ = SupportedCpuRows().front();
+  const CpuRows& rows_;
   int team_;
   int teams_;
   char* scratch_;

@@ -42,6 +42,20 @@ struct CudaWord<DType::kFloat16> : WordFormat<DType::kFloat16> {
   }
 };
 
+#if __CUDA_ARCH__ >= 890
+template <>
+struct CudaWord<DType::kFloat8E4M3> : WordFormat<DType::kFloat8E4M3> {
+  static MORI_DEVICE uint32_t Pack(const float* values) {
+    uint32_t word;
+    asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 b, %4, %3; mov.b32 %0, {a, b}; }"
+        : "=r"(word)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+    return word;
+  }
+};
+#endif
+
 struct CudaLane {
   static constexpr int kWidth = 32;
   static constexpr bool kSleeps = false;
@@ -64,6 +78,10 @@ struct CudaLane {
                  : "=r"(votes)
                  : "r"(static_cast<uint32_t>(vote)));
     return votes;
+  }
+  static MORI_DEVICE uint32_t Swap(uint32_t value, int apart) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(apart));
+    return value;
   }
   static MORI_DEVICE void Sync() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
   static MORI_DEVICE void TeamSync() { __syncthreads(); }
@@ -131,6 +149,9 @@ struct CudaLane {
                  : "l"(to), "l"(value)
                  : "memory");
     return before;
+  }
+  static MORI_DEVICE void Increment(uint64_t* counter) {
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
   }
   static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) { atomicOr(to, bits); }
   static MORI_DEVICE void ScratchAdd(int32_t* to, int32_t value) { atomicAdd(to, value); }

@@ -9,6 +9,7 @@
 
 #include "mori/base/dtype.h"
 #include "mori/base/portable.h"
+#include "mori/kernels/row_lists.h"
 
 namespace mori {
 
@@ -39,6 +40,9 @@ template <class BitsType, int kMantissa, int kBias, uint32_t kLargest, uint32_t 
           uint32_t kNan>
 struct SmallFloatFormat {
   using Bits = BitsType;
+  static constexpr uint32_t kLargestCode = kLargest;
+  static constexpr uint32_t kInfinityCode = kInfinity;
+  static constexpr uint32_t kNanCode = kNan;
   static constexpr uint32_t kSign = 1U << (8 * sizeof(Bits) - 1);
   static constexpr int kDropped = 23 - kMantissa;
   static constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
@@ -131,13 +135,15 @@ MORI_DEVICE void WithFloatType(DType dtype, Body body) {
 }
 
 // Element `index` of the sum of `count` rows, one element at a time.
-template <DType kType>
-MORI_DEVICE void SumElement(void* to, const void* const* rows, int count, int64_t index) {
+template <DType kType, class Row>
+MORI_DEVICE void SumElement(void* to, const Row* rows, int count, int64_t index) {
   using Format = FloatFormat<kType>;
   using Bits = typename Format::Bits;
   float sum = 0;
   MORI_NO_UNROLL
-  for (int r = 0; r < count; ++r) sum += Format::Decode(static_cast<const Bits*>(rows[r])[index]);
+  for (int r = 0; r < count; ++r) {
+    sum += Format::Decode(static_cast<const Bits*>(DataOf(rows[r]))[index]) * WeightOf(rows[r]);
+  }
   static_cast<Bits*>(to)[index] = Format::Encode(sum);
 }
 

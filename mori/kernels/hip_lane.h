@@ -50,6 +50,10 @@ struct HipLane {
   }
 
   static MORI_DEVICE uint64_t Ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+  // The instruction takes the source lane's number times four.
+  static MORI_DEVICE uint32_t Swap(uint32_t value, int apart) {
+    return __builtin_amdgcn_ds_bpermute((Id() ^ apart) * 4, static_cast<int>(value));
+  }
   // The lanes run in step, so this only keeps the compiler from moving accesses across it.
   static MORI_DEVICE void Sync() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -127,6 +131,10 @@ struct HipLane {
     FlushWrites();
     return __hip_atomic_fetch_add(Global<uint64_t>(to), value, __ATOMIC_ACQUIRE,
                                   __HIP_MEMORY_SCOPE_AGENT);
+  }
+  static MORI_DEVICE void Increment(uint64_t* counter) {
+    __hip_atomic_fetch_add(Global<uint64_t>(counter), 1, __ATOMIC_RELAXED,
+                           __HIP_MEMORY_SCOPE_AGENT);
   }
   static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) {
     __hip_atomic_fetch_or(to, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);

@@ -12,20 +12,30 @@ struct alignas(16) Vector {
   uint32_t words[4];
 };
 
+template <class Lane, class Row>
+MORI_DEVICE bool AllAligned(uintptr_t alignment, const void* one, const Row* many, int count) {
+  auto bits = reinterpret_cast<uintptr_t>(one);
+  MORI_NO_UNROLL
+  for (int i = Lane::Id(); i < count; i += Lane::kWidth)
+    bits |= reinterpret_cast<uintptr_t>(DataOf(many[i]));
+  return Lane::Ballot(bits % alignment != 0) == 0;
+}
+
 template <class Lane>
 class SimtRows {
  public:
   static MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
-    const bool aligned = Aligned(sizeof(Vector), from, to, count);
+    const bool aligned = AllAligned<Lane>(sizeof(Vector), from, to, count);
     const int64_t done = aligned ? CopyUnits<Vector, 8>(to, count, from, 0, bytes) : 0;
     if (done < bytes) CopyUnaligned(to, count, from, done, bytes);
   }
 
-  template <DType kType>
-  static MORI_DEVICE void SumFromMany(void* to, const void* const* from, int count, int64_t bytes) {
+  template <DType kType, class Row>
+  static MORI_DEVICE void SumFromMany(void* to, const Row* from, int count, int64_t bytes) {
     const int64_t elements = bytes / SizeOf(kType);
     constexpr int kPerVector = sizeof(Vector) / SizeOf(kType);
-    const int64_t vectors = Aligned(sizeof(Vector), to, from, count) ? elements / kPerVector : 0;
+    const int64_t vectors =
+        AllAligned<Lane>(sizeof(Vector), to, from, count) ? elements / kPerVector : 0;
     if (!SumFewRows<kType>(to, from, count, vectors)) SumAnyRows<kType>(to, from, count, vectors);
     MORI_NO_UNROLL
     for (int64_t i = vectors * kPerVector + Lane::Id(); i < elements; i += Lane::kWidth) {
@@ -34,18 +44,9 @@ class SimtRows {
   }
 
  private:
-  static MORI_DEVICE bool Aligned(uintptr_t alignment, const void* one, const void* const* many,
-                                  int count) {
-    auto bits = reinterpret_cast<uintptr_t>(one);
-    MORI_NO_UNROLL
-    for (int i = Lane::Id(); i < count; i += Lane::kWidth)
-      bits |= reinterpret_cast<uintptr_t>(many[i]);
-    return Lane::Ballot(bits % alignment != 0) == 0;
-  }
-
   static MORI_DEVICE_COLD void CopyUnaligned(void* const* to, int count, const void* from,
                                              int64_t begin, int64_t end) {
-    if (Aligned(sizeof(uint32_t), from, to, count)) {
+    if (AllAligned<Lane>(sizeof(uint32_t), from, to, count)) {
       begin = CopyUnits<uint32_t, 4>(to, count, from, begin, end);
     }
     CopyUnits<uint8_t, 4>(to, count, from, begin, end);
@@ -80,9 +81,8 @@ class SimtRows {
 
   // A loop for each small number of rows has no test and no pointer to load in it. The 8-bit types,
   // whose conversions are long, go without.
-  template <DType kType, int kRows = 8>
-  static MORI_DEVICE bool SumFewRows(void* to, const void* const* from, int count,
-                                     int64_t vectors) {
+  template <DType kType, int kRows = 8, class Row>
+  static MORI_DEVICE bool SumFewRows(void* to, const Row* from, int count, int64_t vectors) {
     if constexpr (kRows == 0 || SizeOf(kType) == 1) {
       return false;
     } else {
@@ -93,12 +93,12 @@ class SimtRows {
   }
 
   // Each lane loads kColumns vectors from every row before it adds any, to hide their latency.
-  template <DType kType, int kRows, int kColumns>
-  static MORI_DEVICE void SumRows(void* to, const void* const* from, int64_t vectors) {
+  template <DType kType, int kRows, int kColumns, class Row>
+  static MORI_DEVICE void SumRows(void* to, const Row* from, int64_t vectors) {
     using Word = typename Lane::template Word<kType>;
     const Vector* rows[kRows];
     MORI_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = static_cast<const Vector*>(from[r]);
+    for (int r = 0; r < kRows; ++r) rows[r] = static_cast<const Vector*>(DataOf(from[r]));
     MORI_NO_UNROLL
     for (int64_t at = Lane::Id(); at < vectors; at += int64_t{kColumns} * Lane::kWidth) {
       Vector loaded[kColumns][kRows] = {};
@@ -114,15 +114,14 @@ class SimtRows {
         if (column > 0 && at + column * Lane::kWidth >= vectors) break;
         float sums[4 * Word::kCount] = {};
         MORI_UNROLL
-        for (int r = 0; r < kRows; ++r) Add<Word>(loaded[column][r], sums);
+        for (int r = 0; r < kRows; ++r) Add<Word>(loaded[column][r], WeightOf(from[r]), sums);
         Lane::Write(static_cast<Vector*>(to) + at + column * Lane::kWidth, Pack<Word>(sums));
       }
     }
   }
 
-  template <DType kType>
-  static MORI_DEVICE void SumAnyRows(void* to, const void* const* from, int count,
-                                     int64_t vectors) {
+  template <DType kType, class Row>
+  static MORI_DEVICE void SumAnyRows(void* to, const Row* from, int count, int64_t vectors) {
     using Word = typename Lane::template Word<kType>;
     constexpr int kBatch = SizeOf(kType) == 1 ? 2 : 6;
     MORI_NO_UNROLL
@@ -130,27 +129,29 @@ class SimtRows {
       float sums[4 * Word::kCount] = {};
       MORI_NO_UNROLL
       for (int first = 0; first < count; first += kBatch) {
-        Vector loaded[kBatch] = {};  // a sum that starts at +0 is not changed by adding it
+        Vector loaded[kBatch] = {};
         MORI_UNROLL
         for (int r = 0; r < kBatch; ++r) {
           if (first + r < count)
-            loaded[r] = Lane::ReadOnce(static_cast<const Vector*>(from[first + r]) + at);
+            loaded[r] = Lane::ReadOnce(static_cast<const Vector*>(DataOf(from[first + r])) + at);
         }
         MORI_UNROLL
-        for (int r = 0; r < kBatch; ++r) Add<Word>(loaded[r], sums);
+        for (int r = 0; r < kBatch; ++r) {
+          if (first + r < count) Add<Word>(loaded[r], WeightOf(from[first + r]), sums);
+        }
       }
       Lane::Write(static_cast<Vector*>(to) + at, Pack<Word>(sums));
     }
   }
 
-  template <class Word>
-  static MORI_DEVICE void Add(const Vector& vector, float* sums) {
+  template <class Word, class Weight>
+  static MORI_DEVICE void Add(const Vector& vector, Weight weight, float* sums) {
     MORI_UNROLL
     for (int w = 0; w < 4; ++w) {
       float values[Word::kCount];
       Word::Unpack(vector.words[w], values);
       MORI_UNROLL
-      for (int i = 0; i < Word::kCount; ++i) sums[w * Word::kCount + i] += values[i];
+      for (int i = 0; i < Word::kCount; ++i) sums[w * Word::kCount + i] += values[i] * weight;
     }
   }
 

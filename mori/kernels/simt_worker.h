@@ -3,6 +3,7 @@
 //
 //   kWidth, Id(), IdInTeam(), TeamLanes(), Team(), Teams(), Scratch()
 //   Ballot(b), Sync()          among the worker's lanes
+//   Swap(v, apart)             the v of the lane whose number is this one's XOR `apart`
 //   TeamSync(), TeamAnd(b)     among the team's; both are barriers
 //   ReadOnce(p), Write(p, v)   global memory, for a Vector, a uint32_t or a uint8_t
 //   Word<dtype>                like WordFormat
@@ -10,6 +11,7 @@
 
 #include <cstdint>
 
+#include "mori/kernels/simt_quantize.h"
 #include "mori/kernels/simt_rows.h"
 #include "mori/kernels/worker.h"
 
@@ -45,15 +47,15 @@ class SimtWorker {
     return Lane::Ballot(!all) == 0;
   }
 
-  template <class T, class Body>
-  MORI_DEVICE int Select(int count, T** list, Body body) {
+  template <class Item, class Body>
+  MORI_DEVICE int Select(int count, Item* list, Body body) {
     int selected = 0;
     MORI_NO_UNROLL
     for (int first = 0; first < count; first += Lane::kWidth) {
-      T* const item = first + Lane::Id() < count ? body(first + Lane::Id()) : nullptr;
-      const uint64_t chosen = Lane::Ballot(item != nullptr);
+      const Item item = first + Lane::Id() < count ? body(first + Lane::Id()) : Item{};
+      const uint64_t chosen = Lane::Ballot(static_cast<bool>(item));
       const uint64_t before = chosen & ((uint64_t{1} << Lane::Id()) - 1);
-      if (item != nullptr) list[selected + PopCount(before)] = item;
+      if (item) list[selected + PopCount(before)] = item;
       selected += PopCount(chosen);
     }
     Lane::Sync();
@@ -65,8 +67,17 @@ class SimtWorker {
     Lane::Sync();
   }
 
-  MORI_DEVICE void SumFromMany(DType dtype, void* to, const void* const* from, int count,
-                               int64_t bytes) {
+  MORI_DEVICE void QuantizeToMany(Quantizer quantizer, const QuantizedRow* to, int count,
+                                  const void* from, int values) {
+    if (count == 0) return;
+    WithQuantizedType(quantizer.dtype, [&](auto type) {
+      SimtQuantizer<Lane, decltype(type)::kValue>::ToMany(quantizer, to, count, from, values);
+    });
+    Lane::Sync();
+  }
+
+  template <class Row>
+  MORI_DEVICE void SumFromMany(DType dtype, void* to, const Row* from, int count, int64_t bytes) {
     WithFloatType(dtype, [&](auto type) {
       SimtRows<Lane>::template SumFromMany<decltype(type)::kValue>(to, from, count, bytes);
     });

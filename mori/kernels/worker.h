@@ -23,7 +23,10 @@
 //                              reads `from` once and writes each of to[0..count)
 //   SumFromMany(dtype, to, from, count, bytes)
 //                              adds the rows from[0..count) to zero, in order, in float32, and
-//                              rounds once. Rows are aligned to their element.
+//                              rounds once. Rows are aligned to their element. If they are
+//                              WeightedRows, each value is first multiplied, also in float32.
+//   QuantizeToMany(quantizer, to, count, from, values)
+//                              reads bfloat16 once, and writes FP8 and scales: see quantize.h
 //
 // By all workers of a team together. Each returns when its writes are visible to the whole team.
 //   TeamSync(), TeamForEach(n, f), TeamAll(n, f)
@@ -41,6 +44,7 @@
 //   SpinUntil(p, ready, bell)  acquires `*p` until ready(*p), or gives up after a few milliseconds
 //   Ring(bell)                 wakes those who sleep in SpinUntil, if kSleeps
 //   FetchAdd(p, v)             acquire and release, among the kernels of one device
+//   Increment(p)               atomic among the kernels of one device, in no particular order
 //   ScratchOr(p, v), ScratchAdd(p, v)
 //                              atomic within the team
 //   Now()                      a clock, in DeviceInfo::ticks_per_second
@@ -78,6 +82,13 @@ MORI_DEVICE void Copy(W& worker, void* to, const void* from, int64_t bytes) {
   worker.CopyToMany(&to, 1, from, bytes);
 }
 
+template <Worker W>
+MORI_DEVICE void Zero(W& worker, char* to, int64_t bytes) {
+  const int64_t words = reinterpret_cast<uintptr_t>(to) % 8 == 0 ? bytes / 8 : 0;
+  worker.ForEach(words, [&](int64_t i) { reinterpret_cast<uint64_t*>(to)[i] = 0; });
+  worker.ForEach(bytes - 8 * words, [&](int64_t i) { to[8 * words + i] = 0; });
+}
+
 // Has the workers of a team run task(i) for every i below `count`, lowest first, with no barrier.
 // Each round shifts who gets what, so that a repeating pattern of long and short tasks evens out.
 template <Worker W, class Task>
@@ -90,16 +101,42 @@ MORI_DEVICE void ShareTasks(W& worker, int count, Task task) {
   }
 }
 
+// Like ShareTasks() for all workers of a launch, over several lists of tasks. Each list goes on
+// where the last one ended, so that short ones do not all fall to the first workers.
+template <Worker W>
+class Turns {
+ public:
+  MORI_DEVICE explicit Turns(W& worker)
+      : worker_(worker), turn_(worker.index() * worker.teams() + worker.team()) {}
+
+  template <class Task>
+  MORI_DEVICE void Share(int64_t count, Task task) {
+    const int workers = worker_.teams() * worker_.team_size();
+    for (; first_ + turn_ < count; first_ += workers) {
+      task(first_ + turn_);
+      turn_ = turn_ + 1 == workers ? 0 : turn_ + 1;
+    }
+    first_ -= count;
+  }
+
+  MORI_DEVICE void Copy(void* to, const void* from, int64_t bytes) {
+    Share(DivideUp(bytes, W::kCopyBytes), [&](int64_t piece) {
+      const Range range = Part(bytes, W::kCopyBytes, piece);
+      mori::Copy(worker_, static_cast<char*>(to) + range.begin,
+                 static_cast<const char*>(from) + range.begin, range.size());
+    });
+  }
+
+ private:
+  W& worker_;
+  int turn_;
+  int64_t first_ = 0;  // of this round's tasks, counted from the start of the next list
+};
+
 // Has all workers of a launch copy one range.
 template <Worker W>
 MORI_DEVICE void CopyTogether(W& worker, void* to, const void* from, int64_t bytes) {
-  const int64_t workers = int64_t{worker.teams()} * worker.team_size();
-  for (int64_t piece = int64_t{worker.index()} * worker.teams() + worker.team();
-       piece * W::kCopyBytes < bytes; piece += workers) {
-    const Range range = Part(bytes, W::kCopyBytes, piece);
-    Copy(worker, static_cast<char*>(to) + range.begin, static_cast<const char*>(from) + range.begin,
-         range.size());
-  }
+  Turns<W>(worker).Copy(to, from, bytes);
 }
 
 }  // namespace mori

@@ -73,4 +73,37 @@ void StoreCode(DType dtype, void* elements, int64_t index, uint32_t code) {
   std::memcpy(static_cast<char*>(elements) + index * SizeOf(dtype), &code, SizeOf(dtype));
 }
 
+std::vector<uint16_t> RandomActivations(int64_t count, std::minstd_rand& random) {
+  std::vector<uint16_t> values(count);
+  for (int64_t first = 0; first < count; first += 128) {
+    const int64_t size = std::min<int64_t>(128, count - first);
+    const auto kind = static_cast<int>(random() % 16);
+    const auto top = static_cast<int>(kind < 8 ? 120 + random() % 16 : random() % 255);
+    for (int64_t i = first; i < first + size; ++i) {
+      const int exponent = std::max(0, top - static_cast<int>(random() % 24));
+      values[i] = (random() >> 8 & (kind == 0 ? 0x8000 : 0x807f)) | (kind == 0 ? 0 : exponent << 7);
+    }
+    if (kind == 1) values[first + random() % size] = random() % 2 == 0 ? 0xff80 : 0x7f81;
+  }
+  return values;
+}
+
+Quantized Quantize(const std::vector<uint16_t>& values, DType dtype, bool power_of_two) {
+  const float largest = ValueOf(dtype, CodeOf(dtype, 1e9F));
+  Quantized result;
+  for (size_t first = 0; first < values.size(); first += 128) {
+    std::vector<float> group(std::min<size_t>(128, values.size() - first));
+    for (size_t i = 0; i < group.size(); ++i)
+      group[i] = ValueOf(DType::kBFloat16, values[first + i]);
+    float scale = 0x1p-100F;
+    for (const float value : group) scale = std::max(scale, std::abs(value));
+    scale /= largest;
+    if (power_of_two) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
+    if (!std::ranges::all_of(group, [](float value) { return std::isfinite(value); })) scale = NAN;
+    result.scales.push_back(scale);
+    for (const float value : group) result.codes.push_back(CodeOf(dtype, value * (1 / scale)));
+  }
+  return result;
+}
+
 }  // namespace mori::testing

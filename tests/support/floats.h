@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <random>
+#include <vector>
 
 #include "mori/base/dtype.h"
 
@@ -19,5 +21,16 @@ uint32_t CodeOf(DType dtype, float value);
 
 uint32_t LoadCode(DType dtype, const void* elements, int64_t index);
 void StoreCode(DType dtype, void* elements, int64_t index, uint32_t code);
+
+// bfloat16 values to quantize. Groups of 128 are of any size, and some are all zeros or hold an
+// infinity or a NaN.
+std::vector<uint16_t> RandomActivations(int64_t count, std::minstd_rand& random);
+
+struct Quantized {
+  std::vector<uint8_t> codes;
+  std::vector<float> scales;
+};
+// By the rule in docs/moe.md.
+Quantized Quantize(const std::vector<uint16_t>& values, DType dtype, bool power_of_two);
 
 }  // namespace mori::testing

@@ -7,6 +7,7 @@
 
 #include "mori/channel/channel.h"
 #include "mori/kernels/images.h"
+#include "mori/kernels/quantize.h"
 #include "mori/kernels/worker.h"
 
 namespace mori::testing {
@@ -40,24 +41,48 @@ struct SlowCopyKernel {
   }
 };
 
-// One worker selects the rows that are not null, and copies `one` to them or sums them into it.
+// One worker selects the rows that are not null, and writes `one` to them or sums them into it.
 struct RowsKernel {
+  enum class Operation : uint8_t { kCopy, kSum, kWeightedSum, kQuantize };
   static constexpr int kRows = 80;
+  struct Row {
+    void* data;
+    float* scales;
+    float weight;
+  };
   struct Args {
-    void* rows[kRows];
+    Row rows[kRows];
     void* one;
-    int64_t bytes;
-    DType sum;  // no type, to copy
+    int64_t bytes;  // of `one`
+    Operation operation;
+    DType dtype;
+    bool power_of_two;
+    int32_t scale_step;
   };
   static constexpr char kName[] = "probe_rows";
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     if (worker.index() != 0) return;
+    if (args.operation == Operation::kQuantize) {
+      auto* list = reinterpret_cast<QuantizedRow*>(worker.scratch());
+      const int count = worker.Select(
+          kRows, list, [&](int i) { return QuantizedRow{args.rows[i].data, args.rows[i].scales}; });
+      return worker.QuantizeToMany({args.dtype, args.power_of_two, args.scale_step}, list, count,
+                                   args.one, static_cast<int>(args.bytes / 2));
+    }
+    if (args.operation == Operation::kWeightedSum) {
+      auto* list = reinterpret_cast<WeightedRow*>(worker.scratch());
+      const int count = worker.Select(
+          kRows, list, [&](int i) { return WeightedRow{args.rows[i].data, args.rows[i].weight}; });
+      return worker.SumFromMany(args.dtype, args.one, list, count, args.bytes);
+    }
     auto** list = reinterpret_cast<void**>(worker.scratch());
-    const int count = worker.Select(kRows, list, [&](int i) { return args.rows[i]; });
-    if (args.sum == DType{}) return worker.CopyToMany(list, count, args.one, args.bytes);
-    worker.SumFromMany(args.sum, args.one, list, count, args.bytes);
+    const int count = worker.Select(kRows, list, [&](int i) { return args.rows[i].data; });
+    if (args.operation == Operation::kCopy)
+      return worker.CopyToMany(list, count, args.one, args.bytes);
+    worker.SumFromMany(args.dtype, args.one, static_cast<const void* const*>(list), count,
+                       args.bytes);
   }
 };
 

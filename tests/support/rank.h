@@ -21,8 +21,9 @@ class Rank {
   static absl::StatusOr<std::unique_ptr<Rank>> Create(Bootstrap& bootstrap, Device& device,
                                                       int64_t arena_bytes);
 
-  int rank() const { return bootstrap_.rank(); }
-  int size() const { return bootstrap_.size(); }
+  // In the communicator.
+  int rank() const { return comm_ ? comm_->rank() : bootstrap_.rank(); }
+  int size() const { return comm_ ? comm_->size() : bootstrap_.size(); }
   Device& device() const { return device_; }
   Bootstrap& bootstrap() const { return bootstrap_; }
   StreamHandle stream(int index = 0) const { return streams_[index].get(); }
@@ -48,7 +49,7 @@ class Rank {
 
   template <class K>
   absl::Status Launch(const typename K::Args& args, int teams = 1, int stream_index = 0) {
-    return launchers_[stream_index]->Launch(kernels_.at(K::kName), {teams, 1024}, &args,
+    return launchers_[stream_index]->Launch(kernels_.at(K::kName), {teams, 2048}, &args,
                                             stream(stream_index));
   }
   absl::Status SlowCopy(void* to, const void* from, int64_t bytes, absl::Duration delay = {},

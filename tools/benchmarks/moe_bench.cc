@@ -1,12 +1,10 @@
 #include "tools/benchmarks/moe_bench.h"
 
-#include <cstring>
 #include <numeric>
 
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
 #include "tools/benchmarks/harness.h"
-#include "tools/benchmarks/moe_workload.h"
 
 namespace mori::bench {
 namespace {
@@ -16,22 +14,25 @@ using Array = MoeWorkload::Array;
 // One rank's buffers, and the calls that are timed.
 class MoeBench {
  public:
-  MoeBench(Harness& harness, MoePlan& plan)
+  MoeBench(Harness& harness, MoePlan& plan, const MoeWire& wire)
       : harness_(harness),
         plan_(plan),
         shape_(plan.options()),
-        workload_(plan, harness.communicator().rank(), harness.communicator().size()) {}
+        workload_(plan, wire, harness.communicator().rank(), harness.communicator().size()),
+        input_{.tokens = {nullptr, shape_.max_tokens, shape_.hidden,
+                          wire.quantize.dtype == DType{} ? shape_.dtype : DType::kBFloat16},
+               .id_dtype = DType::kInt64,
+               .scale_bytes = workload_.InputRowBytes(Array::kScales),
+               .quantize = wire.quantize,
+               .scale_layout = wire.scale_layout} {}
 
   absl::Status Prepare() {
-    input_ = {.tokens = {nullptr, shape_.max_tokens, shape_.hidden, shape_.dtype},
-              .id_dtype = DType::kInt64,
-              .scale_bytes = shape_.scale_bytes};
-    MORI_ASSIGN_OR_RETURN(input_.tokens.data, Upload<char>(workload_.Input(Array::kTokens)));
-    MORI_ASSIGN_OR_RETURN(input_.scales, Upload<char>(workload_.Input(Array::kScales)));
-    MORI_ASSIGN_OR_RETURN(input_.expert_ids, Upload(workload_.expert_ids()));
-    MORI_ASSIGN_OR_RETURN(const void* weights, Upload<char>(workload_.Input(Array::kWeights)));
+    MORI_ASSIGN_OR_RETURN(input_.tokens.data, Upload(workload_.Input(Array::kTokens)));
+    MORI_ASSIGN_OR_RETURN(input_.scales, Upload(workload_.Input(Array::kScales)));
+    MORI_ASSIGN_OR_RETURN(input_.expert_ids, Upload(workload_.Input(Array::kIds)));
+    MORI_ASSIGN_OR_RETURN(const void* weights, Upload(workload_.Input(Array::kWeights)));
     input_.weights = static_cast<const float*>(weights);
-    MORI_ASSIGN_OR_RETURN(ordinary_, Upload<char>(workload_.ExpertOutput()));
+    MORI_ASSIGN_OR_RETURN(ordinary_, Upload(workload_.ExpertOutput()));
     route_.bytes = plan_.RouteBytes(shape_.max_tokens);
     MORI_ASSIGN_OR_RETURN(route_.data, harness_.Allocate(route_.bytes));
     MORI_ASSIGN_OR_RETURN(out_, harness_.Allocate(shape_.max_tokens * CombineRowBytes()));
@@ -45,46 +46,63 @@ class MoeBench {
   }
 
   absl::Status Combine(bool from_ordinary, StreamHandle stream) {
-    return plan_.Combine({from_ordinary ? ordinary_ : plan_.CombineBuffer(), workload_.received(),
-                          shape_.hidden, shape_.combine_dtype},
-                         route_, {out_, shape_.max_tokens, shape_.hidden, shape_.combine_dtype},
-                         {stream});
+    return plan_.Combine(ExpertOutput(from_ordinary), route_, Out(), {stream});
   }
 
-  // Checks both ways to combine, each into a cleared output, and leaves the plan's buffer full.
+  absl::Status SplitRoundTrip(StreamHandle stream) {
+    MORI_RETURN_IF_ERROR(plan_.DispatchSend(input_, route_, {stream}));
+    MORI_RETURN_IF_ERROR(plan_.DispatchReceive({stream}).status());
+    MORI_RETURN_IF_ERROR(plan_.CombineSend(ExpertOutput(false), route_, Out(), {stream}));
+    return plan_.CombineReceive({stream});
+  }
+
+  // Checks each way to call, into cleared outputs, and leaves the plan's buffer full.
   absl::Status RunChecked() {
+    const StreamHandle stream = harness_.stream();
     MORI_RETURN_IF_ERROR(harness_.communicator().HostBarrier());
-    MORI_RETURN_IF_ERROR(Dispatch(harness_.stream()));
-    for (const bool from_ordinary : {true, false}) {
-      const std::vector<char> zeros(combined_.size());
-      MORI_RETURN_IF_ERROR(harness_.Copy(out_, zeros.data(), std::ssize(zeros)));
-      if (!from_ordinary) {
-        MORI_RETURN_IF_ERROR(harness_.Copy(plan_.CombineBuffer(), ordinary_,
-                                           workload_.received() * CombineRowBytes()));
-      }
-      MORI_RETURN_IF_ERROR(harness_.communicator().HostBarrier());
-      MORI_RETURN_IF_ERROR(Combine(from_ordinary, harness_.stream()));
-      MORI_RETURN_IF_ERROR(CheckResults());
+    MORI_RETURN_IF_ERROR(Dispatch(stream));
+    MORI_RETURN_IF_ERROR(CheckReceived());
+    MORI_RETURN_IF_ERROR(CheckSums([&] { return Combine(true, stream); }));
+    MORI_RETURN_IF_ERROR(
+        harness_.Copy(plan_.CombineBuffer(), ordinary_, workload_.received() * CombineRowBytes()));
+    MORI_RETURN_IF_ERROR(CheckSums([&] { return Combine(false, stream); }));
+    if (!shape_.split) return absl::OkStatus();
+    MORI_RETURN_IF_ERROR(Clear(received_.tokens, workload_.ArrivingBytes(Array::kTokens)));
+    MORI_RETURN_IF_ERROR(CheckSums([&] { return SplitRoundTrip(stream); }));
+    return CheckReceived();
+  }
+
+  absl::Status CheckReceived() {
+    int32_t count = 0;
+    MORI_RETURN_IF_ERROR(harness_.Copy(&count, received_.count, sizeof(count)));
+    if (count != workload_.received()) return Wrong("count");
+    for (const auto& [name, array, data] :
+         std::initializer_list<std::tuple<const char*, Array, const void*>>{
+             {"tokens", Array::kTokens, received_.tokens},
+             {"scales", Array::kScales, received_.scales},
+             {"weights", Array::kWeights, received_.weights},
+             {"ids", Array::kIds, received_.expert_ids}}) {
+      MORI_ASSIGN_OR_RETURN(const std::vector<char> bytes,
+                            Download(data, workload_.ArrivingBytes(array)));
+      if (!workload_.HasArrived(array, bytes)) return Wrong(name);
     }
     return absl::OkStatus();
   }
 
-  absl::Status CheckResults() {
-    const std::vector count{static_cast<int32_t>(workload_.received())};
-    MORI_RETURN_IF_ERROR(Compare("count", received_.count, count));
-    MORI_RETURN_IF_ERROR(Compare("tokens", received_.tokens, workload_.Arrived(Array::kTokens)));
-    MORI_RETURN_IF_ERROR(Compare("scales", received_.scales, workload_.Arrived(Array::kScales)));
-    MORI_RETURN_IF_ERROR(Compare("weights", received_.weights, workload_.Arrived(Array::kWeights)));
-    MORI_RETURN_IF_ERROR(Compare("ids", received_.expert_ids, workload_.ArrivedIds()));
-    return Compare("sums", out_, combined_);
+  absl::Status CheckCombined() {
+    MORI_ASSIGN_OR_RETURN(const std::vector<char> sums, Download(out_, std::ssize(combined_)));
+    return sums == combined_ ? absl::OkStatus() : Wrong("sums");
   }
 
-  // Each input read once and each output written once, by this rank. Ids go in as 8 bytes and come
-  // out as 4, weights are 4 bytes, and a received row also gets its source rank and index.
+  // Each input read once and each output written once, by this rank. A received row also gets its
+  // source rank and index. Padding, counts, routes and the weights that combine reads do not count.
   int64_t DispatchBytes() const {
-    const int64_t row = shape_.hidden * SizeOf(shape_.dtype) + shape_.scale_bytes;
-    return shape_.max_tokens * (row + int64_t{12} * shape_.top_k) +
-           workload_.sent() * (row + int64_t{8} * shape_.top_k + 8);
+    int64_t bytes = workload_.sent() * 8;
+    for (const Array array : {Array::kTokens, Array::kScales, Array::kWeights, Array::kIds}) {
+      bytes += shape_.max_tokens * workload_.InputRowBytes(array) +
+               workload_.sent() * workload_.ArrivingRowBytes(array);
+    }
+    return bytes;
   }
   int64_t CombineBytes() const {
     return (workload_.sent() + shape_.max_tokens) * CombineRowBytes();
@@ -92,21 +110,38 @@ class MoeBench {
 
  private:
   int64_t CombineRowBytes() const { return shape_.hidden * SizeOf(shape_.combine_dtype); }
+  Rows ExpertOutput(bool ordinary) const {
+    return {ordinary ? ordinary_ : plan_.CombineBuffer(), workload_.received(), shape_.hidden,
+            shape_.combine_dtype};
+  }
+  MutableRows Out() const { return {out_, shape_.max_tokens, shape_.hidden, shape_.combine_dtype}; }
 
-  template <class T>
-  absl::StatusOr<const void*> Upload(std::span<const T> values) {
-    MORI_ASSIGN_OR_RETURN(char* data, harness_.Allocate(values.size_bytes()));
-    MORI_RETURN_IF_ERROR(harness_.Copy(data, values.data(), values.size_bytes()));
+  absl::Status CheckSums(absl::FunctionRef<absl::Status()> combine) {
+    MORI_RETURN_IF_ERROR(Clear(out_, std::ssize(combined_)));
+    MORI_RETURN_IF_ERROR(harness_.communicator().HostBarrier());
+    MORI_RETURN_IF_ERROR(combine());
+    return CheckCombined();
+  }
+
+  absl::Status Wrong(absl::string_view what) const {
+    return absl::DataLossError(
+        absl::StrCat("rank ", harness_.communicator().rank(), " got the wrong ", what));
+  }
+
+  absl::Status Clear(void* data, int64_t bytes) {
+    return harness_.Copy(data, std::vector<char>(bytes).data(), bytes);
+  }
+
+  absl::StatusOr<const void*> Upload(const std::vector<char>& bytes) {
+    MORI_ASSIGN_OR_RETURN(char* data, harness_.Allocate(std::ssize(bytes)));
+    MORI_RETURN_IF_ERROR(harness_.Copy(data, bytes.data(), std::ssize(bytes)));
     return data;
   }
 
-  template <class T>
-  absl::Status Compare(absl::string_view what, const void* data, const std::vector<T>& expected) {
-    std::vector<T> actual(expected.size());
-    MORI_RETURN_IF_ERROR(harness_.Copy(actual.data(), data, actual.size() * sizeof(T)));
-    if (actual == expected) return absl::OkStatus();
-    return absl::DataLossError(
-        absl::StrCat("rank ", harness_.communicator().rank(), " got the wrong ", what));
+  absl::StatusOr<std::vector<char>> Download(const void* data, int64_t size) {
+    std::vector<char> bytes(size);
+    MORI_RETURN_IF_ERROR(harness_.Copy(bytes.data(), data, size));
+    return bytes;
   }
 
   Harness& harness_;
@@ -121,13 +156,18 @@ class MoeBench {
   std::vector<char> combined_;
 };
 
+const char* QuantizationName(const Quantization& quantize) {
+  if (quantize.dtype == DType{}) return "no";
+  return quantize.power_of_two ? "power_of_two" : "yes";
+}
+
 int DefaultSteps(const MoeOptions& shape, DeviceKind kind) {
   if (shape.max_tokens <= 1000) return 100;
   return kind == DeviceKind::kCpu ? 3 : 10;
 }
 
-absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, MoeBench& bench, int blocks,
-                                                 int steps, int repeats) {
+absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, MoeBench& bench,
+                                                 const MoeOptions& shape, int steps, int repeats) {
   const Step dispatch = [&](StreamHandle stream) { return bench.Dispatch(stream); };
   const Step combine = [&](StreamHandle stream) { return bench.Combine(false, stream); };
   const Step ordinary = [&](StreamHandle stream) { return bench.Combine(true, stream); };
@@ -139,17 +179,22 @@ absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, MoeBench& ben
   std::vector<int64_t> totals;
   for (const int64_t bytes : {bench.DispatchBytes() + bench.CombineBytes(), bench.DispatchBytes(),
                               bench.CombineBytes()}) {
-    MORI_ASSIGN_OR_RETURN(kinds.emplace_back(), harness.Floor(bytes, blocks));
+    MORI_ASSIGN_OR_RETURN(kinds.emplace_back(), harness.Floor(bytes, shape.blocks));
     MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> all, harness.Gather(bytes));
     totals.push_back(std::reduce(all.begin(), all.end()));
   }
+  if (shape.split)
+    kinds.emplace_back([&](StreamHandle stream) { return bench.SplitRoundTrip(stream); });
   MORI_RETURN_IF_ERROR(bench.RunChecked());
   MORI_ASSIGN_OR_RETURN(const std::vector<double> us, harness.Time(kinds, steps, repeats));
-  MORI_RETURN_IF_ERROR(bench.CheckResults());
-  return std::vector<Measurement>{{"moe", totals[0], us[0], us[4]},
-                                  {"dispatch", totals[1], us[1], us[5]},
-                                  {"combine", totals[2], us[2], us[6]},
-                                  {"combine_ordinary", totals[2], us[3], us[6]}};
+  MORI_RETURN_IF_ERROR(bench.CheckReceived());
+  MORI_RETURN_IF_ERROR(bench.CheckCombined());
+  std::vector<Measurement> measurements{{"moe", totals[0], us[0], us[4]},
+                                        {"dispatch", totals[1], us[1], us[5]},
+                                        {"combine", totals[2], us[2], us[6]},
+                                        {"combine_ordinary", totals[2], us[3], us[6]}};
+  if (shape.split) measurements.push_back({"moe_split", totals[0], us[7], us[4]});
+  return measurements;
 }
 
 }  // namespace
@@ -167,28 +212,36 @@ absl::StatusOr<Report> RunMoeBench(Communicator& communicator, const MoeBenchOpt
   MORI_ASSIGN_OR_RETURN(const int64_t slot_bytes,
                         MoePlan::SlotBytes(options.plan, communicator.size()));
   MORI_ASSIGN_OR_RETURN(Harness harness, Harness::Create(communicator));
-  MoeBench bench(harness, plan);
+  MoeBench bench(harness, plan, options.wire);
   MORI_RETURN_IF_ERROR(bench.Prepare());
 
   const MoeOptions& shape = plan.options();
   const DeviceInfo& device = communicator.device().info();
   const int steps = options.steps > 0 ? options.steps : DefaultSteps(shape, device.kind);
   MORI_ASSIGN_OR_RETURN(std::vector<Measurement> measurements,
-                        Measure(harness, bench, shape.blocks, steps, options.repeats));
+                        Measure(harness, bench, shape, steps, options.repeats));
   MORI_RETURN_IF_ERROR(communicator.HostBarrier());  // every rank's results were right
-  return Report{.device = std::string(DeviceKindName(device.kind)),
-                .model = device.model,
-                .ranks = communicator.size(),
-                .numbers = {{"tokens", shape.max_tokens},
-                            {"hidden", shape.hidden},
-                            {"experts", shape.num_experts},
-                            {"top_k", shape.top_k},
-                            {"scale_bytes", shape.scale_bytes},
-                            {"blocks", shape.blocks},
-                            {"slot_bytes", slot_bytes}},
-                .words = {{"dtype", DTypeName(shape.dtype)},
-                          {"combine_dtype", DTypeName(shape.combine_dtype)}},
-                .measurements = std::move(measurements)};
+  return Report{
+      .device = std::string(DeviceKindName(device.kind)),
+      .hardware = device.model,
+      .ranks = communicator.size(),
+      .numbers = {{"tokens", shape.max_tokens},
+                  {"hidden", shape.hidden},
+                  {"experts", shape.num_experts},
+                  {"top_k", shape.top_k},
+                  {"scale_bytes", shape.scale_bytes},
+                  {"blocks", shape.blocks},
+                  {"alignment", shape.alignment},
+                  {"expert_capacity", shape.expert_capacity},
+                  {"max_received", shape.max_received},
+                  {"slot_bytes", slot_bytes}},
+      .words = {{"layout", shape.layout == MoeLayout::kExpert ? "expert" : "token"},
+                {"quantize", QuantizationName(options.wire.quantize)},
+                {"scale_layout",
+                 options.wire.scale_layout == ScaleLayout::kColumnMajor ? "column" : "row"},
+                {"dtype", DTypeName(shape.dtype)},
+                {"combine_dtype", DTypeName(shape.combine_dtype)}},
+      .measurements = std::move(measurements)};
 }
 
 }  // namespace mori::bench

@@ -3,13 +3,15 @@
 
 #include "absl/status/statusor.h"
 #include "mori/ops/moe/moe.h"
+#include "tools/benchmarks/moe_workload.h"
 #include "tools/benchmarks/report.h"
 
 namespace mori::bench {
 
 struct MoeBenchOptions {
-  MoeOptions plan;  // every rank sends max_tokens tokens
-  int steps = 0;    // in a graph; zero chooses by the size
+  MoeOptions plan;  // every rank sends max_tokens tokens; with `split`, that is timed too
+  MoeWire wire;
+  int steps = 0;  // in a graph; zero chooses by the size
   int repeats = 7;
 };
 

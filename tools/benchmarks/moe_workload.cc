@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "mori/kernels/float_format.h"
+#include "mori/kernels/quantize.h"
 
 namespace mori::bench {
 namespace {
@@ -24,85 +24,153 @@ uint64_t Seed(int kind, int rank, int64_t token) {
   return (static_cast<uint64_t>(kind + 1) * kMaxRanks + rank) << 32 | token;
 }
 
+// Random signs and mantissas, with exponents that are finite and close together in every type.
+void FillFloats(uint64_t seed, DType dtype, char* data, int64_t count) {
+  const int size = SizeOf(dtype);
+  FillRandom(seed, data, count * size);
+  for (int64_t top = size - 1; top < count * size; top += size)
+    data[top] = static_cast<char>((data[top] & 0x81) | 0x3a);
+}
+
 }  // namespace
 
-MoeWorkload::MoeWorkload(const MoePlan& plan, int rank, int ranks)
-    : options_(plan.options()), rank_(rank), ids_(ranks) {
+MoeWorkload::MoeWorkload(const MoePlan& plan, const MoeWire& wire, int rank, int ranks)
+    : options_(plan.options()), wire_(wire), rank_(rank), ids_(ranks) {
   for (int r = 0; r < ranks; ++r) owners_.resize(plan.ExpertsOf(r).end, r);
   std::mt19937_64 random(1);
   std::vector<int64_t> experts(options_.num_experts);
   std::iota(experts.begin(), experts.end(), 0);
+  std::vector<std::vector<Origin>> groups(by_expert() ? options_.local_experts : 1);
   for (int r = 0; r < ranks; ++r) {
     for (int64_t token = 0; token < options_.max_tokens; ++token) {
       for (int k = 0; k < options_.top_k; ++k) {
         std::swap(experts[k], experts[k + random() % (experts.size() - k)]);
         ids_[r].push_back(experts[k]);
+        if (owners_[experts[k]] != rank || !MakesRow({r, token, k})) continue;
+        groups[by_expert() ? experts[k] - plan.ExpertsOf(rank).begin : 0].push_back({r, token, k});
       }
-      if (std::ranges::count(Destinations({r, token}), rank) > 0) arrivals_.push_back({r, token});
     }
+  }
+  for (const std::vector<Origin>& group : groups) {
+    for (int64_t row = received_; const Origin& origin : group)
+      arrivals_.push_back({origin, row++});
+    received_ +=
+        Max(options_.expert_capacity, RoundUp<int64_t>(std::ssize(group), options_.alignment));
   }
 }
 
-std::vector<int> MoeWorkload::Destinations(Origin origin) const {
-  std::vector<int> ranks;
-  for (int k = 0; k < options_.top_k; ++k) {
-    const int owner = owners_[ids_[origin.rank][origin.token * options_.top_k + k]];
-    if (std::ranges::count(ranks, owner) == 0) ranks.push_back(owner);
+bool MoeWorkload::MakesRow(Origin origin) const {
+  for (int k = 0; k < origin.k && !by_expert(); ++k) {
+    if (owners_[Id({origin.rank, origin.token, k})] == owners_[Id(origin)]) return false;
   }
-  return ranks;
+  return true;
 }
 
 int64_t MoeWorkload::sent() const {
   int64_t rows = 0;
-  for (int64_t t = 0; t < options_.max_tokens; ++t) rows += std::ssize(Destinations({rank_, t}));
+  for (int64_t token = 0; token < options_.max_tokens; ++token) {
+    for (int k = 0; k < options_.top_k; ++k) rows += MakesRow({rank_, token, k}) ? 1 : 0;
+  }
   return rows;
 }
 
-int64_t MoeWorkload::RowBytes(Array array) const {
+int64_t MoeWorkload::InputRowBytes(Array array) const {
+  if (array == Array::kTokens) return options_.hidden * (quantizes() ? 2 : SizeOf(options_.dtype));
+  if (array == Array::kScales) return quantizes() ? 0 : options_.scale_bytes;
+  return int64_t{options_.top_k} * (array == Array::kIds ? 8 : 4);
+}
+
+int64_t MoeWorkload::ArrivingRowBytes(Array array) const {
   if (array == Array::kTokens) return options_.hidden * SizeOf(options_.dtype);
-  return array == Array::kScales ? options_.scale_bytes : int64_t{4} * options_.top_k;
+  if (array == Array::kScales)
+    return quantizes() ? 4 * DivideUp<int64_t>(options_.hidden, kScaleGroup) : options_.scale_bytes;
+  return int64_t{4} * (by_expert() ? 1 : options_.top_k);
+}
+
+void MoeWorkload::FillInputRow(Array array, Origin origin, char* row) const {
+  const uint64_t seed = Seed(static_cast<int>(array), origin.rank, origin.token);
+  if (array == Array::kIds) {
+    std::memcpy(row, &ids_[origin.rank][origin.token * options_.top_k], InputRowBytes(array));
+  } else if (array == Array::kWeights) {
+    FillFloats(seed, DType::kFloat32, row, options_.top_k);
+  } else if (array == Array::kTokens && quantizes()) {
+    FillFloats(seed, DType::kBFloat16, row, options_.hidden);
+  } else {
+    FillRandom(seed, row, InputRowBytes(array));
+  }
+}
+
+void MoeWorkload::FillArrivingRow(Array array, Origin origin, char* row) const {
+  const int first = by_expert() ? origin.k : 0;
+  if (array == Array::kIds) {
+    for (int64_t i = 0; i < ArrivingRowBytes(array) / 4; ++i) {
+      const auto id =
+          static_cast<int32_t>(Id({origin.rank, origin.token, first + static_cast<int>(i)}));
+      std::memcpy(row + 4 * i, &id, 4);
+    }
+  } else if (array == Array::kWeights) {
+    float all[32];
+    FillInputRow(array, origin, reinterpret_cast<char*>(all));
+    std::memcpy(row, all + first, ArrivingRowBytes(array));
+  } else if (quantizes()) {
+    std::vector<uint16_t> values(options_.hidden);
+    std::vector<char> codes(options_.hidden);
+    std::vector<float> scales(ArrivingRowBytes(Array::kScales) / 4);
+    FillInputRow(Array::kTokens, origin, reinterpret_cast<char*>(values.data()));
+    const QuantizedRow to{codes.data(), scales.data()};
+    WithQuantizedType(wire_.quantize.dtype, [&](auto type) {
+      for (int group = 0; group < std::ssize(scales); ++group) {
+        QuantizeGroup<decltype(type)::kValue>({.power_of_two = wire_.quantize.power_of_two}, &to, 1,
+                                              values.data(), static_cast<int>(options_.hidden),
+                                              group);
+      }
+    });
+    std::memcpy(row, array == Array::kTokens ? to.data : to.scales, ArrivingRowBytes(array));
+  } else {
+    FillInputRow(array, origin, row);
+  }
 }
 
 std::vector<char> MoeWorkload::Input(Array array) const {
-  const int64_t width = RowBytes(array);
+  const int64_t width = InputRowBytes(array);
   std::vector<char> rows(options_.max_tokens * width);
-  for (int64_t t = 0; t < options_.max_tokens; ++t) {
-    FillRandom(Seed(static_cast<int>(array), rank_, t), rows.data() + t * width, width);
-  }
+  for (int64_t t = 0; t < options_.max_tokens; ++t)
+    FillInputRow(array, {rank_, t, 0}, rows.data() + t * width);
   return rows;
 }
 
-std::vector<char> MoeWorkload::Arrived(Array array) const {
-  const int64_t width = RowBytes(array);
-  std::vector<char> rows(received() * width);
-  for (int64_t i = 0; const auto& [rank, token] : arrivals_) {
-    FillRandom(Seed(static_cast<int>(array), rank, token), rows.data() + i++ * width, width);
-  }
-  return rows;
+int64_t MoeWorkload::ArrivingBytes(Array array) const {
+  const bool columns = array == Array::kScales && wire_.scale_layout == ScaleLayout::kColumnMajor;
+  return (columns ? options_.max_received : received_) * ArrivingRowBytes(array);
 }
 
-std::vector<int32_t> MoeWorkload::ArrivedIds() const {
-  std::vector<int32_t> ids;
-  for (const auto& [rank, token] : arrivals_) {
-    const auto first = ids_[rank].begin() + token * options_.top_k;
-    ids.insert(ids.end(), first, first + options_.top_k);
+bool MoeWorkload::HasArrived(Array array, std::span<const char> bytes) const {
+  const int64_t width = ArrivingRowBytes(array);
+  const bool columns = array == Array::kScales && wire_.scale_layout == ScaleLayout::kColumnMajor;
+  const int64_t block = !columns                       ? 1
+                        : options_.expert_capacity > 0 ? options_.expert_capacity
+                                                       : options_.max_received;
+  const int64_t run = columns ? 4 : width;
+  std::vector<char> expected(width);
+  for (const auto& [origin, row] : arrivals_) {
+    FillArrivingRow(array, origin, expected.data());
+    const char* first = bytes.data() + row / block * block * width + row % block * 4;
+    for (int64_t at = 0; at < width; at += run) {
+      if (std::memcmp(first + at * block, &expected[at], run) != 0) return false;
+    }
   }
-  return ids;
+  return true;
 }
 
-void MoeWorkload::FillExpertRow(Origin origin, int expert_rank, char* row) const {
-  const int size = SizeOf(options_.combine_dtype);
-  const int64_t bytes = options_.hidden * size;
-  FillRandom(Seed(3 + expert_rank, origin.rank, origin.token), row, bytes);
-  // Random signs and mantissas, with exponents that are finite and close together in every type.
-  for (int64_t top = size - 1; top < bytes; top += size)
-    row[top] = static_cast<char>((row[top] & 0x81) | 0x3a);
+void MoeWorkload::FillExpertRow(Origin origin, char* row) const {
+  FillFloats(Seed(4 + origin.k, origin.rank, origin.token), options_.combine_dtype, row,
+             options_.hidden);
 }
 
 std::vector<char> MoeWorkload::ExpertOutput() const {
   const int64_t width = options_.hidden * SizeOf(options_.combine_dtype);
-  std::vector<char> rows(received() * width);
-  for (int64_t i = 0; i < received(); ++i) FillExpertRow(arrivals_[i], rank_, &rows[i * width]);
+  std::vector<char> rows(received_ * width);
+  for (const auto& [origin, row] : arrivals_) FillExpertRow(origin, &rows[row * width]);
   return rows;
 }
 
@@ -110,12 +178,15 @@ std::vector<char> MoeWorkload::Combined() const {
   const int64_t width = options_.hidden * SizeOf(options_.combine_dtype);
   std::vector<char> rows(options_.max_tokens * width);
   std::vector<char> parts(options_.top_k * width);
+  std::vector<float> weights(options_.top_k, 1);
   for (int64_t token = 0; token < options_.max_tokens; ++token) {
-    std::vector<const void*> sources;
-    for (const int owner : Destinations({rank_, token})) {
-      char* part = &parts[sources.size() * width];
-      FillExpertRow({rank_, token}, owner, part);
-      sources.push_back(part);
+    if (by_expert())
+      FillInputRow(Array::kWeights, {rank_, token, 0}, reinterpret_cast<char*>(weights.data()));
+    std::vector<WeightedRow> sources;
+    for (int k = 0; k < options_.top_k; ++k) {
+      if (!MakesRow({rank_, token, k})) continue;
+      FillExpertRow({rank_, token, k}, &parts[k * width]);
+      sources.push_back({&parts[k * width], weights[k]});
     }
     WithFloatType(options_.combine_dtype, [&](auto type) {
       for (int64_t i = 0; i < options_.hidden; ++i) {

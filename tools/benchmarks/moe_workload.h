@@ -6,26 +6,33 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "mori/ops/moe/moe.h"
 
 namespace mori::bench {
 
+// What a dispatch does to its rows on the way.
+struct MoeWire {
+  Quantization quantize;
+  ScaleLayout scale_layout{};
+};
+
 class MoeWorkload {
  public:
   // Every rank has max_tokens tokens, each with top_k different experts chosen uniformly.
-  MoeWorkload(const MoePlan& plan, int rank, int ranks);
+  MoeWorkload(const MoePlan& plan, const MoeWire& wire, int rank, int ranks);
 
-  int64_t received() const { return std::ssize(arrivals_); }
-  // The copies of this rank's tokens.
+  // Where this rank's received rows end, and the rows that its tokens make on all ranks.
+  int64_t received() const { return received_; }
   int64_t sent() const;
 
-  std::span<const int64_t> expert_ids() const { return ids_[rank_]; }
+  enum class Array : uint8_t { kTokens, kScales, kWeights, kIds };
+  int64_t InputRowBytes(Array array) const;
+  int64_t ArrivingRowBytes(Array array) const;
 
-  enum class Array : uint8_t { kTokens, kScales, kWeights };
   std::vector<char> Input(Array array) const;
-  std::vector<char> Arrived(Array array) const;
-  std::vector<int32_t> ArrivedIds() const;
+  // How much of a received array there is to check, and whether those bytes are right.
+  int64_t ArrivingBytes(Array array) const;
+  bool HasArrived(Array array, std::span<const char> bytes) const;
 
   std::vector<char> ExpertOutput() const;
   std::vector<char> Combined() const;
@@ -34,18 +41,31 @@ class MoeWorkload {
   struct Origin {
     int rank;
     int64_t token;
+    int k;
+  };
+  struct Arrival {
+    Origin origin;
+    int64_t row;
   };
 
-  int64_t RowBytes(Array array) const;
-  // The ranks that a token goes to, in the order in which its ids name them.
-  std::vector<int> Destinations(Origin origin) const;
-  void FillExpertRow(Origin origin, int expert_rank, char* row) const;
+  bool by_expert() const { return options_.layout == MoeLayout::kExpert; }
+  bool quantizes() const { return wire_.quantize.dtype != DType{}; }
+  int64_t Id(Origin origin) const {
+    return ids_[origin.rank][origin.token * options_.top_k + origin.k];
+  }
+  bool MakesRow(Origin origin) const;
+
+  void FillInputRow(Array array, Origin origin, char* row) const;
+  void FillArrivingRow(Array array, Origin origin, char* row) const;
+  void FillExpertRow(Origin origin, char* row) const;
 
   MoeOptions options_;
+  MoeWire wire_;
   int rank_;
   std::vector<int> owners_;
   std::vector<std::vector<int64_t>> ids_;
-  std::vector<Origin> arrivals_;
+  std::vector<Arrival> arrivals_;
+  int64_t received_ = 0;
 };
 
 }  // namespace mori::bench

@@ -21,7 +21,7 @@ std::string JsonString(const std::string& text) {
 }  // namespace
 
 std::string AsTable(const Report& report) {
-  std::string text = absl::StrCat(report.device, " (", report.model, "), ranks ", report.ranks);
+  std::string text = absl::StrCat(report.device, " (", report.hardware, "), ranks ", report.ranks);
   for (const auto& [name, value] : report.numbers) absl::StrAppend(&text, ", ", name, " ", value);
   for (const auto& [name, value] : report.words) absl::StrAppend(&text, ", ", name, " ", value);
   absl::StrAppendFormat(&text, "\nResults checked.\n%-18s %10s %11s %11s %9s %8s\n", "op", "MB",
@@ -40,9 +40,9 @@ std::string AsJson(const Report& report) {
   for (const Measurement& m : report.measurements) {
     absl::StrAppendFormat(
         &text,
-        R"({"op": %s, "device": %s, "ranks": %d, "bytes": %d, "median_us": %.3f, "floor_us": %.3f, "model": %s)",
+        R"({"op": %s, "device": %s, "ranks": %d, "bytes": %d, "median_us": %.3f, "floor_us": %.3f, "hardware": %s)",
         JsonString(m.op), JsonString(report.device), report.ranks, m.bytes, m.median_us, m.floor_us,
-        JsonString(report.model));
+        JsonString(report.hardware));
     for (const auto& [name, value] : report.numbers)
       absl::StrAppend(&text, ", ", JsonString(name), ": ", value);
     for (const auto& [name, value] : report.words) {

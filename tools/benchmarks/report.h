@@ -17,7 +17,7 @@ struct Measurement {
 
 struct Report {
   std::string device;
-  std::string model;
+  std::string hardware;
   int ranks = 0;
   std::vector<std::pair<std::string, int64_t>> numbers;  // the shape and the settings
   std::vector<std::pair<std::string, std::string>> words;

@@ -44,6 +44,10 @@ expect 7 'rank 1 exited with code 7' "$mori" run -n 2 -- sh -c \
 wait_until gone "$(<child)"
 expect 137 'rank 0 was ended by a signal' "$mori" run -n 1 -- sh -c 'kill -9 $$'
 
+# With --keep-going the others finish, and a rank that is still stopped after that is ended.
+expect 7 'rank 1 exited with code 7.*survived.*rank 2 was ended by a signal' "$mori" run -n 3 --keep-going -- sh -c \
+  'case $MORI_RANK in 0) sleep 1.5; echo survived;; 1) exit 7;; 2) kill -STOP $$;; esac'
+
 # Signals are passed on, and ranks do not outlive the launcher.
 for signal in TERM KILL; do
   rm -f pid.* got.*
@@ -65,3 +69,15 @@ expect 0 '^\{"op": "moe", "device": "cpu", "ranks": 1, "bytes": 8676, "median_us
 expect 0 'ranks 3' "$mori" run -n 3 -- "${bench[@]}"
 expect 1 'top_k is 8, but must be from 1 to 4' "${bench[@]}" --experts 4
 expect 1 'must be one of: auto, threads, processes' "${bench[@]}" --launch mpi
+
+for model in 'DeepSeek-V3:7168, experts 256, top_k 8' 'qwen3_moe:4096, experts 128, top_k 8' 'mixtral:4096, experts 8, top_k 2' \
+  'gpt-oss:2880, experts 128, top_k 4' 'Kimi K2:7168, experts 384, top_k 8'; do
+  expect 0 "hidden ${model#*:},.*Results checked.*moe_split" "$mori" bench moe --model "${model%:*}" \
+    --tokens 5 --steps 1 --repeats 1 --layout expert --quantize --split
+done
+expect 1 'must be one of: deepseek-v3, qwen3-moe' "${bench[@]}" --model llama
+expect 0 'Results checked' "${bench[@]}" --layout expert --expert-capacity 8 --alignment 4 --power-of-two --scale-layout column
+expect 0 'Results checked' "${bench[@]}" --scale-layout column --split
+# 9 * (260 + 96) in and 72 * (138 + 16) out; then 72 + 9 rows of 260.
+expect 0 '"op": "moe", [^}]*"bytes": 35352,' "${bench[@]}" --ranks 1 --layout expert --quantize --json
+expect 1 'rank 0 needs 72 rows, but max_received is 70' "${bench[@]}" --ranks 1 --layout expert --max-received 70

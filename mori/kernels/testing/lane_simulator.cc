@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kStackBytes = 64 << 10;
 
-enum class Stop : uint8_t { kRunning, kSpinning, kBallot, kSync, kTeamSync, kDone };
+enum class Stop : uint8_t { kRunning, kSpinning, kBallot, kSwap, kSync, kTeamSync, kDone };
 
 struct Fiber {
   ucontext_t context;
@@ -25,7 +25,7 @@ struct Fiber {
   int team = 0;
   int id_in_team = 0;
   Stop stop = Stop::kRunning;
-  uint64_t value = 0;  // its vote when it stops, and the result when it goes on
+  uint64_t value = 0;  // what it brings when it stops, and the result when it goes on
 };
 
 void Require(bool condition, const char* complaint) {
@@ -37,10 +37,10 @@ void Require(bool condition, const char* complaint) {
 class Simulator {
  public:
   void Run(const SimulatedGrid& grid, const std::function<void()>& body);
-  uint64_t StopAt(Stop stop, bool vote) {
+  uint64_t StopAt(Stop stop, uint64_t value) {
     Fiber& fiber = *current_;
     fiber.stop = stop;
-    fiber.value = static_cast<uint64_t>(vote);
+    fiber.value = value;
     swapcontext(&fiber.context, &scheduler_);
     return fiber.value;
   }
@@ -95,8 +95,13 @@ bool Simulator::RunWorker(int worker) {
     Require(lanes[i]->stop == stop, "the lanes of a worker reached different barriers");
     votes |= lanes[i]->value << i;
   }
-  if (stop != Stop::kBallot && stop != Stop::kSync) return progress;
-  for (const auto& lane : lanes) lane->stop = Stop::kRunning, lane->value = votes;
+  if (stop != Stop::kBallot && stop != Stop::kSwap && stop != Stop::kSync) return progress;
+  const size_t apart = lanes[0]->value >> 32;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    lanes[i]->stop = Stop::kRunning;
+    if (stop != Stop::kSwap) lanes[i]->value = votes;
+    if (stop == Stop::kSwap && i < (i ^ apart)) std::swap(lanes[i]->value, lanes[i ^ apart]->value);
+  }
   return true;
 }
 
@@ -165,6 +170,9 @@ int SimulatedLaneBase::Teams() { return simulator.grid().teams; }
 char* SimulatedLaneBase::Scratch() { return simulator.scratch(); }
 
 uint64_t SimulatedLaneBase::Ballot(bool vote) { return simulator.StopAt(Stop::kBallot, vote); }
+uint32_t SimulatedLaneBase::Swap(uint32_t value, int apart) {
+  return simulator.StopAt(Stop::kSwap, static_cast<uint64_t>(apart) << 32 | value);
+}
 void SimulatedLaneBase::Sync() { simulator.StopAt(Stop::kSync, true); }
 bool SimulatedLaneBase::TeamAnd(bool vote) { return simulator.StopAt(Stop::kTeamSync, vote) != 0; }
 void SimulatedLaneBase::LetOtherWorkersRun() { simulator.StopAt(Stop::kSpinning, false); }

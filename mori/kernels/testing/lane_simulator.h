@@ -36,6 +36,7 @@ struct SimulatedLaneBase : CpuLane {
   static char* Scratch();
 
   static uint64_t Ballot(bool vote);
+  static uint32_t Swap(uint32_t value, int apart);
   static void Sync();
   static bool TeamAnd(bool vote);
   static void TeamSync() { TeamAnd(true); }

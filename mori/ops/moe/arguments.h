@@ -2,17 +2,30 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "mori/ops/moe/layout.h"
-#include "mori/ops/moe/moe.h"
+#include "mori/ops/moe/plan_state.h"
 
 namespace mori::moe {
 
-int64_t RouteBytes(int64_t tokens, int top_k, int ranks);
+struct ArrivingRow {
+  DType dtype;
+  int64_t scale_bytes;
+};
+// For an input whose rows have been checked.
+ArrivingRow ArrivingRowOf(const DispatchInput& input);
 
-absl::Status CheckDispatch(const MoeOptions& options, const Slot& slot, const DispatchInput& input,
-                           Route route, const Received* out);
+struct CombineRequest {
+  Rows expert_output;
+  Route route;
+  MutableRows out;
+  CombineOptions options;
+};
 
-absl::Status CheckCombine(const MoeOptions& options, const Slot& slot, Rows expert_output,
-                          Route route, MutableRows out);
+absl::Status CheckPlacement(const PlanState& plan, Placement placement);
+absl::Status CheckDispatch(const PlanState& plan, const Slot& slot, const DispatchInput& input,
+                           Route route);
+// `out` may be null.
+absl::Status CheckKept(const PlanState& plan, const DispatchArgs& args, const Received* out);
+absl::Status CheckCombine(const PlanState& plan, const SlotState& state,
+                          const CombineRequest& request);
 
 }  // namespace mori::moe

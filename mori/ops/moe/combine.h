@@ -1,11 +1,13 @@
-// The combine kernel: when all experts are done, each rank reads its tokens' rows and sums them.
+// The combine kernel: when all experts are done, each rank reads its tokens' rows and sums them. It
+// is a whole call, or the receive that follows offer.h's send.
 #pragma once
 
 #include <cstdint>
 
-#include "mori/channel/channel.h"
+#include "mori/base/dtype.h"
 #include "mori/channel/handshake.h"
-#include "mori/ops/moe/layout.h"
+#include "mori/kernels/row_lists.h"
+#include "mori/ops/moe/route.h"
 
 namespace mori::moe {
 
@@ -15,39 +17,36 @@ struct ExpertOutput {
   const char* rows = nullptr;
   int64_t count = 0;
   int32_t tokens = 0;  // that the caller expects back
-};
 
-// The route is the caller's memory, so nothing in it is trusted. Fails the communicator if it is
-// bad.
-template <class Lane>
-MORI_DEVICE bool CheckRoute(const Slot& slot, const ExpertOutput& output,
-                            const RouteHeader& header) {
-  if (header.plan_id != slot.plan_id || header.own_begin < 0 || header.own_begin > header.own_end ||
-      header.own_end > header.received || header.received > slot.capacity) {
-    // A failed dispatch leaves its route unwritten, and its error must stay the one reported.
-    return !HasFailed<Lane>(slot.context) && Raise<Lane>(slot.context, FaultKind::kForeignRoute);
+  // Fails the communicator if they do not belong together.
+  template <class Lane>
+  MORI_DEVICE bool Check(const Slot& slot, const RouteHeader& header) const {
+    return CheckRoute<Lane>(slot, header, tokens) &&
+           (header.received <= count ||
+            Raise<Lane>(slot.context, FaultKind::kTooFewRows, count, header.received));
   }
-  if (header.tokens != output.tokens) {
-    return Raise<Lane>(slot.context, FaultKind::kRouteTokens, output.tokens, header.tokens);
-  }
-  return header.received <= output.count ||
-         Raise<Lane>(slot.context, FaultKind::kTooFewRows, output.count, header.received);
-}
+};
 
 struct CombineArgs {
   Slot slot;
+  CallPart part{};
   ExpertOutput output;
-  RowSplit split;
+  RowSplit split;  // with one more task if there are weight gradients
+  const float* weights = nullptr;
   char* out = nullptr;
+  float* weight_gradients = nullptr;
   DType dtype{};
   uint32_t signature = 0;
 };
 
-// A team's scratch memory: a list of pointers for each worker, the handshake's words, and the
-// route's first rows.
+// A team's scratch memory: a list for each worker, the handshake's words, and the route's first
+// rows.
+MORI_HOST_DEVICE int ListBytes(const CombineArgs& args) {
+  return int{kListEntryBytes} * args.split.workers * args.slot.top_k;
+}
 inline int64_t ScratchBytes(const CombineArgs& args) {
-  return int64_t{8} * args.split.workers * args.slot.top_k +
-         int64_t{4} * (args.slot.layout.handshake.scratch_words() + args.slot.context.size);
+  return ListBytes(args) +
+         int64_t{4} * (args.slot.handshake.scratch_words() + args.slot.bins.count);
 }
 
 template <Worker W>
@@ -60,69 +59,105 @@ class Combiner {
         args_(args),
         slot_(args.slot),
         channels_(worker, slot_.context, slot_.region),
-        handshake_(channels_, slot_.layout.handshake, Words()) {}
+        handshake_(channels_, slot_.handshake, args.part, Words()) {}
 
   MORI_DEVICE void Run() {
     if (!Open()) return;
     SumRows();
+    if (args_.part == CallPart::kReceive) {
+      handshake_.GiveReceipts();
+      return handshake_.End();
+    }
     // Closing keeps this rank's stream from overwriting rows that a peer is still reading.
     handshake_.Close(PeerAccess::kRead);
-    if (worker_.team() == 0) handshake_.AwaitClose();
+    if (worker_.team() == 0 && handshake_.AwaitClose()) handshake_.End();
   }
 
  private:
-  MORI_DEVICE const void** List(int worker) const {
-    return reinterpret_cast<const void**>(worker_.scratch()) + worker * slot_.top_k;
-  }
-
   MORI_DEVICE uint32_t* Words() const {
-    return reinterpret_cast<uint32_t*>(List(args_.split.workers));
+    return reinterpret_cast<uint32_t*>(worker_.scratch() + ListBytes(args_));
   }
   MORI_DEVICE int32_t* first_rows() const {
-    return reinterpret_cast<int32_t*>(Words() + slot_.layout.handshake.scratch_words());
+    return reinterpret_cast<int32_t*>(Words() + slot_.handshake.scratch_words());
   }
 
   MORI_DEVICE bool Open() {
     const RouteView& route = args_.output.route;
     const RouteHeader header = *route.header;
-    // An odd multiplier keeps different dispatches different.
-    const uint32_t signature = args_.signature + header.dispatch * 0x9e3779b1U;
-    const bool valid = worker_.TeamAll(slot_.context.size, [&](int peer) {
-      first_rows()[peer] = route.first_rows[peer];
-      return peer != 0 || CheckRoute<Lane>(slot_, args_.output, header);
+    const uint32_t signature = args_.signature + header.signature();
+    const bool valid = worker_.TeamAll(slot_.bins.count, [&](int bin) {
+      first_rows()[bin] = route.sent[bin].first;
+      return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
-    return valid && handshake_.Announce(signature, [](int) { return 0; }) &&
-           handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {});
+    if (!valid || !handshake_.Begin()) return false;
+    if (args_.part == CallPart::kWhole) handshake_.Announce(signature, [](int) { return 0; });
+    return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
+           (args_.part == CallPart::kWhole || handshake_.AwaitClose());
   }
 
   MORI_DEVICE void SumRows() {
     const RowSplit& split = args_.split;
     const Range own = split.TokensOf(worker_.team());
-    const void** list = List(worker_.index());
-    ShareTasks(worker_, static_cast<int>(own.size()) * split.pieces, [&](int task) {
+    ShareTasks(worker_, static_cast<int>(own.size()) * split.tasks.value(), [&](int task) {
       const int token = static_cast<int>(own.begin) + task / split.tasks;
+      if (task % split.tasks == split.pieces) return ReturnWeightGradients(token);
       const Range piece = split.Piece(task % split.tasks);
-      const int count = worker_.Select(slot_.top_k, list, [&](int k) {
-        return Source(args_.output.route.hops[token * slot_.top_k + k], piece.begin);
+      if (args_.weights == nullptr) {
+        return Sum<const void*>(token, piece, [&](int cell) { return Source(cell, piece.begin); });
+      }
+      Sum<WeightedRow>(token, piece, [&](int cell) {
+        const float weight = args_.weights[cell];
+        return WeightedRow{Source(cell, piece.begin), weight};
       });
-      worker_.SumFromMany(args_.dtype, args_.out + token * split.row_bytes + piece.begin, list,
-                          count, piece.size());
     });
   }
 
+  template <class Row, class RowOf>
+  MORI_DEVICE void Sum(int token, Range piece, RowOf row_of) {
+    Row* list = ListOf<Row>(worker_, slot_);
+    const int count =
+        worker_.Select(slot_.top_k, list, [&](int k) { return row_of(token * slot_.top_k + k); });
+    worker_.SumFromMany(args_.dtype, args_.out + token * args_.split.row_bytes + piece.begin, list,
+                        count, piece.size());
+  }
+
   // This rank's own rows are read where the caller has them.
-  MORI_DEVICE const void* Source(Hop hop, int64_t offset) const {
-    if (hop.rank == -1) return nullptr;
-    const bool own = hop.rank == slot_.context.rank;
-    const bool known = hop.rank >= 0 && hop.rank < slot_.context.size;
-    const int64_t row = known ? int64_t{first_rows()[hop.rank]} + hop.index : -1;
-    if (row < 0 || row >= (own ? args_.output.count : slot_.capacity)) {
-      Raise<Lane>(slot_.context, FaultKind::kForeignRoute);
-      return nullptr;
-    }
-    const char* rows =
-        own ? args_.output.rows : channels_.PeerPointer({hop.rank, slot_.layout.expert_output});
+  MORI_DEVICE const void* Source(int cell, int64_t offset) const {
+    const Hop hop = args_.output.route.hops[cell];
+    const int64_t row = hop.makes_row() ? RowOf(hop) : -1;
+    if (row < 0) return nullptr;
+    const int rank = hop.bin / slot_.bins.per_rank;
+    const char* rows = rank == slot_.context.rank
+                           ? args_.output.rows
+                           : channels_.PeerPointer({rank, slot_.areas.expert_output});
     return rows + row * args_.split.row_bytes + offset;
+  }
+
+  // Each slot's gradient comes from the rank that served it.
+  MORI_DEVICE void ReturnWeightGradients(int token) {
+    worker_.ForEach(slot_.top_k, [&](int k) {
+      const Hop hop = args_.output.route.hops[token * slot_.top_k + k];
+      const int64_t row =
+          hop.bin == -1 ? -1 : RowOf({hop.bin, hop.makes_row() ? hop.index : ~hop.index});
+      float gradient = 0;
+      if (row >= 0) {
+        const float* all = channels_.template PeerPointer<float>(
+            {hop.bin / slot_.bins.per_rank, slot_.areas.weight_gradients});
+        gradient = all[slot_.bins.by_expert ? row : row * slot_.top_k + k];
+      }
+      args_.weight_gradients[token * slot_.top_k + k] = gradient;
+    });
+  }
+
+  // Fails the communicator, and gives -1, if there is no such row.
+  MORI_DEVICE int64_t RowOf(Hop hop) const {
+    if (hop.bin >= 0 && hop.bin < slot_.bins.count) {
+      const bool own = hop.bin / slot_.bins.per_rank == slot_.context.rank;
+      const int64_t row = int64_t{first_rows()[hop.bin]} + hop.index;
+      if (row >= 0 && row < (own ? args_.output.count : slot_.capacity)) return row;
+    }
+    Raise<Lane>(slot_.context, FaultKind::kForeignRoute);
+    return -1;
   }
 
   W& worker_;

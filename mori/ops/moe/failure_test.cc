@@ -180,7 +180,7 @@ TEST_P(FailureTest, DifferentCallsAreNoticed) {
 
 TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
   const std::vector<std::string> complaints = {
-      "was not filled by a dispatch", "output has 7 rows, but the route is for 8",
+      "was not filled by a dispatch", "call has 7 tokens, but the route is for 8",
       "a buffer has 1 rows", "was not filled by a dispatch"};
   for (size_t mistake = 0; mistake < complaints.size(); ++mistake) {
     RunRound({2}, [&](Rank& rank, MoePlan& plan, Round& round) {

@@ -3,81 +3,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "mori/base/dtype.h"
 #include "mori/comm/communicator.h"
+#include "mori/ops/moe/moe_types.h"
 
 namespace mori {
-
-// All ranks give the same values, except for `blocks`.
-struct MoeOptions {
-  int num_experts = 0;
-  int top_k = 0;           // 1 to 32
-  int64_t max_tokens = 0;  // that one rank dispatches in one call
-
-  // These size the buffers. A call may use any width and dtype whose rows fit in as many bytes.
-  int64_t hidden = 0;
-  DType dtype{};
-  DType combine_dtype{};    // by default `dtype`, or bfloat16 if that is no 16- or 32-bit float
-  int64_t scale_bytes = 0;  // for each row
-
-  // Independent sets of buffers: one for each micro-batch in flight.
-  int slots = 1;
-  // The most thread blocks (on the CPU, threads) that a call uses. Zero picks a default.
-  int blocks = 0;
-};
-
-// A dense matrix on the communicator's device. `data` may be null if there are no rows.
-template <class Data>
-struct BasicRows {
-  Data* data = nullptr;
-  int64_t count = 0;
-  int64_t hidden = 0;
-  DType dtype{};
-};
-using Rows = BasicRows<const void>;
-using MutableRows = BasicRows<void>;
-
-// Device memory that the caller owns, aligned to 8 bytes. Dispatch fills it, and combine reads it.
-struct Route {
-  void* data = nullptr;
-  int64_t bytes = 0;
-};
-
-struct DispatchInput {
-  Rows tokens;
-  // [tokens, top_k] global ids. A negative id is an unused slot.
-  const void* expert_ids = nullptr;
-  DType id_dtype{};  // kInt32 or kInt64
-  // [tokens, top_k]. Without them, received weights read 1.
-  const float* weights = nullptr;
-  // [tokens, scale_bytes], which travel as they are.
-  const void* scales = nullptr;
-  int64_t scale_bytes = 0;
-};
-
-// The rows that a rank has received, on its device: dense, by source rank and then by token.
-struct Received {
-  int64_t capacity = 0;      // the rows that each array has room for
-  int32_t* count = nullptr;  // how many are there
-  void* tokens = nullptr;
-  void* scales = nullptr;
-  int32_t* expert_ids = nullptr;  // all of each token's; -1 for an unused slot and past the count
-  float* weights = nullptr;
-  int32_t* source_ranks = nullptr;
-  int32_t* source_indices = nullptr;
-};
-
-struct MoeCall {
-  StreamHandle stream = nullptr;
-  int slot = 0;
-};
-
-struct ExpertRange {
-  int begin = 0;
-  int end = 0;
-};
+namespace moe {
+struct PlanState;
+}
 
 // The buffers of one MoE exchange. Any number of layers can share it.
 //
@@ -110,35 +45,55 @@ class MoePlan {
   // The most rows that a rank can receive.
   int64_t capacity() const;
 
-  // Experts lie in contiguous runs. If they do not divide evenly, the first ranks have one more.
+  // Where experts lie without a placement: in contiguous runs. If they do not divide evenly, the
+  // first ranks have one more.
   ExpertRange ExpertsOf(int rank) const;
 
-  // The size of a route for `tokens` tokens.
+  // The sizes of a route for `tokens` tokens, and of a placement.
   int64_t RouteBytes(int64_t tokens) const;
+  int64_t PlacementBytes() const;
 
-  // Sends each token once to each rank that has any of its experts.
+  // Fills `placement`, in stream order, from each rank's list of its local experts. An expert that
+  // is listed more than once has replicas, and -1 leaves a local expert empty. It waits for the
+  // stream, and cannot be captured; graphs that use the memory then follow the new placement.
+  absl::Status WritePlacement(const std::vector<std::vector<int>>& experts_of_ranks,
+                              Placement placement, StreamHandle stream = nullptr) const;
+
+  // Sends each token to its experts' ranks.
   //
   // Returns views of the slot, which are valid until this rank's stream reaches the slot's next
-  // dispatch. Its count and ids are read-only. With `out`, it also copies the rows to those of its
-  // arrays that are not null, and returns `*out`.
+  // Dispatch() or DispatchReceive(). Counts, offsets and ids are read-only there. With `out`, it
+  // also copies the rows to those of its arrays that are not null, and returns `*out`.
   absl::StatusOr<Received> Dispatch(const DispatchInput& input, Route route,
                                     const MoeCall& call = {}, const Received* out = nullptr);
 
-  // Room for capacity() rows of expert output, which combine reads with no copy. The stream may
-  // write there at any time between this slot's calls. Null if there is no such slot.
+  // Room for capacity() rows of expert output, which combine reads with no copy. Null if there is
+  // no such slot. The stream may write there at any time between this slot's calls, but for this:
+  // from a CombineSend() until the slot has received its next dispatch, peers may be reading it.
   void* CombineBuffer(int slot = 0) const;
 
   // Sums, for each token of `route`, the rows that the ranks made for it, into `out`.
   //
   // Row i of `expert_output` answers received row i. It starts at CombineBuffer(), or is any other
   // device memory, which costs a copy and overwrites that buffer. It needs only the received rows.
-  absl::Status Combine(Rows expert_output, Route route, MutableRows out, const MoeCall& call = {});
+  absl::Status Combine(Rows expert_output, Route route, MutableRows out, const MoeCall& call = {},
+                       const CombineOptions& options = {});
+
+  // The same calls in two halves, for a plan made with `split`. A send waits for no rank to reach
+  // it, and a receive waits only for the ranks' sends. The receive is the slot's next call.
+  //
+  // What a send reads is free again when it has run, except for the route and a combine's weights.
+  // What the call writes is ready when the receive has run.
+  absl::Status DispatchSend(const DispatchInput& input, Route route, const MoeCall& call = {});
+  absl::StatusOr<Received> DispatchReceive(const MoeCall& call = {}, const Received* out = nullptr);
+  absl::Status CombineSend(Rows expert_output, Route route, MutableRows out,
+                           const MoeCall& call = {}, const CombineOptions& options = {});
+  absl::Status CombineReceive(const MoeCall& call = {});
 
  private:
-  struct State;
-  explicit MoePlan(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  explicit MoePlan(std::shared_ptr<moe::PlanState> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<moe::PlanState> state_;
 };
 
 }  // namespace mori

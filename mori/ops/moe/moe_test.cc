@@ -51,14 +51,15 @@ TEST_P(MoeTest, RandomShapes) {
       };
       for (int i = 0; i < (Slow() ? 6 : 36); ++i) {
         SCOPED_TRACE(i);
-        const MoeOptions shape{.num_experts = pick(1, 100),
-                               .top_k = pick(1, pick(0, 1) == 0 ? 8 : 32),
-                               .max_tokens = pick(1, Simulated() ? 40 : 150),
-                               .hidden = pick(0, 1) == 0 ? pick(1, 700) : 16 * pick(1, 100),
-                               .dtype = kFloatTypes[pick(0, 5)],
-                               .combine_dtype = kFloatTypes[i % 6],
-                               .scale_bytes = pick(0, 1) * pick(1, 40),
-                               .blocks = 1 + (pick(0, 4) + rank.rank()) % 5};
+        const MoeOptions shape{
+            .num_experts = pick(1, 100),
+            .top_k = pick(1, pick(0, 1) == 0 ? 8 : 32),
+            .max_tokens = pick(1, Simulated() ? 40 : 150),
+            .hidden = pick(0, 1) == 0 ? pick(1, 700) : int64_t{16} * pick(1, 100),
+            .dtype = kFloatTypes[pick(0, 5)],
+            .combine_dtype = kFloatTypes[i % 6],
+            .scale_bytes = pick(0, 1) * pick(1, 40),
+            .blocks = 1 + (pick(0, 4) + rank.rank()) % 5};
         std::vector<int64_t> tokens(ranks);
         for (int64_t& count : tokens) count = pick(0, static_cast<int>(shape.max_tokens));
         ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), shape));

@@ -23,8 +23,9 @@ constexpr MoeOptions kShape{.num_experts = 10,
 // What all ranks draw alike for a round.
 struct Draw {
   explicit Draw(std::mt19937& random) : sizes(kRanks), seed(random()) {
-    std::vector<int64_t> tokens;
-    for (int& size : sizes) tokens.push_back(kTokenCounts[size = static_cast<int>(random() % 4)]);
+    std::vector<int64_t> tokens(kRanks);
+    for (int r = 0; r < kRanks; ++r)
+      tokens[r] = kTokenCounts[sizes[r] = static_cast<int>(random() % 4)];
     routing =
         RandomRouting(kShape, tokens, random() % 2 == 0 ? Spread::kUniform : Spread::kSkewed, seed);
     late_rank = static_cast<int>(random() % kRanks);
@@ -131,7 +132,10 @@ TEST_P(OrderingTest, ViewsStayValidUntilThisRanksNextDispatch) {
     const Routing routing = RandomRouting(kShape, {20, 20}, Spread::kUniform, 1);
     const Round first(rank, plan, kShape, routing, 1);
     Round second(rank, plan, kShape, routing, 2);
-    const Bytes expected = Expect(kShape, routing, rank.rank(), 1).received_rows;
+    Bytes expected;
+    for (const Arrival& row : Expect(kShape, routing, rank.rank(), 1).arrivals) {
+      expected.insert(expected.end(), row.token.begin(), row.token.end());
+    }
     char* copy = rank.Allocate(std::ssize(expected));
     ASSERT_OK_AND_ASSIGN(const Received got,
                          plan.Dispatch(first.input(), first.route(), first.call()));

@@ -1,9 +1,11 @@
 #include "mori/ops/moe/sizing.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
+#include "mori/ops/moe/expert_router.h"
 
 namespace mori::moe {
 namespace {
@@ -12,12 +14,59 @@ namespace {
 constexpr int64_t kMaxTokens = 1 << 24;
 constexpr int64_t kMaxWidth = 1 << 24;
 constexpr int64_t kMaxPieces = 64;
+constexpr int64_t kMaxAlignment = 1 << 16;
 
 // Enough to fill a link between GPUs, and leaves most of a GPU to the experts.
 constexpr int kDefaultGpuBlocks = 32;
 // A piece is whole accesses of a warp, and at most what one has in flight.
 constexpr int64_t kPieceUnit = 512;
 constexpr int64_t kLongestPiece = 4096;
+
+// The rows that a rank receives if every token names only its experts, without padding.
+int64_t WorstRows(const MoeOptions& options, int ranks) {
+  return options.max_tokens * ranks * (options.layout == MoeLayout::kExpert ? options.top_k : 1);
+}
+
+absl::Status CompleteTokenLayout(MoeOptions& options, int ranks) {
+  for (const auto& [name, given] : {std::pair("alignment", options.alignment > 1),
+                                    std::pair("expert_capacity", options.expert_capacity > 0),
+                                    std::pair("zero_padding", options.zero_padding)}) {
+    if (given) return InvalidArgument(name, " is for the expert layout, but layout is token");
+  }
+  const int64_t worst = WorstRows(options, ranks);
+  options.max_received = options.max_received == 0 ? worst : Min(options.max_received, worst);
+  return absl::OkStatus();
+}
+
+absl::Status CompleteExpertLayout(MoeOptions& options, int ranks) {
+  const int64_t experts = options.local_experts;
+  if (ranks * experts > kMaxBins) {
+    return InvalidArgument("the expert layout takes ", kMaxBins, " experts in all, but ", ranks,
+                           " ranks with room for ", experts, " each make ", ranks * experts);
+  }
+  const int64_t padding = experts * options.alignment;
+  MORI_RETURN_IF_ERROR(CheckRange("max_tokens", options.max_tokens, 0,
+                                  (INT32_MAX - padding) / ranks / options.top_k));
+  if (options.expert_capacity == 0) {
+    const int64_t worst =
+        (WorstRows(options, ranks) + padding - experts) / options.alignment * options.alignment;
+    options.max_received = options.max_received == 0 ? worst : Min(options.max_received, worst);
+    return absl::OkStatus();
+  }
+  MORI_RETURN_IF_ERROR(
+      CheckRange("expert_capacity", options.expert_capacity, 0, INT32_MAX / experts));
+  if (options.expert_capacity % options.alignment != 0) {
+    return InvalidArgument("expert_capacity is ", options.expert_capacity,
+                           ", but must be a multiple of the alignment, ", options.alignment);
+  }
+  const int64_t rows = experts * options.expert_capacity;
+  if (options.max_received != 0 && options.max_received != rows) {
+    return InvalidArgument("max_received is ", options.max_received,
+                           ", but expert_capacity makes it ", rows);
+  }
+  options.max_received = rows;
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -40,30 +89,73 @@ absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks) {
     return InvalidArgument("combine_dtype is ", DTypeName(options.combine_dtype),
                            ", but must be a floating-point type");
   }
+  const int even_share = DivideUp(options.num_experts, ranks);
+  if (options.local_experts == 0) options.local_experts = even_share;
+  MORI_RETURN_IF_ERROR(
+      CheckRange("local_experts", options.local_experts, even_share, INT32_MAX / ranks));
+  MORI_RETURN_IF_ERROR(CheckRange("layout", static_cast<int>(options.layout), 0, 1));
+  MORI_RETURN_IF_ERROR(CheckRange("max_received", options.max_received, 0, INT64_MAX));
+  MORI_RETURN_IF_ERROR(CheckRange("alignment", options.alignment, 0, kMaxAlignment));
+  MORI_RETURN_IF_ERROR(CheckRange("expert_capacity", options.expert_capacity, 0, INT32_MAX));
+  options.alignment = Max<int64_t>(options.alignment, 1);
+  MORI_RETURN_IF_ERROR(options.layout == MoeLayout::kExpert ? CompleteExpertLayout(options, ranks)
+                                                            : CompleteTokenLayout(options, ranks));
   return options;
 }
 
+Bins BinsOf(const MoeOptions& options, int ranks) {
+  const bool by_expert = options.layout == MoeLayout::kExpert;
+  const int per_rank = by_expert ? options.local_experts : 1;
+  return {.by_expert = by_expert,
+          .capped = by_expert || options.max_received < WorstRows(options, ranks),
+          .zero_padding = options.zero_padding,
+          .count = ranks * per_rank,
+          .per_rank = Divisor(per_rank),
+          .alignment = Divisor(static_cast<int32_t>(options.alignment)),
+          .fixed_rows = static_cast<int32_t>(options.expert_capacity)};
+}
+
+int LabelsOf(const MoeOptions& options) {
+  return options.layout == MoeLayout::kExpert ? 1 : options.top_k;
+}
+
 SlotLayout LayOutSlot(const MoeOptions& options, int ranks) {
-  SlotLayout layout{
-      .handshake = HandshakeLayout(
-          ranks, ranks, static_cast<int>(std::clamp<int64_t>(options.max_tokens, 1, kMaxTeams)))};
-  layout.bytes = layout.handshake.bytes();
-  const auto take = [&layout](int64_t bytes) {
-    const int64_t offset = RoundUp<int64_t>(layout.bytes, 256);
-    layout.bytes = offset + bytes;
-    return offset;
+  int64_t end = 0;
+  const auto take = [&end](int64_t bytes) {
+    return std::exchange(end, RoundUp<int64_t>(end + bytes, 256));
   };
-  const int64_t rows = options.max_tokens * ranks;
-  layout.counts = take(sizeof(SlotCounts));
-  layout.expert_ids = take(rows * options.top_k * 4);
-  layout.weights = take(rows * options.top_k * 4);
-  layout.source_ranks = take(rows * 4);
-  layout.source_indices = take(rows * 4);
-  layout.scales = take(rows * options.scale_bytes);
-  layout.tokens = take(rows * options.hidden * SizeOf(options.dtype));
-  layout.expert_output = take(rows * options.hidden * SizeOf(options.combine_dtype));
-  layout.bytes = take(0);
-  return layout;
+  const auto handshake = [&](int values, int64_t tokens, bool split) {
+    const HandshakeLayout taken(
+        end, {ranks, values, static_cast<int>(std::clamp<int64_t>(tokens, 1, kMaxTeams)), split});
+    take(taken.end() - end);
+    return taken;
+  };
+  const auto row_areas = [&](int64_t rows, int64_t labels) {
+    return RowAreas{.expert_ids = take(rows * labels * 4),
+                    .weights = take(rows * labels * 4),
+                    .scales = take(rows * options.scale_bytes),
+                    .tokens = take(rows * options.hidden * SizeOf(options.dtype))};
+  };
+  const Bins bins = BinsOf(options, ranks);
+  const int64_t own_bins = bins.per_rank.value();
+  const int64_t rows = options.max_received;
+  const int64_t posted = options.split ? options.max_tokens : 0;
+  return {.whole_calls = handshake(bins.count, options.max_tokens, false),
+          .split_dispatches =
+              handshake(options.split ? bins.count + 1 : 0, posted * ranks, options.split),
+          .split_combines = handshake(0, posted * ranks, options.split),
+          .areas = {.count = take(4),
+                    .expert_counts = take(own_bins * 4),
+                    .expert_offsets = take(own_bins * 4 + 4),
+                    .cleared_rows = take(own_bins * 4),
+                    .source_ranks = take(rows * 4),
+                    .source_indices = take(rows * 4),
+                    .received = row_areas(rows, LabelsOf(options)),
+                    .outbox_hops = take(posted * options.top_k * int64_t{sizeof(Hop)}),
+                    .outbox = row_areas(posted, options.top_k),
+                    .weight_gradients = take(rows * LabelsOf(options) * 4),
+                    .expert_output = take(rows * options.hidden * SizeOf(options.combine_dtype))},
+          .bytes = end};
 }
 
 absl::StatusOr<int> ChooseBlocks(const MoeOptions& options, const DeviceInfo& device,
@@ -107,6 +199,23 @@ int TileWords(int64_t tokens, int ranks) {
   constexpr int kScratchWords = 2 * kMaxRanks;
   return static_cast<int>(
       std::clamp<int64_t>(DivideUp<int64_t>(tokens, 32), 1, kScratchWords / ranks));
+}
+
+DispatchScratch LayOutScratch(const DispatchArgs& args) {
+  const Slot& slot = args.slot;
+  const int bins = slot.bins.count;
+  const int lists = args.split.workers * slot.top_k * int{kListEntryBytes / 4};
+  const int router = slot.bins.by_expert ? kRouterChunk + bins : 2 * args.tile_words * bins;
+  int32_t end = RoundUp(Max(lists, router), 2);
+  const auto take = [&end](int words) { return std::exchange(end, end + words); };
+  return {.handshake = take(slot.handshake.scratch_words()),
+          .sent = take(bins),
+          .first_rows = take(bins),
+          .totals = take(bins),
+          .bin_starts = take(slot.bins.per_rank.value() + 1),
+          .cleared_rows = take(slot.bins.per_rank.value()),
+          .tokens = take(slot.context.size),
+          .end = end};
 }
 
 }  // namespace mori::moe

@@ -2,14 +2,28 @@
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "mori/device/device.h"
+#include "mori/ops/moe/dispatch_args.h"
 #include "mori/ops/moe/layout.h"
-#include "mori/ops/moe/moe.h"
+#include "mori/ops/moe/moe_types.h"
 
 namespace mori::moe {
 
-// Checks the options, and fills in the default dtype.
+// Checks the options, and fills in the defaults.
 absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks);
 
+struct SlotLayout {
+  // Their numbers are the rows that a rank sends to each bin, and in a send, then its tokens.
+  HandshakeLayout whole_calls;
+  HandshakeLayout split_dispatches;
+  HandshakeLayout split_combines;
+  Areas areas;
+  int64_t bytes = 0;
+};
+
+// These take complete options.
+Bins BinsOf(const MoeOptions& options, int ranks);
+int LabelsOf(const MoeOptions& options);
 SlotLayout LayOutSlot(const MoeOptions& options, int ranks);
 
 // The block budget, given how many teams this rank can have running on `device`.
@@ -28,5 +42,7 @@ int TeamsOf(const RowSplit& split);
 
 // As many words of 32 tokens as the router needs, or as scratch memory has room for.
 int TileWords(int64_t tokens, int ranks);
+
+DispatchScratch LayOutScratch(const DispatchArgs& args);
 
 }  // namespace mori::moe

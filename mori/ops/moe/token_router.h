@@ -1,4 +1,4 @@
-// Works out from the expert ids which row each token gets on each rank.
+// Works out which row each token gets on each rank, in the token layout.
 //
 // A token's place among the rows for a rank is the number of earlier tokens that go there. Every
 // team reads all ids and sets a bit for each rank and token, and counting bits gives the places.
@@ -7,49 +7,29 @@
 
 #include <cstdint>
 
-#include "mori/channel/wait.h"
-#include "mori/ops/moe/layout.h"
+#include "mori/ops/moe/route.h"
+#include "mori/ops/moe/seating.h"
 
 namespace mori::moe {
 
-struct ExpertIds {
-  const void* data = nullptr;
-  bool wide = false;
-
-  MORI_HOST_DEVICE int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
-  }
-};
-
-struct RoutingInput {
-  ExpertIds ids;
-  Placement placement;
-  int32_t tile_words = 0;  // scratch memory has room for this many words of 32 tokens, per rank
-};
-
 template <Worker W>
-class Router {
+class TokenRouter {
  public:
   using Lane = typename W::Lane;
 
-  // `scratch` has 2 * tile_words words per rank.
-  MORI_DEVICE Router(W& worker, const Slot& slot, const RoutingInput& input, uint32_t* scratch)
-      : worker_(worker),
-        slot_(slot),
-        input_(input),
-        bits_(scratch),
-        before_(scratch + input.tile_words * slot.context.size) {}
+  // Takes `tile_words` words of 32 tokens at a time, in twice as many of scratch for each rank.
+  MORI_DEVICE TokenRouter(W& worker, const Slot& slot, const Seating& seating, int tile_words)
+      : worker_(worker), slot_(slot), seating_(seating), tile_words_(tile_words) {}
 
-  // Adds the rows for each rank to `counts`, and writes the hops of the tokens in `own`. It calls
-  // counted() as soon as the counts are final, and fails if that does. Fails the communicator if an
-  // id is past the last expert.
+  // Adds the rows for each bin to `counts`, and writes the hops of the tokens in `own`. It calls
+  // counted() as soon as the counts are final, and fails if that does, or if an id is bad.
   template <class Counted>
   MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
     int first = 0;
     do {
-      const int end = Min(tokens, first + input_.tile_words * 32);
+      const int end = Min(tokens, first + tile_words_ * 32);
       const int words = DivideUp(end - first, 32);
-      worker_.TeamForEach(words * ranks(), [&](int i) { bits_[i] = 0; });
+      worker_.TeamForEach(words * ranks(), [&](int i) { bits()[i] = 0; });
       if (!Mark(first, end)) return false;
       Count(words, counts);
       if (end == tokens && !counted()) return false;
@@ -63,19 +43,16 @@ class Router {
  private:
   MORI_DEVICE int ranks() const { return slot_.context.size; }
   MORI_DEVICE int top_k() const { return slot_.top_k; }
+  // Both are [word][rank]. The second has the tokens of earlier words that go to the rank.
+  MORI_DEVICE uint32_t* bits() const { return reinterpret_cast<uint32_t*>(worker_.scratch()); }
+  MORI_DEVICE uint32_t* before() const { return bits() + int64_t{tile_words_} * ranks(); }
 
   MORI_DEVICE bool Mark(int first, int end) {
-    const Placement& placement = input_.placement;
     return worker_.TeamAll((end - first) * top_k(), [&](int i) {
-      const int64_t id = input_.ids[first * top_k() + i];
-      if (id >= placement.experts()) {
-        return Raise<Lane>(slot_.context, FaultKind::kBadExpertId, id, placement.experts());
-      }
+      const int rank = seating_.BinOf(slot_, first * top_k() + i);
+      if (rank == Seating::kBadId) return seating_.RefuseId<Lane>(slot_, first * top_k() + i);
       const uint32_t token = i / slot_.by_top_k;
-      if (id >= 0) {
-        Lane::ScratchOr(&bits_[token / 32 * ranks() + placement.RankOf(static_cast<int>(id))],
-                        1U << token % 32);
-      }
+      if (rank >= 0) Lane::ScratchOr(&bits()[token / 32 * ranks() + rank], 1U << token % 32);
       return true;
     });
   }
@@ -85,9 +62,9 @@ class Router {
       int32_t count = counts[rank];
       MORI_NO_UNROLL
       for (int i = rank; i < words * ranks(); i += ranks()) {
-        const uint32_t bits = bits_[i];
-        before_[i] = count;
-        count += PopCount(bits);
+        const uint32_t word = bits()[i];
+        before()[i] = count;
+        count += PopCount(word);
       }
       counts[rank] = count;
     });
@@ -96,40 +73,36 @@ class Router {
   MORI_DEVICE void Place(int first, int begin, int end, Hop* hops) {
     worker_.TeamForEach(Max(0, end - begin) * top_k(), [&](int i) {
       const int token = begin + i / slot_.by_top_k;
-      Hop hop{NewRank(token * top_k(), i % slot_.by_top_k), 0};
-      if (hop.rank >= 0) {
+      const int cell = begin * top_k() + i;
+      Hop hop{Max(-1, seating_.BinOf(slot_, cell)), -1};
+      if (hop.bin >= 0) {
         const uint32_t in_tile = token - first;
-        const uint32_t word = in_tile / 32 * ranks() + hop.rank;
-        hop.index = static_cast<int32_t>(before_[word]) +
-                    PopCount(bits_[word] & ((1U << in_tile % 32) - 1));
+        const uint32_t word = in_tile / 32 * ranks() + hop.bin;
+        hop.index = static_cast<int32_t>(before()[word]) +
+                    PopCount(bits()[word] & ((1U << in_tile % 32) - 1));
+        if (AnyNames(token * top_k(), cell, hop.bin)) hop.index = ~hop.index;
       }
-      hops[begin * top_k() + i] = hop;
+      hops[cell] = hop;
     });
   }
 
-  // The rank that id `row + k` names, or -1 if it names none or the same as an earlier one of its
-  // row.
-  MORI_DEVICE int NewRank(int row, int k) const {
-    const Placement& placement = input_.placement;
-    const int64_t id = input_.ids[row + k];
-    if (id < 0 || id >= placement.experts()) return -1;
-    const int rank = placement.RankOf(static_cast<int>(id));
-    const int low = placement.FirstExpert(rank);
-    const int high = placement.FirstExpert(rank + 1);
-    bool repeated = false;
+  // Whether one of the ids in [begin, end) is served by `rank`.
+  MORI_DEVICE bool AnyNames(int begin, int end, int rank) const {
+    const int low = seating_.runs.FirstExpert(rank);
+    const int high = seating_.runs.FirstExpert(rank + 1);
+    bool any = false;
     MORI_NO_UNROLL
-    for (int earlier = row; earlier < row + k; ++earlier) {
-      const int64_t other = input_.ids[earlier];
-      repeated |= other >= low && other < high;
+    for (int i = begin; i < end; ++i) {
+      const int64_t id = seating_.ids[i];
+      any |= seating_.table == nullptr ? id >= low && id < high : seating_.BinOf(slot_, i) == rank;
     }
-    return repeated ? -1 : rank;
+    return any;
   }
 
   W& worker_;
   const Slot& slot_;
-  const RoutingInput& input_;
-  uint32_t* bits_;    // [word][rank]
-  uint32_t* before_;  // [word][rank]: the tokens of earlier words that go to the rank
+  const Seating& seating_;
+  int tile_words_;
 };
 
 }  // namespace mori::moe

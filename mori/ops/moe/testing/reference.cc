@@ -15,9 +15,23 @@ std::minstd_rand Generator(std::initializer_list<uint64_t> labels) {
   return std::minstd_rand(seed);
 }
 
-void AppendRandom(Bytes& to, int64_t count, std::minstd_rand random) {
-  for (int64_t i = 0; i < count; ++i) to.push_back(static_cast<uint8_t>(random() >> 8));
+Bytes RandomBytes(int64_t count, std::minstd_rand random) {
+  Bytes bytes(count);
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random() >> 8);
+  return bytes;
 }
+
+float RandomFloat(std::minstd_rand random) {
+  return static_cast<float>(random() % 30001) / 1e4F - 1;
+}
+
+template <class T>
+Bytes BytesOf(const std::vector<T>& values) {
+  const auto* data = reinterpret_cast<const uint8_t*>(values.data());
+  return {data, data + values.size() * sizeof(T)};
+}
+
+void Append(Bytes& to, const Bytes& more) { to.insert(to.end(), more.begin(), more.end()); }
 
 // Of very different sizes, so that the order of a sum shows in its bits.
 std::vector<uint32_t> ExpertRow(const MoeOptions& shape, std::minstd_rand random) {
@@ -36,12 +50,133 @@ void AppendCodes(Bytes& to, DType dtype, const std::vector<uint32_t>& codes) {
 }
 
 // Deals the experts out one at a time to learn how many each rank has, and then lays out the runs.
-std::vector<int> Owners(int experts, int ranks) {
-  std::vector<int> owners(experts);
-  for (int expert = 0; expert < experts; ++expert) owners[expert] = expert % ranks;
-  std::ranges::sort(owners);
-  return owners;
+Seats DefaultSeats(int experts, int ranks) {
+  Seats seats(ranks);
+  for (int expert = 0; expert < experts; ++expert) seats[expert % ranks].push_back(0);
+  for (int next = 0; std::vector<int>& local : seats) {
+    for (int& expert : local) expert = next++;
+  }
+  return seats;
 }
+
+struct Seat {
+  int rank = -1;
+  int local = 0;
+};
+
+// Works out one rank's Exchange, a token at a time.
+class Model {
+ public:
+  Model(const MoeOptions& shape, const Routing& routing, uint64_t seed, const Recipe& recipe)
+      : shape_(shape),
+        routing_(routing),
+        seed_(seed),
+        recipe_(recipe),
+        replicas_(shape.num_experts) {
+    const auto ranks = static_cast<int>(routing.size());
+    const Seats seats =
+        recipe.seats.empty() ? DefaultSeats(shape.num_experts, ranks) : recipe.seats;
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (int local = 0; local < std::ssize(seats[rank]); ++local) {
+        if (seats[rank][local] >= 0) replicas_[seats[rank][local]].push_back({rank, local});
+      }
+    }
+  }
+
+  void Visit(uint64_t source, uint64_t token) {
+    source_ = source;
+    token_ = token;
+  }
+
+  void AddOwn(Exchange& to) const {
+    Append(to.rows, Row());
+    if (!quantizes()) Append(to.scales, RandomBytes(shape_.scale_bytes, Random(1)));
+    std::vector<float> sums(shape_.hidden);
+    for (int k = 0; k < shape_.top_k; ++k) {
+      const bool used = SeatOf(k).rank >= 0;
+      const float other = RandomFloat(Random(2, k));
+      to.weights.push_back(Weight(k));
+      to.other_weights.push_back(other);
+      to.weight_gradients.push_back(used ? Gradient(SeatOf(k).rank, k) : 0);
+      if (used) ++to.load[Id(k)];
+      if (!MakesRow(k)) continue;
+      float weight = recipe_.weighting == Weighting::kOther ? other : Weight(k);
+      if (!by_expert() || recipe_.weighting == Weighting::kNone) weight = 1;
+      for (size_t i = 0; const uint32_t code : ExpertRow(shape_, Random(3, k)))
+        sums[i++] += weight * ValueOf(shape_.combine_dtype, code);
+    }
+    std::vector<uint32_t> codes(shape_.hidden);
+    for (size_t i = 0; i < codes.size(); ++i) codes[i] = CodeOf(shape_.combine_dtype, sums[i]);
+    AppendCodes(to.combined, shape_.combine_dtype, codes);
+  }
+
+  // Adds to the list of each local expert; in the token layout, to the first.
+  void AddArrivals(int rank, std::vector<std::vector<Arrival>>& groups) const {
+    for (int k = 0; k < shape_.top_k; ++k) {
+      if (!MakesRow(k) || SeatOf(k).rank != rank) continue;
+      Arrival row{.token = Row(),
+                  .scales = RandomBytes(shape_.scale_bytes, Random(1)),
+                  .source_rank = static_cast<int32_t>(source_),
+                  .source_index = static_cast<int32_t>(token_)};
+      if (quantizes()) {
+        const Quantized small =
+            Quantize(Activations(), recipe_.quantize.dtype, recipe_.quantize.power_of_two);
+        row.token = small.codes;
+        row.scales = BytesOf(small.scales);
+      }
+      for (int j = by_expert() ? k : 0; j < (by_expert() ? k + 1 : shape_.top_k); ++j) {
+        const bool hidden = Id(j) < 0 || (!recipe_.seats.empty() && SeatOf(j).rank != rank);
+        row.ids.push_back(hidden ? -1 : static_cast<int32_t>(Id(j)));
+        row.weights.push_back(Weight(j));
+        row.weight_gradients.push_back(Gradient(rank, j));
+      }
+      AppendCodes(row.answer, shape_.combine_dtype, ExpertRow(shape_, Random(3, k)));
+      groups[by_expert() ? SeatOf(k).local : 0].push_back(std::move(row));
+    }
+  }
+
+ private:
+  bool by_expert() const { return shape_.layout == MoeLayout::kExpert; }
+  bool quantizes() const { return recipe_.quantize.dtype != DType{}; }
+  std::minstd_rand Random(uint64_t what, uint64_t which = 0) const {
+    return Generator({seed_, source_, token_, what, which});
+  }
+
+  int64_t Id(int k) const { return routing_[source_][token_ * shape_.top_k + k]; }
+  float Weight(int k) const {
+    return RandomFloat(
+        Generator({source_, token_, static_cast<uint64_t>(Id(k)), static_cast<uint64_t>(k)}));
+  }
+  float Gradient(int rank, int k) const { return RandomFloat(Random(4 + rank, k)); }
+
+  Seat SeatOf(int k) const {
+    if (Id(k) < 0 || Id(k) >= shape_.num_experts || replicas_[Id(k)].empty()) return {};
+    return replicas_[Id(k)][(source_ + token_) % replicas_[Id(k)].size()];
+  }
+  bool MakesRow(int k) const {
+    for (int earlier = 0; earlier < k && !by_expert(); ++earlier) {
+      if (SeatOf(earlier).rank == SeatOf(k).rank) return false;
+    }
+    return SeatOf(k).rank >= 0;
+  }
+
+  std::vector<uint16_t> Activations() const {
+    std::minstd_rand random = Random(0);
+    return RandomActivations(shape_.hidden, random);
+  }
+  Bytes Row() const {
+    return quantizes() ? BytesOf(Activations())
+                       : RandomBytes(shape_.hidden * SizeOf(shape_.dtype), Random(0));
+  }
+
+  const MoeOptions& shape_;
+  const Routing& routing_;
+  uint64_t seed_;
+  const Recipe& recipe_;
+  std::vector<std::vector<Seat>> replicas_;
+  uint64_t source_ = 0;
+  uint64_t token_ = 0;
+};
 
 }  // namespace
 
@@ -62,46 +197,45 @@ Routing RandomRouting(const MoeOptions& shape, const std::vector<int64_t>& token
   return routing;
 }
 
-Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed) {
-  const std::vector<int> owners = Owners(shape.num_experts, static_cast<int>(routing.size()));
-  Exchange result{.tokens = std::ssize(routing[rank]) / shape.top_k, .ids = routing[rank]};
-  for (uint64_t source = 0; source < routing.size(); ++source) {
+Seats RandomSeats(int experts, int ranks, int local_experts, uint64_t seed) {
+  std::minstd_rand random = Generator({seed});
+  std::vector<int> all(static_cast<size_t>(ranks) * local_experts);
+  for (int i = 0; i < std::ssize(all); ++i) {
+    all[i] = i < experts ? i : static_cast<int>(random() % std::min(4, experts + 1)) - 1;
+  }
+  std::ranges::shuffle(all, random);
+  Seats seats(ranks);
+  for (size_t i = 0; i < all.size(); ++i) seats[i % ranks].push_back(all[i]);
+  return seats;
+}
+
+Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
+                const Recipe& recipe) {
+  const auto ranks = static_cast<int>(routing.size());
+  const int local_experts = std::max(shape.local_experts, (shape.num_experts + ranks - 1) / ranks);
+  std::vector<std::vector<Arrival>> groups(shape.layout == MoeLayout::kExpert ? local_experts : 1);
+  Exchange result{.tokens = std::ssize(routing[rank]) / shape.top_k,
+                  .ids = routing[rank],
+                  .load = std::vector<int64_t>(shape.num_experts)};
+  Model model(shape, routing, seed, recipe);
+  for (int source = 0; source < ranks; ++source) {
     for (uint64_t token = 0; token < routing[source].size() / shape.top_k; ++token) {
-      const std::span ids(&routing[source][token * shape.top_k], shape.top_k);
-      std::vector<int> visited;
-      for (const int64_t id : ids) {
-        if (id < 0 || id >= shape.num_experts) continue;
-        if (std::ranges::find(visited, owners[id]) == visited.end()) visited.push_back(owners[id]);
-      }
-      const auto append = [&](Bytes& rows, Bytes& scales, Bytes& weights) {
-        AppendRandom(rows, shape.hidden * SizeOf(shape.dtype), Generator({seed, source, token, 0}));
-        AppendRandom(scales, shape.scale_bytes, Generator({seed, source, token, 1}));
-        AppendRandom(weights, int64_t{4} * shape.top_k, Generator({seed, source, token, 2}));
-      };
-      const auto answer = [&](uint64_t owner) {
-        return ExpertRow(shape, Generator({seed, source, token, 3 + owner}));
-      };
-      if (std::ranges::find(visited, rank) != visited.end()) {
-        ++result.received;
-        append(result.received_rows, result.received_scales, result.received_weights);
-        for (const int64_t id : ids)
-          result.received_ids.push_back(id < 0 ? -1 : static_cast<int32_t>(id));
-        result.source_ranks.push_back(static_cast<int32_t>(source));
-        result.source_indices.push_back(static_cast<int32_t>(token));
-        AppendCodes(result.expert_output, shape.combine_dtype, answer(rank));
-      }
-      if (source != static_cast<uint64_t>(rank)) continue;
-      append(result.rows, result.scales, result.weights);
-      std::vector<float> sums(shape.hidden);
-      for (const int owner : visited) {
-        for (size_t i = 0; const uint32_t code : answer(owner))
-          sums[i++] += ValueOf(shape.combine_dtype, code);
-      }
-      std::vector<uint32_t> codes(shape.hidden);
-      for (size_t i = 0; i < codes.size(); ++i) codes[i] = CodeOf(shape.combine_dtype, sums[i]);
-      AppendCodes(result.combined, shape.combine_dtype, codes);
+      model.Visit(source, token);
+      model.AddArrivals(rank, groups);
+      if (source == rank) model.AddOwn(result);
     }
   }
+  int32_t& next = result.received;
+  for (std::vector<Arrival>& group : groups) {
+    result.expert_offsets.push_back(next);
+    result.expert_counts.push_back(static_cast<int32_t>(group.size()));
+    for (Arrival& arrival : group) result.arrivals.emplace_back(std::move(arrival)).row = next++;
+    while (shape.alignment > 0 && next % shape.alignment != 0)
+      result.padding_rows.push_back(next++);
+    if (shape.expert_capacity > 0)
+      next = result.expert_offsets.back() + static_cast<int32_t>(shape.expert_capacity);
+  }
+  result.expert_offsets.push_back(next);
   return result;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "mori/ops/moe/moe.h"
+#include "mori/ops/moe/moe_types.h"
 
 namespace mori::testing {
 
@@ -20,19 +20,53 @@ enum class Spread : uint8_t {
 Routing RandomRouting(const MoeOptions& shape, const std::vector<int64_t>& tokens, Spread spread,
                       uint64_t seed);
 
+// Each rank's local experts.
+using Seats = std::vector<std::vector<int>>;
+// Every expert at least once, shuffled, with replicas and empty seats where there is room.
+Seats RandomSeats(int experts, int ranks, int local_experts, uint64_t seed);
+
+enum class Weighting : uint8_t { kDispatched, kNone, kOther };
+
+// What a dispatch and its combine do beyond their shape. With `quantize`, the shape's dtype and
+// scale bytes do not count.
+struct Recipe {
+  Quantization quantize;
+  ScaleLayout scale_layout{};
+  Seats seats;  // none for the default placement
+  Weighting weighting{};
+  bool weight_gradients = false;
+};
+
+// A row that a rank receives, and what its experts make of it.
+struct Arrival {
+  int64_t row = 0;
+  Bytes token, scales;
+  std::vector<int32_t> ids;
+  std::vector<float> weights;
+  int32_t source_rank = 0;
+  int32_t source_index = 0;
+  Bytes answer;
+  std::vector<float> weight_gradients;
+};
+
 // One rank's side of an exchange of random data: what it gives, and what it must get.
 struct Exchange {
   int64_t tokens = 0;
-  std::vector<int64_t> ids;
-  Bytes rows, scales, weights;
+  std::vector<int64_t> ids, load;
+  Bytes rows, scales;
+  std::vector<float> weights, other_weights;
 
   int32_t received = 0;
-  Bytes received_rows, received_scales, received_weights;
-  std::vector<int32_t> received_ids, source_ranks, source_indices;
+  std::vector<Arrival> arrivals;
+  std::vector<int64_t> padding_rows;
+  std::vector<int32_t> expert_counts, expert_offsets;
 
-  Bytes expert_output, combined;
+  Bytes combined;
+  std::vector<float> weight_gradients;
 };
 
-Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed);
+// The weights follow from the routing alone, so a replay with another seed has the same ones.
+Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
+                const Recipe& recipe = {});
 
 }  // namespace mori::testing

@@ -2,19 +2,12 @@
 
 #include <algorithm>
 
-#include "mori/ops/moe/combine.h"
-#include "mori/ops/moe/copies.h"
-#include "mori/ops/moe/dispatch.h"
-#include "tests/support/lane_device.h"
 #include "tests/support/matchers.h"
 
 namespace mori::testing {
 namespace {
 
 constexpr uint8_t kPoison = 0xa5;
-
-const bool kAdded =
-    AddLaneKernels<moe::DispatchKernel, moe::CombineKernel, moe::StageKernel, moe::KeepKernel>();
 
 }  // namespace
 
@@ -27,57 +20,152 @@ void Round::Add(const std::string& name, const std::vector<T>& contents, bool is
   areas_[name] = area;
   before_.resize(area.offset + area.bytes + 16, kPoison);
   after_.resize(before_.size(), kPoison);
+  unknown_.resize(before_.size());
   std::ranges::copy(bytes, reinterpret_cast<std::byte*>(&after_[area.offset]));
   if (!is_output) std::ranges::copy(bytes, reinterpret_cast<std::byte*>(&before_[area.offset]));
 }
 
 template <class T>
 T* Round::At(const std::string& name) const {
+  if (!areas_.contains(name)) return nullptr;
   const Area& area = areas_.at(name);
   return area.bytes == 0 ? nullptr : reinterpret_cast<T*>(block_ + area.offset);
+}
+
+int64_t Round::ByteOf(const std::string& name, int64_t row, int64_t row_bytes, int64_t byte) const {
+  const int64_t start = areas_.at(name).offset;
+  if (name != "received scales" || style_.recipe.scale_layout == ScaleLayout::kRowMajor) {
+    return start + row * row_bytes + byte;
+  }
+  const int64_t block = shape_.expert_capacity > 0 ? shape_.expert_capacity : rows_;
+  return start + row / block * block * row_bytes + (byte / 4 * block + row % block) * 4 + byte % 4;
+}
+
+template <class Member>
+void Round::AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
+                    int shift) {
+  const bool is_output = name.starts_with("received");
+  Add(name, Bytes(), is_output, rows_ * row_bytes, shift);
+  const auto set = [&](int64_t row, const uint8_t* bytes, bool unknown) {
+    for (int64_t i = 0; i < row_bytes; ++i) {
+      const int64_t at = ByteOf(name, row, row_bytes, i);
+      unknown_[at] = unknown;
+      if (!unknown) after_[at] = bytes == nullptr ? 0 : bytes[i];
+      if (!is_output) before_[at] = after_[at];
+    }
+  };
+  // Views show stale rows. What the caller keeps is not written past the count.
+  for (int64_t row = 0; is_output && row < (style_.keep ? data.received : rows_); ++row)
+    set(row, nullptr, true);
+  if (shape_.zero_padding && is_output && !name.starts_with("received source")) {
+    for (const int64_t row : data.padding_rows) set(row, nullptr, false);
+  }
+  for (const Arrival& arrival : data.arrivals) {
+    if constexpr (std::is_same_v<Member, int32_t Arrival::*>) {
+      set(arrival.row, reinterpret_cast<const uint8_t*>(&(arrival.*member)), false);
+    } else {
+      set(arrival.row, reinterpret_cast<const uint8_t*>((arrival.*member).data()), false);
+    }
+  }
+}
+
+void Round::AddInputs(const Exchange& data) {
+  const Recipe& recipe = style_.recipe;
+  Add("tokens", data.rows, false, 0, recipe.quantize.dtype != DType{} ? 2 : SizeOf(shape_.dtype));
+  Add("scales", data.scales, false, 0, recipe.scale_layout == ScaleLayout::kRowMajor ? 1 : 4);
+  if (recipe.weighting == Weighting::kOther) Add("other weights", data.other_weights, false);
+  if (style_.replay_of != nullptr) return;
+  Add("weights", data.weights, false);
+  if (style_.id_dtype == DType::kInt64) {
+    Add("ids", data.ids, false);
+  } else {
+    Add("ids", std::vector<int32_t>(data.ids.begin(), data.ids.end()), false);
+  }
+  const auto add_opaque = [&](const std::string& name, int64_t bytes) {
+    Add(name, Bytes(), true, bytes);
+    std::fill_n(unknown_.begin() + areas_[name].offset, bytes, true);
+  };
+  add_opaque("route", plan_->RouteBytes(tokens_));
+  if (recipe.seats.empty()) return;
+  add_opaque("placement", plan_->PlacementBytes());
+  // The counters start from the poison.
+  std::vector<uint64_t> load(data.load.begin(), data.load.end());
+  for (uint64_t& counter : load) counter += kPoison * uint64_t{0x0101010101010101};
+  Add("load", load, true);
+}
+
+void Round::AddReceived(const Exchange& data) {
+  const bool quantizes = style_.recipe.quantize.dtype != DType{};
+  const int size = quantizes ? 1 : SizeOf(shape_.dtype);
+  const int64_t labels = shape_.layout == MoeLayout::kExpert ? 1 : shape_.top_k;
+  Add("count", std::vector{data.received}, true);
+  AddRows("received tokens", data, &Arrival::token, shape_.hidden * size, size);
+  AddRows("received scales", data, &Arrival::scales,
+          quantizes ? (shape_.hidden + 127) / 128 * 4 : shape_.scale_bytes, 1);
+  if (shape_.layout == MoeLayout::kExpert) {
+    Add("expert counts", data.expert_counts, true);
+    Add("expert offsets", data.expert_offsets, true);
+  }
+  if (style_.recipe.weight_gradients) {
+    AddRows("gradient rows", data, &Arrival::weight_gradients, labels * 4);
+    Add("weight gradients", data.weight_gradients, true);
+  }
+  if (style_.replay_of != nullptr) return;
+  AddRows("received weights", data, &Arrival::weights, labels * 4);
+  AddRows("received source ranks", data, &Arrival::source_rank, 4);
+  AddRows("received source indices", data, &Arrival::source_index, 4);
+  std::vector<int32_t> ids((style_.keep ? rows_ : plan_->capacity()) * labels, -1);
+  for (const Arrival& arrival : data.arrivals) {
+    if (arrival.row * labels < std::ssize(ids))
+      std::ranges::copy(arrival.ids, &ids[arrival.row * labels]);
+  }
+  Add("received ids", ids, true);
 }
 
 Round::Round(Rank& rank, MoePlan& plan, const MoeOptions& shape, const Routing& routing,
              uint64_t seed, const RoundStyle& style)
     : rank_(&rank), plan_(&plan), shape_(shape), style_(style) {
-  Exchange data = Expect(shape, routing, rank.rank(), seed);
+  Exchange data = Expect(shape, routing, rank.rank(), seed, style.recipe);
+  // A round that overflows is never checked, but must stay inside its block.
+  data.received = std::min(data.received, static_cast<int32_t>(plan.capacity()));
+  std::erase_if(data.arrivals,
+                [&](const Arrival& arrival) { return arrival.row >= data.received; });
+  std::erase_if(data.padding_rows, [&](int64_t row) { return row >= data.received; });
   tokens_ = data.tokens;
-  rows_ = style.fixed_layout ? plan.capacity() : data.received;
-  const int in = SizeOf(shape.dtype);
+  const bool columns = style.recipe.scale_layout == ScaleLayout::kColumnMajor;
+  rows_ = style.fixed_layout || (columns && !style.keep) ? plan.capacity() : data.received;
   const int back = SizeOf(shape.combine_dtype);
-  Add("tokens", data.rows, false, 0, in);
-  Add("scales", data.scales, false, 0, 1);
-  Add("weights", data.weights, false);
-  if (style.id_dtype == DType::kInt64) {
-    Add("ids", data.ids, false);
-  } else {
-    Add("ids", std::vector<int32_t>(data.ids.begin(), data.ids.end()), false);
-  }
-  Add("route", Bytes(), true, plan.RouteBytes(tokens_));
-  Add("expert output", data.expert_output, false, rows_ * shape.hidden * back, back);
-
-  Add("count", std::vector{data.received}, true);
-  Add("received tokens", data.received_rows, true, rows_ * shape.hidden * in, in);
-  Add("received scales", data.received_scales, true, rows_ * shape.scale_bytes, 1);
-  Add("received weights", data.received_weights, true, rows_ * shape.top_k * 4);
-  data.received_ids.resize((style.keep ? rows_ : plan.capacity()) * shape.top_k, -1);
-  Add("received ids", data.received_ids, true);
-  Add("source ranks", data.source_ranks, true, rows_ * 4);
-  Add("source indices", data.source_indices, true, rows_ * 4);
+  AddInputs(data);
+  AddReceived(data);
+  AddRows("expert output", data, &Arrival::answer, shape.hidden * back, back);
   Add("combined", data.combined, true, 0, back);
   block_ = rank.Upload(before_);
+  if (areas_.contains("placement")) {
+    EXPECT_OK(plan.WritePlacement(style.recipe.seats, input().placement, rank.stream()));
+  }
 }
 
 DispatchInput Round::input() const {
-  return {.tokens = {At("tokens"), tokens_, shape_.hidden, shape_.dtype},
-          .expert_ids = At("ids"),
-          .id_dtype = style_.id_dtype,
-          .weights = At<float>("weights"),
-          .scales = At("scales"),
-          .scale_bytes = shape_.scale_bytes};
+  const Recipe& recipe = style_.recipe;
+  const bool quantizes = recipe.quantize.dtype != DType{};
+  return {
+      .tokens = {At("tokens"), tokens_, shape_.hidden, quantizes ? DType::kBFloat16 : shape_.dtype},
+      .expert_ids = At("ids"),
+      .id_dtype = style_.id_dtype,
+      .weights = At<float>("weights"),
+      .scales = At("scales"),
+      .scale_bytes = quantizes ? 0 : shape_.scale_bytes,
+      .quantize = recipe.quantize,
+      .scale_layout = recipe.scale_layout,
+      .placement = {At("placement"), areas_.contains("placement") ? plan_->PlacementBytes() : 0},
+      .load = At<int64_t>("load"),
+      .replay = style_.replay_of != nullptr};
 }
 
-Route Round::route() const { return {At("route"), areas_.at("route").bytes}; }
+Route Round::route() const {
+  if (style_.replay_of != nullptr) return style_.replay_of->route();
+  return {At("route"), areas_.at("route").bytes};
+}
 
 Received Round::kept() const {
   return {.capacity = rows_,
@@ -86,8 +174,18 @@ Received Round::kept() const {
           .scales = At("received scales"),
           .expert_ids = At<int32_t>("received ids"),
           .weights = At<float>("received weights"),
-          .source_ranks = At<int32_t>("source ranks"),
-          .source_indices = At<int32_t>("source indices")};
+          .source_ranks = At<int32_t>("received source ranks"),
+          .source_indices = At<int32_t>("received source indices"),
+          .expert_counts = At<int32_t>("expert counts"),
+          .expert_offsets = At<int32_t>("expert offsets")};
+}
+
+CombineOptions Round::combine_options() const {
+  CombineOptions options{.unweighted = style_.recipe.weighting == Weighting::kNone,
+                         .weights = At<float>("other weights")};
+  if (style_.recipe.weight_gradients)
+    options.weight_gradients = {At<float>("gradient rows"), At<float>("weight gradients")};
+  return options;
 }
 
 Rows Round::expert_output() const {
@@ -98,31 +196,64 @@ MutableRows Round::out() const {
   return {At("combined"), tokens_, shape_.hidden, shape_.combine_dtype};
 }
 
-absl::Status Round::Dispatch() {
-  const Received own = kept();
-  MORI_ASSIGN_OR_RETURN(const Received got,
-                        plan_->Dispatch(input(), route(), call(), style_.keep ? &own : nullptr));
-  if (style_.keep) return absl::OkStatus();
-  const std::pair<const char*, const void*> views[] = {{"count", got.count},
-                                                       {"received tokens", got.tokens},
-                                                       {"received scales", got.scales},
-                                                       {"received weights", got.weights},
-                                                       {"received ids", got.expert_ids},
-                                                       {"source ranks", got.source_ranks},
-                                                       {"source indices", got.source_indices}};
+absl::Status Round::TakeViews(const absl::StatusOr<Received>& got) {
+  if (!got.ok() || style_.keep) return got.status();
+  const std::pair<const char*, const void*> views[] = {
+      {"count", got->count},
+      {"received tokens", got->tokens},
+      {"received scales", got->scales},
+      {"received weights", got->weights},
+      {"received ids", got->expert_ids},
+      {"received source ranks", got->source_ranks},
+      {"received source indices", got->source_indices},
+      {"expert counts", got->expert_counts},
+      {"expert offsets", got->expert_offsets}};
   for (const auto& [name, view] : views) {
+    if (areas_.contains(name) != (view != nullptr))
+      return InvalidArgument("the view of ", name, " is amiss");
+    if (view == nullptr) continue;
     MORI_RETURN_IF_ERROR(rank_->SlowCopy(At(name), view, areas_.at(name).bytes, {}, style_.slot));
   }
   return absl::OkStatus();
 }
 
-absl::Status Round::Combine() {
+absl::Status Round::Dispatch() {
+  if (style_.split_dispatch) {
+    MORI_RETURN_IF_ERROR(DispatchSend());
+    return DispatchReceive();
+  }
+  const Received own = kept();
+  return TakeViews(plan_->Dispatch(input(), route(), call(), style_.keep ? &own : nullptr));
+}
+
+absl::Status Round::DispatchSend() { return plan_->DispatchSend(input(), route(), call()); }
+
+absl::Status Round::DispatchReceive() {
+  const Received own = kept();
+  return TakeViews(plan_->DispatchReceive(call(), style_.keep ? &own : nullptr));
+}
+
+absl::StatusOr<Rows> Round::RunExperts() {
   Rows rows = expert_output();
   if (!style_.ordinary) rows.data = plan_->CombineBuffer(style_.slot);
   MORI_RETURN_IF_ERROR(rank_->SlowCopy(plan_->CombineBuffer(style_.slot), At("expert output"),
                                        style_.ordinary ? 0 : areas_.at("expert output").bytes,
                                        style_.expert_time, style_.slot));
-  return plan_->Combine(rows, route(), out(), call());
+  return rows;
+}
+
+absl::Status Round::Combine() {
+  if (style_.split_combine) {
+    MORI_RETURN_IF_ERROR(CombineSend());
+    return CombineReceive();
+  }
+  MORI_ASSIGN_OR_RETURN(const Rows rows, RunExperts());
+  return plan_->Combine(rows, route(), out(), call(), combine_options());
+}
+
+absl::Status Round::CombineSend() {
+  MORI_ASSIGN_OR_RETURN(const Rows rows, RunExperts());
+  return plan_->CombineSend(rows, route(), out(), call(), combine_options());
 }
 
 absl::Status Round::Run() {
@@ -141,9 +272,9 @@ absl::Status Round::RunAs(const Round& frame, const Graph& graph) {
 void Round::Check() {
   ASSERT_OK(rank_->Finish());
   Bytes actual = rank_->Read(block_, std::ssize(after_));
-  const Area& route = areas_.at("route");
-  std::fill_n(&actual[route.offset], route.bytes,
-              kPoison);  // its contents are the library's affair
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (unknown_[i]) actual[i] = after_[i];
+  }
   if (actual == after_) return;
   const int64_t at = std::ranges::mismatch(actual, after_).in1 - actual.begin();
   for (const auto& [name, area] : areas_) {

@@ -11,6 +11,8 @@
 
 namespace mori::testing {
 
+class Round;
+
 struct RoundStyle {
   int slot = 0;  // also picks the stream
   DType id_dtype = DType::kInt64;
@@ -21,6 +23,11 @@ struct RoundStyle {
   // another.
   bool fixed_layout = false;
   absl::Duration expert_time;
+  bool split_dispatch = false;
+  bool split_combine = false;
+  Recipe recipe;
+  // A round of the same routing and seats, whose route this one replays.
+  const Round* replay_of = nullptr;
 };
 
 class Round {
@@ -35,12 +42,19 @@ class Round {
   Received kept() const;
   Rows expert_output() const;
   MutableRows out() const;
+  CombineOptions combine_options() const;
   MoeCall call() const { return {rank_->stream(style_.slot), style_.slot}; }
 
   absl::Status Dispatch();
   // Runs the experts first.
   absl::Status Combine();
   absl::Status Run();
+
+  // The halves of those, whatever the style says.
+  absl::Status DispatchSend();
+  absl::Status DispatchReceive();
+  absl::Status CombineSend();
+  absl::Status CombineReceive() { return plan_->CombineReceive(call()); }
 
   // Replays `graph`, which was captured from `frame`, on this round's data.
   absl::Status RunAs(const Round& frame, const Graph& graph);
@@ -60,6 +74,17 @@ class Round {
   template <class T = void>
   T* At(const std::string& name) const;
 
+  void AddInputs(const Exchange& data);
+  void AddReceived(const Exchange& data);
+  // An area with a row for each received row, of which only those that `data` fills are checked.
+  template <class Member>
+  void AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
+               int shift = 0);
+  int64_t ByteOf(const std::string& name, int64_t row, int64_t row_bytes, int64_t byte) const;
+
+  absl::Status TakeViews(const absl::StatusOr<Received>& got);
+  absl::StatusOr<Rows> RunExperts();
+
   Rank* rank_;
   MoePlan* plan_;
   MoeOptions shape_;
@@ -69,6 +94,7 @@ class Round {
   std::map<std::string, Area> areas_;
   Bytes before_;
   Bytes after_;
+  std::vector<bool> unknown_;  // for each byte, whether anything may be left there
   char* block_ = nullptr;
 };
 

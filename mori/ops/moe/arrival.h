@@ -1,0 +1,123 @@
+// What a rank does for itself when it receives: the counts, the route, and the rows that no token
+// fills. No peer writes any of those, so they need no order with the peers' rows.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/ops/moe/tally.h"
+
+namespace mori::moe {
+
+template <Worker W>
+class Arrival {
+ public:
+  MORI_DEVICE Arrival(W& worker, const DispatchArgs& args)
+      : worker_(worker), args_(args), slot_(args.slot), tally_(worker, args) {}
+
+  // Loads what Finish() needs. Best called while a signal is on its way.
+  MORI_DEVICE void Prepare() {
+    if (worker_.team() != 0) return;
+    worker_.TeamForEach(own_bins(), [&](int bin) {
+      cleared_rows()[bin] = slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin];
+    });
+  }
+
+  // For all teams, once the tally is settled.
+  MORI_DEVICE void ZeroPadding() {
+    if (!slot_.bins.zero_padding) return;
+    Turns<W> turns(worker_);
+    MORI_NO_UNROLL
+    for (int bin = 0; bin < own_bins(); ++bin) {
+      const RowRun run = tally_.OwnBin(bin);
+      turns.Share(slot_.bins.Padded(run.rows) - run.rows,
+                  [&](int64_t i) { ZeroRow(run.first + run.rows + static_cast<int32_t>(i)); });
+    }
+  }
+
+  // For team 0. `dispatch` tells this one from all others of the slot.
+  MORI_DEVICE void Finish(uint64_t dispatch) {
+    if (!args_.replay) {
+      RecordRoute(dispatch);
+      ClearOldIds();
+    }
+    worker_.TeamForEach(own_bins(),
+                        [&](int bin) { Publish(bin, tally_.OwnBin(bin), tally_.received()); });
+  }
+
+  // For team 0. A call that has failed leaves no rows for the experts.
+  MORI_DEVICE void Fail() {
+    worker_.TeamSync();
+    const int64_t cells = int64_t{slot_.capacity} * slot_.labels.value();
+    worker_.TeamForEach(cells, [&](int64_t i) { ids(0)[i] = -1; });
+    worker_.TeamForEach(own_bins(), [&](int bin) { Publish(bin, {0, 0}, 0); });
+  }
+
+ private:
+  MORI_DEVICE int own_bins() const { return slot_.bins.per_rank.value(); }
+  MORI_DEVICE int32_t* cleared_rows() const {
+    return ScratchAt(worker_, args_.scratch.cleared_rows);
+  }
+  MORI_DEVICE int32_t* ids(int64_t row) const {
+    return slot_.Local<int32_t>(slot_.areas.received.expert_ids) + row * slot_.labels.value();
+  }
+
+  MORI_DEVICE void Publish(int bin, RowRun run, int32_t received) const {
+    slot_.Local<int32_t>(slot_.areas.expert_counts)[bin] = run.rows;
+    slot_.Local<int32_t>(slot_.areas.expert_offsets)[bin] = run.first;
+    if (bin != 0) return;
+    slot_.Local<int32_t>(slot_.areas.expert_offsets)[own_bins()] = received;
+    *slot_.Local<int32_t>(slot_.areas.count) = received;
+  }
+
+  MORI_DEVICE void RecordRoute(uint64_t dispatch) {
+    const RouteView& route = args_.route;
+    worker_.TeamForEach(slot_.bins.count, [&](int bin) {
+      route.sent[bin].first = tally_.first_rows()[bin];
+      if (bin < own_bins()) route.own_bins[bin] = tally_.OwnBin(bin);
+      if (bin != 0) return;
+      *route.header = {.plan_id = slot_.plan_id,
+                       .dispatch = static_cast<uint32_t>(dispatch) * kMaxSlots + slot_.index,
+                       .tokens = args_.tokens,
+                       .received = tally_.received()};
+    });
+  }
+
+  // Gives -1 to the ids between a bin's rows and the end of its room. If that end never moves, the
+  // slot remembers how many have it already. The last bin's room reaches to the end of the slot.
+  MORI_DEVICE void ClearOldIds() {
+    const int last = own_bins() - 1;
+    const auto gap = [&](int bin) {
+      const RowRun run = tally_.OwnBin(bin);
+      return Range{run.first + run.rows,
+                   bin == last ? slot_.capacity : tally_.OwnBin(bin + 1).first};
+    };
+    const auto stale = [&](int bin) {
+      return (gap(bin).size() - cleared_rows()[bin]) * slot_.labels.value();
+    };
+    ShareTasks(worker_, last, [&](int bin) {
+      worker_.ForEach(stale(bin), [&](int64_t i) { ids(gap(bin).begin)[i] = -1; });
+    });
+    worker_.TeamForEach(stale(last), [&](int64_t i) { ids(gap(last).begin)[i] = -1; });
+    worker_.TeamForEach(own_bins(), [&](int bin) {
+      if (bin != last && slot_.bins.fixed_rows == 0) return;
+      slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin] = static_cast<int32_t>(gap(bin).size());
+    });
+  }
+
+  MORI_DEVICE void ZeroRow(int32_t row) {
+    const RowAreas& areas = slot_.areas.received;
+    const ScaleOrder& order = args_.scales;
+    Zero(worker_, slot_.Local(areas.tokens + row * args_.row_bytes), args_.row_bytes);
+    char* scales = slot_.Local(areas.scales + order.OffsetOf(row));
+    worker_.ForEach(order.row_bytes,
+                    [&](int64_t i) { scales[i / 4 * 4 * order.step() + i % 4] = 0; });
+    worker_.ForEach(args_.replay ? 0 : 1, [&](int) { slot_.Local<float>(areas.weights)[row] = 0; });
+  }
+
+  W& worker_;
+  const DispatchArgs& args_;
+  const Slot& slot_;
+  Tally<W> tally_;
+};
+
+}  // namespace mori::moe

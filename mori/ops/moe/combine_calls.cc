@@ -1,0 +1,96 @@
+// The host's side of a combine: from its arguments to its launches.
+#include "mori/ops/moe/arguments.h"
+#include "mori/ops/moe/moe.h"
+#include "mori/ops/moe/offer.h"
+#include "mori/ops/moe/plan_state.h"
+
+namespace mori {
+namespace moe {
+namespace {
+
+// Those of a whole call.
+CombineArgs ArgsOf(const PlanState& plan, const Slot& slot, const CombineRequest& request) {
+  const MutableRows& out = request.out;
+  const CombineOptions& options = request.options;
+  const bool gradients = options.weight_gradients.has_value();
+  const RouteView route = RouteView::At(request.route.data, slot, out.count);
+  const float* weights = options.weights != nullptr ? options.weights : route.weights;
+  return {.slot = slot,
+          .part = CallPart::kWhole,
+          .output = {route, static_cast<const char*>(request.expert_output.data),
+                     Min<int64_t>(request.expert_output.count, slot.capacity),
+                     static_cast<int32_t>(out.count)},
+          .split = SplitRows({out.count, out.hidden * SizeOf(out.dtype), plan.options.blocks,
+                              plan.workers(), gradients ? 1 : 0}),
+          .weights = options.unweighted ? nullptr : weights,
+          .out = static_cast<char*>(out.data),
+          .weight_gradients = gradients ? options.weight_gradients->out : nullptr,
+          .dtype = out.dtype,
+          .signature = Signature({2, out.hidden, static_cast<int>(out.dtype), gradients})};
+}
+
+// Checks a whole call or a send, and puts what the peers will read where they can.
+absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request,
+                                  const MoeCall& call, CallPart part) {
+  MORI_ASSIGN_OR_RETURN(SlotState * state, plan.Start(call, part));
+  MORI_RETURN_IF_ERROR(CheckCombine(plan, *state, request));
+  const CombineArgs args = ArgsOf(plan, state->slot, request);
+  const bool sends = part == CallPart::kSend;
+  const bool in_place = args.output.rows == state->slot.Local(plan.layout.areas.expert_output) ||
+                        (plan.ranks() == 1 && !sends);
+  const OfferArgs offer{
+      .slot = state->With(plan.layout.split_combines),
+      .sends = sends,
+      .output = args.output,
+      .row_bytes = in_place ? 0 : args.split.row_bytes,
+      .weight_gradients = request.options.weight_gradients.value_or(WeightGradients{}).rows,
+      .signature = args.signature};
+  if (!sends && !offer.copies()) return args;
+  const int most_teams = sends ? offer.slot.handshake.max_teams() : kMaxTeams;
+  const Grid grid{offer.copies() ? Min(plan.options.blocks, most_teams) : 1, ScratchBytes(offer),
+                  plan.Copies(args.output.tokens) * offer.row_bytes,
+                  offer.copies() ? 0 : DivideUp(plan.workers(), 8)};
+  MORI_RETURN_IF_ERROR(state->launcher->Launch(plan.kernels.offer, grid, &offer, call.stream));
+  return args;
+}
+
+absl::Status Sum(PlanState& plan, const CombineArgs& args, const MoeCall& call) {
+  const Grid grid{TeamsOf(args.split), ScratchBytes(args), args.split.tokens * args.split.row_bytes,
+                  args.split.workers};
+  SlotState& state = plan.slots[call.slot];
+  MORI_RETURN_IF_ERROR(state.launcher->Launch(plan.kernels.combine, grid, &args, call.stream));
+  state.pending = {};
+  state.buffer_lent = args.part == CallPart::kReceive;
+  return plan.communicator->Check();
+}
+
+}  // namespace
+}  // namespace moe
+
+absl::Status MoePlan::Combine(Rows expert_output, Route route, MutableRows out, const MoeCall& call,
+                              const CombineOptions& options) {
+  MORI_ASSIGN_OR_RETURN(
+      const moe::CombineArgs args,
+      moe::Offer(*state_, {expert_output, route, out, options}, call, CallPart::kWhole));
+  return moe::Sum(*state_, args, call);
+}
+
+absl::Status MoePlan::CombineSend(Rows expert_output, Route route, MutableRows out,
+                                  const MoeCall& call, const CombineOptions& options) {
+  MORI_ASSIGN_OR_RETURN(
+      moe::CombineArgs args,
+      moe::Offer(*state_, {expert_output, route, out, options}, call, CallPart::kSend));
+  args.slot.handshake = state_->layout.split_combines;
+  args.part = CallPart::kReceive;
+  args.output.rows = static_cast<const char*>(CombineBuffer(call.slot));
+  state_->slots[call.slot].pending = args;
+  return state_->communicator->Check();
+}
+
+absl::Status MoePlan::CombineReceive(const MoeCall& call) {
+  MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, state_->Resume<moe::CombineArgs>(call));
+  const moe::CombineArgs args = std::get<moe::CombineArgs>(state->pending);
+  return moe::Sum(*state_, args, call);
+}
+
+}  // namespace mori

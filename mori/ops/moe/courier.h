@@ -1,0 +1,157 @@
+// Moves a token to the rows that it gets. Each token is a few tasks: the pieces of its row, its
+// scales and its labels.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/channel/channel.h"
+#include "mori/ops/moe/dispatch_args.h"
+
+namespace mori::moe {
+
+inline constexpr int kOtherDispatchTasks = 2;
+
+// A row on a rank. A negative rank is nowhere.
+struct Spot {
+  int rank = -1;
+  int32_t row = 0;
+};
+
+// Rows from an outbox are quantized already, and their kernel is better off without that code.
+template <Worker W, bool kFromOutbox = false>
+class Courier {
+ public:
+  MORI_DEVICE Courier(Channels<W> channels, const DispatchArgs& args)
+      : channels_(channels), args_(args), slot_(args.slot) {}
+
+  // Does task `task` for `token`, which is received at spot_of(hop) for each hop that makes a row.
+  template <class SpotOf>
+  MORI_DEVICE void Deliver(const Batch& batch, int token, int task, SpotOf spot_of) {
+    const auto spot = [&](int k) {
+      const Hop hop = batch.hops[token * slot_.top_k + k];
+      return hop.makes_row() ? spot_of(hop) : Spot{};
+    };
+    if (task <= args_.split.pieces)
+      return Move(batch, token, task, slot_.areas.received, slot_.top_k, spot);
+    if (!args_.replay) Label(batch, token, spot);
+  }
+
+  // The same, into this rank's outbox.
+  MORI_DEVICE void Post(const Batch& batch, int token, int task) {
+    const Areas& areas = slot_.areas;
+    if (task <= args_.split.pieces) {
+      return Move(batch, token, task, areas.outbox, 1,
+                  [&](int) { return Spot{batch.rank, token}; });
+    }
+    worker().ForEach(slot_.top_k, [&](int k) {
+      const int cell = token * slot_.top_k + k;
+      const Hop hop = batch.hops[cell];
+      if (!args_.replay) {
+        const Labels labels = LabelsOf(batch, cell);
+        slot_.Local<int32_t>(areas.outbox.expert_ids)[cell] = labels.id;
+        slot_.Local<float>(areas.outbox.weights)[cell] = labels.weight;
+      }
+      slot_.Local<Hop>(areas.outbox_hops)[cell] = hop;
+    });
+  }
+
+ private:
+  struct Labels {
+    int32_t id;
+    float weight;
+  };
+  static MORI_DEVICE Labels LabelsOf(const Batch& batch, int cell) {
+    return {static_cast<int32_t>(Max<int64_t>(batch.ids[cell], -1)),
+            batch.weights == nullptr ? 1.0F : batch.weights[cell]};
+  }
+
+  MORI_DEVICE W& worker() const { return channels_.worker(); }
+
+  // A piece of the row, or its scales, to spot(i) for every i below `spots`.
+  template <class SpotOf>
+  MORI_DEVICE void Move(const Batch& batch, int token, int task, const RowAreas& to, int spots,
+                        SpotOf spot) {
+    const RowSplit& split = args_.split;
+    const bool scales = task == split.pieces;
+    if (!kFromOutbox && args_.quantizer.dtype != DType{}) {
+      if (!scales)
+        Quantize(batch.tokens + token * split.row_bytes, split.Piece(task), to, spots, spot);
+      return;
+    }
+    const int64_t width = scales ? args_.scales.row_bytes : split.row_bytes;
+    const Range piece = scales ? Range{0, width} : split.Piece(task);
+    if (piece.size() == 0) return;
+    const char* from = (scales ? batch.scales : batch.tokens) + token * width + piece.begin;
+    if (scales && args_.scales.columns) return Scatter(from, to.scales, spots, spot);
+    const int64_t area = (scales ? to.scales : to.tokens) + piece.begin;
+    const auto target = [&](int i) {
+      const Spot at = spot(i);
+      return Target{at.rank, area + at.row * width};
+    };
+    channels_.PutToMany(spots, target, from, piece.size(), ListOf<void*>(worker(), slot_));
+  }
+
+  template <class SpotOf>
+  MORI_DEVICE void Quantize(const char* row, Range piece, const RowAreas& to, int spots,
+                            SpotOf spot) {
+    const int64_t first = piece.begin / 2;
+    const int64_t first_scale = to.scales + first / kScaleGroup * 4 * args_.scales.step();
+    auto* list = ListOf<QuantizedRow>(worker(), slot_);
+    const int count = worker().Select(spots, list, [&](int i) {
+      const Spot at = spot(i);
+      if (at.rank < 0) return QuantizedRow{};
+      return QuantizedRow{
+          channels_.PeerPointer({at.rank, to.tokens + at.row * args_.row_bytes + first}),
+          channels_.template PeerPointer<float>(
+              {at.rank, first_scale + args_.scales.OffsetOf(at.row)})};
+    });
+    worker().QuantizeToMany(args_.quantizer, list, count, row + piece.begin,
+                            static_cast<int>(piece.size() / 2));
+  }
+
+  // Scales that go to column-major order.
+  template <class SpotOf>
+  MORI_DEVICE void Scatter(const char* from, int64_t area, int spots, SpotOf spot) {
+    auto* list = ListOf<uint32_t*>(worker(), slot_);
+    const int count = worker().Select(spots, list, [&](int i) {
+      const Spot at = spot(i);
+      return at.rank < 0 ? nullptr
+                         : channels_.template PeerPointer<uint32_t>(
+                               {at.rank, area + args_.scales.OffsetOf(at.row)});
+    });
+    worker().ForEach(static_cast<int>(args_.scales.row_bytes / 4), [&](int word) {
+      const uint32_t bits = reinterpret_cast<const uint32_t*>(from)[word];
+      MORI_NO_UNROLL
+      for (int i = 0; i < count; ++i)
+        W::Lane::Write(list[i] + int64_t{word} * args_.scales.step(), bits);
+    });
+  }
+
+  // Gives each of a token's rows its ids and weights, and says where it came from.
+  template <class SpotOf>
+  MORI_DEVICE void Label(const Batch& batch, int token, SpotOf spot) {
+    const Areas& areas = slot_.areas;
+    worker().ForEach(slot_.top_k * slot_.labels.value(), [&](int i) {
+      const int column = i % slot_.labels;
+      const int cell = token * slot_.top_k + (slot_.bins.by_expert ? i : column);
+      Labels labels = LabelsOf(batch, cell);
+      const Spot at = spot(i / slot_.labels);
+      if (at.rank < 0) return;
+      // A rank that has a replica must not also run a slot that went to another one.
+      const bool shared = args_.seating.table != nullptr && !slot_.bins.by_expert;
+      if (shared && batch.hops[cell].bin != at.rank) labels.id = -1;
+      const int64_t offset = 4 * (int64_t{at.row} * slot_.labels.value() + column);
+      channels_.PutInLane({at.rank, areas.received.expert_ids + offset}, labels.id);
+      channels_.PutInLane({at.rank, areas.received.weights + offset}, labels.weight);
+      if (column != 0) return;
+      channels_.PutInLane({at.rank, areas.source_ranks + int64_t{4} * at.row}, batch.rank);
+      channels_.PutInLane({at.rank, areas.source_indices + int64_t{4} * at.row}, token);
+    });
+  }
+
+  Channels<W> channels_;
+  const DispatchArgs& args_;
+  const Slot& slot_;
+};
+
+}  // namespace mori::moe

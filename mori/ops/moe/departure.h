@@ -1,0 +1,93 @@
+// The first step of a dispatch: finds where this rank's tokens go, and how many to each bin.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/ops/moe/dispatch_args.h"
+#include "mori/ops/moe/expert_router.h"
+#include "mori/ops/moe/token_router.h"
+
+namespace mori::moe {
+
+template <Worker W>
+class Departure {
+ public:
+  using Lane = typename W::Lane;
+
+  MORI_DEVICE Departure(W& worker, const DispatchArgs& args)
+      : worker_(worker), args_(args), slot_(args.slot) {}
+
+  // Calls counted(signature) as soon as team 0 has sent(), which must be zeros at first. Fails if
+  // that does, or if an id, the placement or a replayed route is bad.
+  template <class Counted>
+  MORI_DEVICE bool Run(Counted counted) {
+    if (args_.replay) return Recall() && counted(args_.signature + args_.route.header->signature());
+    const Seating& seating = args_.seating;
+    if (seating.table != nullptr && !worker_.TeamAll(1, [&](int) {
+          return seating.table->shape == seating.shape ||
+                 Raise<Lane>(slot_.context, FaultKind::kForeignPlacement);
+        })) {
+      return false;
+    }
+    const auto signed_off = [&] {
+      return counted(args_.signature + (seating.table == nullptr ? 0 : seating.table->contents));
+    };
+    const bool routed = slot_.bins.by_expert
+                            ? ExpertRouter<W>(worker_, slot_, seating)
+                                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off)
+                            : TokenRouter<W>(worker_, slot_, seating, args_.tile_words)
+                                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off);
+    if (routed) Record();
+    return routed;
+  }
+
+  MORI_DEVICE int32_t* sent() const { return ScratchAt(worker_, args_.scratch.sent); }
+
+ private:
+  MORI_DEVICE Range own() const { return args_.split.TokensOf(worker_.team()); }
+
+  template <class Body>
+  MORI_DEVICE bool AllOwnCells(Body body) {
+    const int first = static_cast<int>(own().begin) * slot_.top_k;
+    return worker_.TeamAll(static_cast<int>(own().size()) * slot_.top_k,
+                           [&](int i) { return body(first + i); });
+  }
+
+  MORI_DEVICE void Record() {
+    const RouteView& route = args_.route;
+    if (route.weights == nullptr && args_.load == nullptr) return;
+    AllOwnCells([&](int cell) {
+      const float* weights = args_.batch.weights;
+      if (route.weights != nullptr) route.weights[cell] = weights == nullptr ? 1.0F : weights[cell];
+      if (args_.load != nullptr && route.hops[cell].bin >= 0) {
+        Lane::Increment(args_.load + args_.seating.ids[cell]);
+      }
+      return true;
+    });
+  }
+
+  // With these checks, even a spoiled route sends no row outside the room that its counts ask for.
+  MORI_DEVICE bool Recall() {
+    const RouteView& route = args_.route;
+    const int32_t most = args_.tokens * (slot_.bins.by_expert ? slot_.top_k : 1);
+    const auto take_count = [&](int bin) {
+      const int32_t rows = sent()[bin] = route.sent[bin].rows;
+      return (rows >= 0 && rows <= most) || RefuseRoute<Lane>(slot_);
+    };
+    const auto check_hop = [&](int cell) {
+      const Hop hop = route.hops[cell];
+      return !hop.makes_row() ||
+             (hop.bin >= 0 && hop.bin < slot_.bins.count && hop.index < sent()[hop.bin]) ||
+             RefuseRoute<Lane>(slot_);
+    };
+    return worker_.TeamAll(
+               1, [&](int) { return CheckRoute<Lane>(slot_, *route.header, args_.tokens); }) &&
+           worker_.TeamAll(slot_.bins.count, take_count) && AllOwnCells(check_hop);
+  }
+
+  W& worker_;
+  const DispatchArgs& args_;
+  const Slot& slot_;
+};
+
+}  // namespace mori::moe

@@ -1,0 +1,167 @@
+// The host's side of a dispatch: from its arguments to its launches.
+#include "mori/ops/moe/arguments.h"
+#include "mori/ops/moe/courier.h"
+#include "mori/ops/moe/keep.h"
+#include "mori/ops/moe/moe.h"
+#include "mori/ops/moe/plan_state.h"
+
+namespace mori {
+namespace moe {
+namespace {
+
+// For arrays that have room for `capacity` rows.
+ScaleOrder OrderOf(int64_t row_bytes, bool columns, const Bins& bins, int64_t capacity) {
+  return {row_bytes, columns,
+          Divisor(bins.fixed_rows > 0 ? bins.fixed_rows
+                                      : static_cast<int32_t>(Max<int64_t>(capacity, 1)))};
+}
+
+// Those of a whole call.
+DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput& input,
+                    Route route) {
+  const Rows& tokens = input.tokens;
+  const ArrivingRow arriving = ArrivingRowOf(input);
+  const bool columns = input.scale_layout == ScaleLayout::kColumnMajor;
+  DispatchArgs args{
+      .slot = slot,
+      .seating = plan.seating,
+      .tile_words = TileWords(tokens.count, plan.ranks()),
+      .route = RouteView::At(route.data, slot, tokens.count),
+      .tokens = static_cast<int32_t>(tokens.count),
+      .replay = input.replay,
+      .load = reinterpret_cast<uint64_t*>(input.load),
+      .split = SplitRows({tokens.count, tokens.hidden * SizeOf(tokens.dtype), plan.options.blocks,
+                          plan.workers(), kOtherDispatchTasks}),
+      .row_bytes = tokens.hidden * SizeOf(arriving.dtype),
+      .scales = OrderOf(arriving.scale_bytes, columns, slot.bins, slot.capacity),
+      .signature = Signature({input.replay ? 3 : 1, tokens.hidden, static_cast<int>(arriving.dtype),
+                              arriving.scale_bytes, columns, input.quantize.power_of_two})};
+  args.seating.ids = {input.expert_ids, input.id_dtype == DType::kInt64};
+  args.seating.table = static_cast<const PlacementHeader*>(input.placement.data);
+  args.batch = {.rank = slot.context.rank,
+                .tokens = static_cast<const char*>(tokens.data),
+                .scales = static_cast<const char*>(input.scales),
+                .ids = args.seating.ids,
+                .weights = input.weights,
+                .hops = args.route.hops};
+  args.quantizer = {input.quantize.dtype, input.quantize.power_of_two, args.scales.step()};
+  args.scratch = LayOutScratch(args);
+  return args;
+}
+
+// The outbox has its scales by rows.
+DispatchArgs SendArgsOf(DispatchArgs args) {
+  args.scales.columns = false;
+  args.quantizer.scale_step = 1;
+  return args;
+}
+
+// Only the device will know how many tokens the ranks have sent.
+DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
+  args.split = SplitRows({plan.options.max_tokens * plan.ranks(), args.row_bytes,
+                          plan.options.blocks, plan.workers(), kOtherDispatchTasks});
+  args.scratch = LayOutScratch(args);
+  return args;
+}
+
+absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, int64_t rows_written,
+                    const MoeCall& call) {
+  const Grid grid{TeamsOf(args.split), int64_t{4} * args.scratch.end, rows_written * args.row_bytes,
+                  args.split.workers};
+  return state.launcher->Launch(kernel, grid, &args, call.stream);
+}
+
+// Without the arrays that this dispatch does not fill.
+Received Filled(Received all, const DispatchArgs& args) {
+  if (!args.slot.bins.by_expert) all.expert_counts = all.expert_offsets = nullptr;
+  if (!args.replay) return all;
+  all.expert_ids = all.source_ranks = all.source_indices = nullptr;
+  all.weights = nullptr;
+  return all;
+}
+
+Received ViewsOf(const Slot& slot) {
+  const Areas& areas = slot.areas;
+  return {.capacity = slot.capacity,
+          .count = slot.Local<int32_t>(areas.count),
+          .tokens = slot.Local(areas.received.tokens),
+          .scales = slot.Local(areas.received.scales),
+          .expert_ids = slot.Local<int32_t>(areas.received.expert_ids),
+          .weights = slot.Local<float>(areas.received.weights),
+          .source_ranks = slot.Local<int32_t>(areas.source_ranks),
+          .source_indices = slot.Local<int32_t>(areas.source_indices),
+          .expert_counts = slot.Local<int32_t>(areas.expert_counts),
+          .expert_offsets = slot.Local<int32_t>(areas.expert_offsets)};
+}
+
+KeepArgs KeepArgsOf(const DispatchArgs& args, const Received& out) {
+  const Slot& slot = args.slot;
+  const Areas& areas = slot.areas;
+  const ScaleOrder& order = args.scales;
+  return {.slot = slot,
+          .arrays = {{out.tokens, areas.received.tokens, args.row_bytes},
+                     {order.columns ? nullptr : out.scales, areas.received.scales, order.row_bytes},
+                     {out.weights, areas.received.weights, int64_t{4} * slot.labels.value()},
+                     {out.source_ranks, areas.source_ranks, 4},
+                     {out.source_indices, areas.source_indices, 4}},
+          .column_scales = order.columns ? static_cast<char*>(out.scales) : nullptr,
+          .slot_order = order,
+          .kept_order = OrderOf(order.row_bytes, order.columns, slot.bins, out.capacity),
+          .expert_ids = out.expert_ids,
+          .count = out.count,
+          .expert_counts = out.expert_counts,
+          .expert_offsets = out.expert_offsets,
+          .capacity = out.capacity};
+}
+
+// Runs a kernel that receives. It does so even on a failed communicator, to set the count to zero.
+absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchArgs& args,
+                                 const MoeCall& call, const Received* out) {
+  MORI_RETURN_IF_ERROR(CheckKept(plan, args, out));
+  SlotState& state = plan.slots[call.slot];
+  const int64_t rows = plan.Copies(args.tokens);
+  MORI_RETURN_IF_ERROR(Launch(state, kernel, args, rows, call));
+  state.pending = {};
+  state.buffer_lent = false;  // every peer has sent this dispatch, after its last combine
+  const Received result = Filled(out != nullptr ? *out : ViewsOf(args.slot), args);
+  if (out != nullptr) {
+    const KeepArgs keep = KeepArgsOf(args, result);
+    MORI_RETURN_IF_ERROR(state.launcher->Launch(
+        plan.kernels.keep, {plan.options.blocks, 0, rows * args.row_bytes}, &keep, call.stream));
+  }
+  MORI_RETURN_IF_ERROR(plan.communicator->Check());
+  return result;
+}
+
+}  // namespace
+}  // namespace moe
+
+absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route route,
+                                           const MoeCall& call, const Received* out) {
+  moe::PlanState& plan = *state_;
+  MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Start(call, CallPart::kWhole));
+  MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
+  return moe::Receive(plan, plan.kernels.dispatch, moe::ArgsOf(plan, state->slot, input, route),
+                      call, out);
+}
+
+absl::Status MoePlan::DispatchSend(const DispatchInput& input, Route route, const MoeCall& call) {
+  moe::PlanState& plan = *state_;
+  MORI_ASSIGN_OR_RETURN(moe::SlotState * state, plan.Start(call, CallPart::kSend));
+  MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
+  const moe::DispatchArgs args =
+      moe::ArgsOf(plan, state->With(plan.layout.split_dispatches), input, route);
+  MORI_RETURN_IF_ERROR(
+      moe::Launch(*state, plan.kernels.dispatch_send, moe::SendArgsOf(args), args.tokens, call));
+  state->pending = moe::ReceiveArgsOf(plan, args);
+  return plan.communicator->Check();
+}
+
+absl::StatusOr<Received> MoePlan::DispatchReceive(const MoeCall& call, const Received* out) {
+  moe::PlanState& plan = *state_;
+  MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Resume<moe::DispatchArgs>(call));
+  const moe::DispatchArgs args = std::get<moe::DispatchArgs>(state->pending);
+  return moe::Receive(plan, plan.kernels.dispatch_receive, args, call, out);
+}
+
+}  // namespace mori

@@ -1,0 +1,78 @@
+// Works out which row each top-k slot gets among its expert's, in the expert layout.
+//
+// A slot's place is the number of earlier slots that go to the same bin. Each team counts those
+// before its own tokens in any order, and then goes through its own a chunk at a time. So no team
+// waits for another, and the order never varies.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/ops/moe/route.h"
+#include "mori/ops/moe/seating.h"
+
+namespace mori::moe {
+
+inline constexpr int kRouterChunk = 128;
+
+template <Worker W>
+class ExpertRouter {
+ public:
+  using Lane = typename W::Lane;
+
+  // Uses kRouterChunk words of scratch, and one for each bin.
+  MORI_DEVICE ExpertRouter(W& worker, const Slot& slot, const Seating& seating)
+      : worker_(worker), slot_(slot), seating_(seating) {}
+
+  // As in TokenRouter, but only team 0 gets the counts.
+  template <class Counted>
+  MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
+    const int begin = static_cast<int>(own.begin) * slot_.top_k;
+    const int end = static_cast<int>(own.end) * slot_.top_k;
+    worker_.TeamForEach(slot_.bins.count, [&](int bin) { before()[bin] = 0; });
+    const bool leads = worker_.team() == 0;
+    if (!Count(leads ? tokens * slot_.top_k : begin, leads ? counts : before()) || !counted()) {
+      return false;
+    }
+    for (int first = begin; first < end; first += kRouterChunk) {
+      if (!Place(first, Min(kRouterChunk, end - first), hops)) return false;
+    }
+    return true;
+  }
+
+ private:
+  MORI_DEVICE int32_t* chunk() const { return reinterpret_cast<int32_t*>(worker_.scratch()); }
+  MORI_DEVICE int32_t* before() const { return chunk() + kRouterChunk; }
+
+  MORI_DEVICE bool Count(int cells, int32_t* counts) {
+    return worker_.TeamAll(cells, [&](int i) {
+      const int bin = seating_.BinOf(slot_, i);
+      if (bin >= 0) Lane::ScratchAdd(&counts[bin], 1);
+      return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, i);
+    });
+  }
+
+  MORI_DEVICE bool Place(int first, int cells, Hop* hops) {
+    if (!worker_.TeamAll(cells, [&](int i) {
+          chunk()[i] = seating_.BinOf(slot_, first + i);
+          return chunk()[i] != Seating::kBadId || seating_.RefuseId<Lane>(slot_, first + i);
+        })) {
+      return false;
+    }
+    worker_.TeamForEach(cells, [&](int i) {
+      const int32_t bin = chunk()[i];
+      int32_t same = 0;
+      for (int earlier = 0; earlier < i; ++earlier) same += chunk()[earlier] == bin ? 1 : 0;
+      hops[first + i] = {bin, bin < 0 ? -1 : before()[bin] + same};
+    });
+    worker_.TeamForEach(cells, [&](int i) {
+      if (chunk()[i] >= 0) Lane::ScratchAdd(&before()[chunk()[i]], 1);
+    });
+    return true;
+  }
+
+  W& worker_;
+  const Slot& slot_;
+  const Seating& seating_;
+};
+
+}  // namespace mori::moe

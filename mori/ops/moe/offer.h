@@ -1,0 +1,109 @@
+// The kernel that puts what peers will read in a combine where they can reach it. It comes before
+// a whole combine from ordinary memory, and is all of a send.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/ops/moe/combine.h"
+
+namespace mori::moe {
+
+struct OfferArgs {
+  Slot slot;  // with the handshake of split combines
+  bool sends = false;
+  ExpertOutput output;
+  int64_t row_bytes = 0;  // zero if the rows are in place
+  const float* weight_gradients = nullptr;
+  uint32_t signature = 0;
+
+  MORI_HOST_DEVICE bool copies() const { return row_bytes > 0 || weight_gradients != nullptr; }
+};
+
+// A team's scratch memory: two runs for each of this rank's bins, and the handshake's words.
+inline int64_t ScratchBytes(const OfferArgs& args) {
+  return int64_t{2 * sizeof(RowRun)} * args.slot.bins.per_rank.value() +
+         int64_t{4} * args.slot.handshake.scratch_words();
+}
+
+template <Worker W>
+class Offerer {
+ public:
+  using Lane = typename W::Lane;
+
+  MORI_DEVICE Offerer(W& worker, const OfferArgs& args)
+      : worker_(worker),
+        args_(args),
+        slot_(args.slot),
+        handshake_({worker, slot_.context, slot_.region}, slot_.handshake, CallPart::kSend,
+                   reinterpret_cast<uint32_t*>(runs() + run_count())) {}
+
+  // Peers may still be reading the buffer after a failure, or until they have received.
+  MORI_DEVICE void Run() {
+    const RouteHeader header = *args_.output.route.header;
+    if (!FindRuns(header) || !handshake_.Begin() || !handshake_.AwaitReceipts()) return;
+    if (args_.sends)
+      handshake_.Announce(args_.signature + header.signature(), [](int) { return 0; });
+    if (args_.copies()) CopyRows(header.received);
+    if (!args_.sends) return;
+    handshake_.Close(args_.copies() ? PeerAccess::kWrote : PeerAccess::kRead);
+    handshake_.End();
+  }
+
+ private:
+  MORI_DEVICE RowRun* runs() const { return reinterpret_cast<RowRun*>(worker_.scratch()); }
+  MORI_DEVICE int run_count() const { return 2 * slot_.bins.per_rank.value(); }
+
+  // A whole combine reads this rank's own rows in place, so the runs leave them out.
+  MORI_DEVICE bool FindRuns(const RouteHeader& header) {
+    const RouteView& route = args_.output.route;
+    return worker_.TeamAll(slot_.bins.per_rank.value(), [&](int local) {
+      const RowRun all = route.own_bins[local];
+      const RowRun own =
+          args_.sends ? RowRun{all.first, 0} : route.sent[slot_.first_own_bin() + local];
+      if (!args_.output.Check<Lane>(slot_, header)) return false;
+      const int64_t own_end = int64_t{own.first} + own.rows;
+      const int64_t end = int64_t{all.first} + all.rows;
+      if (all.first < 0 || own.first < all.first || own.rows < 0 || end < own_end ||
+          end > header.received) {
+        return RefuseRoute<Lane>(slot_);
+      }
+      RowRun* pair = runs() + local + local;
+      pair[0] = {all.first, own.first - all.first};
+      pair[1] = {static_cast<int32_t>(own_end), static_cast<int32_t>(end - own_end)};
+      return true;
+    });
+  }
+
+  MORI_DEVICE void CopyRows(int32_t received) {
+    Turns<W> turns(worker_);
+    // The last turn is for the weight gradients.
+    MORI_NO_UNROLL
+    for (int i = 0; i <= run_count(); ++i) {
+      const bool rows = i < run_count();
+      const char* from =
+          rows ? args_.output.rows : reinterpret_cast<const char*>(args_.weight_gradients);
+      const int64_t width = rows ? args_.row_bytes : int64_t{4} * slot_.labels.value();
+      const RowRun run = rows ? runs()[i] : RowRun{0, received};
+      if (from == nullptr) continue;
+      char* to = slot_.Local(rows ? slot_.areas.expert_output : slot_.areas.weight_gradients);
+      turns.Copy(to + run.first * width, from + run.first * width, run.rows * width);
+    }
+  }
+
+  W& worker_;
+  const OfferArgs& args_;
+  const Slot& slot_;
+  Handshake<W> handshake_;
+};
+
+struct OfferKernel {
+  using Args = OfferArgs;
+  static constexpr char kName[] = "mori_moe_offer";
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    Offerer<W>(worker, args).Run();
+  }
+};
+
+}  // namespace mori::moe

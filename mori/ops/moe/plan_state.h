@@ -1,0 +1,76 @@
+// What a MoePlan owns on one rank, and how its calls reach their slot.
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "mori/comm/communicator.h"
+#include "mori/comm/state.h"
+#include "mori/ops/moe/combine.h"
+#include "mori/ops/moe/dispatch_args.h"
+#include "mori/ops/moe/sizing.h"
+
+namespace mori::moe {
+
+// What ranks must agree on, mixed into a word.
+uint32_t Signature(std::initializer_list<int64_t> parts);
+
+struct SlotState {
+  // For the kernels of a call that uses `handshake`.
+  Slot With(const HandshakeLayout& handshake) const {
+    Slot copy = slot;
+    copy.handshake = handshake;
+    return copy;
+  }
+
+  Slot slot;
+  std::unique_ptr<Launcher> launcher;
+  // The receive that a send has left to do.
+  std::variant<std::monostate, DispatchArgs, CombineArgs> pending;
+  // Whether peers may still be reading the combine buffer, as far as the order of calls shows.
+  bool buffer_lent = false;
+};
+
+struct PlanState {
+  // Collective.
+  static absl::StatusOr<std::shared_ptr<PlanState>> Create(Communicator& communicator,
+                                                           const MoeOptions& options);
+
+  int ranks() const { return communicator->context().size; }
+  int workers() const { return communicator->device().info().workers_per_team; }
+  // About what a rank sends, and so what it receives, when it has `tokens` tokens.
+  int64_t Copies(int64_t tokens) const {
+    return tokens *
+           (options.layout == MoeLayout::kExpert ? options.top_k : Min(options.top_k, ranks()));
+  }
+
+  // The slot of a whole call or a send, which must have no receive to do.
+  absl::StatusOr<SlotState*> Start(const MoeCall& call, CallPart part);
+
+  // The slot of a receive, which must have the kind `Args` to do.
+  template <class Args>
+  absl::StatusOr<SlotState*> Resume(const MoeCall& call) {
+    MORI_RETURN_IF_ERROR(CheckRange("slot", call.slot, 0, options.slots - 1));
+    if (std::holds_alternative<Args>(slots[call.slot].pending)) return &slots[call.slot];
+    return OutOfTurn(call.slot);
+  }
+
+  std::shared_ptr<CommunicatorState> communicator;
+  MoeOptions options;
+  Seating seating;  // with no ids and no table
+  SlotLayout layout;
+  struct {
+    Kernel dispatch, dispatch_send, dispatch_receive, keep, offer, combine;
+  } kernels;
+  SymmetricMemory memory;
+  std::vector<SlotState> slots;
+
+ private:
+  // What needs no other rank.
+  absl::Status Prepare();
+  absl::Status OutOfTurn(int slot) const;
+};
+
+}  // namespace mori::moe

@@ -1,0 +1,92 @@
+// Turns all ranks' counts into rows. Every team of every rank works out the same ones.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/ops/moe/dispatch_args.h"
+
+namespace mori::moe {
+
+template <Worker W>
+class Tally {
+ public:
+  using Lane = typename W::Lane;
+
+  MORI_DEVICE Tally(W& worker, const DispatchArgs& args)
+      : worker_(worker), scratch_(args.scratch), slot_(args.slot) {}
+
+  // Also clears the counts that this rank sends.
+  MORI_DEVICE void Clear() {
+    worker_.TeamForEach(scratch_.cleared_rows - scratch_.sent,
+                        [&](int i) { ScratchAt(worker_, scratch_.sent)[i] = 0; });
+  }
+
+  // In a lane. Lower ranks' rows come first in a bin.
+  MORI_DEVICE void Add(int from, int bin, int32_t rows) const {
+    if (rows == 0) return;
+    if (from < slot_.context.rank) Lane::ScratchAdd(&first_rows()[bin], rows);
+    Lane::ScratchAdd(&totals()[bin], rows);
+  }
+
+  // Gives each bin its room. Fails the communicator if any rank has too little.
+  MORI_DEVICE bool Settle() {
+    if (!slot_.bins.capped) return true;
+    if (worker_.TeamAll(slot_.context.size, [&](int rank) { return LayOut(rank); })) return true;
+    worker_.TeamForEach(worker_.team() == 0 ? 1 : 0, [&](int) { ReportOverflow(slot_, totals()); });
+    return false;
+  }
+
+  // The rest is known after Settle(). For each bin, where this rank's rows start.
+  MORI_DEVICE int32_t* first_rows() const { return ScratchAt(worker_, scratch_.first_rows); }
+
+  MORI_DEVICE RowRun OwnBin(int local) const {
+    return {bin_starts()[local], totals()[slot_.first_own_bin() + local]};
+  }
+  // Where the rows that this rank receives end.
+  MORI_DEVICE int32_t received() const {
+    return slot_.bins.by_expert ? bin_starts()[slot_.bins.per_rank.value()] : OwnBin(0).rows;
+  }
+
+ private:
+  MORI_DEVICE int32_t* totals() const { return ScratchAt(worker_, scratch_.totals); }
+  MORI_DEVICE int32_t* bin_starts() const { return ScratchAt(worker_, scratch_.bin_starts); }
+
+  MORI_DEVICE bool LayOut(int rank) const {
+    const Bins& bins = slot_.bins;
+    const int first_bin = rank * bins.per_rank.value();
+    int32_t start = 0;
+    MORI_NO_UNROLL
+    for (int local = 0; local < bins.per_rank.value(); ++local) {
+      const int32_t padded = bins.Padded(totals()[first_bin + local]);
+      const int32_t room = bins.fixed_rows > 0 ? bins.fixed_rows : padded;
+      if (padded > room || room > slot_.capacity - start) return false;
+      first_rows()[first_bin + local] += start;
+      start += room;
+      if (rank == slot_.context.rank) bin_starts()[local + 1] = start;
+    }
+    return true;
+  }
+
+  // Names the rank that needs the most, so that a plan with that much room takes the same call.
+  static MORI_DEVICE_COLD void ReportOverflow(const Slot& slot, const int32_t* totals) {
+    const Bins& bins = slot.bins;
+    const bool fixed = bins.fixed_rows > 0;
+    int64_t needed = 0;
+    int64_t most = 0;
+    int neediest = 0;
+    MORI_NO_UNROLL
+    for (int bin = 0; bin < bins.count; ++bin) {
+      if (fixed || bin % bins.per_rank == 0) needed = 0;
+      needed += bins.Padded(totals[bin]);
+      if (needed > most) most = needed, neediest = bin / bins.per_rank;
+    }
+    Raise<Lane>(slot.context, fixed ? FaultKind::kExpertOverflow : FaultKind::kRankOverflow,
+                neediest, most, fixed ? bins.fixed_rows : slot.capacity);
+  }
+
+  W& worker_;
+  const DispatchScratch& scratch_;
+  const Slot& slot_;
+};
+
+}  // namespace mori::moe

@@ -1,0 +1,16 @@
+// Linking this lets the lane simulator run a plan's kernels.
+#include "mori/ops/moe/combine.h"
+#include "mori/ops/moe/dispatch.h"
+#include "mori/ops/moe/keep.h"
+#include "mori/ops/moe/offer.h"
+#include "tests/support/lane_device.h"
+
+namespace mori::moe {
+namespace {
+
+const bool kAdded =
+    testing::AddLaneKernels<DispatchKernel, DispatchSendKernel, DispatchReceiveKernel, KeepKernel,
+                            OfferKernel, CombineKernel>();
+
+}  // namespace
+}  // namespace mori::moe
