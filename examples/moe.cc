@@ -11,17 +11,12 @@
 #include <functional>
 
 #include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
-#include "absl/flags/usage.h"
 #include "absl/strings/str_format.h"
+#include "examples/launch.h"
 #include "examples/moe_kernels.h"
 #include "examples/moe_model.h"
-#include "mori/base/settings.h"
 #include "mori/base/status.h"
-#include "mori/bootstrap/local_job.h"
 
-ABSL_FLAG(std::string, device, "cpu", "cpu, cuda or hip");
-ABSL_FLAG(int, ranks, 2, "How many processes to start");
 ABSL_FLAG(int, tokens, 256, "Tokens on each rank");
 
 namespace example {
@@ -161,18 +156,15 @@ absl::StatusOr<std::string> RunAndTime(mori::Communicator& comm, Layer& layer,
   return text;
 }
 
-absl::Status RunRank(int local_rank) {
+absl::Status RunRank(mori::Communicator& comm) {
   const int count = absl::GetFlag(FLAGS_tokens);
-  MORI_ASSIGN_OR_RETURN(mori::Device * device,
-                        mori::Device::OpenForRank(absl::GetFlag(FLAGS_device), local_rank));
-  MORI_ASSIGN_OR_RETURN(mori::Communicator comm,
-                        mori::Communicator::FromEnvironment({.device = device}));
+  MORI_RETURN_IF_ERROR(mori::CheckRange("--tokens", count, 0, 1 << 20));
   MORI_ASSIGN_OR_RETURN(mori::MoePlan plan, mori::MoePlan::Create(comm, {.num_experts = kExperts,
                                                                          .top_k = kTopK,
                                                                          .max_tokens = count,
                                                                          .hidden = kHidden,
                                                                          .dtype = kFloat}));
-  MORI_ASSIGN_OR_RETURN(const mori::Stream stream, device->NewStream());
+  MORI_ASSIGN_OR_RETURN(const mori::Stream stream, comm.device().NewStream());
 
   const Model model;
   const std::vector<float> tokens = RandomTokens(count, comm.rank());
@@ -185,7 +177,7 @@ absl::Status RunRank(int local_rank) {
   const double error = RelativeError(model, tokens, result);
   for (int turn = 0; turn < comm.size(); ++turn) {
     if (turn == comm.rank())
-      absl::PrintF("rank %d on %s: error %.1e%s\n", turn, device->name(), error, timings);
+      absl::PrintF("rank %d on %s: error %.1e%s\n", turn, comm.device().name(), error, timings);
     std::fflush(stdout);
     MORI_RETURN_IF_ERROR(comm.HostBarrier());
   }
@@ -199,29 +191,9 @@ absl::Status RunRank(int local_rank) {
   return absl::OkStatus();
 }
 
-// Started by hand, the program starts itself once for each rank, as `mori run` would.
-absl::StatusOr<int> Main(const std::vector<std::string>& arguments) {
-  MORI_RETURN_IF_ERROR(mori::CheckRange("--tokens", absl::GetFlag(FLAGS_tokens), 0, 1 << 20));
-  MORI_ASSIGN_OR_RETURN(const std::optional<mori::JobSettings> job, mori::ReadJobSettings());
-  if (job) {
-    MORI_RETURN_IF_ERROR(RunRank(job->local_rank));
-    return 0;
-  }
-  MORI_RETURN_IF_ERROR(mori::Device::Open(absl::GetFlag(FLAGS_device)).status());
-  return mori::RunLocalJob(mori::ThisProgram(arguments), absl::GetFlag(FLAGS_ranks));
-}
-
 }  // namespace
 }  // namespace example
 
 int main(int argc, char** argv) {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
-  absl::SetProgramUsageMessage(
-      "runs a MoE layer: [--device cpu|cuda|hip] [--ranks N] [--tokens N]");
-  const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
-  const absl::StatusOr<int> code =
-      others.size() > 1 ? mori::InvalidArgument("unexpected argument ", mori::Quoted(others[1]))
-                        : example::Main(arguments);
-  if (!code.ok()) absl::FPrintF(stderr, "moe: %s\n", code.status().message());
-  return code.value_or(1);
+  return example::RunOnRanks(argc, argv, "runs a MoE layer: [--tokens N]", example::RunRank);
 }
