@@ -78,6 +78,8 @@ class Group {
   absl::Status status() const;
   bool failed() const { return failed_.load(std::memory_order_acquire); }
 
+  bool closed() const { return closing_; }
+
   absl::Duration timeout() const;
   void SetTimeout(absl::Duration timeout);
 

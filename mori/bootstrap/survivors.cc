@@ -40,16 +40,27 @@ std::vector<int> Regrouping::survivors() const {
   return ranks;
 }
 
-absl::StatusOr<std::unique_ptr<Bootstrap>> Regrouping::Agree() {
-  do {
-    if (excluded_)
-      return LostRank(group_.rank(), "was too late, and the others have gone on without it")
-          .ToStatus();
+absl::Status Regrouping::Run(absl::FunctionRef<absl::Status(Bootstrap&)> set_up) {
+  const int own = group_.rank();
+  while (lost_[own] == 0) {
+    if (group_.closed()) return absl::AbortedError("it was aborted");
     agreed_ = lost_;
-  } while (!Gather("").ok());
-  const std::vector<int> ranks = survivors();
-  const auto own = static_cast<int>(std::ranges::find(ranks, group_.rank()) - ranks.begin());
-  return std::make_unique<Among>(*this, own, static_cast<int>(ranks.size()));
+    if (!Gather("").ok()) continue;
+    const std::vector<int> ranks = survivors();
+    Among among(*this, static_cast<int>(std::ranges::find(ranks, own) - ranks.begin()),
+                static_cast<int>(ranks.size()));
+    const RankError error = ErrorOfRank(among.rank(), set_up(among));
+    const absl::StatusOr<std::vector<std::string>> outcomes =
+        Gather(WireWriter().Error(error).Take());
+    if (!outcomes.ok()) continue;
+    for (const std::string& outcome : *outcomes) {
+      // The rank that it blames has a number that the caller does not know.
+      const RankError first = WireReader(outcome).Error();
+      if (first.code != absl::StatusCode::kOk) return {first.code, first.message};
+    }
+    return absl::OkStatus();
+  }
+  return LostRank(own, "was too late, and the others have gone on without it").ToStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view bytes) {
@@ -104,7 +115,6 @@ void Regrouping::Read(const Group::Note& note) {
   for (size_t rank = 0; rank < lost_.size(); ++rank) {
     if (letter.lost[rank] != 0) lost_[rank] = 1;
   }
-  excluded_ = lost_[group_.rank()] != 0;
   letters_[note.from].push_back(std::move(letter));
 }
 

@@ -7,10 +7,10 @@
 #pragma once
 
 #include <deque>
-#include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/bootstrap/group.h"
 
@@ -21,10 +21,9 @@ class Regrouping {
  public:
   explicit Regrouping(Group& group);
 
-  // Waits until the ranks that are left agree, and returns a bootstrap among them. If another is
-  // lost while that is in use, it fails, outdated() becomes true, and this can be called again.
-  absl::StatusOr<std::unique_ptr<Bootstrap>> Agree();
-  bool outdated() const { return lost_ != agreed_; }
+  // Waits until the ranks that are left agree, and has each call `set_up` with a bootstrap among
+  // them. If another is lost before all have finished, they agree and call it again.
+  absl::Status Run(absl::FunctionRef<absl::Status(Bootstrap&)> set_up);
 
   // Their ranks in the group, in their new order.
   std::vector<int> survivors() const;
@@ -36,6 +35,7 @@ class Regrouping {
     std::string bytes;
   };
 
+  bool outdated() const { return lost_ != agreed_ || group_.closed(); }
   // Fails at once if the set grows.
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes);
   // Returns whether `rank` has sent this round.
@@ -50,7 +50,6 @@ class Regrouping {
   std::vector<bool> gone_;
   // The rank that the group's error blames for being late, until it is heard from.
   int suspect_ = -1;
-  bool excluded_ = false;
 };
 
 }  // namespace mori

@@ -12,7 +12,7 @@
 // A call can also be two kernels, of which the first waits for no rank to reach that call:
 //
 //   whole     Begin, Announce, AwaitOpen, (work), Close;  in team 0, AwaitClose, End
-//   send      Begin, AwaitReceipts, Announce, (fill this rank's buffer), Close, End
+//   send      Begin, AwaitReceipts, Announce, Remember, (fill this rank's buffer), Close, End
 //   receive   Begin, AwaitOpen, AwaitClose, (read the ranks' buffers), GiveReceipts, End
 //
 // There the receipts for call n let a rank overwrite its buffer and its words in call n + 1.
@@ -47,21 +47,22 @@ class Handshake {
     calls_ = LoadLocal(layout.Calls());
     failed_ = Lane::Load(&channels.context().ControlOf(rank())->failed);
     if (part != CallPart::kWhole) sends_ = LoadLocal(layout.Sends());
-    if (part == CallPart::kReceive)
-      signature_ = LoadLocal(layout.Opening(rank(), Layout::kSignature));
+    if (part == CallPart::kReceive) last_send_ = LoadLocal(layout.LastSend());
   }
 
-  // Fails if the communicator has, or if sends and receives do not take turns.
-  MORI_DEVICE bool Begin() {
+  // Fails if the communicator has, or if a send is not followed by its own receive: one with the
+  // same number `pair`. Graphs can replay them in any order.
+  MORI_DEVICE bool Begin(uint32_t pair) {
     W& worker = channels_.worker();
     return worker.TeamAll(1, [&](int) {
       const bool receiving = part_ == CallPart::kReceive;
       *reinterpret_cast<uint64_t*>(scratch_) = receiving ? sends_ : calls_ + 1;
       team_bound() = 0;
-      scratch_[3] = static_cast<uint32_t>(signature_);
+      scratch_[3] = static_cast<uint32_t>(last_send_);
       // Other teams may see a counter that team 0 has advanced already.
-      const bool checked = part_ != CallPart::kWhole && worker.team() == 0;
-      return failed_ == 0 && (!checked || sends_ == calls_ + (receiving ? 1 : 0) ||
+      const bool in_turn =
+          part_ == CallPart::kWhole || worker.team() != 0 || sends_ == calls_ + (receiving ? 1 : 0);
+      return failed_ == 0 && ((in_turn && (!receiving || last_send_ >> 32 == pair)) ||
                               Raise<Lane>(channels_.context(), FaultKind::kUnpaired));
     });
   }
@@ -69,6 +70,15 @@ class Handshake {
   // Known after Begin(). They are kept in scratch memory, to leave the registers to the rows.
   MORI_DEVICE uint64_t call() const { return *reinterpret_cast<uint64_t*>(scratch_); }
   MORI_DEVICE uint32_t sent_signature() const { return scratch_[3]; }
+
+  // In a send, after Begin(): what its receive will find.
+  MORI_DEVICE void Remember(uint32_t pair, uint32_t signature) {
+    if (channels_.worker().team() != 0 || channels_.worker().index() != 0) return;
+    channels_.worker().ForEach(1, [&](int) {
+      Lane::Store(channels_.template Local<uint64_t>(layout_.LastSend()),
+                  uint64_t{pair} << 32 | signature);
+    });
+  }
 
   // Sends value(i) for each of the layout's numbers, even if the call has no use for them: a peer
   // in another call must get far enough to see the signature.
@@ -188,7 +198,7 @@ class Handshake {
   CallPart part_;
   uint64_t calls_ = 0;
   uint64_t sends_ = 0;
-  uint64_t signature_ = 0;
+  uint64_t last_send_ = 0;
   uint64_t failed_ = 0;
 };
 

@@ -43,6 +43,8 @@ class HandshakeLayout {
   // How many calls have ended, and how many have been sent. Only their own rank uses them.
   MORI_HOST_DEVICE int64_t Calls() const { return offset_; }
   MORI_HOST_DEVICE int64_t Sends() const { return offset_ + kWord; }
+  // The last send's pair number and signature.
+  MORI_HOST_DEVICE int64_t LastSend() const { return offset_ + 2 * kWord; }
 
   MORI_HOST_DEVICE int64_t Opening(int from, int word) const {
     return offset_ + 128 + from * row_bytes_ + word * kWord;

@@ -51,31 +51,28 @@ absl::Status Communicator::HostBarrier() {
 absl::Status Communicator::Check() const { return state_->Check(); }
 
 void Communicator::Abort() {
+  if (state_->shrinking()) state_->group().Close();
   if (!Check().ok()) return;
   state_->group().Fail({absl::StatusCode::kAborted, rank(),
                         absl::StrCat("rank ", rank(), " aborted the communicator")});
 }
 
-absl::StatusOr<std::vector<int>> Communicator::Shrink() {
+absl::StatusOr<Communicator::Survivors> Communicator::Shrink() {
   Group& group = state_->group();
-  if (!state_->BeginShrinking())
-    return absl::FailedPreconditionError(
-        "an earlier attempt to shrink this communicator has failed");
+  if (state_->shrinking().exchange(true))
+    return absl::FailedPreconditionError("a communicator can be shrunk only once");
   if (Check().ok()) {
     group.Fail({absl::StatusCode::kAborted, rank(),
                 absl::StrCat("rank ", rank(), " is shrinking the communicator")});
   }
   Regrouping regrouping(group);
   absl::StatusOr<Communicator> smaller;
-  do {
-    const absl::StatusOr<std::unique_ptr<Bootstrap>> bootstrap = regrouping.Agree();
-    MORI_RETURN_IF_ERROR(bootstrap.status());
-    smaller = Create(**bootstrap, {&device(), group.timeout()});
-  } while (!smaller.ok() && regrouping.outdated());
-  MORI_RETURN_IF_ERROR(Annotate(smaller.status(), "shrinking the communicator"));
-  std::vector<int> survivors = regrouping.survivors();
-  *this = *std::move(smaller);
-  return survivors;
+  const absl::Status status = regrouping.Run([&](Bootstrap& bootstrap) {
+    smaller = Create(bootstrap, {&device(), group.timeout()});
+    return smaller.status();
+  });
+  MORI_RETURN_IF_ERROR(Annotate(status, "shrinking the communicator"));
+  return Survivors{*std::move(smaller), regrouping.survivors()};
 }
 
 absl::Status Communicator::SetTimeout(absl::Duration timeout) {

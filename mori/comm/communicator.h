@@ -65,13 +65,13 @@ class Communicator {
   void Abort();
 
   // Collective among the ranks that are left: makes a new communicator of those that call it, in
-  // their old order, with the same device and timeout. Returns their old ranks. No other rank maps
-  // its memory. Plans and memory from before stay with the old, failed one, and must be made again.
+  // their old order, with the same device and timeout. No other rank maps its memory. This one
+  // fails if it has not yet, keeps its plans and memory, and cannot be shrunk a second time.
   //
   // It waits for no rank that has died or closed, a second for one that the error blames for being
-  // late, and the timeout for any other. A rank that was left out gets an error. No other thread
-  // may use this object meanwhile.
-  absl::StatusOr<std::vector<int>> Shrink();
+  // late, and the timeout for any other. A rank that was left out gets an error. Abort() ends it.
+  struct Survivors;
+  absl::StatusOr<Survivors> Shrink();
 
   // Also reaches kernels that are running, and captured graphs.
   absl::Status SetTimeout(absl::Duration timeout);
@@ -83,6 +83,11 @@ class Communicator {
   explicit Communicator(std::shared_ptr<CommunicatorState> state) : state_(std::move(state)) {}
 
   std::shared_ptr<CommunicatorState> state_;
+};
+
+struct Communicator::Survivors {
+  Communicator communicator;
+  std::vector<int> old_ranks;  // for each of its ranks
 };
 
 }  // namespace mori

@@ -35,7 +35,9 @@ RankError Describe(FaultKind kind, int rank, int64_t first = 0, int64_t second =
     case FaultKind::kTooFewRows:
       return own("a buffer has ", first, " rows, but ", second, " were received");
     case FaultKind::kUnpaired:
-      return own("a send and its receive must take turns on a slot, but one came twice");
+      return own(
+          "each send must be followed by its own receive: replay graphs in the pairs in which they "
+          "were captured");
     case FaultKind::kForeignPlacement:
       return own("the placement was not written by a plan of this shape");
     case FaultKind::kUnplacedExpert:

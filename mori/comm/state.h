@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -39,8 +40,8 @@ class CommunicatorState final : private Group::Observer {
     return true;
   }
 
-  // Whether this is the first call. The ranks regroup only once.
-  bool BeginShrinking() { return !std::exchange(shrinking_, true); }
+  // Set for good when the ranks begin to regroup, which they do only once.
+  std::atomic<bool>& shrinking() { return shrinking_; }
 
   absl::Status Check();
   void SetTimeout(absl::Duration timeout);
@@ -61,7 +62,7 @@ class CommunicatorState final : private Group::Observer {
   SymmetricMemory control_;
   ChannelContext context_;
   int resident_teams_ = 0;
-  bool shrinking_ = false;
+  std::atomic<bool> shrinking_ = false;
 };
 
 }  // namespace mori

@@ -81,7 +81,7 @@ class SimtQuantizer {
     using Wide = typename Lane::template Word<DType::kBFloat16>;
     Vector codes;
     MORI_UNROLL
-    for (int w = 0; w < 4; ++w) {
+    for (int64_t w = 0; w < 4; ++w) {
       float values[4];
       Wide::Unpack(pair[w / 2].words[w % 2 * 2], values);
       Wide::Unpack(pair[w / 2].words[w % 2 * 2 + 1], values + 2);

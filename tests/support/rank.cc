@@ -39,6 +39,13 @@ absl::Status Rank::Reconnect() {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<int>> Rank::Shrink() {
+  MORI_ASSIGN_OR_RETURN(Communicator::Survivors left, comm_->Shrink());
+  comm_ = std::move(left.communicator);
+  MORI_RETURN_IF_ERROR(comm_->SetTimeout(kTimeout));
+  return std::move(left.old_ranks);
+}
+
 const ChannelContext& Rank::context() const { return comm_.value().state()->context(); }
 
 void Rank::Meet() { EXPECT_OK(bootstrap_.Barrier(kTimeout)); }

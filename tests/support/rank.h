@@ -33,6 +33,8 @@ class Rank {
   void Close() { comm_.reset(); }
   // Collective: replaces the communicator.
   absl::Status Reconnect();
+  // The same, among those that are left. Returns their old ranks.
+  absl::StatusOr<std::vector<int>> Shrink();
   // Waits for the other ranks without using the communicator.
   void Meet();
 
@@ -46,6 +48,12 @@ class Rank {
 
   // Waits for the streams, and gives the communicator's state.
   absl::Status Finish();
+
+  // The error of a call that was accepted, which on a GPU comes after it has returned.
+  absl::Status Outcome(absl::Status call) {
+    call.Update(Finish());
+    return call;
+  }
 
   template <class K>
   absl::Status Launch(const typename K::Args& args, int teams = 1, int stream_index = 0) {

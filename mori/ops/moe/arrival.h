@@ -34,14 +34,14 @@ class Arrival {
     }
   }
 
-  // For team 0. `dispatch` tells this one from all others of the slot.
-  MORI_DEVICE void Finish(uint64_t dispatch) {
-    if (!args_.replay) {
-      RecordRoute(dispatch);
-      ClearOldIds();
-    }
-    worker_.TeamForEach(own_bins(),
-                        [&](int bin) { Publish(bin, tally_.OwnBin(bin), tally_.received()); });
+  // For team 0. `dispatch` tells this one from all others of the slot. `sent` has this rank's rows
+  // for each bin, unless the route has them already.
+  MORI_DEVICE void Finish(uint64_t dispatch, const int32_t* sent) {
+    if (!args_.replay) ClearOldIds();
+    worker_.TeamForEach(args_.replay ? own_bins() : slot_.bins.count, [&](int bin) {
+      if (bin < own_bins()) Publish(bin, tally_.OwnBin(bin), tally_.received());
+      if (!args_.replay) Record(bin, dispatch, sent);
+    });
   }
 
   // For team 0. A call that has failed leaves no rows for the experts.
@@ -69,39 +69,41 @@ class Arrival {
     *slot_.Local<int32_t>(slot_.areas.count) = received;
   }
 
-  MORI_DEVICE void RecordRoute(uint64_t dispatch) {
+  MORI_DEVICE void Record(int bin, uint64_t dispatch, const int32_t* sent) const {
     const RouteView& route = args_.route;
-    worker_.TeamForEach(slot_.bins.count, [&](int bin) {
-      route.sent[bin].first = tally_.first_rows()[bin];
-      if (bin < own_bins()) route.own_bins[bin] = tally_.OwnBin(bin);
-      if (bin != 0) return;
-      *route.header = {.plan_id = slot_.plan_id,
-                       .dispatch = static_cast<uint32_t>(dispatch) * kMaxSlots + slot_.index,
-                       .tokens = args_.tokens,
-                       .received = tally_.received()};
-    });
+    route.sent[bin].first = tally_.first_rows()[bin];
+    if (sent != nullptr) route.sent[bin].rows = sent[bin];
+    if (bin >= own_bins()) return;
+    route.own_bins[bin] = tally_.OwnBin(bin);
+    // Where the end of a bin's room never moves, the slot remembers how much of the gap is clear.
+    if (bin == own_bins() - 1 || slot_.bins.fixed_rows > 0) {
+      slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin] = static_cast<int32_t>(Gap(bin).size());
+    }
+    if (bin != 0) return;
+    *route.header = {.plan_id = slot_.plan_id,
+                     .dispatch = static_cast<uint32_t>(dispatch) * kMaxSlots + slot_.index,
+                     .tokens = args_.tokens,
+                     .received = tally_.received()};
   }
 
-  // Gives -1 to the ids between a bin's rows and the end of its room. If that end never moves, the
-  // slot remembers how many have it already. The last bin's room reaches to the end of the slot.
+  // The rows between a bin's and the next one's, or the end of the slot. Their ids must read -1.
+  MORI_DEVICE Range Gap(int bin) const {
+    const RowRun run = tally_.OwnBin(bin);
+    return {run.first + run.rows,
+            bin == own_bins() - 1 ? slot_.capacity : tally_.OwnBin(bin + 1).first};
+  }
+
+  // The last gap can be most of the slot, so the whole team takes it.
   MORI_DEVICE void ClearOldIds() {
     const int last = own_bins() - 1;
-    const auto gap = [&](int bin) {
-      const RowRun run = tally_.OwnBin(bin);
-      return Range{run.first + run.rows,
-                   bin == last ? slot_.capacity : tally_.OwnBin(bin + 1).first};
-    };
     const auto stale = [&](int bin) {
-      return (gap(bin).size() - cleared_rows()[bin]) * slot_.labels.value();
+      return (Gap(bin).size() - cleared_rows()[bin]) * slot_.labels.value();
     };
     ShareTasks(worker_, last, [&](int bin) {
-      worker_.ForEach(stale(bin), [&](int64_t i) { ids(gap(bin).begin)[i] = -1; });
+      worker_.ForEach(stale(bin), [&](int64_t i) { ids(Gap(bin).begin)[i] = -1; });
     });
-    worker_.TeamForEach(stale(last), [&](int64_t i) { ids(gap(last).begin)[i] = -1; });
-    worker_.TeamForEach(own_bins(), [&](int bin) {
-      if (bin != last && slot_.bins.fixed_rows == 0) return;
-      slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin] = static_cast<int32_t>(gap(bin).size());
-    });
+    if (stale(last) > 0)
+      worker_.TeamForEach(stale(last), [&](int64_t i) { ids(Gap(last).begin)[i] = -1; });
   }
 
   MORI_DEVICE void ZeroRow(int32_t row) {

@@ -80,7 +80,9 @@ class Layer {
 
   Received Dispatch(DispatchInput input, const Floats& rows) {
     input.tokens = {Upload(rows), tokens_, kHidden, kFloat};
-    return plan_.Dispatch(input, route_, {rank_.stream()}).value();
+    const absl::StatusOr<Received> got = plan_.Dispatch(input, route_, {rank_.stream()});
+    EXPECT_OK(got);
+    return got.value_or(Received{});
   }
 
   Floats Combine(const Floats& rows, const CombineOptions& options) {
@@ -98,6 +100,7 @@ class Layer {
   template <class T>
   std::vector<T> Download(const T* data, int64_t count) {
     std::vector<T> values(count);
+    if (data == nullptr) return values;
     std::ranges::copy(rank_.Read(data, count * sizeof(T)),
                       reinterpret_cast<uint8_t*>(values.data()));
     return values;

@@ -89,7 +89,7 @@ class Combiner {
       first_rows()[bin] = route.sent[bin].first;
       return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
-    if (!valid || !handshake_.Begin()) return false;
+    if (!valid || !handshake_.Begin(slot_.pair)) return false;
     if (args_.part == CallPart::kWhole) handshake_.Announce(signature, [](int) { return 0; });
     return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
            (args_.part == CallPart::kWhole || handshake_.AwaitClose());

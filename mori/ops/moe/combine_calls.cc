@@ -34,8 +34,9 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
                                   const MoeCall& call, CallPart part) {
   MORI_ASSIGN_OR_RETURN(SlotState * state, plan.Start(call, part));
   MORI_RETURN_IF_ERROR(CheckCombine(plan, *state, request));
-  const CombineArgs args = ArgsOf(plan, state->slot, request);
   const bool sends = part == CallPart::kSend;
+  if (sends) ++state->slot.pair;
+  const CombineArgs args = ArgsOf(plan, state->slot, request);
   const bool in_place = args.output.rows == state->slot.Local(plan.layout.areas.expert_output) ||
                         (plan.ranks() == 1 && !sends);
   const OfferArgs offer{

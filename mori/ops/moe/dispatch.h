@@ -38,8 +38,7 @@ class Dispatcher {
       arrival_.ZeroPadding();
       handshake_.Close(PeerAccess::kWrote);
       if (worker_.team() != 0) return;
-      RecordCounts();
-      arrival_.Finish(2 * handshake_.call());
+      arrival_.Finish(2 * handshake_.call(), sent());
       if (handshake_.AwaitClose()) return handshake_.End();
     }
     // If any team fails, team 0 does.
@@ -58,11 +57,11 @@ class Dispatcher {
   MORI_DEVICE void RunReceive() {
     tally_.Clear();
     arrival_.Prepare();
-    if (handshake_.Begin() && AwaitSends()) {
+    if (handshake_.Begin(slot_.pair) && AwaitSends()) {
       Fetch();
       handshake_.GiveReceipts();
       arrival_.ZeroPadding();
-      if (worker_.team() == 0) arrival_.Finish(2 * handshake_.call() + 1);
+      if (worker_.team() == 0) arrival_.Finish(2 * handshake_.call() + 1, nullptr);
       return handshake_.End();
     }
     if (worker_.team() == 0) arrival_.Fail();
@@ -82,9 +81,10 @@ class Dispatcher {
   MORI_DEVICE bool Depart(CallPart part) {
     tally_.Clear();
     return Departure<W>(worker_, args_).Run([&](uint32_t signature) {
-      if (!handshake_.Begin() || (part == CallPart::kSend && !handshake_.AwaitReceipts()))
+      if (!handshake_.Begin(slot_.pair) || (part == CallPart::kSend && !handshake_.AwaitReceipts()))
         return false;
       handshake_.Announce(signature, [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
+      if (part == CallPart::kSend) handshake_.Remember(slot_.pair, signature);
       signature_ = signature;
       return true;
     });
@@ -139,6 +139,8 @@ class Dispatcher {
       const auto spot_of = [&](Hop hop) {
         const int local = hop.bin - slot_.first_own_bin();
         if (local < 0 || local >= slot_.bins.per_rank.value()) return Spot{};
+        // A rank that sends out of turn may change its hops under this one, before all have failed.
+        if (hop.index >= slot_.capacity - Inflow(from, local)) return Spot{};
         return Spot{slot_.context.rank, Inflow(from, local) + hop.index};
       };
       turns.Share(int64_t{tokens_of()[from]} * tasks.value(), [&](int task) {

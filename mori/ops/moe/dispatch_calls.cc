@@ -149,6 +149,7 @@ absl::Status MoePlan::DispatchSend(const DispatchInput& input, Route route, cons
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(moe::SlotState * state, plan.Start(call, CallPart::kSend));
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
+  ++state->slot.pair;
   const moe::DispatchArgs args =
       moe::ArgsOf(plan, state->With(plan.layout.split_dispatches), input, route);
   MORI_RETURN_IF_ERROR(

@@ -26,12 +26,6 @@ Routing Full(int ranks, uint64_t seed = 1) {
 
 void Sleep(absl::Duration time) { std::this_thread::sleep_for(absl::ToChronoNanoseconds(time)); }
 
-// The error of a call that was accepted, which on a GPU comes after it has returned.
-absl::Status Outcome(Rank& rank, absl::Status call) {
-  call.Update(rank.Finish());
-  return call;
-}
-
 class FailureTest : public RanksTest {
  protected:
   // Gives `body` a plan, and a round in which every rank has all of its tokens.
@@ -148,7 +142,7 @@ TEST_P(FailureTest, AnIdPastTheLastExpertFailsEveryRankAndLeavesNoRows) {
       routing[1].back() = bad;
       Round round(rank, plan, kShape, routing, 2);
       rank.Meet();
-      const absl::Status status = Outcome(rank, round.Run());
+      const absl::Status status = rank.Outcome(round.Run());
       EXPECT_TRUE(Blames(status, StatusCode::kInvalidArgument, 1));
       EXPECT_TRUE(Refused(status, absl::StrCat("id is ", bad, ", but the last expert is 5")));
       EXPECT_EQ(rank.Read(got.count, 4), Bytes(4, 0));
@@ -168,12 +162,12 @@ TEST_P(FailureTest, DifferentCallsAreNoticed) {
       Round second(rank, plan, kShape, Full(2, 2), 2);
       Round other(rank, plan, narrow, Full(2), 3);
       ASSERT_OK(first.Dispatch());
-      ASSERT_OK(Outcome(rank, second.Dispatch()));
+      ASSERT_OK(rank.Outcome(second.Dispatch()));
       rank.Meet();
       const absl::Status call = rank.rank() == 0
                                     ? (difference == kWidth ? other.Dispatch() : first.Combine())
                                     : (difference == kRoute ? second.Combine() : second.Dispatch());
-      EXPECT_TRUE(Refused(Outcome(rank, call), "ranks 0 and 1 made different calls"));
+      EXPECT_TRUE(Refused(rank.Outcome(call), "ranks 0 and 1 made different calls"));
     });
   }
 }
@@ -184,7 +178,7 @@ TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
       "a buffer has 1 rows", "was not filled by a dispatch"};
   for (size_t mistake = 0; mistake < complaints.size(); ++mistake) {
     RunRound({2}, [&](Rank& rank, MoePlan& plan, Round& round) {
-      ASSERT_OK(Outcome(rank, round.Dispatch()));
+      ASSERT_OK(rank.Outcome(round.Dispatch()));
       rank.Meet();
       Rows rows = round.expert_output();
       MutableRows out = round.out();
@@ -196,7 +190,7 @@ TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
         if (mistake == 3)
           rank.Write(static_cast<char*>(route.data) + route.bytes - 16, Bytes(16, 0x7f));
       }
-      Outcome(rank, plan.Combine(rows, route, out, round.call())).IgnoreError();
+      rank.Outcome(plan.Combine(rows, route, out, round.call())).IgnoreError();
       EXPECT_TRUE(Refused(rank.comm().HostBarrier(), complaints[mistake]));
     });
   }
@@ -207,7 +201,7 @@ TEST_P(FailureTest, TooSmallAnOutIsAnErrorWithTheRowsNeeded) {
     Received out = round.kept();
     out.capacity = 7;
     EXPECT_TRUE(Refused(
-        Outcome(rank, plan.Dispatch(round.input(), round.route(), round.call(), &out).status()),
+        rank.Outcome(plan.Dispatch(round.input(), round.route(), round.call(), &out).status()),
         "has 7 rows, but 8 were received"));
     EXPECT_EQ(rank.Read(out.count, 4), Bytes(4, 0));
   });
@@ -229,7 +223,7 @@ TEST_P(FailureTest, ARankTwoSecondsLateIsNamedByAOneSecondDeadlineSetAfterCaptur
     ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(1)));
     rank.Meet();
     if (rank.rank() == 2) Sleep(absl::Seconds(2));
-    EXPECT_TRUE(Blames(Outcome(rank, graph(rank.stream())), StatusCode::kDeadlineExceeded, 2));
+    EXPECT_TRUE(Blames(rank.Outcome(graph(rank.stream())), StatusCode::kDeadlineExceeded, 2));
     EXPECT_EQ(rank.Read(round.kept().count, 4), Bytes(4, 0));
     ExpectANewCommunicatorWorks(rank);
   });
@@ -242,7 +236,7 @@ TEST_P(FailureTest, AbortFromAnotherThreadEndsAWait) {
       Sleep(absl::Milliseconds(100));
       if (rank.rank() == 1) rank.comm().Abort();
     });
-    EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kAborted, 1));
+    EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kAborted, 1));
   });
 }
 
@@ -253,7 +247,7 @@ TEST_P(FailureTest, AfterAbortAGraphsDispatchHasNoRows) {
     ASSERT_OK(graph(rank.stream()));
     round.Check();
     rank.comm().Abort();
-    EXPECT_TRUE(Blames(Outcome(rank, graph(rank.stream())), StatusCode::kAborted, 0));
+    EXPECT_TRUE(Blames(rank.Outcome(graph(rank.stream())), StatusCode::kAborted, 0));
     EXPECT_EQ(rank.Read(round.kept().count, 4), Bytes(4, 0));
   });
 }
@@ -268,7 +262,7 @@ TEST_P(FailureTest, ARankThatClosedIsNamedButItsLastRoundStands) {
     }
     rank.Meet();
     if (rank.rank() != 1) {
-      EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kUnavailable, 1));
+      EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kUnavailable, 1));
     }
   });
 }
@@ -310,7 +304,7 @@ TEST_P(KillTest, AKilledRankIsNamedWithinTwoSeconds) {
         raise(SIGKILL);
       }
       const Deadline in_time(absl::Milliseconds(2100));
-      EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kUnavailable, victim));
+      EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kUnavailable, victim));
       EXPECT_FALSE(in_time.passed());
     });
   }

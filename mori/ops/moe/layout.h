@@ -64,6 +64,7 @@ struct Slot {
   ChannelContext context;
   Region region;
   HandshakeLayout handshake;  // of this kind of call
+  uint32_t pair = 0;          // tells a send and its receive from the slot's others
   Areas areas;
   Bins bins;
   uint64_t plan_id = 0;  // random, and different on each rank

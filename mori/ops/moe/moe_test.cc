@@ -58,7 +58,7 @@ TEST_P(MoeTest, RandomShapes) {
             .hidden = pick(0, 1) == 0 ? pick(1, 700) : int64_t{16} * pick(1, 100),
             .dtype = kFloatTypes[pick(0, 5)],
             .combine_dtype = kFloatTypes[i % 6],
-            .scale_bytes = pick(0, 1) * pick(1, 40),
+            .scale_bytes = int64_t{pick(0, 1)} * pick(1, 40),
             .blocks = 1 + (pick(0, 4) + rank.rank()) % 5};
         std::vector<int64_t> tokens(ranks);
         for (int64_t& count : tokens) count = pick(0, static_cast<int>(shape.max_tokens));

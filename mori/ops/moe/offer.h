@@ -40,9 +40,12 @@ class Offerer {
   // Peers may still be reading the buffer after a failure, or until they have received.
   MORI_DEVICE void Run() {
     const RouteHeader header = *args_.output.route.header;
-    if (!FindRuns(header) || !handshake_.Begin() || !handshake_.AwaitReceipts()) return;
-    if (args_.sends)
-      handshake_.Announce(args_.signature + header.signature(), [](int) { return 0; });
+    if (!FindRuns(header) || !handshake_.Begin(slot_.pair) || !handshake_.AwaitReceipts()) return;
+    if (args_.sends) {
+      const uint32_t signature = args_.signature + header.signature();
+      handshake_.Announce(signature, [](int) { return 0; });
+      handshake_.Remember(slot_.pair, signature);
+    }
     if (args_.copies()) CopyRows(header.received);
     if (!args_.sends) return;
     handshake_.Close(args_.copies() ? PeerAccess::kWrote : PeerAccess::kRead);

@@ -24,7 +24,7 @@ Routing Full(int ranks, uint64_t seed = 1) {
 
 // The error of a call that was accepted, once every rank has heard of it.
 absl::Status Outcome(Rank& rank, absl::Status call) {
-  call.Update(rank.Finish());
+  call = rank.Outcome(call);
   call.Update(rank.comm().HostBarrier());
   return call;
 }
@@ -85,6 +85,7 @@ TEST_P(OptionsFailureTest, AnOverflowGivesTheRowsNeededAndThatManyAreEnough) {
         // A send that has heard of the failure is not followed by its receive.
         if (!split) {
           EXPECT_EQ(rank.Read(got.count, 4), Bytes(4, 0));
+          EXPECT_EQ(rank.Read(over.kept().count, 4), Bytes(4, 0));
         }
         EXPECT_EQ(rank.Read(got.tokens, small.capacity() * 64), before);
 
@@ -238,22 +239,25 @@ TEST_P(OptionsFailureTest, AReplayOfTheWrongRouteIsAnError) {
   });
 }
 
-TEST_P(OptionsFailureTest, GraphsThatRepeatASendOrAReceiveAreAnError) {
-  RunCases(2, 2, [](Rank& rank, MoePlan& plan, int repeated) {
-    Round round(rank, plan, kShape, Full(2), 1);
-    ASSERT_OK_AND_ASSIGN(const Graph send, rank.device().Capture(rank.stream(), [&] {
-      return round.DispatchSend();
-    }));
-    ASSERT_OK_AND_ASSIGN(const Graph receive, rank.device().Capture(rank.stream(), [&] {
-      return round.DispatchReceive();
-    }));
-    rank.Meet();
-    ASSERT_OK(send(rank.stream()));
-    if (repeated == 1) {
-      ASSERT_OK(receive(rank.stream()));
+TEST_P(OptionsFailureTest, GraphsReplayedOutOfTheirPairsAreAnError) {
+  // Two dispatches and two combines, each a send and a receive.
+  const std::vector<std::vector<int>> orders = {{0, 2},       {0, 1, 1}, {0, 3}, {0, 1, 2, 3, 4, 7},
+                                                {0, 1, 4, 4}, {0, 1, 5}};
+  RunCases(2, 6, [&](Rank& rank, MoePlan& plan, int mistake) {
+    Round first(rank, plan, kShape, Full(2, 1), 1, {.ordinary = true});
+    Round second(rank, plan, kShape, Full(2, 2), 2, {.ordinary = true});
+    std::vector<Graph> graphs;
+    for (const auto& halves : {std::array{&Round::DispatchSend, &Round::DispatchReceive},
+                               std::array{&Round::CombineSend, &Round::CombineReceive}}) {
+      for (int i = 0; i < 4; ++i) {
+        ASSERT_OK_AND_ASSIGN(graphs.emplace_back(), rank.device().Capture(rank.stream(), [&] {
+          return std::invoke(halves[i % 2], i < 2 ? first : second);
+        }));
+      }
     }
-    EXPECT_TRUE(
-        Refused(Outcome(rank, (repeated == 1 ? receive : send)(rank.stream())), "must take turns"));
+    rank.Meet();
+    for (const int graph : orders[mistake]) ASSERT_OK(graphs[graph](rank.stream()));
+    EXPECT_TRUE(Refused(Outcome(rank, {}), "followed by its own receive"));
   });
 }
 
@@ -268,6 +272,13 @@ TEST_P(OptionsFailureTest, AReceiveNamesTheRankThatNeverSent) {
 }
 
 MORI_TEST_ON(OptionsFailureTest, AllPlatforms());
+
+TEST(MoeOptionsTest, ACapAboveTheWorstCaseIsKept) {
+  MoeOptions options = kShape;
+  const int64_t worst = MoePlan::SlotBytes(options, 2).value();
+  options.max_received = 2 * 8 * 2 + 64;
+  EXPECT_GE(MoePlan::SlotBytes(options, 2).value(), worst + int64_t{64} * 128);
+}
 
 TEST(MoeOptionsTest, OptionsThatDoNotGoTogetherAreRefused) {
   const auto with = [](const std::function<void(MoeOptions&)>& spoil) {

@@ -195,8 +195,14 @@ TEST_P(OverlapTest, OnePlanServesGraphsOfSeveralSizes) {
       }
       rounds.emplace_back(rank, plan, shape, Draw(shape, tokens, i), i, style);
     }
-    for (size_t i = 0; i < rounds.size(); ++i)
+    rank.Meet();
+    for (size_t i = 0; i < rounds.size(); ++i) {
       ASSERT_OK(rounds[i].RunAs(frames[sizes[i]], graphs[sizes[i]]));
+      // A full queue would hold up the host, and perhaps the driver with it.
+      if (i % 20 == 19) {
+        ASSERT_OK(rank.Finish());
+      }
+    }
     for (Round& round : rounds) round.Check();
   });
 }

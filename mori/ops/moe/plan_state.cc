@@ -79,7 +79,7 @@ absl::Status PlanState::Prepare() {
 
 absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& communicator,
                                                              const MoeOptions& options) {
-  const auto plan = std::make_shared<PlanState>();
+  auto plan = std::make_shared<PlanState>();
   plan->communicator = communicator.state();
   MORI_ASSIGN_OR_RETURN(plan->options, CompleteOptions(options, communicator.size()));
   MORI_RETURN_IF_ERROR(communicator.Check());

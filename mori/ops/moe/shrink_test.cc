@@ -5,6 +5,9 @@
 #include <cstring>
 #include <thread>
 
+#include "mori/base/deadline.h"
+#include "mori/bootstrap/survivors.h"
+#include "mori/comm/state.h"
 #include "mori/ops/moe/testing/round.h"
 #include "tests/support/ranks.h"
 
@@ -42,9 +45,13 @@ void ExpectRoundsWork(Rank& rank, int rounds) {
   ASSERT_OK(rank.comm().HostBarrier());
 }
 
-absl::Status Outcome(Rank& rank, absl::Status call) {
-  call.Update(rank.Finish());
-  return call;
+// With a long timeout, which it must not need.
+absl::StatusOr<std::vector<int>> ShrinkSoon(Rank& rank) {
+  MORI_RETURN_IF_ERROR(rank.comm().SetTimeout(absl::Seconds(40)));
+  const Deadline soon(absl::Seconds(20));
+  absl::StatusOr<std::vector<int>> left = rank.Shrink();
+  EXPECT_FALSE(soon.passed());
+  return left;
 }
 
 class ShrinkTest : public RanksTest {};
@@ -56,9 +63,9 @@ TEST_P(ShrinkTest, RanksLeaveOneAfterAnotherUntilOneIsLeft) {
       Round round = NewRound(rank, plan, 1);
       ASSERT_OK(rank.comm().HostBarrier());
       if (rank.rank() == 0) return rank.Close();
-      EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kUnavailable, 0));
+      EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kUnavailable, 0));
       const int before = rank.rank();
-      ASSERT_OK_AND_ASSIGN(const std::vector<int> left, rank.comm().Shrink());
+      ASSERT_OK_AND_ASSIGN(const std::vector<int> left, ShrinkSoon(rank));
       EXPECT_EQ(left[rank.rank()], before);
       EXPECT_EQ(left[0], 1);
       ExpectRoundsWork(rank, 2);
@@ -68,8 +75,9 @@ TEST_P(ShrinkTest, RanksLeaveOneAfterAnotherUntilOneIsLeft) {
 
 TEST_P(ShrinkTest, AfterAnErrorThatLosesNoRankAllGoOn) {
   Run({3}, [](Rank& rank) {
+    rank.Meet();
     if (rank.rank() == 1) rank.comm().Abort();
-    ASSERT_OK_AND_ASSIGN(const std::vector<int> left, rank.comm().Shrink());
+    ASSERT_OK_AND_ASSIGN(const std::vector<int> left, ShrinkSoon(rank));
     EXPECT_THAT(left, ElementsAre(0, 1, 2));
     ExpectRoundsWork(rank, 1);
   });
@@ -81,22 +89,59 @@ TEST_P(ShrinkTest, RanksThatDoNotJoinAreLeftOutAndToldSo) {
     ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), kShape));
     Round round = NewRound(rank, plan, 1);
     rank.Meet();
-    ASSERT_OK(rank.comm().SetTimeout(absl::Milliseconds(1500)));
+    ASSERT_OK(rank.comm().SetTimeout(absl::Milliseconds(500)));
     const int old_rank = rank.rank();
     if (old_rank != 1) {
-      EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kDeadlineExceeded, 1));
+      EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kDeadlineExceeded, 1));
     }
     if (old_rank % 2 == 1) {
       rank.Meet();
-      EXPECT_TRUE(Blames(rank.comm().Shrink(), StatusCode::kUnavailable, old_rank));
+      EXPECT_TRUE(Blames(rank.Shrink(), StatusCode::kUnavailable, old_rank));
       return;
     }
-    const absl::StatusOr<std::vector<int>> left = rank.comm().Shrink();
+    ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(OnGpu() ? 3 : 2)));
+    const absl::StatusOr<std::vector<int>> left = rank.Shrink();
     rank.Meet();
     ASSERT_OK(left);
     EXPECT_THAT(*left, ElementsAre(0, 2));
-    ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(40)));
     ExpectRoundsWork(rank, 1);
+  });
+}
+
+TEST_P(ShrinkTest, ARankThatIsLostDuringTheNewSetUpIsLeftOutToo) {
+  for (const bool connects : {false, true}) {
+    Run({3}, [connects](Rank& rank) {
+      rank.Meet();
+      if (rank.rank() != 1) {
+        ASSERT_OK_AND_ASSIGN(const std::vector<int> left, ShrinkSoon(rank));
+        EXPECT_THAT(left, ElementsAre(0, 2));
+        return ExpectRoundsWork(rank, 1);
+      }
+      // It agrees with the others, and perhaps joins their new group, and then leaves.
+      Group& group = rank.comm().state()->group();
+      EXPECT_FALSE(Regrouping(group)
+                       .Run([&](Bootstrap& bootstrap) {
+                         if (connects) {
+                           EXPECT_OK(Group::Connect(bootstrap, absl::Seconds(40), {}));
+                         }
+                         group.Close();
+                         return absl::OkStatus();
+                       })
+                       .ok());
+    });
+  }
+}
+
+TEST_P(ShrinkTest, AbortFromAnotherThreadEndsItAndItCannotBeRepeated) {
+  Run({2}, [](Rank& rank) {
+    rank.Meet();
+    if (rank.rank() == 1) return;
+    const std::jthread aborter([&rank] {
+      while (rank.comm().Check().ok()) std::this_thread::yield();
+      rank.comm().Abort();
+    });
+    EXPECT_TRUE(Fails(rank.comm().Shrink(), StatusCode::kAborted, "shrinking the communicator"));
+    EXPECT_TRUE(Fails(rank.comm().Shrink(), StatusCode::kFailedPrecondition, "only once"));
   });
 }
 
@@ -114,8 +159,8 @@ TEST_P(LostProcessTest, TheSurvivorsOfAKilledRankGoOn) {
         std::this_thread::sleep_for(std::chrono::milliseconds(100));
         raise(SIGKILL);
       }
-      EXPECT_TRUE(Blames(Outcome(rank, round.Run()), StatusCode::kUnavailable, victim));
-      ASSERT_OK_AND_ASSIGN(const std::vector<int> left, rank.comm().Shrink());
+      EXPECT_TRUE(Blames(rank.Outcome(round.Run()), StatusCode::kUnavailable, victim));
+      ASSERT_OK_AND_ASSIGN(const std::vector<int> left, ShrinkSoon(rank));
       EXPECT_EQ(left, victim == 0 ? std::vector({1, 2, 3}) : std::vector({0, 1, 3}));
       ExpectRoundsWork(rank, 3);
     });
@@ -134,22 +179,29 @@ TEST_P(LostProcessTest, AStoppedRankThatWakesCannotReachTheSurvivors) {
     if (rank.rank() == 1) {
       raise(SIGSTOP);
       // It goes on as if nothing had happened, and writes all over what it has mapped.
-      Outcome(rank, step.Run()).IgnoreError();
+      rank.Outcome(step.Run()).IgnoreError();
       for (const int peer : {0, 2}) rank.Write(old_memory.PeerPointer(peer), Bytes(4096, 0xee));
-      EXPECT_TRUE(Blames(rank.comm().Shrink(), StatusCode::kUnavailable, 1));
+      // The ranks' parts of a plan lie side by side.
+      const int64_t stride =
+          RoundUp(MoePlan::SlotBytes(kShape, 3).value(), rank.device().info().segment_alignment);
+      for (const int side : {-1, 1})
+        rank.Write(static_cast<char*>(old_plan.CombineBuffer()) + side * stride, Bytes(4096, 0xee));
+      EXPECT_TRUE(Blames(rank.Shrink(), StatusCode::kUnavailable, 1));
       return rank.Meet();
     }
-    EXPECT_TRUE(Blames(Outcome(rank, step.Run()), StatusCode::kDeadlineExceeded, 1));
+    EXPECT_TRUE(Blames(rank.Outcome(step.Run()), StatusCode::kDeadlineExceeded, 1));
     const int old_rank = rank.rank();
-    ASSERT_OK_AND_ASSIGN(const std::vector<int> left, rank.comm().Shrink());
+    ASSERT_OK_AND_ASSIGN(const std::vector<int> left, ShrinkSoon(rank));
     EXPECT_THAT(left, ElementsAre(0, 2));
-    ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(40)));
     ASSERT_OK_AND_ASSIGN(const SymmetricMemory new_memory, rank.comm().Allocate(4096));
+    ASSERT_OK_AND_ASSIGN(const MoePlan new_plan, MoePlan::Create(rank.comm(), kShape));
     if (old_rank == 0) kill(std::stoi(processes[1]), SIGCONT);
     ExpectRoundsWork(rank, Slow() ? 5 : 100);
     rank.Meet();
     EXPECT_EQ(rank.Read(old_memory.PeerPointer(old_rank), 4096), Bytes(4096, 0xee));
     EXPECT_EQ(rank.Read(new_memory.PeerPointer(rank.rank()), 4096), Bytes(4096, 0));
+    EXPECT_EQ(rank.Read(old_plan.CombineBuffer(), 4096), Bytes(4096, 0xee));
+    EXPECT_EQ(rank.Read(new_plan.CombineBuffer(), 4096), Bytes(4096, 0));
     ExpectRoundsWork(rank, 1);
   });
 }

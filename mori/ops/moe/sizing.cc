@@ -33,8 +33,7 @@ absl::Status CompleteTokenLayout(MoeOptions& options, int ranks) {
                                     std::pair("zero_padding", options.zero_padding)}) {
     if (given) return InvalidArgument(name, " is for the expert layout, but layout is token");
   }
-  const int64_t worst = WorstRows(options, ranks);
-  options.max_received = options.max_received == 0 ? worst : Min(options.max_received, worst);
+  if (options.max_received == 0) options.max_received = WorstRows(options, ranks);
   return absl::OkStatus();
 }
 
@@ -50,7 +49,7 @@ absl::Status CompleteExpertLayout(MoeOptions& options, int ranks) {
   if (options.expert_capacity == 0) {
     const int64_t worst =
         (WorstRows(options, ranks) + padding - experts) / options.alignment * options.alignment;
-    options.max_received = options.max_received == 0 ? worst : Min(options.max_received, worst);
+    if (options.max_received == 0) options.max_received = worst;
     return absl::OkStatus();
   }
   MORI_RETURN_IF_ERROR(
@@ -94,7 +93,7 @@ absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks) {
   MORI_RETURN_IF_ERROR(
       CheckRange("local_experts", options.local_experts, even_share, INT32_MAX / ranks));
   MORI_RETURN_IF_ERROR(CheckRange("layout", static_cast<int>(options.layout), 0, 1));
-  MORI_RETURN_IF_ERROR(CheckRange("max_received", options.max_received, 0, INT64_MAX));
+  MORI_RETURN_IF_ERROR(CheckRange("max_received", options.max_received, 0, INT32_MAX));
   MORI_RETURN_IF_ERROR(CheckRange("alignment", options.alignment, 0, kMaxAlignment));
   MORI_RETURN_IF_ERROR(CheckRange("expert_capacity", options.expert_capacity, 0, INT32_MAX));
   options.alignment = Max<int64_t>(options.alignment, 1);
@@ -193,7 +192,9 @@ RowSplit SplitRows(const SplitRequest& request) {
           .piece_bytes = piece_bytes};
 }
 
-int TeamsOf(const RowSplit& split) { return Max(1, DivideUp(split.tokens, split.tokens_per_team)); }
+int TeamsOf(const RowSplit& split) {
+  return Max(1, static_cast<int>(DivideUp<int64_t>(split.tokens, split.tokens_per_team)));
+}
 
 int TileWords(int64_t tokens, int ranks) {
   constexpr int kScratchWords = 2 * kMaxRanks;

@@ -126,7 +126,7 @@ Round::Round(Rank& rank, MoePlan& plan, const MoeOptions& shape, const Routing& 
              uint64_t seed, const RoundStyle& style)
     : rank_(&rank), plan_(&plan), shape_(shape), style_(style) {
   Exchange data = Expect(shape, routing, rank.rank(), seed, style.recipe);
-  // A round that overflows is never checked, but must stay inside its block.
+  // A round that overflows is never checked, but is laid out like any other.
   data.received = std::min(data.received, static_cast<int32_t>(plan.capacity()));
   std::erase_if(data.arrivals,
                 [&](const Arrival& arrival) { return arrival.row >= data.received; });
