@@ -81,14 +81,15 @@ class Handshake {
   }
 
   // Sends value(i) for each of the layout's numbers, even if the call has no use for them: a peer
-  // in another call must get far enough to see the signature.
+  // in another call must get far enough to see the signature. A send that writes nothing need not
+  // close, and says so with `closes`.
   template <class Value>
-  MORI_DEVICE void Announce(uint32_t signature, Value value) {
+  MORI_DEVICE void Announce(uint32_t signature, Value value, bool closes = true) {
     W& worker = channels_.worker();
     if (worker.team() != 0) return;
     worker.TeamForEach(size() * layout_.words().value(), [&](int i) {
       const int word = i % layout_.words();
-      uint32_t payload = word == Layout::kSignature ? signature : worker.teams();
+      uint32_t payload = word == Layout::kSignature ? signature : (closes ? worker.teams() : 0);
       if (word >= Layout::kPreamble) payload = value(word - Layout::kPreamble);
       channels_.GrantInLane({i / layout_.words(), layout_.Opening(rank(), word)},
                             call() << 32 | payload);

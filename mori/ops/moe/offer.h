@@ -43,12 +43,12 @@ class Offerer {
     if (!FindRuns(header) || !handshake_.Begin(slot_.pair) || !handshake_.AwaitReceipts()) return;
     if (args_.sends) {
       const uint32_t signature = args_.signature + header.signature();
-      handshake_.Announce(signature, [](int) { return 0; });
+      handshake_.Announce(signature, [](int) { return 0; }, args_.copies());
       handshake_.Remember(slot_.pair, signature);
     }
     if (args_.copies()) CopyRows(header.received);
     if (!args_.sends) return;
-    handshake_.Close(args_.copies() ? PeerAccess::kWrote : PeerAccess::kRead);
+    if (args_.copies()) handshake_.Close(PeerAccess::kWrote);
     handshake_.End();
   }
 
