@@ -12,7 +12,7 @@
 // A call can also be two kernels, of which the first waits for no rank to reach that call:
 //
 //   whole     Begin, Announce, AwaitOpen, (work), Close;  in team 0, AwaitClose, End
-//   send      Begin, AwaitReceipts, Announce, Remember, (fill this rank's buffer), Close, End
+//   send      AwaitReceipts, Begin, Announce, Remember, (fill this rank's buffer), Close, End
 //   receive   Begin, AwaitOpen, AwaitClose, (read the ranks' buffers), GiveReceipts, End
 //
 // There the receipts for call n let a rank overwrite its buffer and its words in call n + 1.
@@ -80,44 +80,51 @@ class Handshake {
     });
   }
 
-  // Sends value(i) for each of the layout's numbers, even if the call has no use for them: a peer
-  // in another call must get far enough to see the signature. A send that writes nothing need not
-  // close, and says so with `closes`.
+  // Sends value(i) for every i below `values`, which is the layout's number or zero. All words go
+  // out either way: a peer in another call must get far enough to see the signature. A send that
+  // writes nothing need not close, and says so with `closes`.
   template <class Value>
-  MORI_DEVICE void Announce(uint32_t signature, Value value, bool closes = true) {
+  MORI_DEVICE void Announce(uint32_t signature, int values, Value value, bool closes = true) {
     W& worker = channels_.worker();
     if (worker.team() != 0) return;
     worker.TeamForEach(size() * layout_.words().value(), [&](int i) {
       const int word = i % layout_.words();
-      uint32_t payload = word == Layout::kSignature ? signature : (closes ? worker.teams() : 0);
-      if (word >= Layout::kPreamble) payload = value(word - Layout::kPreamble);
+      uint64_t payload = word == Layout::kSignature ? signature : 0;
+      if (word == Layout::kTeams && closes) payload = worker.teams();
+      ForValuesIn(word, values, [&](int index, int shift) {
+        payload |= static_cast<uint64_t>(value(index)) << shift;
+      });
       channels_.GrantInLane({i / layout_.words(), layout_.Opening(rank(), word)},
-                            call() << 32 | payload);
+                            call() << Layout::kPayloadBits | payload);
     });
     RingAll();
   }
 
-  // Waits for every rank's announcement, and calls take(rank, i, value) for its first `values`
-  // numbers. Fails if a rank has another signature.
+  // Waits for every rank's announcement, and calls take(rank, i, value) for its `values` numbers.
+  // Fails if a rank has another signature.
   template <class Take>
   MORI_DEVICE bool AwaitOpen(uint32_t signature, int values, Take take) {
-    return channels_.worker().TeamAll(size() * (Layout::kPreamble + values), [&](int i) {
+    const int words = values == 0 ? Layout::kPreamble : layout_.words().value();
+    return channels_.worker().TeamAll(size() * words, [&](int i) {
       const int peer = i % layout_.ranks();
       const int word = i / layout_.ranks();
-      uint32_t payload = 0;
+      uint64_t payload = 0;
       if (!channels_.WaitInLane(peer, layout_.Opening(peer, word), [&](uint64_t seen) {
-            payload = static_cast<uint32_t>(seen);
-            return seen >> 32 == static_cast<uint32_t>(call());
+            payload = seen;
+            return seen >> Layout::kPayloadBits == static_cast<uint8_t>(call());
           })) {
         return false;
       }
-      if (word >= Layout::kPreamble)
-        take(peer, word - Layout::kPreamble, static_cast<int32_t>(payload));
+      ForValuesIn(word, values, [&](int index, int shift) {
+        take(peer, index,
+             static_cast<int32_t>(payload >> shift & ((uint64_t{1} << layout_.value_bits()) - 1)));
+      });
+      const auto low = static_cast<uint32_t>(payload);
       if (word == Layout::kTeams) {
-        teams_of(peer) = payload;
-        Lane::ScratchOr(&team_bound(), payload);
+        teams_of(peer) = low;
+        Lane::ScratchOr(&team_bound(), low);
       }
-      return word != Layout::kSignature || payload == signature ||
+      return word != Layout::kSignature || low == signature ||
              Raise<Lane>(channels_.context(), FaultKind::kOtherCall, peer);
     });
   }
@@ -157,12 +164,13 @@ class Handshake {
     RingAll();
   }
 
-  // Waits until all ranks have received the call before this one.
+  // Waits until all ranks have received the last call. Each lane loads its number beside the word.
   MORI_DEVICE bool AwaitReceipts() {
     return channels_.worker().TeamAll(size() * layout_.receipts(), [&](int i) {
       const int peer = i % layout_.ranks();
+      const uint64_t last = LoadLocal(layout_.Calls());
       return channels_.WaitInLane(peer, layout_.Receipt(peer, i / layout_.ranks()),
-                                  [&](uint64_t seen) { return seen + 1 == call(); });
+                                  [&](uint64_t seen) { return seen >= last; });
     });
   }
 
@@ -181,6 +189,16 @@ class Handshake {
   // At least as many teams as any rank has.
   MORI_DEVICE uint32_t& team_bound() const { return scratch_[2]; }
   MORI_DEVICE uint32_t& teams_of(int peer) const { return scratch_[4 + peer]; }
+
+  // Calls body(i, its first bit) for each of the first `values` numbers that `word` holds.
+  template <class Body>
+  MORI_DEVICE void ForValuesIn(int word, int values, Body body) const {
+    if (word < Layout::kPreamble || values == 0) return;
+    const int first = (word - Layout::kPreamble) * layout_.values_per_word();
+    const int end = Min(values, first + layout_.values_per_word());
+    MORI_NO_UNROLL
+    for (int i = first; i < end; ++i) body(i, (i - first) * layout_.value_bits());
+  }
 
   MORI_DEVICE uint64_t LoadLocal(int64_t offset) const {
     return Lane::Load(channels_.template Local<uint64_t>(offset));

@@ -1,6 +1,7 @@
 // Where a handshake keeps its words, in each rank's part of a region. They start as zeros.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "mori/base/divisor.h"
@@ -14,9 +15,13 @@ class HandshakeLayout {
   static constexpr int kTeams = 1;
   static constexpr int kPreamble = 2;
 
+  // A word's top byte is its call's. That is enough, since every call overwrites all of them.
+  static constexpr int kPayloadBits = 56;
+
   struct Shape {
     int ranks;
     int values;
+    uint32_t largest_value;
     int max_teams;
     bool split;  // whether its calls are sends and receives
   };
@@ -26,7 +31,11 @@ class HandshakeLayout {
   HandshakeLayout(int64_t offset, const Shape& shape)
       : offset_(offset),
         ranks_(shape.ranks),
-        words_(kPreamble + shape.values),
+        value_bits_(shape.ranks * (kPreamble + shape.values) <= kWordsAtOnce
+                        ? 32
+                        : static_cast<int>(std::bit_width(shape.largest_value | 1))),
+        values_per_word_(kPayloadBits / value_bits_),
+        words_(kPreamble + DivideUp(shape.values, values_per_word_)),
         max_teams_(shape.max_teams),
         receipts_(shape.split ? shape.max_teams : 0),
         row_bytes_(RoundUp<int64_t>((words_.value() + max_teams_ + receipts_) * kWord, 64)) {}
@@ -38,6 +47,8 @@ class HandshakeLayout {
   int max_teams() const { return max_teams_; }
   MORI_HOST_DEVICE const Divisor& ranks() const { return ranks_; }
   MORI_HOST_DEVICE const Divisor& words() const { return words_; }
+  MORI_HOST_DEVICE int value_bits() const { return value_bits_; }
+  MORI_HOST_DEVICE int values_per_word() const { return values_per_word_; }
   MORI_HOST_DEVICE int receipts() const { return receipts_; }
 
   // How many calls have ended, and how many have been sent. Only their own rank uses them.
@@ -61,9 +72,13 @@ class HandshakeLayout {
 
  private:
   static constexpr int64_t kWord = sizeof(uint64_t);
+  // About what a team's lanes poll side by side. Beyond that, numbers share words.
+  static constexpr int kWordsAtOnce = 512;
 
   int64_t offset_ = 0;
   Divisor ranks_;
+  int32_t value_bits_ = 0;
+  int32_t values_per_word_ = 0;
   Divisor words_;
   int32_t max_teams_ = 0;
   int32_t receipts_ = 0;

@@ -1,6 +1,7 @@
 // Our declarations of the CUDA driver agree with NVIDIA's header.
 #include <cuda.h>
 
+#include <bit>
 #include <cstring>
 
 #include "gtest/gtest.h"
@@ -33,6 +34,19 @@ TEST(CudaTableTest, StructsAndConstants) {
   const gpu::Access our_access{.location = {.ordinal = 3}};
   EXPECT_EQ(std::memcmp(&properties, &our_properties, sizeof(properties)), 0);
   EXPECT_EQ(std::memcmp(&access, &our_access, sizeof(access)), 0);
+  CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  std::memset(&early.value, 0, sizeof(early.value));
+  early.value.programmaticStreamSerializationAllowed = 1;
+  EXPECT_EQ(std::bit_cast<gpu::EarlyLaunch>(early).attribute, gpu::EarlyLaunch().attribute);
+  EXPECT_EQ(std::bit_cast<gpu::EarlyLaunch>(early).allowed, gpu::EarlyLaunch().allowed);
+  const auto config = std::bit_cast<gpu::LaunchConfig>(
+      CUlaunchConfig{1, 2, 3, 4, 5, 6, 7, CU_STREAM_LEGACY, &early, 8});
+  EXPECT_EQ(
+      std::tuple(config.grid[0], config.block[0], config.scratch_bytes, config.attribute_count),
+      std::tuple(1U, 4U, 7U, 8U));
+  EXPECT_EQ(config.stream, CU_STREAM_LEGACY);
+  EXPECT_EQ(static_cast<const void*>(config.attributes), &early);
+  EXPECT_EQ(gpu::kCudaMajorVersion, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   EXPECT_EQ(gpu::kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT_EQ(gpu::kNotReady, CUDA_ERROR_NOT_READY);
   EXPECT_EQ(gpu::kNonBlockingStream, CU_STREAM_NON_BLOCKING);

@@ -40,12 +40,17 @@ class GpuLauncher final : public Launcher {
   absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
                       StreamHandle stream) override {
     const Scope driver(context_);
-    const int lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
+    const unsigned teams = grid.teams;
+    const unsigned lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
+    const unsigned scratch = grid.scratch_bytes;
     void* parameters[] = {const_cast<void*>(args)};
-    MORI_RETURN_IF_ERROR(
-        driver->Check(driver->launch(kernel.entry, grid.teams, 1, 1, lanes, 1, 1,
-                                     grid.scratch_bytes, stream, parameters, nullptr),
-                      "launching a kernel"));
+    const gpu::EarlyLaunch early;
+    const gpu::LaunchConfig config{{teams, 1, 1}, {lanes, 1, 1}, scratch, stream, &early, 1};
+    MORI_RETURN_IF_ERROR(driver->Check(
+        context_.launches_early ? driver->cuda_launch(&config, kernel.entry, parameters, nullptr)
+                                : driver->launch(kernel.entry, teams, 1, 1, lanes, 1, 1, scratch,
+                                                 stream, parameters, nullptr),
+        "launching a kernel"));
     int capturing = 0;
     driver->is_capturing(stream, &capturing);
     if (capturing != 0) return absl::OkStatus();
@@ -255,6 +260,9 @@ absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {
     // The primary context is the one that the CUDA runtime, and so PyTorch, uses.
     MORI_RETURN_IF_ERROR(driver->Check(driver->cuda_retain_context(&context.cuda_context, ordinal),
                                        "opening a GPU"));
+    int major = 0;
+    context.launches_early =
+        driver->device_attribute(&major, gpu::kCudaMajorVersion, ordinal) == 0 && major >= 9;
   }
   MORI_ASSIGN_OR_RETURN(DeviceInfo info, Describe(context));
   Handle stream = nullptr;

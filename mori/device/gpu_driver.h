@@ -31,6 +31,22 @@ struct Access {
   int flags = 3;  // read and write
 };
 
+// Lets a kernel be set up while the one before it ends. It must then wait for that one itself.
+struct EarlyLaunch {
+  int64_t attribute = 6;
+  int allowed = 1;
+  int unused[15] = {};
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned scratch_bytes;
+  Handle stream;
+  const EarlyLaunch* attributes;
+  unsigned attribute_count;
+};
+
 inline constexpr int kOutOfMemory = 2;
 inline constexpr int kNotReady = 600;
 inline constexpr int kNonBlockingStream = 1;
@@ -39,6 +55,7 @@ inline constexpr int kRelaxedCapture = 2;
 inline constexpr int kPortableMappedHost = 3;
 inline constexpr int kCudaMultiprocessors = 16;
 inline constexpr int kCudaWarpSize = 10;
+inline constexpr int kCudaMajorVersion = 75;
 inline constexpr int kHipMultiprocessors = 63;
 inline constexpr int kHipWarpSize = 87;
 inline constexpr int kHipWallClockKilohertz = 10017;
@@ -98,11 +115,12 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
      void**))
 
 // X(member, symbol, parameters)
-#define MORI_CUDA_FUNCTIONS(X)                                     \
-  X(cuda_retain_context, cuDevicePrimaryCtxRetain, (Handle*, int)) \
-  X(cuda_push_context, cuCtxPushCurrent_v2, (Handle))              \
-  X(cuda_pop_context, cuCtxPopCurrent_v2, (Handle*))               \
-  X(cuda_upload_graph, cuGraphUpload, (Handle, Handle))            \
+#define MORI_CUDA_FUNCTIONS(X)                                                    \
+  X(cuda_retain_context, cuDevicePrimaryCtxRetain, (Handle*, int))                \
+  X(cuda_push_context, cuCtxPushCurrent_v2, (Handle))                             \
+  X(cuda_pop_context, cuCtxPopCurrent_v2, (Handle*))                              \
+  X(cuda_launch, cuLaunchKernelEx, (const LaunchConfig*, Handle, void**, void**)) \
+  X(cuda_upload_graph, cuGraphUpload, (Handle, Handle))                           \
   X(cuda_copy, cuMemcpyAsync, (void*, const void*, size_t, Handle))
 
 #define MORI_HIP_FUNCTIONS(X)                  \
@@ -135,6 +153,7 @@ struct Context {
   const Driver* driver = nullptr;
   int ordinal = 0;
   Handle cuda_context = nullptr;
+  bool launches_early = false;
 };
 
 // Makes a GPU current on this thread for a scope, and keeps the calls made in it from breaking a

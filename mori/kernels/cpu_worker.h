@@ -50,6 +50,17 @@ class CpuWorker {
     return selected;
   }
 
+  template <class Size, class Body>
+  int32_t Scan(int count, Size size, Body body) {
+    int32_t sum = 0;
+    for (int i = 0; i < count; ++i) {
+      const int32_t own = size(i);
+      body(i, sum);
+      sum = AddSizes(sum, own);
+    }
+    return sum;
+  }
+
   void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
     rows_.copy_to_many(to, count, from, bytes, streaming_);
   }

@@ -62,6 +62,14 @@ struct CudaLane {
   template <DType kType>
   using Word = CudaWord<kType>;
 
+  // From sm_90 on, the host lets a kernel start before the last one's writes are visible. No kernel
+  // of ours releases the next one sooner than by ending, so that takes no blocks' room.
+  static MORI_DEVICE void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+
   static MORI_DEVICE int Id() { return static_cast<int>(threadIdx.x % kWidth); }
   static MORI_DEVICE int IdInTeam() { return static_cast<int>(threadIdx.x); }
   static MORI_DEVICE int TeamLanes() { return static_cast<int>(blockDim.x); }

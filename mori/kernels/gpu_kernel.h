@@ -22,6 +22,7 @@
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and a type.
 #define MORI_GPU_KERNEL(name, Kernel)                                              \
   extern "C" MORI_GPU_ENTRY void name(MORI_GPU_CONSTANT const Kernel::Args args) { \
+    MORI_GPU_LANE::AwaitEarlierKernels();                                          \
     ::mori::SimtWorker<MORI_GPU_LANE> worker;                                      \
     Kernel::Run(worker, MORI_GPU_ARGS(Kernel::Args, args));                        \
   }

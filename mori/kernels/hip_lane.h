@@ -36,6 +36,8 @@ struct HipLane {
   template <DType kType>
   using Word = HipWord<kType>;
 
+  static MORI_DEVICE void AwaitEarlierKernels() {}  // the stream does
+
   static MORI_DEVICE int Id() {
     return static_cast<int>(__builtin_amdgcn_workitem_id_x() % kWidth);
   }

@@ -62,6 +62,27 @@ class SimtWorker {
     return selected;
   }
 
+  template <class Size, class Body>
+  MORI_DEVICE int32_t Scan(int count, Size size, Body body) {
+    int32_t done = 0;
+    MORI_NO_UNROLL
+    for (int first = 0; first < count; first += Lane::kWidth) {
+      const int i = first + Lane::Id();
+      int32_t before = done;
+      int32_t sum = i < count ? size(i) : 0;  // of ever larger blocks of lanes
+      MORI_UNROLL
+      for (int apart = 1; apart < Lane::kWidth; apart *= 2) {
+        const auto other = static_cast<int32_t>(Lane::Swap(sum, apart));
+        if ((Lane::Id() & apart) != 0) before = AddSizes(before, other);
+        sum = AddSizes(sum, other);
+      }
+      if (i < count) body(i, before);
+      done = AddSizes(done, sum);
+    }
+    Lane::Sync();
+    return done;
+  }
+
   MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t bytes) {
     if (count > 0) SimtRows<Lane>::CopyToMany(to, count, from, bytes);
     Lane::Sync();

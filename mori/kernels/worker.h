@@ -19,6 +19,8 @@
 //   ForEach(n, f)              f(i) for every i below n
 //   All(n, f)                  the same, and returns whether all f(i) were true. It may stop early.
 //   Select(n, list, f)         packs the f(i) that are not null into `list`, in order; counts them
+//   Scan(n, size, f)           f(i, the sum of size(j) for j below i), and returns the sum of all.
+//                              Sizes are int32_t and not negative, and sums stop at INT32_MAX.
 //   CopyToMany(to, count, from, bytes)
 //                              reads `from` once and writes each of to[0..count)
 //   SumFromMany(dtype, to, from, count, bytes)
@@ -75,6 +77,10 @@ struct Range {
 // Part `index` of [0, total), when each part has `step` and the last ones may have less.
 MORI_HOST_DEVICE Range Part(int64_t total, int64_t step, int64_t index) {
   return {Min(total, index * step), Min(total, (index + 1) * step)};
+}
+
+MORI_HOST_DEVICE int32_t AddSizes(int32_t a, int32_t b) {
+  return static_cast<int32_t>(Min<uint32_t>(static_cast<uint32_t>(a) + b, INT32_MAX));
 }
 
 template <Worker W>

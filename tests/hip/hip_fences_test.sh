@@ -36,13 +36,13 @@ expect "$primitives" store_release "$release"
 expect "$primitives" store_after_reads "$release"
 expect "$primitives" flush_writes "global_store_dwordx2;(${drain})?${write_back}${drain}s_barrier;"
 expect "$primitives" spin_until "${poll}${invalidate}global_load_dword;"
-for kernel in mori_moe_{dispatch,dispatch_send,dispatch_receive,offer,combine}; do
+for kernel in mori_moe_{{,plain_}{dispatch,send,receive},offer,combine}; do
   expect "$moe" "$kernel" "$release"
   # No write-back is left without its wait.
   if memory_operations "$moe" "$kernel" | grep -oE "${write_back}[^s][^;]*"; then exit 1; fi
   expect "$moe" "$kernel" "${poll}.*${invalidate}"
 done
 # Every wave sends its rows out before the barrier that precedes the signal.
-for kernel in mori_moe_{dispatch,dispatch_send,offer}; do
+for kernel in mori_moe_{{,plain_}{dispatch,send},offer}; do
   expect "$moe" "$kernel" "${write_back}${drain}s_barrier;"
 done

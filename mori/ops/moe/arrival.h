@@ -11,20 +11,25 @@ namespace mori::moe {
 template <Worker W>
 class Arrival {
  public:
-  MORI_DEVICE Arrival(W& worker, const DispatchArgs& args)
-      : worker_(worker), args_(args), slot_(args.slot), tally_(worker, args) {}
+  MORI_DEVICE Arrival(W& worker, const DispatchArgs& args, Features features)
+      : worker_(worker),
+        args_(args),
+        slot_(args.slot),
+        features_(features),
+        tally_(worker, args, features) {}
 
-  // Loads what Finish() needs. Best called while a signal is on its way.
+  // Loads what Finish() needs, in a worker that seldom has a signal to wait for. A barrier must
+  // come between them.
   MORI_DEVICE void Prepare() {
-    if (worker_.team() != 0) return;
-    worker_.TeamForEach(own_bins(), [&](int bin) {
+    if (worker_.team() != 0 || worker_.index() != worker_.team_size() - 1) return;
+    worker_.ForEach(own_bins(), [&](int bin) {
       cleared_rows()[bin] = slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin];
     });
   }
 
   // For all teams, once the tally is settled.
   MORI_DEVICE void ZeroPadding() {
-    if (!slot_.bins.zero_padding) return;
+    if (!features_.zero_padding) return;
     Turns<W> turns(worker_);
     MORI_NO_UNROLL
     for (int bin = 0; bin < own_bins(); ++bin) {
@@ -37,10 +42,10 @@ class Arrival {
   // For team 0. `dispatch` tells this one from all others of the slot. `sent` has this rank's rows
   // for each bin, unless the route has them already.
   MORI_DEVICE void Finish(uint64_t dispatch, const int32_t* sent) {
-    if (!args_.replay) ClearOldIds();
-    worker_.TeamForEach(args_.replay ? own_bins() : slot_.bins.count, [&](int bin) {
+    if (!features_.replay) ClearOldIds();
+    worker_.TeamForEach(features_.replay ? own_bins() : slot_.bins.count, [&](int bin) {
       if (bin < own_bins()) Publish(bin, tally_.OwnBin(bin), tally_.received());
-      if (!args_.replay) Record(bin, dispatch, sent);
+      if (!features_.replay) Record(bin, dispatch, sent);
     });
   }
 
@@ -53,7 +58,7 @@ class Arrival {
   }
 
  private:
-  MORI_DEVICE int own_bins() const { return slot_.bins.per_rank.value(); }
+  MORI_DEVICE int own_bins() const { return features_.own_bins(slot_); }
   MORI_DEVICE int32_t* cleared_rows() const {
     return ScratchAt(worker_, args_.scratch.cleared_rows);
   }
@@ -113,12 +118,14 @@ class Arrival {
     char* scales = slot_.Local(areas.scales + order.OffsetOf(row));
     worker_.ForEach(order.row_bytes,
                     [&](int64_t i) { scales[i / 4 * 4 * order.step() + i % 4] = 0; });
-    worker_.ForEach(args_.replay ? 0 : 1, [&](int) { slot_.Local<float>(areas.weights)[row] = 0; });
+    worker_.ForEach(features_.replay ? 0 : 1,
+                    [&](int) { slot_.Local<float>(areas.weights)[row] = 0; });
   }
 
   W& worker_;
   const DispatchArgs& args_;
   const Slot& slot_;
+  Features features_;
   Tally<W> tally_;
 };
 

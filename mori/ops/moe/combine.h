@@ -90,7 +90,7 @@ class Combiner {
       return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
     if (!valid || !handshake_.Begin(slot_.pair)) return false;
-    if (args_.part == CallPart::kWhole) handshake_.Announce(signature, [](int) { return 0; });
+    if (args_.part == CallPart::kWhole) handshake_.Announce(signature, 0, [](int) { return 0; });
     return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
            (args_.part == CallPart::kWhole || handshake_.AwaitClose());
   }

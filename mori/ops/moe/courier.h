@@ -17,12 +17,11 @@ struct Spot {
   int32_t row = 0;
 };
 
-// Rows from an outbox are quantized already, and their kernel is better off without that code.
-template <Worker W, bool kFromOutbox = false>
+template <Worker W>
 class Courier {
  public:
-  MORI_DEVICE Courier(Channels<W> channels, const DispatchArgs& args)
-      : channels_(channels), args_(args), slot_(args.slot) {}
+  MORI_DEVICE Courier(Channels<W> channels, const DispatchArgs& args, Features features)
+      : channels_(channels), args_(args), slot_(args.slot), features_(features) {}
 
   // Does task `task` for `token`, which is received at spot_of(hop) for each hop that makes a row.
   template <class SpotOf>
@@ -33,7 +32,7 @@ class Courier {
     };
     if (task <= args_.split.pieces)
       return Move(batch, token, task, slot_.areas.received, slot_.top_k, spot);
-    if (!args_.replay) Label(batch, token, spot);
+    if (!features_.replay) Label(batch, token, spot);
   }
 
   // The same, into this rank's outbox.
@@ -46,7 +45,7 @@ class Courier {
     worker().ForEach(slot_.top_k, [&](int k) {
       const int cell = token * slot_.top_k + k;
       const Hop hop = batch.hops[cell];
-      if (!args_.replay) {
+      if (!features_.replay) {
         const Labels labels = LabelsOf(batch, cell);
         slot_.Local<int32_t>(areas.outbox.expert_ids)[cell] = labels.id;
         slot_.Local<float>(areas.outbox.weights)[cell] = labels.weight;
@@ -73,7 +72,7 @@ class Courier {
                         SpotOf spot) {
     const RowSplit& split = args_.split;
     const bool scales = task == split.pieces;
-    if (!kFromOutbox && args_.quantizer.dtype != DType{}) {
+    if (features_.quantizes) {
       if (!scales)
         Quantize(batch.tokens + token * split.row_bytes, split.Piece(task), to, spots, spot);
       return;
@@ -82,7 +81,7 @@ class Courier {
     const Range piece = scales ? Range{0, width} : split.Piece(task);
     if (piece.size() == 0) return;
     const char* from = (scales ? batch.scales : batch.tokens) + token * width + piece.begin;
-    if (scales && args_.scales.columns) return Scatter(from, to.scales, spots, spot);
+    if (scales && features_.column_scales) return Scatter(from, to.scales, spots, spot);
     const int64_t area = (scales ? to.scales : to.tokens) + piece.begin;
     const auto target = [&](int i) {
       const Spot at = spot(i);
@@ -133,12 +132,12 @@ class Courier {
     const Areas& areas = slot_.areas;
     worker().ForEach(slot_.top_k * slot_.labels.value(), [&](int i) {
       const int column = i % slot_.labels;
-      const int cell = token * slot_.top_k + (slot_.bins.by_expert ? i : column);
+      const int cell = token * slot_.top_k + (features_.by_expert ? i : column);
       Labels labels = LabelsOf(batch, cell);
       const Spot at = spot(i / slot_.labels);
       if (at.rank < 0) return;
       // A rank that has a replica must not also run a slot that went to another one.
-      const bool shared = args_.seating.table != nullptr && !slot_.bins.by_expert;
+      const bool shared = features_.placed && !features_.by_expert;
       if (shared && batch.hops[cell].bin != at.rank) labels.id = -1;
       const int64_t offset = 4 * (int64_t{at.row} * slot_.labels.value() + column);
       channels_.PutInLane({at.rank, areas.received.expert_ids + offset}, labels.id);
@@ -152,6 +151,7 @@ class Courier {
   Channels<W> channels_;
   const DispatchArgs& args_;
   const Slot& slot_;
+  Features features_;
 };
 
 }  // namespace mori::moe

@@ -14,28 +14,29 @@ class Departure {
  public:
   using Lane = typename W::Lane;
 
-  MORI_DEVICE Departure(W& worker, const DispatchArgs& args)
-      : worker_(worker), args_(args), slot_(args.slot) {}
+  MORI_DEVICE Departure(W& worker, const DispatchArgs& args, Features features)
+      : worker_(worker), args_(args), slot_(args.slot), features_(features) {}
 
   // Calls counted(signature) as soon as team 0 has sent(), which must be zeros at first. Fails if
   // that does, or if an id, the placement or a replayed route is bad.
   template <class Counted>
   MORI_DEVICE bool Run(Counted counted) {
-    if (args_.replay) return Recall() && counted(args_.signature + args_.route.header->signature());
+    if (features_.replay)
+      return Recall() && counted(args_.signature + args_.route.header->signature());
     const Seating& seating = args_.seating;
-    if (seating.table != nullptr && !worker_.TeamAll(1, [&](int) {
+    if (features_.placed && !worker_.TeamAll(1, [&](int) {
           return seating.table->shape == seating.shape ||
                  Raise<Lane>(slot_.context, FaultKind::kForeignPlacement);
         })) {
       return false;
     }
     const auto signed_off = [&] {
-      return counted(args_.signature + (seating.table == nullptr ? 0 : seating.table->contents));
+      return counted(args_.signature + (features_.placed ? seating.table->contents : 0));
     };
-    const bool routed = slot_.bins.by_expert
-                            ? ExpertRouter<W>(worker_, slot_, seating)
+    const bool routed = features_.by_expert
+                            ? ExpertRouter<W>(worker_, slot_, features_, seating)
                                   .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off)
-                            : TokenRouter<W>(worker_, slot_, seating, args_.tile_words)
+                            : TokenRouter<W>(worker_, slot_, features_, seating, args_.tile_words)
                                   .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off);
     if (routed) Record();
     return routed;
@@ -55,11 +56,11 @@ class Departure {
 
   MORI_DEVICE void Record() {
     const RouteView& route = args_.route;
-    if (route.weights == nullptr && args_.load == nullptr) return;
+    if (!features_.by_expert && !features_.counts_load) return;
     AllOwnCells([&](int cell) {
       const float* weights = args_.batch.weights;
-      if (route.weights != nullptr) route.weights[cell] = weights == nullptr ? 1.0F : weights[cell];
-      if (args_.load != nullptr && route.hops[cell].bin >= 0) {
+      if (features_.by_expert) route.weights[cell] = weights == nullptr ? 1.0F : weights[cell];
+      if (features_.counts_load && route.hops[cell].bin >= 0) {
         Lane::Increment(args_.load + args_.seating.ids[cell]);
       }
       return true;
@@ -69,7 +70,7 @@ class Departure {
   // With these checks, even a spoiled route sends no row outside the room that its counts ask for.
   MORI_DEVICE bool Recall() {
     const RouteView& route = args_.route;
-    const int32_t most = args_.tokens * (slot_.bins.by_expert ? slot_.top_k : 1);
+    const int32_t most = args_.tokens * (features_.by_expert ? slot_.top_k : 1);
     const auto take_count = [&](int bin) {
       const int32_t rows = sent()[bin] = route.sent[bin].rows;
       return (rows >= 0 && rows <= most) || RefuseRoute<Lane>(slot_);
@@ -88,6 +89,7 @@ class Departure {
   W& worker_;
   const DispatchArgs& args_;
   const Slot& slot_;
+  Features features_;
 };
 
 }  // namespace mori::moe

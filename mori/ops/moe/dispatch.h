@@ -18,21 +18,22 @@ namespace mori::moe {
 template <Worker W>
 class Dispatcher {
  public:
-  MORI_DEVICE Dispatcher(W& worker, const DispatchArgs& args, CallPart part)
+  MORI_DEVICE Dispatcher(W& worker, const DispatchArgs& args, Features features, CallPart part)
       : worker_(worker),
         args_(args),
         slot_(args.slot),
+        features_(features),
         channels_(worker, slot_.context, slot_.region),
         handshake_(channels_, slot_.handshake, part,
                    ScratchAt<uint32_t>(worker, args.scratch.handshake)),
-        tally_(worker, args),
-        arrival_(worker, args) {}
+        tally_(worker, args, features),
+        arrival_(worker, args, features) {}
 
   MORI_DEVICE void RunWhole() {
     if (Depart(CallPart::kWhole) && AwaitCounts()) {
       ForOwnTasks([&](int token, int task) {
-        Courier<W>(channels_, args_).Deliver(args_.batch, token, task, [&](Hop hop) {
-          return Spot{hop.bin / slot_.bins.per_rank, tally_.first_rows()[hop.bin] + hop.index};
+        Courier<W>(channels_, args_, features_).Deliver(args_.batch, token, task, [&](Hop hop) {
+          return Spot{features_.RankOf(slot_, hop.bin), tally_.first_rows()[hop.bin] + hop.index};
         });
       });
       arrival_.ZeroPadding();
@@ -46,9 +47,10 @@ class Dispatcher {
   }
 
   MORI_DEVICE void RunSend() {
-    if (!Depart(CallPart::kSend)) return;
-    ForOwnTasks(
-        [&](int token, int task) { Courier<W>(channels_, args_).Post(args_.batch, token, task); });
+    if (!handshake_.AwaitReceipts() || !Depart(CallPart::kSend)) return;
+    ForOwnTasks([&](int token, int task) {
+      Courier<W>(channels_, args_, features_).Post(args_.batch, token, task);
+    });
     if (worker_.team() == 0) RecordCounts();
     handshake_.Close(PeerAccess::kWrote);
     handshake_.End();
@@ -73,17 +75,17 @@ class Dispatcher {
   // A receive keeps in the place of sent(), for each rank and each of this rank's bins, that rank's
   // rows, and then where they start.
   MORI_DEVICE int32_t& Inflow(int from, int local) const {
-    return sent()[from * slot_.bins.per_rank.value() + local];
+    return sent()[from * features_.own_bins(slot_) + local];
   }
   MORI_DEVICE int32_t* tokens_of() const { return ScratchAt(worker_, args_.scratch.tokens); }
 
   // Every rank hears what this one sends to every bin. A send also gives its number of tokens.
   MORI_DEVICE bool Depart(CallPart part) {
     tally_.Clear();
-    return Departure<W>(worker_, args_).Run([&](uint32_t signature) {
-      if (!handshake_.Begin(slot_.pair) || (part == CallPart::kSend && !handshake_.AwaitReceipts()))
-        return false;
-      handshake_.Announce(signature, [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
+    return Departure<W>(worker_, args_, features_).Run([&](uint32_t signature) {
+      if (!handshake_.Begin(slot_.pair)) return false;
+      handshake_.Announce(signature, bins() + (part == CallPart::kSend ? 1 : 0),
+                          [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
       if (part == CallPart::kSend) handshake_.Remember(slot_.pair, signature);
       signature_ = signature;
       return true;
@@ -104,12 +106,12 @@ class Dispatcher {
         return;
       }
       tally_.Add(from, i, value);
-      const int local = i - slot_.first_own_bin();
-      if (local >= 0 && local < slot_.bins.per_rank.value()) Inflow(from, local) = value;
+      const int local = i - features_.first_own_bin(slot_);
+      if (local >= 0 && local < features_.own_bins(slot_)) Inflow(from, local) = value;
     };
     if (!handshake_.AwaitOpen(handshake_.sent_signature(), bins() + 1, take) || !tally_.Settle())
       return false;
-    worker_.TeamForEach(slot_.bins.per_rank.value(), [&](int local) {
+    worker_.TeamForEach(features_.own_bins(slot_), [&](int local) {
       int32_t row = tally_.OwnBin(local).first;
       MORI_NO_UNROLL
       for (int from = 0; from < slot_.context.size; ++from) {
@@ -137,14 +139,14 @@ class Dispatcher {
     int from = slot_.context.rank;
     do {
       const auto spot_of = [&](Hop hop) {
-        const int local = hop.bin - slot_.first_own_bin();
-        if (local < 0 || local >= slot_.bins.per_rank.value()) return Spot{};
+        const int local = hop.bin - features_.first_own_bin(slot_);
+        if (local < 0 || local >= features_.own_bins(slot_)) return Spot{};
         // A rank that sends out of turn may change its hops under this one, before all have failed.
         if (hop.index >= slot_.capacity - Inflow(from, local)) return Spot{};
         return Spot{slot_.context.rank, Inflow(from, local) + hop.index};
       };
       turns.Share(int64_t{tokens_of()[from]} * tasks.value(), [&](int task) {
-        Courier<W, true>(channels_, args_)
+        Courier<W>(channels_, args_, features_)
             .Deliver(OutboxOf(from), task / tasks, task % tasks, spot_of);
       });
       from = from + 1 == slot_.context.size ? 0 : from + 1;
@@ -162,13 +164,14 @@ class Dispatcher {
   }
 
   MORI_DEVICE void RecordCounts() {
-    if (args_.replay) return;
+    if (features_.replay) return;
     worker_.TeamForEach(bins(), [&](int bin) { args_.route.sent[bin].rows = sent()[bin]; });
   }
 
   W& worker_;
   const DispatchArgs& args_;
   const Slot& slot_;
+  Features features_;
   Channels<W> channels_;
   Handshake<W> handshake_;
   Tally<W> tally_;
@@ -176,34 +179,39 @@ class Dispatcher {
   uint32_t signature_ = 0;
 };
 
-struct DispatchKernel {
+// A plain kernel is for calls that have no Features.
+template <CallPart kPart, bool kPlain>
+struct DispatchKernelOf {
   using Args = DispatchArgs;
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    Features features = kPlain ? Features{} : args.features;
+    if (kPart == CallPart::kReceive) features.quantizes = false;  // the send has done that
+    Dispatcher<W> dispatcher(worker, args, features, kPart);
+    if constexpr (kPart == CallPart::kWhole) dispatcher.RunWhole();
+    if constexpr (kPart == CallPart::kSend) dispatcher.RunSend();
+    if constexpr (kPart == CallPart::kReceive) dispatcher.RunReceive();
+  }
+};
+
+struct DispatchKernel : DispatchKernelOf<CallPart::kWhole, false> {
   static constexpr char kName[] = "mori_moe_dispatch";
-
-  template <Worker W>
-  static MORI_DEVICE void Run(W& worker, const Args& args) {
-    Dispatcher<W>(worker, args, CallPart::kWhole).RunWhole();
-  }
 };
-
-struct DispatchSendKernel {
-  using Args = DispatchArgs;
-  static constexpr char kName[] = "mori_moe_dispatch_send";
-
-  template <Worker W>
-  static MORI_DEVICE void Run(W& worker, const Args& args) {
-    Dispatcher<W>(worker, args, CallPart::kSend).RunSend();
-  }
+struct SendKernel : DispatchKernelOf<CallPart::kSend, false> {
+  static constexpr char kName[] = "mori_moe_send";
 };
-
-struct DispatchReceiveKernel {
-  using Args = DispatchArgs;
-  static constexpr char kName[] = "mori_moe_dispatch_receive";
-
-  template <Worker W>
-  static MORI_DEVICE void Run(W& worker, const Args& args) {
-    Dispatcher<W>(worker, args, CallPart::kReceive).RunReceive();
-  }
+struct ReceiveKernel : DispatchKernelOf<CallPart::kReceive, false> {
+  static constexpr char kName[] = "mori_moe_receive";
+};
+struct PlainDispatchKernel : DispatchKernelOf<CallPart::kWhole, true> {
+  static constexpr char kName[] = "mori_moe_plain_dispatch";
+};
+struct PlainSendKernel : DispatchKernelOf<CallPart::kSend, true> {
+  static constexpr char kName[] = "mori_moe_plain_send";
+};
+struct PlainReceiveKernel : DispatchKernelOf<CallPart::kReceive, true> {
+  static constexpr char kName[] = "mori_moe_plain_receive";
 };
 
 }  // namespace mori::moe

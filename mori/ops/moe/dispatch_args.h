@@ -43,6 +43,7 @@ struct DispatchScratch {
   int32_t first_rows = 0;
   int32_t totals = 0;
   int32_t bin_starts = 0;    // for this rank's bins, and where the last one ends
+  int32_t overflow = 0;      // not zero if a rank has too little room
   int32_t cleared_rows = 0;  // a copy of the slot's
   int32_t tokens = 0;        // in a receive: how many each rank sent
   int32_t end = 0;
@@ -50,19 +51,19 @@ struct DispatchScratch {
 
 struct DispatchArgs {
   Slot slot;
+  Features features;
   DispatchScratch scratch;
   Seating seating;
   int32_t tile_words = 0;
   RouteView route;
   int32_t tokens = 0;
-  bool replay = false;
   uint64_t* load = nullptr;
 
   Batch batch;
   RowSplit split;         // of the rows that the kernel reads
   int64_t row_bytes = 0;  // of those that it writes
-  Quantizer quantizer;    // with no dtype if they are the same
-  ScaleOrder scales;      // of those that it writes
+  Quantizer quantizer;
+  ScaleOrder scales;  // of those that it writes
   uint32_t signature = 0;
 };
 

@@ -24,11 +24,18 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
   const bool columns = input.scale_layout == ScaleLayout::kColumnMajor;
   DispatchArgs args{
       .slot = slot,
+      .features = {.by_expert = slot.bins.by_expert,
+                   .capped = MayOverflow(plan.options, plan.ranks()),
+                   .zero_padding = plan.options.zero_padding,
+                   .replay = input.replay,
+                   .placed = input.placement.data != nullptr,
+                   .counts_load = input.load != nullptr,
+                   .quantizes = input.quantize.dtype != DType{},
+                   .column_scales = columns},
       .seating = plan.seating,
       .tile_words = TileWords(tokens.count, plan.ranks()),
       .route = RouteView::At(route.data, slot, tokens.count),
       .tokens = static_cast<int32_t>(tokens.count),
-      .replay = input.replay,
       .load = reinterpret_cast<uint64_t*>(input.load),
       .split = SplitRows({tokens.count, tokens.hidden * SizeOf(tokens.dtype), plan.options.blocks,
                           plan.workers(), kOtherDispatchTasks}),
@@ -51,7 +58,7 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
 
 // The outbox has its scales by rows.
 DispatchArgs SendArgsOf(DispatchArgs args) {
-  args.scales.columns = false;
+  args.features.column_scales = args.scales.columns = false;
   args.quantizer.scale_step = 1;
   return args;
 }
@@ -64,6 +71,10 @@ DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
   return args;
 }
 
+const DispatchKernels& KernelsFor(const PlanState& plan, const DispatchArgs& args) {
+  return args.features == Features{} ? plan.kernels.plain : plan.kernels.general;
+}
+
 absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, int64_t rows_written,
                     const MoeCall& call) {
   const Grid grid{TeamsOf(args.split), int64_t{4} * args.scratch.end, rows_written * args.row_bytes,
@@ -74,7 +85,7 @@ absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, i
 // Without the arrays that this dispatch does not fill.
 Received Filled(Received all, const DispatchArgs& args) {
   if (!args.slot.bins.by_expert) all.expert_counts = all.expert_offsets = nullptr;
-  if (!args.replay) return all;
+  if (!args.features.replay) return all;
   all.expert_ids = all.source_ranks = all.source_indices = nullptr;
   all.weights = nullptr;
   return all;
@@ -99,11 +110,11 @@ KeepArgs KeepArgsOf(const DispatchArgs& args, const Received& out) {
   const Areas& areas = slot.areas;
   const ScaleOrder& order = args.scales;
   return {.slot = slot,
-          .arrays = {{out.tokens, areas.received.tokens, args.row_bytes},
-                     {order.columns ? nullptr : out.scales, areas.received.scales, order.row_bytes},
-                     {out.weights, areas.received.weights, int64_t{4} * slot.labels.value()},
+          .labels = {{out.weights, areas.received.weights, int64_t{4} * slot.labels.value()},
                      {out.source_ranks, areas.source_ranks, 4},
                      {out.source_indices, areas.source_indices, 4}},
+          .rows = {{order.columns ? nullptr : out.scales, areas.received.scales, order.row_bytes},
+                   {out.tokens, areas.received.tokens, args.row_bytes}},
           .column_scales = order.columns ? static_cast<char*>(out.scales) : nullptr,
           .slot_order = order,
           .kept_order = OrderOf(order.row_bytes, order.columns, slot.bins, out.capacity),
@@ -127,7 +138,8 @@ absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchA
   if (out != nullptr) {
     const KeepArgs keep = KeepArgsOf(args, result);
     MORI_RETURN_IF_ERROR(state.launcher->Launch(
-        plan.kernels.keep, {plan.options.blocks, 0, rows * args.row_bytes}, &keep, call.stream));
+        plan.kernels.keep, {plan.options.blocks, ScratchBytes(keep), rows * args.row_bytes}, &keep,
+        call.stream));
   }
   MORI_RETURN_IF_ERROR(plan.communicator->Check());
   return result;
@@ -141,8 +153,8 @@ absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route rou
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Start(call, CallPart::kWhole));
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
-  return moe::Receive(plan, plan.kernels.dispatch, moe::ArgsOf(plan, state->slot, input, route),
-                      call, out);
+  const moe::DispatchArgs args = moe::ArgsOf(plan, state->slot, input, route);
+  return moe::Receive(plan, moe::KernelsFor(plan, args).whole, args, call, out);
 }
 
 absl::Status MoePlan::DispatchSend(const DispatchInput& input, Route route, const MoeCall& call) {
@@ -152,8 +164,8 @@ absl::Status MoePlan::DispatchSend(const DispatchInput& input, Route route, cons
   ++state->slot.pair;
   const moe::DispatchArgs args =
       moe::ArgsOf(plan, state->With(plan.layout.split_dispatches), input, route);
-  MORI_RETURN_IF_ERROR(
-      moe::Launch(*state, plan.kernels.dispatch_send, moe::SendArgsOf(args), args.tokens, call));
+  MORI_RETURN_IF_ERROR(moe::Launch(*state, moe::KernelsFor(plan, args).send, moe::SendArgsOf(args),
+                                   args.tokens, call));
   state->pending = moe::ReceiveArgsOf(plan, args);
   return plan.communicator->Check();
 }
@@ -162,7 +174,7 @@ absl::StatusOr<Received> MoePlan::DispatchReceive(const MoeCall& call, const Rec
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Resume<moe::DispatchArgs>(call));
   const moe::DispatchArgs args = std::get<moe::DispatchArgs>(state->pending);
-  return moe::Receive(plan, plan.kernels.dispatch_receive, args, call, out);
+  return moe::Receive(plan, moe::KernelsFor(plan, args).receive, args, call, out);
 }
 
 }  // namespace mori

@@ -20,8 +20,8 @@ class ExpertRouter {
   using Lane = typename W::Lane;
 
   // Uses kRouterChunk words of scratch, and one for each bin.
-  MORI_DEVICE ExpertRouter(W& worker, const Slot& slot, const Seating& seating)
-      : worker_(worker), slot_(slot), seating_(seating) {}
+  MORI_DEVICE ExpertRouter(W& worker, const Slot& slot, Features features, const Seating& seating)
+      : worker_(worker), slot_(slot), features_(features), seating_(seating) {}
 
   // As in TokenRouter, but only team 0 gets the counts.
   template <class Counted>
@@ -45,7 +45,7 @@ class ExpertRouter {
 
   MORI_DEVICE bool Count(int cells, int32_t* counts) {
     return worker_.TeamAll(cells, [&](int i) {
-      const int bin = seating_.BinOf(slot_, i);
+      const int bin = seating_.BinOf(slot_, features_, i);
       if (bin >= 0) Lane::ScratchAdd(&counts[bin], 1);
       return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, i);
     });
@@ -53,7 +53,7 @@ class ExpertRouter {
 
   MORI_DEVICE bool Place(int first, int cells, Hop* hops) {
     if (!worker_.TeamAll(cells, [&](int i) {
-          chunk()[i] = seating_.BinOf(slot_, first + i);
+          chunk()[i] = seating_.BinOf(slot_, features_, first + i);
           return chunk()[i] != Seating::kBadId || seating_.RefuseId<Lane>(slot_, first + i);
         })) {
       return false;
@@ -72,6 +72,7 @@ class ExpertRouter {
 
   W& worker_;
   const Slot& slot_;
+  Features features_;
   const Seating& seating_;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "mori/ops/moe/dispatch_args.h"
+#include "mori/ops/moe/run_copier.h"
 
 namespace mori::moe {
 
@@ -14,11 +15,11 @@ struct KeepArgs {
     int64_t offset = 0;  // in the slot
     int64_t row_bytes = 0;
   };
-  static constexpr int kArrays = 5;
 
   Slot slot;
-  Array arrays[kArrays];
-  // Scales in column-major order are not among the arrays.
+  Array labels[3];
+  Array rows[2];
+  // Scales in column-major order are not among those.
   char* column_scales = nullptr;
   ScaleOrder slot_order;
   ScaleOrder kept_order;
@@ -27,7 +28,14 @@ struct KeepArgs {
   int32_t* expert_counts = nullptr;
   int32_t* expert_offsets = nullptr;
   int64_t capacity = 0;
+
+  // Packed bins leave no gap, so they are one run.
+  MORI_HOST_DEVICE int runs() const {
+    return slot.bins.fixed_rows > 0 ? slot.bins.per_rank.value() : 1;
+  }
 };
+
+inline int64_t ScratchBytes(const KeepArgs& args) { return RunCopierBytes(args.runs()); }
 
 template <Worker W>
 class Keeper {
@@ -42,14 +50,24 @@ class Keeper {
     if (args_.expert_ids != nullptr) KeepIds(fits ? received : 0);
     if (!fits) return;
     Turns<W> turns(worker_);
-    // Packed bins leave no gap, so they are one run.
-    const int runs = slot_.bins.fixed_rows > 0 ? slot_.bins.per_rank.value() : 1;
+    RunCopier<W> copier(worker_, args_.runs());
+    worker_.TeamForEach(args_.runs(), [&](int bin) {
+      copier.runs()[bin] = slot_.bins.fixed_rows > 0
+                               ? RowRun{offsets()[bin], slot_.bins.Padded(counts()[bin])}
+                               : RowRun{0, received};
+    });
     MORI_NO_UNROLL
-    for (int bin = 0; bin < runs; ++bin) {
-      KeepRows(turns, slot_.bins.fixed_rows > 0
-                          ? RowRun{offsets()[bin], slot_.bins.Padded(counts()[bin])}
-                          : RowRun{0, received});
+    for (const KeepArgs::Array& array : args_.rows) {
+      if (array.to != nullptr)
+        copier.Copy(turns, static_cast<char*>(array.to), slot_.Local(array.offset),
+                    array.row_bytes);
     }
+    MORI_NO_UNROLL
+    for (const KeepArgs::Array& array : args_.labels) {
+      if (array.to != nullptr)
+        turns.Copy(array.to, slot_.Local(array.offset), received * array.row_bytes);
+    }
+    if (args_.column_scales != nullptr) KeepColumns(turns, copier.runs());
   }
 
  private:
@@ -84,25 +102,17 @@ class Keeper {
     });
   }
 
-  MORI_DEVICE void KeepRows(Turns<W>& turns, RowRun run) {
-    const int64_t columns = args_.column_scales == nullptr ? 0 : args_.slot_order.row_bytes / 4;
-    MORI_NO_UNROLL
-    for (int64_t i = -KeepArgs::kArrays; i < columns; ++i) {
-      KeepArgs::Array array = i < 0 ? args_.arrays[i + KeepArgs::kArrays] : Column(run.first, i);
-      if (array.to == nullptr) continue;
-      const int64_t skipped = i < 0 ? run.first * array.row_bytes : 0;
-      turns.Copy(static_cast<char*>(array.to) + skipped, slot_.Local(array.offset + skipped),
-                 run.rows * array.row_bytes);
-    }
-  }
-
-  // A column of scales, from row `first` on.
-  MORI_DEVICE KeepArgs::Array Column(int32_t first, int64_t column) const {
-    const auto start = [&](const ScaleOrder& order) {
-      return order.OffsetOf(first) + 4 * column * order.step();
-    };
-    return {args_.column_scales + start(args_.kept_order),
-            slot_.areas.received.scales + start(args_.slot_order), 4};
+  MORI_DEVICE void KeepColumns(Turns<W>& turns, const RowRun* runs) {
+    const int64_t columns = args_.slot_order.row_bytes / 4;
+    turns.Share(args_.runs() * columns, [&](int64_t task) {
+      const RowRun run = runs[task / columns];
+      const auto start = [&](const ScaleOrder& order) {
+        return order.OffsetOf(run.first) + 4 * (task % columns) * order.step();
+      };
+      Copy(worker_, args_.column_scales + start(args_.kept_order),
+           slot_.Local(slot_.areas.received.scales + start(args_.slot_order)),
+           int64_t{4} * run.rows);
+    });
   }
 
   W& worker_;

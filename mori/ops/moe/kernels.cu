@@ -6,8 +6,11 @@
 #include "mori/ops/moe/offer.h"
 
 MORI_GPU_KERNEL(mori_moe_dispatch, mori::moe::DispatchKernel)
-MORI_GPU_KERNEL(mori_moe_dispatch_send, mori::moe::DispatchSendKernel)
-MORI_GPU_KERNEL(mori_moe_dispatch_receive, mori::moe::DispatchReceiveKernel)
+MORI_GPU_KERNEL(mori_moe_send, mori::moe::SendKernel)
+MORI_GPU_KERNEL(mori_moe_receive, mori::moe::ReceiveKernel)
+MORI_GPU_KERNEL(mori_moe_plain_dispatch, mori::moe::PlainDispatchKernel)
+MORI_GPU_KERNEL(mori_moe_plain_send, mori::moe::PlainSendKernel)
+MORI_GPU_KERNEL(mori_moe_plain_receive, mori::moe::PlainReceiveKernel)
 MORI_GPU_KERNEL(mori_moe_keep, mori::moe::KeepKernel)
 MORI_GPU_KERNEL(mori_moe_offer, mori::moe::OfferKernel)
 MORI_GPU_KERNEL(mori_moe_combine, mori::moe::CombineKernel)

@@ -20,8 +20,6 @@ inline constexpr int kMaxBins = 1536;
 // local expert's rows in the expert layout. Bins are numbered by rank, and then by local expert.
 struct Bins {
   bool by_expert = false;
-  bool capped = false;  // whether the rows may not fit, so that each call has to check
-  bool zero_padding = false;
   int32_t count = 0;
   Divisor per_rank;
   Divisor alignment;
@@ -78,7 +76,32 @@ struct Slot {
   MORI_HOST_DEVICE T* Local(int64_t offset) const {
     return region.At<T>(context.rank, offset);
   }
-  MORI_HOST_DEVICE int first_own_bin() const { return context.rank * bins.per_rank.value(); }
+};
+
+// What a dispatch does beyond sending plain rows in the token layout. The kernels take this by
+// value, so that a copy of them that knows it to be empty has none of the code: at a few tokens,
+// fetching instructions is much of a kernel's time.
+struct Features {
+  bool by_expert = false;
+  bool capped = false;  // the rows may not fit, so the call has to check
+  bool zero_padding = false;
+  bool replay = false;
+  bool placed = false;
+  bool counts_load = false;
+  bool quantizes = false;
+  bool column_scales = false;
+
+  bool operator==(const Features&) const = default;
+
+  MORI_HOST_DEVICE int own_bins(const Slot& slot) const {
+    return by_expert ? slot.bins.per_rank.value() : 1;
+  }
+  MORI_HOST_DEVICE int first_own_bin(const Slot& slot) const {
+    return slot.context.rank * own_bins(slot);
+  }
+  MORI_HOST_DEVICE int RankOf(const Slot& slot, int bin) const {
+    return by_expert ? bin / slot.bins.per_rank : bin;
+  }
 };
 
 // How a call's rows are shared out: a run of tokens to each team, and pieces of them to its

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "mori/ops/moe/combine.h"
+#include "mori/ops/moe/run_copier.h"
 
 namespace mori::moe {
 
@@ -16,13 +17,14 @@ struct OfferArgs {
   const float* weight_gradients = nullptr;
   uint32_t signature = 0;
 
+  // Two for each of this rank's bins.
+  MORI_HOST_DEVICE int runs() const { return 2 * slot.bins.per_rank.value(); }
   MORI_HOST_DEVICE bool copies() const { return row_bytes > 0 || weight_gradients != nullptr; }
 };
 
-// A team's scratch memory: two runs for each of this rank's bins, and the handshake's words.
+// A team's scratch memory: the runs, and the handshake's words.
 inline int64_t ScratchBytes(const OfferArgs& args) {
-  return int64_t{2 * sizeof(RowRun)} * args.slot.bins.per_rank.value() +
-         int64_t{4} * args.slot.handshake.scratch_words();
+  return RunCopierBytes(args.runs()) + int64_t{4} * args.slot.handshake.scratch_words();
 }
 
 template <Worker W>
@@ -35,15 +37,17 @@ class Offerer {
         args_(args),
         slot_(args.slot),
         handshake_({worker, slot_.context, slot_.region}, slot_.handshake, CallPart::kSend,
-                   reinterpret_cast<uint32_t*>(runs() + run_count())) {}
+                   reinterpret_cast<uint32_t*>(worker.scratch() + RunCopierBytes(args.runs()))) {}
 
   // Peers may still be reading the buffer after a failure, or until they have received.
   MORI_DEVICE void Run() {
     const RouteHeader header = *args_.output.route.header;
-    if (!FindRuns(header) || !handshake_.Begin(slot_.pair) || !handshake_.AwaitReceipts()) return;
+    if (!handshake_.AwaitReceipts() || !handshake_.Begin(slot_.pair)) return;
+    // A send that copies nothing leaves checking the route to its receive.
+    if (args_.copies() && !FindRuns(header)) return;
     if (args_.sends) {
       const uint32_t signature = args_.signature + header.signature();
-      handshake_.Announce(signature, [](int) { return 0; }, args_.copies());
+      handshake_.Announce(signature, 0, [](int) { return 0; }, args_.copies());
       handshake_.Remember(slot_.pair, signature);
     }
     if (args_.copies()) CopyRows(header.received);
@@ -53,16 +57,16 @@ class Offerer {
   }
 
  private:
-  MORI_DEVICE RowRun* runs() const { return reinterpret_cast<RowRun*>(worker_.scratch()); }
-  MORI_DEVICE int run_count() const { return 2 * slot_.bins.per_rank.value(); }
+  MORI_DEVICE RunCopier<W> copier() const { return {worker_, args_.runs()}; }
 
   // A whole combine reads this rank's own rows in place, so the runs leave them out.
   MORI_DEVICE bool FindRuns(const RouteHeader& header) {
     const RouteView& route = args_.output.route;
     return worker_.TeamAll(slot_.bins.per_rank.value(), [&](int local) {
       const RowRun all = route.own_bins[local];
-      const RowRun own =
-          args_.sends ? RowRun{all.first, 0} : route.sent[slot_.first_own_bin() + local];
+      const RowRun own = args_.sends
+                             ? RowRun{all.first, 0}
+                             : route.sent[slot_.context.rank * slot_.bins.per_rank.value() + local];
       if (!args_.output.Check<Lane>(slot_, header)) return false;
       const int64_t own_end = int64_t{own.first} + own.rows;
       const int64_t end = int64_t{all.first} + all.rows;
@@ -70,7 +74,7 @@ class Offerer {
           end > header.received) {
         return RefuseRoute<Lane>(slot_);
       }
-      RowRun* pair = runs() + local + local;
+      RowRun* pair = copier().runs() + local + local;
       pair[0] = {all.first, own.first - all.first};
       pair[1] = {static_cast<int32_t>(own_end), static_cast<int32_t>(end - own_end)};
       return true;
@@ -79,18 +83,12 @@ class Offerer {
 
   MORI_DEVICE void CopyRows(int32_t received) {
     Turns<W> turns(worker_);
-    // The last turn is for the weight gradients.
-    MORI_NO_UNROLL
-    for (int i = 0; i <= run_count(); ++i) {
-      const bool rows = i < run_count();
-      const char* from =
-          rows ? args_.output.rows : reinterpret_cast<const char*>(args_.weight_gradients);
-      const int64_t width = rows ? args_.row_bytes : int64_t{4} * slot_.labels.value();
-      const RowRun run = rows ? runs()[i] : RowRun{0, received};
-      if (from == nullptr) continue;
-      char* to = slot_.Local(rows ? slot_.areas.expert_output : slot_.areas.weight_gradients);
-      turns.Copy(to + run.first * width, from + run.first * width, run.rows * width);
-    }
+    if (args_.row_bytes > 0)
+      copier().Copy(turns, slot_.Local(slot_.areas.expert_output), args_.output.rows,
+                    args_.row_bytes);
+    if (args_.weight_gradients == nullptr) return;
+    turns.Copy(slot_.Local(slot_.areas.weight_gradients), args_.weight_gradients,
+               int64_t{4} * received * slot_.labels.value());
   }
 
   W& worker_;

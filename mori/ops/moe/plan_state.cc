@@ -51,9 +51,12 @@ absl::Status PlanState::Prepare() {
              .shape = Signature({options.num_experts, ranks(), options.local_experts}),
              .local_experts = Divisor(options.local_experts)};
   for (const auto& [kernel, source] :
-       {std::pair(&kernels.dispatch, SourceOf<DispatchKernel>(kImages)),
-        std::pair(&kernels.dispatch_send, SourceOf<DispatchSendKernel>(kImages)),
-        std::pair(&kernels.dispatch_receive, SourceOf<DispatchReceiveKernel>(kImages)),
+       {std::pair(&kernels.general.whole, SourceOf<DispatchKernel>(kImages)),
+        std::pair(&kernels.general.send, SourceOf<SendKernel>(kImages)),
+        std::pair(&kernels.general.receive, SourceOf<ReceiveKernel>(kImages)),
+        std::pair(&kernels.plain.whole, SourceOf<PlainDispatchKernel>(kImages)),
+        std::pair(&kernels.plain.send, SourceOf<PlainSendKernel>(kImages)),
+        std::pair(&kernels.plain.receive, SourceOf<PlainReceiveKernel>(kImages)),
         std::pair(&kernels.keep, SourceOf<KeepKernel>(kImages)),
         std::pair(&kernels.offer, SourceOf<OfferKernel>(kImages)),
         std::pair(&kernels.combine, SourceOf<CombineKernel>(kImages))}) {

@@ -33,6 +33,10 @@ struct SlotState {
   bool buffer_lent = false;
 };
 
+struct DispatchKernels {
+  Kernel whole, send, receive;
+};
+
 struct PlanState {
   // Collective.
   static absl::StatusOr<std::shared_ptr<PlanState>> Create(Communicator& communicator,
@@ -62,7 +66,8 @@ struct PlanState {
   Seating seating;  // with no ids and no table
   SlotLayout layout;
   struct {
-    Kernel dispatch, dispatch_send, dispatch_receive, keep, offer, combine;
+    DispatchKernels general, plain;
+    Kernel keep, offer, combine;
   } kernels;
   SymmetricMemory memory;
   std::vector<SlotState> slots;

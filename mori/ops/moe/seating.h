@@ -60,15 +60,18 @@ struct Seating {
   Divisor local_experts;
 
   // The bin of the `i`th of this rank's ids, kUnused or kBadId.
-  MORI_DEVICE int BinOf(const Slot& slot, int i) const {
+  MORI_DEVICE int BinOf(const Slot& slot, Features features, int i) const {
     const int64_t id = ids[i];
     if (id < 0) return kUnused;
     if (id >= runs.experts()) return kBadId;
     const auto expert = static_cast<int>(id);
-    if (table != nullptr) return LookUp(slot, expert, i / slot.by_top_k);
+    if (features.placed) {
+      const int seat = LookUp(slot, expert, i / slot.by_top_k);
+      return seat < 0 || features.by_expert ? seat : seat / local_experts;
+    }
     const int rank = runs.RankOf(expert);
-    return slot.bins.by_expert ? rank * local_experts.value() + expert - runs.FirstExpert(rank)
-                               : rank;
+    return features.by_expert ? rank * local_experts.value() + expert - runs.FirstExpert(rank)
+                              : rank;
   }
 
   // Fails the communicator because of the `i`th id, and returns false.
@@ -90,8 +93,7 @@ struct Seating {
     if (at >= end || end > seats) return kBadId;
     if (end - at > 1) at += static_cast<uint32_t>(token + slot.context.rank) % (end - at);
     const uint32_t seat = (starts + runs.experts() + 1)[at];
-    if (seat >= seats) return kBadId;
-    return slot.bins.by_expert ? static_cast<int>(seat) : static_cast<int>(seat) / local_experts;
+    return seat < seats ? static_cast<int>(seat) : kBadId;
   }
 };
 

@@ -53,7 +53,7 @@ absl::Status CompleteExpertLayout(MoeOptions& options, int ranks) {
     return absl::OkStatus();
   }
   MORI_RETURN_IF_ERROR(
-      CheckRange("expert_capacity", options.expert_capacity, 0, INT32_MAX / experts));
+      CheckRange("expert_capacity", options.expert_capacity, 0, (INT32_MAX - 1) / experts));
   if (options.expert_capacity % options.alignment != 0) {
     return InvalidArgument("expert_capacity is ", options.expert_capacity,
                            ", but must be a multiple of the alignment, ", options.alignment);
@@ -93,7 +93,7 @@ absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks) {
   MORI_RETURN_IF_ERROR(
       CheckRange("local_experts", options.local_experts, even_share, INT32_MAX / ranks));
   MORI_RETURN_IF_ERROR(CheckRange("layout", static_cast<int>(options.layout), 0, 1));
-  MORI_RETURN_IF_ERROR(CheckRange("max_received", options.max_received, 0, INT32_MAX));
+  MORI_RETURN_IF_ERROR(CheckRange("max_received", options.max_received, 0, INT32_MAX - 1));
   MORI_RETURN_IF_ERROR(CheckRange("alignment", options.alignment, 0, kMaxAlignment));
   MORI_RETURN_IF_ERROR(CheckRange("expert_capacity", options.expert_capacity, 0, INT32_MAX));
   options.alignment = Max<int64_t>(options.alignment, 1);
@@ -106,12 +106,14 @@ Bins BinsOf(const MoeOptions& options, int ranks) {
   const bool by_expert = options.layout == MoeLayout::kExpert;
   const int per_rank = by_expert ? options.local_experts : 1;
   return {.by_expert = by_expert,
-          .capped = by_expert || options.max_received < WorstRows(options, ranks),
-          .zero_padding = options.zero_padding,
           .count = ranks * per_rank,
           .per_rank = Divisor(per_rank),
           .alignment = Divisor(static_cast<int32_t>(options.alignment)),
           .fixed_rows = static_cast<int32_t>(options.expert_capacity)};
+}
+
+bool MayOverflow(const MoeOptions& options, int ranks) {
+  return options.layout == MoeLayout::kExpert || options.max_received < WorstRows(options, ranks);
 }
 
 int LabelsOf(const MoeOptions& options) {
@@ -123,9 +125,11 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks) {
   const auto take = [&end](int64_t bytes) {
     return std::exchange(end, RoundUp<int64_t>(end + bytes, 256));
   };
+  const auto largest = static_cast<uint32_t>(WorstRows(options, 1));
   const auto handshake = [&](int values, int64_t tokens, bool split) {
     const HandshakeLayout taken(
-        end, {ranks, values, static_cast<int>(std::clamp<int64_t>(tokens, 1, kMaxTeams)), split});
+        end, {ranks, values, largest, static_cast<int>(std::clamp<int64_t>(tokens, 1, kMaxTeams)),
+              split});
     take(taken.end() - end);
     return taken;
   };
@@ -214,6 +218,7 @@ DispatchScratch LayOutScratch(const DispatchArgs& args) {
           .first_rows = take(bins),
           .totals = take(bins),
           .bin_starts = take(slot.bins.per_rank.value() + 1),
+          .overflow = take(1),
           .cleared_rows = take(slot.bins.per_rank.value()),
           .tokens = take(slot.context.size),
           .end = end};

@@ -23,6 +23,7 @@ struct SlotLayout {
 
 // These take complete options.
 Bins BinsOf(const MoeOptions& options, int ranks);
+bool MayOverflow(const MoeOptions& options, int ranks);
 int LabelsOf(const MoeOptions& options);
 SlotLayout LayOutSlot(const MoeOptions& options, int ranks);
 

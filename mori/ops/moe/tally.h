@@ -12,8 +12,8 @@ class Tally {
  public:
   using Lane = typename W::Lane;
 
-  MORI_DEVICE Tally(W& worker, const DispatchArgs& args)
-      : worker_(worker), scratch_(args.scratch), slot_(args.slot) {}
+  MORI_DEVICE Tally(W& worker, const DispatchArgs& args, Features features)
+      : worker_(worker), scratch_(args.scratch), slot_(args.slot), features_(features) {}
 
   // Also clears the counts that this rank sends.
   MORI_DEVICE void Clear() {
@@ -30,8 +30,10 @@ class Tally {
 
   // Gives each bin its room. Fails the communicator if any rank has too little.
   MORI_DEVICE bool Settle() {
-    if (!slot_.bins.capped) return true;
-    if (worker_.TeamAll(slot_.context.size, [&](int rank) { return LayOut(rank); })) return true;
+    if (!features_.capped) return true;
+    ShareTasks(worker_, slot_.context.size, [&](int rank) { LayOut(rank); });
+    worker_.TeamSync();
+    if (*overflow() == 0) return true;
     worker_.TeamForEach(worker_.team() == 0 ? 1 : 0, [&](int) { ReportOverflow(slot_, totals()); });
     return false;
   }
@@ -40,31 +42,38 @@ class Tally {
   MORI_DEVICE int32_t* first_rows() const { return ScratchAt(worker_, scratch_.first_rows); }
 
   MORI_DEVICE RowRun OwnBin(int local) const {
-    return {bin_starts()[local], totals()[slot_.first_own_bin() + local]};
+    return {features_.by_expert ? bin_starts()[local] : 0,
+            totals()[features_.first_own_bin(slot_) + local]};
   }
   // Where the rows that this rank receives end.
   MORI_DEVICE int32_t received() const {
-    return slot_.bins.by_expert ? bin_starts()[slot_.bins.per_rank.value()] : OwnBin(0).rows;
+    return features_.by_expert ? bin_starts()[features_.own_bins(slot_)] : OwnBin(0).rows;
   }
 
  private:
   MORI_DEVICE int32_t* totals() const { return ScratchAt(worker_, scratch_.totals); }
   MORI_DEVICE int32_t* bin_starts() const { return ScratchAt(worker_, scratch_.bin_starts); }
 
-  MORI_DEVICE bool LayOut(int rank) const {
+  MORI_DEVICE uint32_t* overflow() const { return ScratchAt<uint32_t>(worker_, scratch_.overflow); }
+
+  MORI_DEVICE void LayOut(int rank) const {
     const Bins& bins = slot_.bins;
-    const int first_bin = rank * bins.per_rank.value();
-    int32_t start = 0;
-    MORI_NO_UNROLL
-    for (int local = 0; local < bins.per_rank.value(); ++local) {
-      const int32_t padded = bins.Padded(totals()[first_bin + local]);
-      const int32_t room = bins.fixed_rows > 0 ? bins.fixed_rows : padded;
-      if (padded > room || room > slot_.capacity - start) return false;
-      first_rows()[first_bin + local] += start;
-      start += room;
-      if (rank == slot_.context.rank) bin_starts()[local + 1] = start;
-    }
-    return true;
+    const int count = features_.own_bins(slot_);
+    const bool own = rank == slot_.context.rank;
+    const auto room = [&](int local) {
+      const int32_t padded = bins.Padded(totals()[rank * count + local]);
+      if (bins.fixed_rows > 0 && padded > bins.fixed_rows) Lane::ScratchOr(overflow(), 1);
+      return bins.fixed_rows > 0 ? bins.fixed_rows : padded;
+    };
+    const int32_t end = worker_.Scan(count, room, [&](int local, int32_t start) {
+      int32_t& first = first_rows()[rank * count + local];
+      first = AddSizes(first, start);
+      if (own) bin_starts()[local] = start;
+    });
+    worker_.ForEach(1, [&](int) {
+      if (end > slot_.capacity) Lane::ScratchOr(overflow(), 1);
+      if (own) bin_starts()[count] = end;
+    });
   }
 
   // Names the rank that needs the most, so that a plan with that much room takes the same call.
@@ -87,6 +96,7 @@ class Tally {
   W& worker_;
   const DispatchScratch& scratch_;
   const Slot& slot_;
+  Features features_;
 };
 
 }  // namespace mori::moe

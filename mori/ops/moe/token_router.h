@@ -18,8 +18,13 @@ class TokenRouter {
   using Lane = typename W::Lane;
 
   // Takes `tile_words` words of 32 tokens at a time, in twice as many of scratch for each rank.
-  MORI_DEVICE TokenRouter(W& worker, const Slot& slot, const Seating& seating, int tile_words)
-      : worker_(worker), slot_(slot), seating_(seating), tile_words_(tile_words) {}
+  MORI_DEVICE TokenRouter(W& worker, const Slot& slot, Features features, const Seating& seating,
+                          int tile_words)
+      : worker_(worker),
+        slot_(slot),
+        features_(features),
+        seating_(seating),
+        tile_words_(tile_words) {}
 
   // Adds the rows for each bin to `counts`, and writes the hops of the tokens in `own`. It calls
   // counted() as soon as the counts are final, and fails if that does, or if an id is bad.
@@ -49,7 +54,7 @@ class TokenRouter {
 
   MORI_DEVICE bool Mark(int first, int end) {
     return worker_.TeamAll((end - first) * top_k(), [&](int i) {
-      const int rank = seating_.BinOf(slot_, first * top_k() + i);
+      const int rank = seating_.BinOf(slot_, features_, first * top_k() + i);
       if (rank == Seating::kBadId) return seating_.RefuseId<Lane>(slot_, first * top_k() + i);
       const uint32_t token = i / slot_.by_top_k;
       if (rank >= 0) Lane::ScratchOr(&bits()[token / 32 * ranks() + rank], 1U << token % 32);
@@ -74,7 +79,7 @@ class TokenRouter {
     worker_.TeamForEach(Max(0, end - begin) * top_k(), [&](int i) {
       const int token = begin + i / slot_.by_top_k;
       const int cell = begin * top_k() + i;
-      Hop hop{Max(-1, seating_.BinOf(slot_, cell)), -1};
+      Hop hop{Max(-1, seating_.BinOf(slot_, features_, cell)), -1};
       if (hop.bin >= 0) {
         const uint32_t in_tile = token - first;
         const uint32_t word = in_tile / 32 * ranks() + hop.bin;
@@ -94,13 +99,15 @@ class TokenRouter {
     MORI_NO_UNROLL
     for (int i = begin; i < end; ++i) {
       const int64_t id = seating_.ids[i];
-      any |= seating_.table == nullptr ? id >= low && id < high : seating_.BinOf(slot_, i) == rank;
+      any |=
+          !features_.placed ? id >= low && id < high : seating_.BinOf(slot_, features_, i) == rank;
     }
     return any;
   }
 
   W& worker_;
   const Slot& slot_;
+  Features features_;
   const Seating& seating_;
   int tile_words_;
 };

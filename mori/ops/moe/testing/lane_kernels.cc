@@ -9,8 +9,9 @@ namespace mori::moe {
 namespace {
 
 const bool kAdded =
-    testing::AddLaneKernels<DispatchKernel, DispatchSendKernel, DispatchReceiveKernel, KeepKernel,
-                            OfferKernel, CombineKernel>();
+    testing::AddLaneKernels<DispatchKernel, SendKernel, ReceiveKernel, PlainDispatchKernel,
+                            PlainSendKernel, PlainReceiveKernel, KeepKernel, OfferKernel,
+                            CombineKernel>();
 
 }  // namespace
 }  // namespace mori::moe
