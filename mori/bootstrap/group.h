@@ -24,8 +24,8 @@ class Group {
   class Observer {
    public:
     virtual ~Observer() = default;
-    // Called many times a second. Returns a rank that the device has been waiting for since the
-    // last call, and reports the device's own errors through Fail().
+    // Called many times a second. Returns a rank that the device is waiting for, and reports the
+    // device's own errors through Fail().
     virtual std::optional<int> Poll() = 0;
     virtual void OnFailure() = 0;
     virtual void OnClosed(int rank) = 0;

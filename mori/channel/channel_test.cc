@@ -39,6 +39,22 @@ TEST_P(ChannelTest, ATimeoutNamesTheLateRankAndNotANeighbourThatWaitedForIt) {
   });
 }
 
+// Rank 1 has waited long for rank 0, but no longer does when it is late itself.
+TEST_P(ChannelTest, AWaitThatHasEndedPassesOnNoBlame) {
+  Run({3}, [](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(const SymmetricMemory first,
+                         rank.comm().Allocate(RingKernel::kData + kBytes));
+    ASSERT_OK_AND_ASSIGN(const SymmetricMemory second,
+                         rank.comm().Allocate(RingKernel::kData + kBytes));
+    ASSERT_OK(rank.SlowCopy(nullptr, nullptr, 0, absl::Milliseconds(rank.rank() == 0 ? 200 : 0)));
+    ASSERT_OK(Ring(rank, first, 1));
+    rank.Meet();
+    if (rank.rank() != 2) return;
+    ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(1)));
+    EXPECT_TRUE(Blames(Ring(rank, second, 1), absl::StatusCode::kDeadlineExceeded, 1));
+  });
+}
+
 MORI_TEST_ON(ChannelTest, AllPlatforms());
 
 }  // namespace

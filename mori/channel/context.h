@@ -31,7 +31,7 @@ enum class FaultKind : uint8_t {
 struct Health {
   uint64_t timeout_ticks;
   uint64_t stop;         // not zero once the communicator is failing
-  uint64_t waiting_for;  // 1 + a rank that a kernel waits for; the host clears it now and then
+  uint64_t waiting_for;  // 1 + a rank that a kernel has long been waiting for, or zero
   uint64_t fault_kind;   // written after its values
   uint64_t fault_values[3];
   uint64_t closed[kMaxRanks];

@@ -59,12 +59,14 @@ MORI_DEVICE bool WaitInLane(const ChannelContext& context, int peer, const uint6
     const WaitVerdict verdict = JudgeWait<Lane>(context, peer, since);
     if (!verdict.give_up) continue;
     // The signal may have come just before the reason to give up.
-    if (ready(Lane::LoadAcquire(word))) return true;
+    if (ready(Lane::LoadAcquire(word))) break;
     if (verdict.fault != FaultKind::kNone) return Raise<Lane>(context, verdict.fault, peer);
     // Whoever set `stop` gives the reason. Later kernels must not start on a half-done call.
     Lane::StoreRelease(&context.ControlOf(context.rank)->failed, 1);
     return false;
   }
+  // Any other lane that is still waiting says so again soon.
+  if (since != 0) Lane::Store(&context.health->waiting_for, 0);
   return true;
 }
 

@@ -109,7 +109,7 @@ void CommunicatorState::ReportFault() {
 
 std::optional<int> CommunicatorState::Poll() {
   ReportFault();
-  const auto awaited = static_cast<int>(Shared(context_.health->waiting_for).exchange(0));
+  const auto awaited = static_cast<int>(Shared(context_.health->waiting_for).load());
   return awaited == 0 ? std::nullopt : std::optional(awaited - 1);
 }
 

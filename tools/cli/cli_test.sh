@@ -24,7 +24,7 @@ wait_until() {
   echo "never true: $*"
   exit 1
 }
-gone() { [[ ! -e /proc/$1 || $(<"/proc/$1/stat") == *") Z "* ]]; }
+gone() { ! grep -qsv ') Z ' "/proc/$1/stat"; }
 
 expect 0 'cpu .*cuda.*hip' "$mori" info
 expect 0 "problem +MORI_TIMEOUT is 'soon'" env MORI_TIMEOUT=soon "$mori" info
