@@ -44,7 +44,9 @@ class Handshake {
                         uint32_t* scratch)
       : channels_(channels), layout_(layout), scratch_(scratch), part_(part) {
     if (channels.worker().index() != 0) return;
-    calls_ = LoadLocal(layout.Calls());
+    // Team 0 may advance the counter under a receive's other teams, but not their own receipts.
+    calls_ = LoadLocal(part == CallPart::kReceive ? layout.Receipt(rank(), channels.worker().team())
+                                                  : layout.Calls());
     failed_ = Lane::Load(&channels.context().ControlOf(rank())->failed);
     if (part != CallPart::kWhole) sends_ = LoadLocal(layout.Sends());
     if (part == CallPart::kReceive) last_send_ = LoadLocal(layout.LastSend());
@@ -59,11 +61,11 @@ class Handshake {
       *reinterpret_cast<uint64_t*>(scratch_) = receiving ? sends_ : calls_ + 1;
       team_bound() = 0;
       scratch_[3] = static_cast<uint32_t>(last_send_);
-      // Other teams may see a counter that team 0 has advanced already.
+      // In a send, other teams may see the counter that team 0 has advanced already.
       const bool in_turn =
-          part_ == CallPart::kWhole || worker.team() != 0 || sends_ == calls_ + (receiving ? 1 : 0);
-      return failed_ == 0 && ((in_turn && (!receiving || last_send_ >> 32 == pair)) ||
-                              Raise<Lane>(channels_.context(), FaultKind::kUnpaired));
+          receiving ? sends_ == calls_ + 1 && last_send_ >> 32 == pair
+                    : part_ == CallPart::kWhole || worker.team() != 0 || sends_ == calls_;
+      return failed_ == 0 && (in_turn || Raise<Lane>(channels_.context(), FaultKind::kUnpaired));
     });
   }
 

@@ -1,6 +1,7 @@
 #include "mori/ops/moe/testing/round.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "tests/support/matchers.h"
 
@@ -32,33 +33,31 @@ T* Round::At(const std::string& name) const {
   return area.bytes == 0 ? nullptr : reinterpret_cast<T*>(block_ + area.offset);
 }
 
-int64_t Round::ByteOf(const std::string& name, int64_t row, int64_t row_bytes, int64_t byte) const {
-  const int64_t start = areas_.at(name).offset;
-  if (name != "received scales" || style_.recipe.scale_layout == ScaleLayout::kRowMajor) {
-    return start + row * row_bytes + byte;
-  }
-  const int64_t block = shape_.expert_capacity > 0 ? shape_.expert_capacity : rows_;
-  return start + row / block * block * row_bytes + (byte / 4 * block + row % block) * 4 + byte % 4;
-}
-
 template <class Member>
 void Round::AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
                     int shift) {
   const bool is_output = name.starts_with("received");
   Add(name, Bytes(), is_output, rows_ * row_bytes, shift);
+  const int64_t start = areas_.at(name).offset;
+  // In column-major order, each word of a row lies a block's rows after the last.
+  const bool columns =
+      name == "received scales" && style_.recipe.scale_layout == ScaleLayout::kColumnMajor;
+  const int64_t block = !columns ? 1 : shape_.expert_capacity > 0 ? shape_.expert_capacity : rows_;
+  const int64_t run = columns ? 4 : row_bytes;
+  const Bytes zeros(row_bytes);
   const auto set = [&](int64_t row, const uint8_t* bytes, bool unknown) {
-    for (int64_t i = 0; i < row_bytes; ++i) {
-      const int64_t at = ByteOf(name, row, row_bytes, i);
-      unknown_[at] = unknown;
-      if (!unknown) after_[at] = bytes == nullptr ? 0 : bytes[i];
-      if (!is_output) before_[at] = after_[at];
+    for (int64_t i = 0; i < row_bytes; i += run) {
+      const int64_t at = start + row / block * block * row_bytes + i * block + row % block * 4;
+      std::memset(&unknown_[at], unknown ? 1 : 0, run);
+      if (!unknown) std::memcpy(&after_[at], bytes + i, run);
+      if (!is_output) std::memcpy(&before_[at], bytes + i, run);
     }
   };
   // Views show stale rows. What the caller keeps is not written past the count.
   for (int64_t row = 0; is_output && row < (style_.keep ? data.received : rows_); ++row)
     set(row, nullptr, true);
   if (shape_.zero_padding && is_output && !name.starts_with("received source")) {
-    for (const int64_t row : data.padding_rows) set(row, nullptr, false);
+    for (const int64_t row : data.padding_rows) set(row, zeros.data(), false);
   }
   for (const Arrival& arrival : data.arrivals) {
     if constexpr (std::is_same_v<Member, int32_t Arrival::*>) {
@@ -83,7 +82,7 @@ void Round::AddInputs(const Exchange& data) {
   }
   const auto add_opaque = [&](const std::string& name, int64_t bytes) {
     Add(name, Bytes(), true, bytes);
-    std::fill_n(unknown_.begin() + areas_[name].offset, bytes, true);
+    std::fill_n(unknown_.begin() + areas_[name].offset, bytes, 1);
   };
   add_opaque("route", plan_->RouteBytes(tokens_));
   if (recipe.seats.empty()) return;
@@ -272,8 +271,13 @@ absl::Status Round::RunAs(const Round& frame, const Graph& graph) {
 void Round::Check() {
   ASSERT_OK(rank_->Finish());
   Bytes actual = rank_->Read(block_, std::ssize(after_));
-  for (size_t i = 0; i < actual.size(); ++i) {
-    if (unknown_[i]) actual[i] = after_[i];
+  const auto next = [&](uint8_t flag, size_t from) {
+    const void* found = std::memchr(unknown_.data() + from, flag, unknown_.size() - from);
+    return found == nullptr ? unknown_.size()
+                            : static_cast<const uint8_t*>(found) - unknown_.data();
+  };
+  for (size_t begin = next(1, 0); begin < unknown_.size(); begin = next(1, next(0, begin))) {
+    std::memcpy(&actual[begin], &after_[begin], next(0, begin) - begin);
   }
   if (actual == after_) return;
   const int64_t at = std::ranges::mismatch(actual, after_).in1 - actual.begin();

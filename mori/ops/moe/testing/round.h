@@ -80,7 +80,6 @@ class Round {
   template <class Member>
   void AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
                int shift = 0);
-  int64_t ByteOf(const std::string& name, int64_t row, int64_t row_bytes, int64_t byte) const;
 
   absl::Status TakeViews(const absl::StatusOr<Received>& got);
   absl::StatusOr<Rows> RunExperts();
@@ -94,7 +93,7 @@ class Round {
   std::map<std::string, Area> areas_;
   Bytes before_;
   Bytes after_;
-  std::vector<bool> unknown_;  // for each byte, whether anything may be left there
+  Bytes unknown_;  // 1 for each byte where anything may be left there
   char* block_ = nullptr;
 };
 
