@@ -16,7 +16,7 @@ async def install(specs: list[str], prefix: Path, cache: Path, *, with_dependenc
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     if not with_dependencies:
-        wanted = {spec.partition("=")[0] for spec in specs}
+        wanted = {spec.replace("=", " ").split()[0] for spec in specs}
         records = [record for record in records if record.name.normalized in wanted]
     await rattler.install(
         records,
