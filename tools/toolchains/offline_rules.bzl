@@ -18,8 +18,9 @@ for name in ["coverage_report_generator", "lcov_merger"]]""",
     "rules_cc": {
         "cc/BUILD.bazel": "",
         "cc/common/BUILD.bazel": "",
+        "cc/common/cc_common.bzl": 'load(":native.bzl", "native_cc_common")\ncc_common = native_cc_common\n',
         "cc/common/cc_info.bzl": 'load(":native.bzl", "NativeCcInfo")\nCcInfo = NativeCcInfo\n',
-        "cc/common/native.bzl": "NativeCcInfo = CcInfo\n",
+        "cc/common/native.bzl": "NativeCcInfo = CcInfo\nnative_cc_common = cc_common\n",
         "cc/defs.bzl": _forward([
             "cc_binary",
             "cc_import",

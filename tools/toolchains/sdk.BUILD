@@ -65,11 +65,16 @@ cc_toolchain_config(
     compiler = "gcc",
     cpu = "k8",
     cxx_builtin_include_directories = ["%{prefix}"],
-    cxx_flags = ["-std=c++20"],
+    cxx_flags = [
+        "-std=c++20",
+        # Collecting less often takes a tenth off the time.
+        "--param=ggc-min-heapsize=700000",
+    ],
     dbg_compile_flags = ["-g"],
     host_system_name = "local",
     link_flags = [
-        "-fuse-ld=bfd",
+        "-B%{prefix}/bin",
+        "-fuse-ld=mold",
         "-pthread",
         "-L%{prefix}/lib",
         "-Wl,--as-needed",

@@ -1,0 +1,77 @@
+"""The C++ rules of this repository: Bazel's, with the headers that most sources read precompiled.
+
+Parsing those headers is about half of the compiler's work on a typical source. Only this
+workspace's .bazelrc turns that on, so a build from another one shows that no #include is missing.
+"""
+
+load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+load("@rules_cc//cc:defs.bzl", bazel_binary = "cc_binary", bazel_library = "cc_library", bazel_test = "cc_test")
+load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+
+def _prelude_impl(ctx):
+    toolchain = find_cpp_toolchain(ctx)
+    features = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain)
+    context = cc_common.merge_cc_infos(cc_infos = [dep[CcInfo] for dep in ctx.attr.deps]).compilation_context
+    header = ctx.actions.declare_file(ctx.label.name + ".h")
+    compiled = ctx.actions.declare_file(header.basename + ".gch")
+    ctx.actions.write(header, "".join(["#include <%s>\n" % name for name in ctx.attr.headers]))
+    flags = cc_common.get_memory_inefficient_command_line(
+        feature_configuration = features,
+        action_name = "c++-compile",
+        variables = cc_common.create_compile_variables(
+            cc_toolchain = toolchain,
+            feature_configuration = features,
+            system_include_directories = context.system_includes,
+            use_pic = True,
+            user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts,
+        ),
+    )
+    ctx.actions.run(
+        executable = toolchain.compiler_executable,
+        arguments = flags + ["-x", "c++-header", header.path, "-o", compiled.path],
+        inputs = depset([header], transitive = [context.headers]),
+        outputs = [compiled],
+        use_default_shell_env = True,
+        mnemonic = "CppPrelude",
+    )
+    return [CcInfo(compilation_context = cc_common.create_compilation_context(
+        headers = depset([header, compiled], transitive = [context.headers]),
+        system_includes = context.system_includes,
+    ))]
+
+prelude = rule(
+    doc = "NAME.h, which includes `headers`, and beside it what g++ reads in its place.",
+    implementation = _prelude_impl,
+    attrs = {
+        "deps": attr.label_list(providers = [CcInfo]),
+        "headers": attr.string_list(),
+        "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+    },
+    fragments = ["cpp"],
+    toolchains = use_cpp_toolchain(),
+)
+
+def _with_prelude(kwargs, name):
+    # A prelude holds only for the options that it was compiled with.
+    if "copts" in kwargs or not [src for src in kwargs.get("srcs", []) if src.endswith(".cc")]:
+        return kwargs
+    on = Label(":with_preludes")
+    flags = ["-Winvalid-pch", "-include", "tools/toolchains/%s.h" % name]
+    return kwargs | {
+        "copts": select({on: flags, "//conditions:default": []}),
+        "deps": kwargs.get("deps", []) + select({on: [Label(":" + name)], "//conditions:default": []}),
+    }
+
+def _has_gtest(kwargs):
+    deps = kwargs.get("deps", [])
+    return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":matchers", ":rank", ":ranks"))]
+
+def cc_library(**kwargs):
+    bazel_library(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))
+
+def cc_binary(**kwargs):
+    bazel_binary(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))
+
+def cc_test(**kwargs):
+    bazel_test(**_with_prelude(kwargs, "test_prelude"))
