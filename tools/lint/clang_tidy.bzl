@@ -1,8 +1,32 @@
 """Runs clang-tidy on each source as a build action, so that results are cached: --config=tidy."""
 
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+load("//tools/toolchains:cc.bzl", "TEST_HEADERS")
 load("//tools/toolchains:kernels.bzl", "GpuSourceInfo", "clang_host_flags")
 load("//tools/toolchains:prefix.bzl", "PrefixInfo")
+
+def _tidy_prelude_impl(ctx):
+    sdk = ctx.attr._sdk[PrefixInfo].path
+    out = ctx.actions.declare_file(ctx.label.name + ".pch")
+
+    # It records its files' full paths, so none of them may be in a sandbox.
+    flags = clang_host_flags(sdk) + ["-isystem", sdk + "/include", "-fpch-instantiate-templates"]
+    flags += ["-include" + name for name in TEST_HEADERS] + ["-Xclang", "-fno-pch-timestamp"]
+    ctx.actions.run(
+        executable = ctx.attr._tidy[PrefixInfo].path + "/bin/clang-22",
+        arguments = flags + ["-x", "c++-header", sdk + "/include/absl/base/config.h", "-o", out.path],
+        outputs = [out],
+    )
+    return [DefaultInfo(files = depset([out]))]
+
+tidy_prelude = rule(
+    doc = "The headers that most sources read, precompiled for clang-tidy.",
+    implementation = _tidy_prelude_impl,
+    attrs = {
+        "_sdk": attr.label(default = "@mori_sdk//:prefix"),
+        "_tidy": attr.label(default = "@mori_tidy//:prefix"),
+    },
+)
 
 def _check(ctx, src, inputs, flags):
     out = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, src.basename))
@@ -31,8 +55,11 @@ def _check_cc(target, ctx):
     flags += ["-iquote" + path for path in context.quote_includes.to_list()]
     flags += ["-isystem" + path for path in context.system_includes.to_list()]
     srcs = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source]
-    inputs = depset(srcs, transitive = [context.headers])
-    flags_for = {"c": ["-std=c99" if flag == "-std=c++20" else flag for flag in flags], "cc": flags}
+    inputs = depset(srcs + [ctx.file._prelude], transitive = [context.headers])
+    flags_for = {
+        "c": ["-std=c99" if flag == "-std=c++20" else flag for flag in flags],
+        "cc": flags + ["-include-pch", ctx.file._prelude.path],
+    }
     return [_check(ctx, src, inputs, flags_for[src.extension]) for src in srcs if src.extension in flags_for]
 
 def _clang_tidy_impl(target, ctx):
@@ -50,6 +77,7 @@ clang_tidy = aspect(
     attrs = {
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
         "_cuda_prelude": attr.label(default = ":cuda_prelude.h", allow_single_file = True),
+        "_prelude": attr.label(default = ":prelude", allow_single_file = True),
         "_sdk": attr.label(default = "@mori_sdk//:prefix"),
         "_tidy": attr.label(default = "@mori_tidy//:prefix"),
     },

@@ -9,6 +9,36 @@ load("@rules_cc//cc:defs.bzl", bazel_binary = "cc_binary", bazel_library = "cc_l
 load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 
+COMMON_HEADERS = [
+    "absl/status/statusor.h",
+    "absl/strings/str_cat.h",
+    "absl/strings/str_format.h",
+    "absl/time/time.h",
+    "algorithm",
+    "array",
+    "atomic",
+    "bit",
+    "chrono",
+    "cmath",
+    "condition_variable",
+    "cstring",
+    "deque",
+    "functional",
+    "map",
+    "memory",
+    "mutex",
+    "numeric",
+    "optional",
+    "random",
+    "set",
+    "span",
+    "string",
+    "thread",
+    "vector",
+]
+
+TEST_HEADERS = COMMON_HEADERS + ["gmock/gmock.h"]
+
 def _prelude_impl(ctx):
     toolchain = find_cpp_toolchain(ctx)
     features = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain)
@@ -65,7 +95,7 @@ def _with_prelude(kwargs, name):
 
 def _has_gtest(kwargs):
     deps = kwargs.get("deps", [])
-    return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":matchers", ":rank", ":ranks"))]
+    return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":matchers")) or dep.startswith("//tests/support:")]
 
 def cc_library(**kwargs):
     bazel_library(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))
