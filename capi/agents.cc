@@ -88,3 +88,12 @@ mori_status mori_agent_revoke(mori_agent* agent, mori_const_buffer peer) {
     return agent->agent.Revoke(name);
   });
 }
+
+mori_status mori_agent_counters(mori_agent* agent, mori_const_buffer peer,
+                                mori_counters* counters) {
+  return Call([&] {
+    MORI_REQUIRE(agent);
+    MORI_ASSIGN_OR_RETURN(const auto name, ViewOf("peer", peer));
+    return mori::capi::WriteCounters(agent->agent.Counters(name), counters);
+  });
+}

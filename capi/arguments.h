@@ -5,6 +5,7 @@
 #include <string>
 
 #include "capi/mori.h"
+#include "mori/base/counters.h"
 #include "mori/base/dtype.h"
 #include "mori/base/status.h"
 
@@ -83,6 +84,14 @@ absl::StatusOr<Struct> ReadOrDefaults(const char* name, const Struct* given) {
 template <class Struct>
 absl::Status Write(const char* name, const Struct& own, Struct* wanted) {
   return CopyOut(name, &own, sizeof(own), wanted);
+}
+
+inline absl::Status WriteCounters(const absl::StatusOr<PeerCounters>& own, mori_counters* wanted) {
+  MORI_RETURN_IF_ERROR(own.status());
+  return Write(
+      "counters",
+      mori_counters{0, own->operations, own->bytes, own->network_bytes, own->retries, own->wait_ns},
+      wanted);
 }
 
 }  // namespace mori::capi

@@ -153,3 +153,9 @@ mori_status mori_comm_set_timeout(mori_comm* comm, int64_t timeout_ms) {
   return With(comm,
               [&](Communicator& own) { return own.SetTimeout(absl::Milliseconds(timeout_ms)); });
 }
+
+mori_status mori_comm_counters(mori_comm* comm, int32_t peer, mori_counters* counters) {
+  return With(comm, [&](Communicator& own) {
+    return mori::capi::WriteCounters(own.Counters(peer), counters);
+  });
+}

@@ -273,6 +273,20 @@ mori_status mori_comm_abort(mori_comm* comm);
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_set_timeout(mori_comm* comm, int64_t timeout_ms);
 
+/* What has been counted for one peer. docs/diagnosis.md says what counts. */
+typedef struct mori_counters {
+  uint64_t struct_size;
+  int64_t operations;
+  int64_t bytes;         /* of payload */
+  int64_t network_bytes; /* that went by TCP or RDMA */
+  int64_t retries;
+  int64_t wait_ns;
+} mori_counters;
+
+/* It works after a failure too. It waits for no stream, and so may lack calls that are still on
+ * one. [borrows; thread-safe; local; not capturable] */
+mori_status mori_comm_counters(mori_comm* comm, int32_t peer, mori_counters* counters);
+
 /* ---- Symmetric memory ---- */
 
 /* Memory of one size on every rank, which every rank can reach. */
@@ -922,6 +936,10 @@ mori_status mori_notices_destroy(mori_notices* notices);
  * a descriptor that was made after this call. It can time out as mori_region_deregister() can.
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_agent_revoke(mori_agent* agent, mori_const_buffer peer);
+
+/* Of this agent's transfers with a peer that is connected, since it has been.
+ * [borrows; thread-safe; local; not capturable] */
+mori_status mori_agent_counters(mori_agent* agent, mori_const_buffer peer, mori_counters* counters);
 
 /* ---- RDMA: see docs/verbs.md ---- */
 

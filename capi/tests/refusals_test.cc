@@ -166,6 +166,7 @@ class Refusals {
     mori_remote_region_info remote_info{.struct_size = sizeof(mori_remote_region_info)};
     mori_batch_info batch_info{.struct_size = sizeof(mori_batch_info)};
     mori_notice notice{.struct_size = sizeof(mori_notice)};
+    mori_counters counters{.struct_size = sizeof(mori_counters)};
     mori_rdma_region* region;
     mori_rdma_remote* remote;
     mori_rdma_queue* queue;
@@ -256,6 +257,7 @@ void Refusals::Communicators() {
   TRY(mori_comm_check, comm_);
   TRY(mori_comm_synchronize, comm_, stream_);
   TRY(mori_comm_host_barrier, comm_);
+  TRY(mori_comm_counters, comm_, {0, {-1, 1}}, &out_.counters);
   TRY(mori_comm_set_timeout, comm_, {5000, {0, -1, INT64_MIN}});
 }
 
@@ -522,6 +524,7 @@ void Refusals::Transfers() {
   TRY(mori_notices_get, out_.notices, {0, {-1, 1}}, &out_.notice);
   TRY(mori_notices_destroy, Optional(out_.notices));
   TRY(mori_agent_lost_peers, peer, {0, {-1}}, &out_.notices, &out_.bytes);
+  TRY(mori_agent_counters, agent, peer_name, &out_.counters);
   TRY(mori_agent_revoke, peer, name);
   TRY(mori_region_deregister, local);
   TRY(mori_agent_close, agent);

@@ -149,6 +149,7 @@ absl::StatusOr<Settings> ReadSettings() {
   settings.socket_interfaces = std::string(Variable("MORI_SOCKET_IFNAME"));
   settings.node_id = std::string(Variable("MORI_NODE_ID"));
   settings.token = std::string(Variable("MORI_TOKEN"));
+  settings.trace = std::string(Variable("MORI_TRACE"));
   settings.rdma_devices = std::string(Variable("MORI_RDMA_DEVICES"));
   return settings;
 }

@@ -31,6 +31,7 @@ struct Settings {
   std::string socket_interfaces;
   std::string node_id;
   std::string token;
+  std::string trace;  // a file
 };
 
 // This process's place in a job that a launcher started.

@@ -68,7 +68,7 @@ absl::StatusOr<std::vector<Parcel>> Group::AllGather(absl::string_view operation
   writer.Int(std::ssize(fields) + 1).String(operation);
   for (const Field& field : fields) writer.String(field.value);
   mine.bytes = writer.Error(ErrorOfRank(rank(), status)).String(mine.bytes).Take();
-  MORI_ASSIGN_OR_RETURN(std::vector<Parcel> parcels, Exchange(std::move(mine)));
+  MORI_ASSIGN_OR_RETURN(std::vector<Parcel> parcels, Exchange(operation, std::move(mine)));
 
   std::vector<Contribution> all;
   for (Parcel& parcel : parcels) {
@@ -84,7 +84,7 @@ absl::StatusOr<std::vector<Parcel>> Group::AllGather(absl::string_view operation
   return parcels;
 }
 
-absl::StatusOr<std::vector<Parcel>> Group::Exchange(Parcel mine) {
+absl::StatusOr<std::vector<Parcel>> Group::Exchange(absl::string_view operation, Parcel mine) {
   const std::scoped_lock one_at_a_time(collective_mutex_);
   MORI_RETURN_IF_ERROR(status());
   Tell(Kind::kGather, mine);
@@ -106,8 +106,10 @@ absl::StatusOr<std::vector<Parcel>> Group::Exchange(Parcel mine) {
   const std::optional<int> missing = rounds_.Missing();
   if (!missing) return rounds_.Take();
   const bool closed = rounds_.HasLeft(*missing);
+  const std::string wait = absl::StrCat("was ", operation, ", and ",
+                                        RanksText(rounds_.AllMissing()), " had not begun that");
   lock.unlock();
-  closed ? Fail(LostRank(*missing, "has closed its communicator")) : FailLate(*missing);
+  closed ? Fail(LostRank(*missing, "has closed its communicator")) : FailLate(*missing, wait);
   return status();
 }
 
@@ -123,7 +125,7 @@ void Group::Fail(const RankError& error) {
   if (failed()) return;
   // The device stops before any caller can see the error. Every rank passes the error on, so that
   // none hears this rank's goodbye first and blames it.
-  if (Observer* observer = observer_) observer->OnFailure();
+  if (Observer* observer = observer_) observer->OnFailure(error);
   if (!closing_) {
     Tell(Kind::kFailure, {WireWriter().Error(error).Take()});
     Log(LogLevel::kInfo, absl::StrCat("rank ", rank(), " failed: ", error.message));
@@ -134,19 +136,23 @@ void Group::Fail(const RankError& error) {
   changed_.notify_all();
 }
 
-void Group::FailLate(int rank) {
+void Group::FailLate(int rank, absl::string_view wait) {
   std::unique_lock lock(mutex_);
   int late = rank;
+  std::string chain;
   std::vector<bool> seen(size());
   seen[this->rank()] = true;
   while (!seen[late] && waiting_[late].rank >= 0 && !waiting_[late].stale.passed()) {
     seen[late] = true;
+    if (chain.size() < 512)
+      absl::StrAppend(&chain, "; rank ", late, " was waiting for rank ", waiting_[late].rank);
     late = waiting_[late].rank;
   }
   const bool circle = seen[late] && late != rank;
   RankError error = LateRank(circle ? rank : late, timeout_);
   if (circle)
     absl::StrAppend(&error.message, ": the ranks wait for each other, in different calls");
+  absl::StrAppend(&error.message, ". Rank ", this->rank(), " ", wait, chain);
   lock.unlock();
   Fail(error);
 }
@@ -178,7 +184,7 @@ void Group::Observe(Observer* observer) {
   observer_ = observer;
   // Catch up on what happened before. Telling it twice does no harm.
   const std::scoped_lock locks(failure_mutex_, mutex_);
-  if (failed()) observer->OnFailure();
+  if (error_) observer->OnFailure(*error_);
   for (int peer = 0; peer < size(); ++peer) {
     if (rounds_.HasLeft(peer)) observer->OnClosed(peer);
   }

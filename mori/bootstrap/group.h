@@ -27,7 +27,7 @@ class Group {
     // Called many times a second. Returns a rank that the device is waiting for, and reports the
     // device's own errors through Fail().
     virtual std::optional<int> Poll() = 0;
-    virtual void OnFailure() = 0;
+    virtual void OnFailure(const RankError& error) = 0;
     virtual void OnClosed(int rank) = 0;
   };
 
@@ -71,8 +71,8 @@ class Group {
   void Fail(const RankError& error);
 
   // Fails because a wait for `rank` timed out. If that rank is itself waiting, blames the one at
-  // the end of the chain.
-  void FailLate(int rank);
+  // the end of the chain. `wait` says what this rank was doing, and what it lacked.
+  void FailLate(int rank, absl::string_view wait);
 
   // Messages to all peers that also work after a failure, for the ranks to regroup with. Returns
   // those that have come, after waiting up to `time` for one.
@@ -102,7 +102,7 @@ class Group {
 
   Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout);
 
-  absl::StatusOr<std::vector<Parcel>> Exchange(Parcel mine);
+  absl::StatusOr<std::vector<Parcel>> Exchange(absl::string_view operation, Parcel mine);
   void Tell(Kind kind, Parcel parcel);
   void Watch();
   void Handle(Delivery delivery);

@@ -17,6 +17,16 @@ inline RankError LateRank(int rank, absl::Duration timeout) {
           absl::StrCat("rank ", rank, " did not take part within ", absl::FormatDuration(timeout))};
 }
 
+// Such as "rank 2" or "ranks 2, 3 and 5".
+inline std::string RanksText(const std::vector<int>& ranks) {
+  constexpr size_t kMost = 32;
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t i = 0; i < ranks.size() && i < kMost; ++i)
+    absl::StrAppend(&text, i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
+  if (ranks.size() > kMost) absl::StrAppend(&text, " and ", ranks.size() - kMost, " more");
+  return text;
+}
+
 inline RankError LostRank(int rank, absl::string_view how) {
   return {absl::StatusCode::kUnavailable, rank, absl::StrCat("rank ", rank, " ", how)};
 }
@@ -47,6 +57,14 @@ class Rounds {
     std::optional<int> missing;
     for (int rank = static_cast<int>(queues_.size()) - 1; rank >= 0; --rank) {
       if (queues_[rank].empty() && (left_[rank] || !missing || !left_[*missing])) missing = rank;
+    }
+    return missing;
+  }
+
+  std::vector<int> AllMissing() const {
+    std::vector<int> missing;
+    for (int rank = 0; rank < std::ssize(queues_); ++rank) {
+      if (queues_[rank].empty()) missing.push_back(rank);
     }
     return missing;
   }

@@ -6,6 +6,7 @@
 
 #include "mori/channel/context.h"
 #include "mori/channel/far_channel.h"
+#include "mori/channel/trace.h"
 #include "mori/channel/wait.h"
 #include "mori/kernels/worker.h"
 
@@ -48,6 +49,8 @@ class Channels {
 
   MORI_DEVICE W& worker() const { return worker_; }
   MORI_DEVICE const ChannelContext& context() const { return context_; }
+
+  MORI_DEVICE void Enter(Phase phase) const { mori::Enter(worker_, context_, phase); }
 
   MORI_DEVICE bool MapsAll() const { return !kReachesFar<W> || context_.network == nullptr; }
   MORI_DEVICE bool Maps(int peer) const { return MapsAll() || topology().IsNear(peer); }
@@ -124,12 +127,12 @@ class Channels {
   MORI_DEVICE bool Wait(int peer, int64_t offset, uint64_t value) {
     return worker_.All(1, [&](int) {
       return !HasFailed<Lane>(context_) &&
-             WaitInLane(peer, offset, [value](uint64_t seen) { return seen >= value; });
+             WaitInLane({peer}, offset, [value](uint64_t seen) { return seen >= value; });
     });
   }
   template <class Ready>
-  MORI_DEVICE bool WaitInLane(int peer, int64_t offset, Ready ready) const {
-    return mori::WaitInLane<Lane>(context_, peer, Local<uint64_t>(offset), ready);
+  MORI_DEVICE bool WaitInLane(Awaited awaited, int64_t offset, Ready ready) const {
+    return mori::WaitInLane<Lane>(context_, awaited, Local<uint64_t>(offset), ready);
   }
 
  private:

@@ -4,12 +4,14 @@
 #include <cstdint>
 
 #include "mori/base/portable.h"
+#include "mori/channel/call.h"
 #include "mori/kernels/worker.h"
 #include "mori/memory/region.h"
 
 namespace mori {
 
 struct Network;
+struct TraceRing;
 
 // An error that only a kernel can see. The comments give the meaning of its values.
 enum class FaultKind : uint8_t {
@@ -26,7 +28,7 @@ enum class FaultKind : uint8_t {
   kUnplacedExpert,    // the id
   kRankOverflow,      // the rank; the rows that it needs; those that it has
   kExpertOverflow,    // the same, for one expert of that rank
-  kOtherCollective,   // the rank whose signature differs
+  kOtherCollective,   // the rank whose call differs; that call
   kOtherCounts,       // the rank that disagrees; the bytes for it; the bytes expected from it
   kBadPeer,           // the peer; the number of ranks
   kOutOfBounds,       // the offset; the bytes of the access; those of the memory
@@ -37,23 +39,59 @@ enum class FaultKind : uint8_t {
   kUnreachable,       // the rank whose direct queue has failed
 };
 
+// What a rank can be waited for to do.
+enum class Step : uint8_t {
+  kNone,
+  kBegin,
+  kRound,
+  kFinish,
+  kReceive,  // the call before
+  kReturnSums,
+  kSignal,
+  kEnterBarrier,
+  kAnswer,  // its proxy, to what was sent
+};
+
+// What a call has long been lacking from a rank.
+struct Missing {
+  static MORI_HOST_DEVICE Missing Of(CallName call, Step step, uint32_t rounds) {
+    return {static_cast<uint8_t>(call.bits() * 0x9e3779b97f4a7c15 >> 56), step,
+            static_cast<uint16_t>(Min<uint32_t>(rounds, UINT16_MAX))};
+  }
+
+  uint8_t call;  // tells it from those on other streams
+  Step step;
+  uint16_t rounds;  // that are done
+};
+
 // In host memory, so that the host reads and writes it without synchronizing. Kernels read it only
 // when they have been waiting for a while.
 struct Health {
   uint64_t timeout_ticks;
   uint64_t stop;         // not zero once the communicator is failing
   uint64_t waiting_for;  // 1 + a rank that a kernel has long been waiting for, or zero
-  uint64_t fault_kind;   // written after its values
+  uint64_t fault_kind;   // written after the next two
+  uint64_t fault_call;
   uint64_t fault_values[3];
-  uint64_t closed[kMaxRanks];
+  uint32_t closed[kMaxRanks];
+  uint32_t missing[kMaxRanks];  // each is a Missing
   const uint64_t* errand_bell;
 };
 
-// Each rank's part of the communicator's own symmetric memory.
+// What a rank's kernels have counted.
+struct PeerTally {
+  uint64_t operations;
+  uint64_t bytes;
+  uint64_t wait_ticks;
+};
+
+// Each rank's part of the communicator's own symmetric memory. After it is a PeerTally for each
+// rank, and one more for what counts for all of them.
 struct ChannelControl {
   alignas(128) uint64_t failed;  // the device's copy of `stop`, which is cheap to read
   uint64_t faults;               // how many were raised; the first is recorded
   alignas(128) Doorbell doorbell;
+  alignas(128) uint64_t traced;  // the records that were written
 };
 
 struct ChannelContext {
@@ -62,10 +100,16 @@ struct ChannelContext {
   Health* health = nullptr;
   Region control;
   const Network* network = nullptr;  // null if all ranks are on one node
+  TraceRing* trace = nullptr;        // null without MORI_TRACE
+  CallName call;                     // that the kernel is for
 
   MORI_HOST_DEVICE ChannelControl* ControlOf(int peer) const {
     return control.At<ChannelControl>(peer, 0);
   }
+  MORI_HOST_DEVICE PeerTally* TallyOf(int peer) const {
+    return reinterpret_cast<PeerTally*>(ControlOf(rank) + 1) + peer;
+  }
+  MORI_HOST_DEVICE PeerTally* TallyOfAll() const { return TallyOf(size); }
 };
 
 }  // namespace mori

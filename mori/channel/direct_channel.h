@@ -115,16 +115,16 @@ class DirectChannel {
 
   // For a queue that has failed. A peer's goodbye or failure comes another way, and may be later.
   MORI_DEVICE_COLD bool Lose(int peer, bool reads) const {
-    const uint64_t* const closed = &context_.health->closed[peer];
+    const uint32_t* const closed = &context_.health->closed[peer];
     for (const uint64_t since = Lane::Now(); Lane::Now() - since < direct_.grace_ticks;) {
-      const WaitVerdict verdict = JudgeWait<Lane>(context_, peer, Lane::Now());
+      const WaitVerdict verdict = JudgeWait<Lane>(context_, {peer, Step::kAnswer}, Lane::Now());
       if (verdict.fault == FaultKind::kClosed && !reads) {
-        Lane::Store(&context_.health->waiting_for, 0);
+        Unmark<Lane>(context_, peer);
         return true;
       }
       if (verdict.give_up) return GiveUp<Lane>(context_, peer, verdict);
       Lane::SpinUntil(
-          closed, [](uint64_t seen) { return seen != 0; },
+          closed, [](uint32_t seen) { return seen != 0; },
           &context_.ControlOf(context_.rank)->doorbell);
     }
     return Raise<Lane>(context_, FaultKind::kUnreachable, peer);

@@ -20,10 +20,10 @@ namespace mori {
 
 // What every kernel that uses an Exchange is given.
 struct ExchangeCall {
-  ChannelContext context;
+  ChannelContext context;  // its call is the signature
   Region region;
   ExchangeLayout layout;
-  uint64_t signature = 0;  // of ExchangeLayout::kPayloadBits
+  int64_t peer_bytes = 0;  // for the counters of every peer; negative if the kernel counts itself
   bool brief = false;      // whether no round carries more than ExchangeLayout::kBriefBytes
 };
 
@@ -72,8 +72,13 @@ class Exchange {
   MORI_DEVICE bool Begin() {
     return worker().TeamAll(size() + 1, [&](int i) {
       const uint64_t failed = Lane::Load(&call_.context.ControlOf(rank())->failed);
-      heard(i) = static_cast<uint32_t>(Lane::Load(Counter(layout().Rounds(team(), i))));
-      sent(i) = 0;
+      const auto rounds = static_cast<uint32_t>(Lane::Load(Counter(layout().Rounds(team(), i))));
+      heard(i) = earlier(i) = rounds;
+      sent(i) = i == size() ? 0 : rounds;
+      if (i == size() && team() == 0 && call_.peer_bytes >= 0) {
+        Lane::Add(&call_.context.TallyOfAll()->operations, 1);
+        Lane::Add(&call_.context.TallyOfAll()->bytes, call_.peer_bytes);
+      }
       return failed == 0;
     });
   }
@@ -106,12 +111,15 @@ class Exchange {
                               Hear hear = {}) {
     if (access == PeerAccess::kWrote) Lane::FlushWrites();
     worker().TeamSync();
+    channels_.Enter(Phase::kRound);
     const int lanes = peers.count * Layout::kWords;
     worker().TeamForEach(lanes, [&](int i) {
       if (takes(i / Layout::kWords)) SendInLane(peers, i, access, say);
     });
-    return worker().TeamAll(
+    const bool met = worker().TeamAll(
         lanes, [&](int i) { return !takes(i / Layout::kWords) || AwaitInLane(peers, i, hear); });
+    channels_.Enter(Phase::kMove);
+    return met;
   }
 
   // The halves of a round, for each i below kWords for each peer. A team barrier lies between them.
@@ -122,7 +130,7 @@ class Exchange {
     const uint32_t round = heard(peer) + 1;
     const Target flag{peer, layout().Flag(team(), rank(), round, word)};
     const uint64_t value = uint64_t{round} << Layout::kPayloadBits |
-                           (word == Layout::kSignature ? call_.signature : say(peer, word));
+                           (word == Layout::kSignature ? signature() : say(peer, word));
     if (word != Layout::kSignature) return channels_.GrantInLane(flag, value);
     sent(peer) = round;
     if (!channels_.Maps(peer)) CarryOutbox(peer, round);
@@ -144,26 +152,46 @@ class Exchange {
     const auto* flag = channels_.template Local<uint64_t>(layout().Flag(team(), peer, round, word));
     uint64_t seen = 0;
     const auto ready = [&](uint64_t value) { return IsOf(round, seen = value); };
-    if (!Spin<Lane>(call_.context, flag, ready)) [[unlikely]] {
-      if (!AwaitLong(call_.context, peer, flag, round)) return false;
+    if (!Glance<Lane>(call_.context, flag, ready)) [[unlikely]] {
+      if (!AwaitLong(call_, scratch_, team(), peer, word)) return false;
       seen = Lane::Load(flag);
     }
     const uint64_t payload = seen & Layout::kPayloadMask;
     if (word != Layout::kSignature) return hear(peer, word, payload);
     heard(peer) = round;
-    if (payload == call_.signature) [[likely]]
+    if (payload == signature()) [[likely]]
       return true;
-    return Raise<Lane>(call_.context, FaultKind::kOtherCollective, peer);
+    return Raise<Lane>(call_.context, FaultKind::kOtherCollective, peer, payload);
   }
 
  private:
+  enum : uint8_t { kHeard, kSent, kEarlier, kPerPeer = 4 };
+
   static MORI_DEVICE bool IsOf(uint32_t round, uint64_t word) {
     return word >> Layout::kPayloadBits == static_cast<uint8_t>(round);
   }
-  static MORI_DEVICE_COLD bool AwaitLong(const ChannelContext& context, int peer,
-                                         const uint64_t* flag, uint32_t round) {
-    return WaitInLane<Lane>(context, peer, flag,
-                            [round](uint64_t seen) { return IsOf(round, seen); });
+  static MORI_DEVICE_COLD bool AwaitLong(const ExchangeCall& call, const uint32_t* scratch,
+                                         int team, int peer, int word) {
+    const auto round = [&](int rank) { return scratch[kPerPeer * rank + kSent]; };
+    const auto flag = [&](int rank, int which) {
+      return call.region.At<uint64_t>(call.context.rank,
+                                      call.layout.Flag(team, rank, round(rank), which));
+    };
+    const auto awaited = [&](int rank) {
+      const uint32_t done = round(rank) - 1 - scratch[kPerPeer * rank + kEarlier];
+      return Awaited{rank, done == 0 ? Step::kBegin : Step::kRound,
+                     team == 0 && word == Layout::kSignature, done};
+    };
+    const auto survey = [&] {
+      for (int rank = 0; rank < call.context.size; ++rank) {
+        if (round(rank) != scratch[kPerPeer * rank + kHeard] &&
+            !IsOf(round(rank), Lane::Load(flag(rank, Layout::kSignature)))) {
+          MarkMissing<Lane>(call.context, awaited(rank));
+        }
+      }
+    };
+    const auto ready = [wanted = round(peer)](uint64_t seen) { return IsOf(wanted, seen); };
+    return KeepWaiting<Lane>(call.context, awaited(peer), flag(peer, word), ready, survey);
   }
 
   MORI_DEVICE void CarryOutbox(int peer, uint32_t round) const {
@@ -187,14 +215,17 @@ class Exchange {
     return channels_.PeerPointer({to, layout().Inbox(team(), from, round)});
   }
 
+  MORI_DEVICE uint64_t signature() const { return call_.context.call.bits(); }
   MORI_DEVICE int team() const { return worker().team(); }
   MORI_DEVICE uint64_t* Counter(int64_t offset) const {
     return channels_.template Local<uint64_t>(offset);
   }
   // The last round that each peer has been heard from in, and sent to. With two copies, each half
   // of a round writes the one that its other lanes do not read.
-  MORI_DEVICE uint32_t& heard(int peer) const { return scratch_[2 * int64_t{peer}]; }
-  MORI_DEVICE uint32_t& sent(int peer) const { return scratch_[2 * int64_t{peer} + 1]; }
+  MORI_DEVICE uint32_t& heard(int peer) const { return scratch_[kPerPeer * peer + kHeard]; }
+  MORI_DEVICE uint32_t& sent(int peer) const { return scratch_[kPerPeer * peer + kSent]; }
+  // Its rounds before this call.
+  MORI_DEVICE uint32_t& earlier(int peer) const { return scratch_[kPerPeer * peer + kEarlier]; }
 
   Channels<W> channels_;
   const ExchangeCall& call_;

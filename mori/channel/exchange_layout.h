@@ -72,7 +72,7 @@ class ExchangeLayout {
   }
 
   // The scratch memory that an Exchange needs: a multiple of 8.
-  MORI_HOST_DEVICE int scratch_bytes() const { return 8 * (ranks_ + 1); }
+  MORI_HOST_DEVICE int scratch_bytes() const { return 16 * (ranks_ + 1); }
 
  private:
   static constexpr int kWord = sizeof(uint64_t);

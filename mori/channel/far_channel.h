@@ -48,6 +48,37 @@ class FarChannel {
     }
     return 0;
   }
+  // The word of 8 bytes at `signal` is on the same peer, and `op` is a swap or an add.
+  MORI_DEVICE_COLD uint64_t PutSignal(FarPlace to, const void* from, int64_t bytes, bool pageable,
+                                      FarPlace signal, AtomicOp op, uint64_t value) const {
+    using Command = queue::ProxyCommand;
+    const bool is_inline = bytes <= 8 * Command::kSignalAddress && !pageable;
+    if (IsDirect(to.peer) || bytes == 0 || !(is_inline || pageable || Lane::IsGlobal(from))) {
+      const uint64_t end = Put(to, from, bytes, pageable);
+      op == AtomicOp::kAdd ? Change(op, signal, sizeof(value), value)
+                           : Store(signal, sizeof(value), value);
+      return end;
+    }
+    // As one command, the two share a fence here, a packet, and a kernel at the peer.
+    const uint64_t end = Claim();
+    if (end == 0) return 0;
+    uint64_t* const words = slots()[end - 1].words;
+    if (is_inline) {
+      CopyIn(words, static_cast<const uint8_t*>(from), static_cast<int>(bytes));
+    } else {
+      words[0] = reinterpret_cast<uint64_t>(from);
+      words[1] = bytes;
+    }
+    words[Command::kSignalAddress] = signal.address;
+    words[Command::kSignalValue] = value;
+    Commit(end,
+           {.op = is_inline ? Op::kPutInline : Op::kPut,
+            .bytes = static_cast<uint8_t>(bytes),
+            .atomic = op,
+            .on_host = pageable},
+           to);
+    return is_inline ? 0 : end;
+  }
   MORI_DEVICE_COLD uint64_t Get(void* to, FarPlace from, int64_t bytes,
                                 bool pageable = false) const {
     if (IsDirect(from.peer) && GetDirectly(to, from, bytes)) return 0;
@@ -251,10 +282,12 @@ class FarChannel {
   template <class Ready>
   MORI_DEVICE bool Await(const uint64_t* word, Ready ready) const {
     uint64_t since = 0;
+    int peer = 0;
     while (!Spin<Lane>(context_, word, ready)) {
-      if (since == 0) since = Lane::Now();
-      const auto peer = static_cast<int>(Lane::Load(&slots().awaited_peer));
-      const WaitVerdict verdict = JudgeWait<Lane>(context_, peer, since, /*heeds_closing=*/false);
+      since == 0 ? void(since = Lane::Now()) : Lane::Store(&context_.health->missing[peer], 0);
+      peer = static_cast<int>(Lane::Load(&slots().awaited_peer));
+      const WaitVerdict verdict =
+          JudgeWait<Lane>(context_, {peer, Step::kAnswer}, since, /*heeds_closing=*/false);
       if (!verdict.give_up) continue;
       GiveUp<Lane>(context_, peer, verdict);
 #if !MORI_ON_GPU
@@ -262,7 +295,7 @@ class FarChannel {
 #endif
       return false;
     }
-    if (since != 0) Lane::Store(&context_.health->waiting_for, 0);
+    if (since != 0) Unmark<Lane>(context_, peer);
     return true;
   }
 

@@ -17,6 +17,9 @@
 //
 // There the receipts for call n let a rank overwrite its buffer and its words in call n + 1.
 //
+// In a whole call on a GPU, the receipts' words say instead that a team is running. Once all are,
+// the stream's next kernel cannot take room that one of them needs, and so may start.
+//
 // A rank says the same to all. So to another node it says it only to its gateway, where the ranks
 // of that node read it. Whoever sees a word there also sees what its team has put to the gateway.
 #pragma once
@@ -88,6 +91,8 @@ class Handshake {
   template <class Value>
   MORI_DEVICE void Announce(uint32_t signature, int values, Value value, bool closes = true) {
     W& worker = channels_.worker();
+    if (part_ == CallPart::kSend) channels_.Enter(Phase::kMove);
+    if (greetings() > 0 && worker.index() == worker.team_size() / 2) Greet();
     if (worker.team() != 0) return;
     worker.TeamForEach(size() * layout_.words().value(), [&](int i) {
       if (!Tells(i / layout_.words())) return;
@@ -109,18 +114,23 @@ class Handshake {
   template <class Take>
   MORI_DEVICE bool AwaitOpen(uint32_t signature, int values, Take take) {
     const int words = values == 0 ? Layout::kPreamble : layout_.words().value();
-    return channels_.worker().TeamAll(size() * words, [&](int i) {
+    const int greeted = channels_.worker().team() == 0 ? greetings() : 0;
+    channels_.Enter(Phase::kAwaitBegin);
+    const bool open = channels_.worker().TeamAll(size() * (words + greeted), [&](int i) {
       const int peer = i % layout_.ranks();
       const int word = i / layout_.ranks();
+      // A greeting has its call where an opening has.
+      const int index = word < words ? word : layout_.ReceiptIndex(word - words);
       uint64_t payload = 0;
-      if (!Await(peer, layout_.Opening(peer, word), [&](uint64_t seen) {
+      if (!Await(peer, Step::kBegin, index, Layout::kSignature, [&](uint64_t seen) {
             payload = seen;
             return seen >> Layout::kPayloadBits == static_cast<uint8_t>(call());
           })) {
         return false;
       }
-      ForValuesIn(word, values, [&](int index, int shift) {
-        take(peer, index,
+      if (word >= words) return true;
+      ForValuesIn(word, values, [&](int value, int shift) {
+        take(peer, value,
              static_cast<int32_t>(payload >> shift & ((uint64_t{1} << layout_.value_bits()) - 1)));
       });
       const auto low = static_cast<uint32_t>(payload);
@@ -131,12 +141,16 @@ class Handshake {
       return word != Layout::kSignature || low == signature ||
              Raise<Lane>(channels_.context(), FaultKind::kOtherCall, peer);
     });
+    if (greetings() > 0) Lane::LetLaterKernelStart();
+    channels_.Enter(Phase::kMove);
+    return open;
   }
 
   MORI_DEVICE void Close(PeerAccess access) {
     W& worker = channels_.worker();
     if (access == PeerAccess::kWrote) Lane::FlushWrites();
     worker.TeamSync();
+    channels_.Enter(Phase::kSignal);
     worker.TeamForEach(size(), [&](int peer) {
       if (!Tells(peer)) return;
       const Target word{peer, layout_.Closing(rank(), worker.team())};
@@ -147,20 +161,16 @@ class Handshake {
   }
 
   MORI_DEVICE bool AwaitClose() {
-    return channels_.worker().TeamAll(size() * static_cast<int>(team_bound()), [&](int i) {
+    return AwaitAll(Phase::kAwaitFinish, size() * static_cast<int>(team_bound()), [&](int i) {
       const int peer = i % layout_.ranks();
       const int team = i / layout_.ranks();
-      return team >= static_cast<int>(teams_of(peer)) ||
-             Await(peer, layout_.Closing(peer, team),
-                   [&](uint64_t seen) { return seen == call(); });
+      return team >= static_cast<int>(teams_of(peer)) || AwaitClosing(peer, team);
     });
   }
 
   MORI_DEVICE bool AwaitCloseOf(int peer) {
-    return channels_.worker().TeamAll(static_cast<int>(teams_of(peer)), [&](int team) {
-      return Await(peer, layout_.Closing(peer, team),
-                   [&](uint64_t seen) { return seen == call(); });
-    });
+    return AwaitAll(Phase::kAwaitFinish, static_cast<int>(teams_of(peer)),
+                    [&](int team) { return AwaitClosing(peer, team); });
   }
 
   // The teams stand in for those that were not launched, so a sender need not know their number.
@@ -179,20 +189,15 @@ class Handshake {
 
   // Waits until all ranks have received the last call. Each lane loads its number beside the word.
   MORI_DEVICE bool AwaitReceipts() {
-    return channels_.worker().TeamAll(size() * layout_.receipts(), [&](int i) {
-      const int peer = i % layout_.ranks();
-      const uint64_t last = LoadLocal(layout_.Calls());
-      return Await(peer, layout_.Receipt(peer, i / layout_.ranks()),
-                   [&](uint64_t seen) { return seen >= last; });
+    return AwaitAll(Phase::kAwaitReceipts, size() * layout_.receipts(), [&](int i) {
+      return AwaitReceipt(i, Step::kReceive, LoadLocal(layout_.Calls()));
     });
   }
 
   // After GiveReceipts(): waits until this node's ranks have received this call.
   MORI_DEVICE bool AwaitNearReceipts() {
-    return channels_.worker().TeamAll(size() * layout_.receipts(), [&](int i) {
-      const int peer = i % layout_.ranks();
-      return !channels_.Maps(peer) || Await(peer, layout_.Receipt(peer, i / layout_.ranks()),
-                                            [&](uint64_t seen) { return seen >= call(); });
+    return AwaitAll(Phase::kAwaitFinish, size() * layout_.receipts(), [&](int i) {
+      return !channels_.Maps(i % layout_.ranks()) || AwaitReceipt(i, Step::kFinish, call());
     });
   }
 
@@ -216,11 +221,55 @@ class Handshake {
     return channels_.Maps(peer) ||
            peer == channels_.topology().Gateway(rank(), channels_.topology().NodeOf(peer));
   }
+
+  // How many words each rank greets with.
+  MORI_DEVICE int greetings() const {
+    return Lane::kWidth > 1 && part_ == CallPart::kWhole ? layout_.receipts() : 0;
+  }
+  // By one worker. As with receipts, the teams stand in for those that were not launched.
+  MORI_DEVICE void Greet() {
+    W& worker = channels_.worker();
+    worker.ForEach(size(), [&](int peer) {
+      MORI_NO_UNROLL
+      for (int team = worker.team(); team < layout_.receipts(); team += worker.teams()) {
+        channels_.GrantInLane({peer, layout_.Receipt(rank(), team)}, call()
+                                                                         << Layout::kPayloadBits);
+      }
+    });
+  }
+
+  template <class Body>
+  MORI_DEVICE bool AwaitAll(Phase phase, int count, Body body) {
+    channels_.Enter(phase);
+    const bool all = channels_.worker().TeamAll(count, body);
+    if (part_ != CallPart::kWhole)
+      channels_.Enter(part_ == CallPart::kSend ? Phase::kPrepare : Phase::kMove);
+    return all;
+  }
+  MORI_DEVICE bool AwaitClosing(int peer, int team) const {
+    return Await(peer, Step::kFinish, layout_.ClosingIndex(team), layout_.ClosingIndex(0),
+                 [&](uint64_t seen) { return seen == call(); });
+  }
+  MORI_DEVICE bool AwaitReceipt(int i, Step step, uint64_t of_call) const {
+    return Await(i % layout_.ranks(), step, layout_.ReceiptIndex(i / layout_.ranks()),
+                 layout_.ReceiptIndex(0), [&](uint64_t seen) { return seen >= of_call; });
+  }
+  // For the peer's word `index`. The step's `first` word is the one that is timed and surveyed.
   template <class Ready>
-  MORI_DEVICE bool Await(int peer, int64_t offset, Ready ready) const {
-    const int home = channels_.Maps(peer) ? rank() : channels_.topology().HomeOf(peer);
-    return WaitInLane<Lane>(channels_.context(), peer,
-                            channels_.template PeerPointer<uint64_t>({home, offset}), ready);
+  MORI_DEVICE bool Await(int peer, Step step, int index, int first, Ready ready) const {
+    const auto word = [&](int from, int which) {
+      const int home = channels_.Maps(from) ? rank() : channels_.topology().HomeOf(from);
+      return channels_.template PeerPointer<uint64_t>({home, layout_.Opening(from, which)});
+    };
+    const auto survey = [&] {
+      for (int from = 0; from < size(); ++from) {
+        if ((step != Step::kFinish || teams_of(from) > 0) && !ready(Lane::Load(word(from, first))))
+          MarkMissing<Lane>(channels_.context(), {from, step});
+      }
+    };
+    const bool timed = channels_.worker().team() == 0 && index == first;
+    return WaitInLane<Lane>(channels_.context(), {peer, step, timed}, word(peer, index), ready,
+                            survey);
   }
 
   // Calls body(i, its first bit) for each of the first `values` numbers that `word` holds.

@@ -23,7 +23,7 @@ class HandshakeLayout {
     int values;
     uint32_t largest_value;
     int max_teams;
-    bool split;  // whether its calls are sends and receives
+    bool has_receipts;
   };
 
   HandshakeLayout() = default;
@@ -37,7 +37,7 @@ class HandshakeLayout {
         values_per_word_(kPayloadBits / value_bits_),
         words_(kPreamble + DivideUp(shape.values, values_per_word_)),
         max_teams_(shape.max_teams),
-        receipts_(shape.split ? shape.max_teams : 0),
+        receipts_(shape.has_receipts ? shape.max_teams : 0),
         row_bytes_(RoundUp<int64_t>((words_.value() + max_teams_ + receipts_) * kWord, 64)) {}
 
   // Saves sends from polling for receipts that no rank has a team for. The same on all ranks.
@@ -60,11 +60,14 @@ class HandshakeLayout {
   MORI_HOST_DEVICE int64_t Opening(int from, int word) const {
     return offset_ + 128 + from * row_bytes_ + word * kWord;
   }
+  // A rank's other words follow its opening's.
+  MORI_HOST_DEVICE int ClosingIndex(int team) const { return words_.value() + team; }
+  MORI_HOST_DEVICE int ReceiptIndex(int team) const { return ClosingIndex(max_teams_ + team); }
   MORI_HOST_DEVICE int64_t Closing(int from, int team) const {
-    return Opening(from, words_.value() + team);
+    return Opening(from, ClosingIndex(team));
   }
   MORI_HOST_DEVICE int64_t Receipt(int from, int team) const {
-    return Closing(from, max_teams_ + team);
+    return Opening(from, ReceiptIndex(team));
   }
 
   // The scratch memory that a Handshake needs, in 32-bit words, aligned to 8 bytes.

@@ -94,7 +94,7 @@ bool MailboxProxy::Post(int peer, Mailbox& mailbox) {
   CpuLane::StoreRelease(&mailbox.posted, number);
   CpuLane::FetchAdd(&DeskOf(peer).posted, 1);
   CpuLane::Ring(&DeskOf(peer).doorbell);
-  return WaitInLane<CpuLane>(context_, peer, &mailbox.answered,
+  return WaitInLane<CpuLane>(context_, {peer, Step::kAnswer}, &mailbox.answered,
                              [number](uint64_t seen) { return seen == number; }) &&
          (mailbox.fault == FaultKind::kNone ||
           (mailbox.fault == FaultKind::kMisaligned

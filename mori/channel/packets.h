@@ -82,7 +82,8 @@ class Packets {
   static MORI_DEVICE_COLD bool Await(const ChannelContext& context, const uint64_t* packets,
                                      int64_t apart, int first, uint32_t tag) {
     for (int i = 0; i < 2 * Min(kBatch, context.size - first); ++i) {
-      if (!WaitInLane<Lane>(context, first + i / 2, packets + i / 2 * apart + i % 2,
+      if (!WaitInLane<Lane>(context, {first + i / 2, Step::kBegin, /*timed=*/false},
+                            packets + i / 2 * apart + i % 2,
                             [tag](uint64_t seen) { return seen >> 32 == tag; })) {
         return false;
       }

@@ -139,9 +139,8 @@ class PeerChannel {
       word = Mapped(signal);
     } else {
       if (!Leads<Scope>() || veto != 0) return;
-      const uint64_t end = far().Put(PlaceOf(to), from, bytes, pageable_);
-      adds ? far().Change(AtomicOp::kAdd, PlaceOf(signal), sizeof(value), value)
-           : far().Store(PlaceOf(signal), sizeof(value), value);
+      const uint64_t end = far().PutSignal(PlaceOf(to), from, bytes, pageable_, PlaceOf(signal),
+                                           adds ? AtomicOp::kAdd : AtomicOp::kSwap, value);
       if (completion == Completion::kLocal) far().AwaitLocal(end);
       return far().Leave();
     }

@@ -24,6 +24,7 @@ MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64
   Lane::StoreRelease(&health.stop, 1);
   Lane::StoreRelease(&context.ControlOf(context.rank)->failed, 1);
   if (Lane::FetchAdd(&context.ControlOf(context.rank)->faults, 1) == 0) {
+    Lane::Store(&health.fault_call, context.call.bits());
     Lane::Store(&health.fault_values[0], first);
     Lane::Store(&health.fault_values[1], second);
     Lane::Store(&health.fault_values[2], third);
@@ -32,21 +33,44 @@ MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64
   return false;
 }
 
-// Whether a wait for `peer` that began at `since` must end, and with what fault.
+struct Awaited {
+  int peer;
+  Step step = Step::kSignal;
+  // Where many lanes wait for the same thing, only one adds its time to the peer's counters.
+  bool timed = true;
+  uint32_t rounds = 0;  // for Step::kRound
+};
+
+// For a timeout to say what had not come.
+template <class Lane>
+MORI_DEVICE void MarkMissing(const ChannelContext& context, Awaited awaited) {
+  Lane::Store(&context.health->missing[awaited.peer],
+              BitCast<uint32_t>(Missing::Of(context.call, awaited.step, awaited.rounds)));
+}
+
+// After a wait that has been judged. Any other lane that is still waiting says so again soon.
+template <class Lane>
+MORI_DEVICE void Unmark(const ChannelContext& context, int peer) {
+  Lane::Store(&context.health->waiting_for, 0);
+  Lane::Store(&context.health->missing[peer], 0);
+}
+
+// Whether a wait that began at `since` must end, and with what fault.
 struct WaitVerdict {
   bool give_up;
   FaultKind fault;
 };
 
 template <class Lane>
-MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, int peer, uint64_t since,
-                                       bool heeds_closing = true) {
+MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, Awaited awaited,
+                                       uint64_t since, bool heeds_closing = true) {
   Health& health = *context.health;
   // Acquires the peer's last signals, and any failure that the host heard of before the goodbye.
-  const bool closed = Lane::LoadAcquire(&health.closed[peer]) != 0;
+  const bool closed = Lane::LoadAcquire(&health.closed[awaited.peer]) != 0;
   if (Lane::Load(&health.stop) != 0) return {true, FaultKind::kNone};
   if (closed && heeds_closing) return {true, FaultKind::kClosed};
-  Lane::Store(&health.waiting_for, peer + 1);
+  Lane::Store(&health.waiting_for, awaited.peer + 1);
+  MarkMissing<Lane>(context, awaited);
   const bool late = Lane::Now() - since > Lane::Load(&health.timeout_ticks);
   // No proxy serves a kernel for one node, and the call would cost it registers.
 #ifndef MORI_ONE_NODE
@@ -90,23 +114,49 @@ MORI_DEVICE bool Spin(const ChannelContext& context, const Word* word, Ready rea
   return Lane::SpinUntil(word, ready, &context.ControlOf(context.rank)->doorbell);
 }
 
-// Waits until ready(*word), for a word in this node's memory that `peer` writes, and acquires it.
-// Returns false if the communicator has failed, or fails now because of `peer`.
+// The first few microseconds of a wait, in which no clock is read.
 template <class Lane, class Word, class Ready>
-MORI_DEVICE bool WaitInLane(const ChannelContext& context, int peer, const Word* word,
-                            Ready ready) {
-  uint64_t since = 0;
+MORI_DEVICE bool Glance(const ChannelContext& context, const Word* word, Ready ready) {
+  return Lane::Poll(word, ready, kDrives<Lane> && context.network != nullptr ? 1 : 32);
+}
+
+struct NoSurvey {
+  MORI_DEVICE void operator()() const {}
+};
+
+// WaitInLane() after its Glance().
+template <class Lane, class Word, class Ready, class Survey = NoSurvey>
+MORI_DEVICE bool KeepWaiting(const ChannelContext& context, Awaited awaited, const Word* word,
+                             Ready ready, Survey survey = {}) {
+  const uint64_t since = Lane::Now();
+  WaitVerdict verdict{false, FaultKind::kNone};
   while (!Spin<Lane>(context, word, ready)) {
-    if (since == 0) since = Lane::Now();
-    const WaitVerdict verdict = JudgeWait<Lane>(context, peer, since);
+    verdict = JudgeWait<Lane>(context, awaited, since);
     if (!verdict.give_up) continue;
     // The signal may have come just before the reason to give up.
-    if (ready(Lane::LoadAcquire(word))) break;
-    return GiveUp<Lane>(context, peer, verdict);
+    verdict.give_up = !ready(Lane::LoadAcquire(word));
+    break;
   }
-  // Any other lane that is still waiting says so again soon.
-  if (since != 0) Lane::Store(&context.health->waiting_for, 0);
+  if (awaited.timed) Lane::Add(&context.TallyOf(awaited.peer)->wait_ticks, Lane::Now() - since);
+  if (verdict.give_up) {
+    if constexpr (!kOnGpu) survey();
+    return GiveUp<Lane>(context, awaited.peer, verdict);
+  }
+  if (verdict.fault != FaultKind::kNone) Unmark<Lane>(context, awaited.peer);
   return true;
+}
+
+// Waits until ready(*word), for a word in this node's memory that the peer writes, and acquires it.
+// Returns false if the communicator has failed, or fails now because of that peer.
+//
+// A GPU's lanes wait for all peers at once. A CPU waits for one after another, so before it gives
+// up, it calls survey() to mark the others that are missing.
+template <class Lane, class Word, class Ready, class Survey = NoSurvey>
+MORI_DEVICE bool WaitInLane(const ChannelContext& context, Awaited awaited, const Word* word,
+                            Ready ready, Survey survey = {}) {
+  if (Glance<Lane>(context, word, ready)) [[likely]]
+    return true;
+  return KeepWaiting<Lane>(context, awaited, word, ready, survey);
 }
 
 }  // namespace mori

@@ -86,6 +86,11 @@ absl::Status Communicator::HostBarrier() {
 
 absl::Status Communicator::Check() const { return state_->Check(); }
 
+absl::StatusOr<PeerCounters> Communicator::Counters(int peer) const {
+  MORI_RETURN_IF_ERROR(CheckRange("peer", peer, 0, size() - 1));
+  return state_->ReadCounters(peer);
+}
+
 void Communicator::Abort() { state_->Abort(); }
 
 absl::StatusOr<Communicator::Survivors> Communicator::Shrink() {

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "mori/base/counters.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/comm/options.h"
 #include "mori/device/device.h"
@@ -80,6 +81,10 @@ class Communicator {
 
   // Also reaches kernels that are running, and captured graphs.
   absl::Status SetTimeout(absl::Duration timeout);
+
+  // What this rank has counted for `peer`, which may be itself, also after a failure. It waits for
+  // no stream, and so may lack calls that are still on one.
+  absl::StatusOr<PeerCounters> Counters(int peer) const;
 
   // For mori's own layers.
   const std::shared_ptr<CommunicatorState>& state() const { return state_; }

@@ -1,10 +1,54 @@
 #include "mori/comm/faults.h"
 
+#include <map>
+
 #include "mori/bootstrap/rounds.h"
+#include "mori/channel/call_text.h"
 
 namespace mori {
+namespace {
 
-RankError DescribeFault(FaultKind kind, int rank, int64_t first, int64_t second, int64_t third) {
+std::string ProgressText(Step step, int rounds) {
+  switch (step) {
+    case Step::kBegin:
+      return "had not begun it";
+    case Step::kRound:
+      return absl::StrCat("had done only ", rounds, " of its rounds with that rank");
+    case Step::kFinish:
+      return "had begun it but not finished";
+    case Step::kReceive:
+      return "had not received the slot's last such call";
+    case Step::kReturnSums:
+      return "had begun it but not returned that node's sums";
+    case Step::kEnterBarrier:
+      return "had not entered the barrier";
+    case Step::kAnswer:
+      return "had not taken or answered a request";
+    default:
+      return "had not sent the awaited signal";
+  }
+}
+
+}  // namespace
+
+std::string DescribeWait(CallName call, std::span<const Missing> ranks) {
+  std::map<std::pair<Step, int>, std::vector<int>> by_progress;
+  for (int rank = 0; const Missing& missing : ranks) {
+    if (missing.step != Step::kNone && missing.call == Missing::Of(call, {}, 0).call)
+      by_progress[{missing.step, missing.rounds}].push_back(rank);
+    ++rank;
+  }
+  std::string text = "was in " + CallText(call);
+  for (const auto& [progress, lacking] : by_progress) {
+    if (text.size() > 1024) return text + ", and so on";
+    absl::StrAppend(&text, ", and ", RanksText(lacking), " ",
+                    ProgressText(progress.first, progress.second));
+  }
+  return text;
+}
+
+RankError DescribeFault(FaultKind kind, int rank, CallName call, int64_t first, int64_t second,
+                        int64_t third) {
   const auto own = [rank](const auto&... parts) {
     return ErrorOfRank(rank, InvalidArgument(parts...));
   };
@@ -19,11 +63,12 @@ RankError DescribeFault(FaultKind kind, int rank, int64_t first, int64_t second,
     case FaultKind::kOtherCall:
       return disagreement(
           " made different calls on a plan's slot: the operation, the row width, the dtype, the "
-          "scales, the placement or the route differs");
+          "scales, the placement or the route differs. Rank ",
+          rank, " was in ", CallText(call));
     case FaultKind::kOtherCollective:
-      return disagreement(
-          " made different collective calls: the operation, the count, the dtype, the reduction, "
-          "the root or the algorithm differs");
+      return disagreement(" made different collective calls: rank ", rank, " called ",
+                          CallText(call), ", and rank ", first, " called ",
+                          CallText(CallName::FromBits(second)));
     case FaultKind::kOtherCounts:
       return disagreement(" disagree about an all-to-all's counts: rank ", rank, " sends ", second,
                           " bytes to the other, and expects ", third);

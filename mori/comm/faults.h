@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 
 #include "mori/base/status.h"
 #include "mori/channel/context.h"
@@ -9,7 +11,10 @@
 namespace mori {
 
 // For a fault of `rank`'s kernel, with the values that FaultKind lists.
-RankError DescribeFault(FaultKind kind, int rank, int64_t first = 0, int64_t second = 0,
-                        int64_t third = 0);
+RankError DescribeFault(FaultKind kind, int rank, CallName call = {}, int64_t first = 0,
+                        int64_t second = 0, int64_t third = 0);
+
+// What a kernel was doing, and how far the ranks had got that it lacked. It starts with "was".
+std::string DescribeWait(CallName call, std::span<const Missing> ranks);
 
 }  // namespace mori

@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <atomic>
 
+#include "mori/base/settings.h"
 #include "mori/base/system.h"
+#include "mori/channel/call_text.h"
 #include "mori/comm/faults.h"
+#include "mori/comm/tracer.h"
+#include "mori/device/cpu_device.h"
 #include "mori/device/errands.h"
 #include "mori/memory/heap.h"
 #include "mori/proxy/direct_links.h"
@@ -16,16 +20,43 @@ namespace {
 static_assert(sizeof(Health) <= Device::kHostPageBytes);
 
 // Kernels use these words at the same time.
-std::atomic_ref<uint64_t> Shared(uint64_t& word) { return std::atomic_ref(word); }
+template <class Word>
+std::atomic_ref<Word> Shared(Word& word) {
+  return std::atomic_ref(word);
+}
 
-absl::StatusOr<Memory> NewHealth(Device& device) {
-  MORI_ASSIGN_OR_RETURN(Memory page, device.AllocateHostPage());
-  MORI_ASSIGN_OR_RETURN(reinterpret_cast<Health*>(page.get())->errand_bell,
-                        Errands::BellOf(device));
-  return page;
+absl::StatusOr<PeerTally> Read(Device& device, PeerTally& tally) {
+  if (device.info().kind == DeviceKind::kCpu)
+    return PeerTally{Shared(tally.operations), Shared(tally.bytes), Shared(tally.wait_ticks)};
+  const OutsideCapture now;
+  MORI_ASSIGN_OR_RETURN(const Memory page, device.AllocateHostPage());
+  MORI_ASSIGN_OR_RETURN(const Stream stream, device.NewStream());
+  MORI_RETURN_IF_ERROR(device.Copy(page.get(), &tally, sizeof(tally), stream.get()));
+  MORI_RETURN_IF_ERROR(device.Synchronize(stream.get()));
+  return *reinterpret_cast<const PeerTally*>(page.get());
 }
 
 }  // namespace
+
+CommunicatorState::CommunicatorState(std::unique_ptr<Group> group,
+                                     const CommunicatorOptions& options)
+    : group_(std::move(group)),
+      options_(options),
+      device_(*options.device),
+      host_tallies_(group_->size()) {}
+
+CommunicatorState::~CommunicatorState() { Close(); }
+
+absl::Status CommunicatorState::Prepare() {
+  MORI_ASSIGN_OR_RETURN(health_, device_.AllocateHostPage());
+  MORI_ASSIGN_OR_RETURN(reinterpret_cast<Health*>(health_.get())->errand_bell,
+                        Errands::BellOf(device_));
+  MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+  if (settings.trace.empty()) return absl::OkStatus();
+  MORI_ASSIGN_OR_RETURN(tracer_,
+                        Tracer::Open(settings.trace, device_, group_->rank(), group_->size()));
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
     std::unique_ptr<Group> owned_group, const CommunicatorOptions& options) {
@@ -33,12 +64,11 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
   Device& device = state->device();
   Group& group = state->group();
   const DeviceInfo& info = device.info();
-  const absl::StatusOr<Memory> health = NewHealth(device);
   const std::string place = absl::StrCat(KernelId(), " ", info.bus_id);
   MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> places,
                         group.AllGather("creating a communicator",
                                         {{"the kind of device", DeviceKindName(info.kind)}},
-                                        health.status(), {place}));
+                                        state->Prepare(), {place}));
   const int64_t sharers =
       info.kind == DeviceKind::kCpu ? 1 : std::ranges::count(places, place, &Parcel::bytes);
   // Across nodes, room is kept for the kernel that does the proxy's errands.
@@ -46,10 +76,13 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
   state->resident_teams_ = static_cast<int>((info.resident_teams - kept) / sharers);
   for (int rank = 0; rank < group.size(); ++rank)
     state->spans_gpus_ |= group.OnThisNode(rank) && places[rank].bytes != place;
-  state->health_ = *health;
-  MORI_ASSIGN_OR_RETURN(state->control_, AllocateSymmetric(group, device, sizeof(ChannelControl)));
-  state->context_ = {group.rank(), group.size(), reinterpret_cast<Health*>(health->get()),
+  MORI_ASSIGN_OR_RETURN(
+      state->control_,
+      AllocateSymmetric(group, device,
+                        sizeof(ChannelControl) + (group.size() + 1) * sizeof(PeerTally)));
+  state->context_ = {group.rank(), group.size(), reinterpret_cast<Health*>(state->health_.get()),
                      state->control_.region()};
+  if (state->tracer_ != nullptr) state->context_.trace = state->tracer_->ring();
   state->SetTimeout(group.timeout());
   if (group.nodes().count() > 1) {
     MORI_ASSIGN_OR_RETURN(state->direct_, proxy::DirectLinks::Start(group, device, state->context_,
@@ -71,6 +104,28 @@ void CommunicatorState::Close() {
   group_->Close();
   if (direct_ != nullptr) direct_->Abort();
   if (proxy_ != nullptr) proxy_->Close();
+  if (tracer_ != nullptr) tracer_->track().Flush();
+}
+
+Track* CommunicatorState::track() const { return tracer_ == nullptr ? nullptr : &tracer_->track(); }
+
+void CommunicatorState::Count(int peer, int64_t bytes) {
+  host_tallies_[peer].operations.fetch_add(1, std::memory_order_relaxed);
+  host_tallies_[peer].bytes.fetch_add(bytes, std::memory_order_relaxed);
+}
+
+absl::StatusOr<PeerCounters> CommunicatorState::ReadCounters(int peer) {
+  MORI_ASSIGN_OR_RETURN(const PeerTally own, Read(device_, *context_.TallyOf(peer)));
+  MORI_ASSIGN_OR_RETURN(const PeerTally all, Read(device_, *context_.TallyOfAll()));
+  const HostTally& host = host_tallies_[peer];
+  const proxy::Traffic traffic = proxy_ == nullptr ? proxy::Traffic{} : proxy_->traffic(peer);
+  const double tick_ns = 1e9 / static_cast<double>(device_.info().ticks_per_second);
+  return PeerCounters{
+      .operations = static_cast<int64_t>(own.operations + all.operations) + host.operations,
+      .bytes = static_cast<int64_t>(own.bytes + all.bytes) + host.bytes,
+      .network_bytes = traffic.sent_bytes,
+      .retries = traffic.retries,
+      .wait_ns = static_cast<int64_t>(static_cast<double>(own.wait_ticks) * tick_ns)};
 }
 
 Topology CommunicatorState::topology() const {
@@ -129,19 +184,27 @@ void CommunicatorState::ReportFault() {
   const auto value = [&](int i) {
     return static_cast<int64_t>(Shared(health.fault_values[i]).load());
   };
-  if (kind == FaultKind::kLate && value(0) == context_.rank) {
-    return group_->Fail(
-        {absl::StatusCode::kDeadlineExceeded, context_.rank,
-         absl::StrCat("a kernel of rank ", context_.rank, " waited for ",
-                      absl::FormatDuration(group_->timeout()), " for a signal that did not come")});
-  }
+  const CallName call = CallName::FromBits(Shared(health.fault_call));
+  if (kind == FaultKind::kLate) return ReportLateness(static_cast<int>(value(0)), call);
   if (kind == FaultKind::kUnreachable) {
     const auto peer = static_cast<int>(value(0));
     return group_->Fail(LostRank(peer, absl::StrCat("cannot be reached from rank ", context_.rank,
                                                     ": ", direct_->StatusOf(peer).message())));
   }
-  if (kind == FaultKind::kLate) return group_->FailLate(static_cast<int>(value(0)));
-  group_->Fail(DescribeFault(kind, context_.rank, value(0), value(1), value(2)));
+  group_->Fail(DescribeFault(kind, context_.rank, call, value(0), value(1), value(2)));
+}
+
+void CommunicatorState::ReportLateness(int rank, CallName call) {
+  if (rank == context_.rank) {
+    return group_->Fail(
+        {absl::StatusCode::kDeadlineExceeded, rank,
+         absl::StrCat("rank ", rank, " waited in ", CallText(call), " for ",
+                      absl::FormatDuration(group_->timeout()), " for a signal that did not come")});
+  }
+  std::vector<Missing> ranks(context_.size);
+  for (int peer = 0; peer < context_.size; ++peer)
+    ranks[peer] = BitCast<Missing>(Shared(context_.health->missing[peer]).load());
+  group_->FailLate(rank, DescribeWait(call, ranks));
 }
 
 std::optional<int> CommunicatorState::Poll() {
@@ -150,7 +213,8 @@ std::optional<int> CommunicatorState::Poll() {
   return awaited == 0 || awaited - 1 == context_.rank ? std::nullopt : std::optional(awaited - 1);
 }
 
-void CommunicatorState::OnFailure() {
+void CommunicatorState::OnFailure(const RankError& error) {
+  if (tracer_ != nullptr && !group_->closed()) tracer_->track().Note("failure", error.message);
   Shared(context_.health->stop) = 1;
   if (direct_ != nullptr) direct_->Abort();  // first, as the proxy may be waiting for the GPU
   if (proxy_ != nullptr) proxy_->Halt();

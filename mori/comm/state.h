@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "mori/base/counters.h"
 #include "mori/bootstrap/group.h"
 #include "mori/channel/context.h"
 #include "mori/channel/topology.h"
@@ -23,13 +24,15 @@ namespace proxy {
 class DirectLinks;
 class Proxy;
 }  // namespace proxy
+class Tracer;
+class Track;
 
 class CommunicatorState final : private Group::Observer {
  public:
   // Collective. `options` has its defaults filled in.
   static absl::StatusOr<std::shared_ptr<CommunicatorState>> Create(
       std::unique_ptr<Group> group, const CommunicatorOptions& options);
-  ~CommunicatorState() override { Close(); }
+  ~CommunicatorState() override;
   void Close();
 
   // For a communicator that is made from this one.
@@ -73,24 +76,39 @@ class CommunicatorState final : private Group::Observer {
   // Set for good when the ranks begin to regroup, which they do only once.
   std::atomic<bool>& shrinking() { return shrinking_; }
 
+  // For what the host does in a kernel's place.
+  void Count(int peer, int64_t bytes);
+  absl::StatusOr<PeerCounters> ReadCounters(int peer);
+  // Null without MORI_TRACE.
+  Track* track() const;
+
   absl::Status Check();
   void Abort();
   void SetTimeout(absl::Duration timeout);
 
  private:
-  CommunicatorState(std::unique_ptr<Group> group, const CommunicatorOptions& options)
-      : group_(std::move(group)), options_(options), device_(*options.device) {}
+  struct HostTally {
+    std::atomic<int64_t> operations = 0;
+    std::atomic<int64_t> bytes = 0;
+  };
+
+  CommunicatorState(std::unique_ptr<Group> group, const CommunicatorOptions& options);
+  // What needs no other rank.
+  absl::Status Prepare();
 
   std::optional<int> Poll() override;
-  void OnFailure() override;
+  void OnFailure(const RankError& error) override;
   void OnClosed(int rank) override;
   void ReportFault();
+  void ReportLateness(int rank, CallName call);
 
   std::unique_ptr<Group> group_;
   const CommunicatorOptions options_;
   Device& device_;
   pid_t process_ = getpid();
   Memory health_;
+  std::unique_ptr<Tracer> tracer_;
+  std::vector<HostTally> host_tallies_;
   SymmetricMemory control_;
   ChannelContext context_;
   std::shared_ptr<proxy::DirectLinks> direct_;  // null without direct queues

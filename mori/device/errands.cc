@@ -19,6 +19,10 @@ static_assert(sizeof(ErrandList) <= Device::kHostPageBytes);
 
 // A launch that has not ended after this long may be held up.
 constexpr absl::Duration kLate = absl::Milliseconds(2);
+// The kernel waits this long for another errand. It ends after its lifetime even if there is one,
+// for what may be behind it in a hardware queue, or waiting for the whole GPU.
+constexpr absl::Duration kPatience = absl::Microseconds(250);
+constexpr absl::Duration kLifetime = absl::Milliseconds(1);
 // The launching thread sleeps after this long without a request.
 constexpr absl::Duration kSpin = absl::Milliseconds(2);
 // A lane is a thousand times as slow as the kernel, so it takes little at a time.
@@ -115,11 +119,18 @@ class Errands::Desk {
   uint64_t undone() const { return list().posted - CpuLane::LoadAcquire(&list().done); }
   absl::Status status() const { return failed_ ? failure_ : absl::OkStatus(); }
 
-  // One launch at a time: the next covers all that was posted meanwhile.
+  // A launch covers all that is posted while it runs. Once it is old, the next is put behind it.
   void Request() {
-    if (undone() == 0 || CpuLane::Load(&list().launches_ended) != requested_) return;
+    if (undone() == 0) return;
+    const uint64_t running = requested_ - CpuLane::Load(&list().launches_ended);
+    if (running > 1 || (running == 1 && !old_.passed())) return;
+    // The second begins when the first has ended.
+    old_ = Deadline(running == 0 ? kLifetime * 0.75 : kLifetime);
     late_ = Deadline(kLate);
-    Tell([this] { ++requested_; });
+    Tell([&] {
+      ++requested_;
+      is_ahead_ = running == 1;
+    });
   }
   void Close() {
     Tell([this] { closing_ = true; });
@@ -145,8 +156,8 @@ class Errands::Desk {
     absl::Status status;
     while (status.ok() && AwaitRequest(launched, status)) {
       while (All().holds > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      const ErrandKernel::Args args{&list(), list().turn, CpuLane::LoadAcquire(&list().posted),
-                                    ++launched};
+      const ErrandKernel::Args args{&list(), list().turn, ++launched, Ticks(kPatience),
+                                    Ticks(kLifetime)};
       // Half a team leaves room for another.
       const Grid grid{.scratch_bytes = sizeof(ErrandList::errands),
                       .workers = DivideUp(device_.info().workers_per_team, 2)};
@@ -165,11 +176,22 @@ class Errands::Desk {
     changed_.notify_one();
   }
 
+  uint64_t Ticks(absl::Duration time) const {
+    return absl::ToInt64Microseconds(time * device_.info().ticks_per_second) / 1'000'000;
+  }
+
   bool AwaitRequest(uint64_t launched, absl::Status& status) {
     const auto wanted = [&] { return requested_ != launched || closing_; };
-    for (const Deadline spin(kSpin); !wanted() && !spin.passed();) std::this_thread::yield();
+    if (is_ahead_) {
+      // So is the next likely to be, and then this thread has time to wake, and need not take a
+      // core.
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, absl::ToChronoNanoseconds(kSpin), wanted);
+    } else {
+      for (const Deadline spin(kSpin); !wanted() && !spin.passed();) std::this_thread::yield();
+    }
     // Only the driver can tell of a kernel that never will end.
-    if (CpuLane::Load(&list().launches_ended) != launched)
+    if (requested_ == launched && CpuLane::Load(&list().launches_ended) != launched)
       status = device_.Synchronize(station_.stream.get());
     if (!status.ok()) return false;
     if (!wanted()) {
@@ -182,8 +204,10 @@ class Errands::Desk {
   Device& device_;
   Station& station_;
   uint64_t& bell_;
-  Deadline late_{kLate};  // the owner's
-  std::mutex mutex_;      // held to change the next two
+  Deadline old_{kLifetime};  // these two are the owner's
+  Deadline late_{kLate};
+  std::mutex mutex_;  // held to change the next three
+  std::atomic<bool> is_ahead_ = false;
   std::atomic<uint64_t> requested_ = list().launches_ended;
   std::atomic<bool> closing_ = false;
   std::condition_variable changed_;

@@ -38,8 +38,8 @@ struct Kernel {
   int64_t args_bytes = 0;
 };
 
-// The most scratch memory that every device gives a team.
-inline constexpr int64_t kMaxScratchBytes = 48 << 10;
+// The most scratch memory that every device gives a team, beside its TeamWords().
+inline constexpr int64_t kMaxScratchBytes = (48 << 10) - 256;
 
 struct Grid {
   int teams = 1;

@@ -142,6 +142,11 @@ absl::StatusOr<std::vector<LostPeer>> Agent::LostPeers(absl::Duration timeout) c
 absl::Status Agent::Revoke(absl::string_view peer) const {
   return state_->Revoke(std::string(peer));
 }
+
+absl::StatusOr<PeerCounters> Agent::Counters(absl::string_view peer) const {
+  return state_->Counters(peer);
+}
+
 absl::Status Agent::Close() const { return state_->Close(); }
 
 }  // namespace mori

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "mori/base/counters.h"
 #include "mori/io/options.h"
 #include "mori/io/region.h"
 #include "mori/io/transfer.h"
@@ -111,6 +112,9 @@ class Agent {
   // until it attaches a descriptor that was made after this call. It can time out as
   // LocalRegion::Deregister() can.
   absl::Status Revoke(absl::string_view peer) const;
+
+  // Of this agent's transfers with a peer that is connected, since it has been.
+  absl::StatusOr<PeerCounters> Counters(absl::string_view peer) const;
 
   // Fails all transfers, and ends all access to its regions. Destroying it does the same.
   absl::Status Close() const;

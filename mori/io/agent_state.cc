@@ -67,6 +67,10 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Add(Identity identity,
                                                       bool outbound) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return Closed();
+  if (outbound && site.track != nullptr) {
+    static_cast<transport::Initiator&>(*session).Observe(
+        std::bind_front(&Site::Trace, &site, identity.name));
+  }
   MORI_ASSIGN_OR_RETURN(auto peer, Peer::Start(std::move(identity), std::move(session), outbound,
                                                std::bind_front(&AgentState::NoteEnd, this)));
   members_.push_back({peer});
@@ -173,6 +177,20 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Find(absl::string_view name) {
   return absl::UnavailableError(absl::StrCat("peer ", Quoted(name), ": it is not connected"));
 }
 
+absl::StatusOr<PeerCounters> AgentState::Counters(absl::string_view name) {
+  MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> newest, Find(name));
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Peer> peer = Outbound(newest->identity().id);
+  lock.unlock();
+  PeerCounters counters;
+  if (peer == nullptr) return counters;
+  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& session) {
+    counters = static_cast<transport::Initiator&>(session).counters();
+    return absl::OkStatus();
+  }));
+  return counters;
+}
+
 absl::Status AgentState::Withdraw(transport::Buffer& buffer, absl::Duration timeout) {
   if (forked()) return absl::OkStatus();
   buffer.Withdraw();
@@ -239,6 +257,7 @@ absl::Status AgentState::Close() {
   for (const Member& member : members) {
     if (!member.peer->Join(deadline)) close_result_.Update(StillCopying(*member.peer));
   }
+  if (site.track != nullptr) site.track->Flush();
   notifications.Close();
   losses.Close();
   return close_result_;

@@ -26,6 +26,8 @@ class AgentState {
                                               const std::string& id);
   absl::StatusOr<std::shared_ptr<Peer>> Find(absl::string_view name);
 
+  absl::StatusOr<PeerCounters> Counters(absl::string_view name);
+
   absl::Status Withdraw(transport::Buffer& buffer, absl::Duration timeout);
   absl::Status Revoke(const std::string& name);
   absl::Status Close();

@@ -47,7 +47,8 @@ QueueStatus StatusOf(const absl::Status& failure) {
   }
 }
 
-// Transfers move in any order, so it runs one at a time.
+// Transfers move in any order, so it runs one at a time. A signal can also follow a write that a
+// GPU is copying, on the same stream.
 class AgentCarrier final : public queue::Carrier {
  public:
   AgentCarrier(std::shared_ptr<Peer> peer, CarriedRegions regions, absl::Duration timeout)
@@ -87,10 +88,11 @@ class AgentCarrier final : public queue::Carrier {
   void Abort() override {
     const std::scoped_lock lock(mutex_);
     aborted_ = true;
-    if (running_ == nullptr) return;
-    const Transfer transfer(std::exchange(running_, nullptr));
-    transfer.Cancel();
-    transfer.Wait(timeout_).IgnoreError();
+    for (const Running& each : std::exchange(running_, {})) {
+      const Transfer transfer(each.state);
+      transfer.Cancel();
+      transfer.Wait(timeout_).IgnoreError();
+    }
   }
 
   void Start(std::span<const QueueRequest> requests, queue::Report& /*report*/) override {
@@ -100,21 +102,52 @@ class AgentCarrier final : public queue::Carrier {
   void Poll(queue::Report& report) override {
     const std::scoped_lock lock(mutex_);
     if (aborted_) return report.Fail(QueueStatus::kAborted, "");
-    if (running_ == nullptr && !waiting_.empty()) {
+    if (!waiting_.empty() && (running_.empty() || CanFollow(waiting_.front()))) {
       Begin(waiting_.front(), report);
       waiting_.pop_front();
-    } else if (running_ != nullptr) {
+    } else if (!running_.empty()) {
       peer_->Help();
     } else if (peer_->closed()) {
       report.Fail(QueueStatus::kPeerLost, "it has ended, or either agent has closed or revoked");
     }
-    if (running_ == nullptr || !running_->ended) return;
-    const absl::Status status = std::exchange(running_, nullptr)->status;
-    if (!status.ok()) return report.Fail(StatusOf(status), status.message());
-    ++report.sends;
+    while (!running_.empty() && running_.front().state->ended) {
+      const absl::Status status = running_.front().state->status;
+      running_.pop_front();
+      if (!status.ok()) return report.Fail(StatusOf(status), status.message());
+      ++report.sends;
+    }
   }
 
  private:
+  struct Running {
+    std::shared_ptr<TransferState> state;
+    Device* copying_gpu;  // if it is a write from one GPU's memory to what that maps
+  };
+
+  Device* GpuThatMaps(const transport::RemoteBuffer* remote) const {
+    const auto mapped = mapped_sources_.find(remote);
+    return mapped == mapped_sources_.end() ? nullptr : mapped->second->gpu();
+  }
+  std::shared_ptr<transport::RemoteBuffer> RemoteOf(const QueueRequest& request) const {
+    return Find(regions_.remote, CarriedRegions::kFirstRemoteKey, request.remote, request.bytes,
+                &transport::RemoteBuffer::size);
+  }
+
+  bool CanFollow(const QueueRequest& request) const {
+    const Running& write = running_.back();
+    if (!IsSignal(request) || write.copying_gpu == nullptr) return false;
+    const auto remote = RemoteOf(request);
+    if (remote == nullptr || !remote->writable || GpuThatMaps(remote.get()) != write.copying_gpu)
+      return false;
+    bool launched = false;
+    const absl::Status status = peer_->Drive([&](Session& /*session*/) {
+      const transport::WorkPtr work = write.state->work.lock();
+      launched = work != nullptr && work->status.ok() && work->cursor.part() == nullptr;
+      return absl::OkStatus();
+    });
+    return status.ok() && launched;
+  }
+
   void Begin(const QueueRequest& request, queue::Report& report) {
     if (request.op == QueueOp::kSend || request.op == QueueOp::kReceive)
       return report.Fail(QueueStatus::kBadRequest, "an agent's queue has no sends or receives");
@@ -124,8 +157,7 @@ class AgentCarrier final : public queue::Carrier {
     }
     const bool is_inline = request.op == QueueOp::kWriteInline;
     const bool fetches = request.op == QueueOp::kRead || request.is_atomic();
-    const auto remote = Find(regions_.remote, CarriedRegions::kFirstRemoteKey, request.remote,
-                             request.bytes, &transport::RemoteBuffer::size);
+    const auto remote = RemoteOf(request);
     const transport::Part part{is_inline ? InlineSourceFor(remote.get())
                                          : Find(regions_.local, CarriedRegions::kFirstLocalKey,
                                                 request.local, request.bytes, &Buffer::size),
@@ -166,7 +198,10 @@ class AgentCarrier final : public queue::Carrier {
 
   void Run(const QueueRequest& request, const transport::Part& part) {
     const auto work = std::make_shared<transport::Work>(PlanOf(request, part));
-    const auto state = running_ = std::make_shared<TransferState>();
+    const auto state = std::make_shared<TransferState>();
+    const bool copies =
+        request.op == QueueOp::kWrite && part.local->gpu() == GpuThatMaps(part.remote.get());
+    running_.push_back({state, copies ? part.local->gpu() : nullptr});
     state->peer = peer_;
     state->work = work;
     // It runs under the session's lock, which a deregistration takes after it has withdrawn.
@@ -205,7 +240,7 @@ class AgentCarrier final : public queue::Carrier {
 
   std::mutex mutex_;
   bool aborted_ = false;
-  std::shared_ptr<TransferState> running_;
+  std::deque<Running> running_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "mori/io/site.h"
 
+#include "absl/time/clock.h"
 #include "mori/base/format.h"
 #include "mori/base/gate.h"
 #include "mori/base/system.h"
@@ -26,6 +27,9 @@ absl::Status Site::Configure(const std::string& name, const AgentOptions& option
   if (token.empty()) {
     MORI_ASSIGN_OR_RETURN(token, RandomToken());
   }
+  if (!settings.trace.empty()) {
+    MORI_ASSIGN_OR_RETURN(track, Track::Open(settings.trace, "agent " + name, kMaxRanks));
+  }
   interfaces = settings.socket_interfaces;
   node_id_ = settings.node_id;
   MORI_RETURN_IF_ERROR(CheckRange("the length of MORI_NODE_ID", std::ssize(node_id_), 0, 64));
@@ -50,6 +54,18 @@ std::string Site::LocalName(const Address& bound) const {
 transport::LinkOptions Site::LinkOptionsFor(transport::Direct direct) {
   if (direct != transport::Direct::kVerbs) return {direct};
   return {direct, *Nics(), queue_depth_, between_nodes == Transport::kVerbs};
+}
+
+void Site::Trace(const std::string& peer, const transport::Work& work) {
+  constexpr absl::string_view kNames[] = {"write", "read", "atomic"};
+  const int64_t end = absl::GetCurrentTimeNanos();
+  const int64_t started = work.started_ns == 0 ? end : work.started_ns;
+  const Track::Slice phases[] = {{"wait to start", work.posted_ns, started},
+                                 {"move data", started, end}};
+  track->Add("transfers", {kNames[static_cast<int>(work.plan->op) - 1], work.posted_ns, end},
+             absl::StrCat(work.plan->bytes, " bytes, peer ", peer, work.status.ok() ? "" : ": ",
+                          work.status.message()),
+             phases, ++traced_);
 }
 
 Message Hello::Serialize() const {

@@ -3,6 +3,7 @@
 
 #include "mori/base/address.h"
 #include "mori/base/settings.h"
+#include "mori/base/track.h"
 #include "mori/io/options.h"
 #include "mori/io/peer.h"
 #include "mori/transport/establish.h"
@@ -20,6 +21,8 @@ class Site {
   // Each call opens those that have come up.
   absl::StatusOr<std::span<const transport::Nic>> Nics() { return nics_->Refresh(); }
   transport::LinkOptions LinkOptionsFor(transport::Direct direct);
+  // For a work that finishes now.
+  void Trace(const std::string& peer, const transport::Work& work);
 
   Identity identity;
   std::string token;
@@ -29,10 +32,12 @@ class Site {
   Transport between_nodes = Transport::kAuto;
   absl::Duration timeout;
   transport::Directory directory;
+  std::unique_ptr<Track> track;  // null without MORI_TRACE
 
  private:
   std::string node_id_;
   int queue_depth_ = 0;
+  std::atomic<uint64_t> traced_ = 0;
   std::unique_ptr<transport::NicList> nics_;
 };
 

@@ -26,6 +26,10 @@ struct CpuLane {
 
   static void LetLaterKernelStart() {}
   static void Rejoin() {}
+  static uint64_t* TeamWords() {
+    thread_local uint64_t words[32];
+    return words;
+  }
 
   template <class T>
   static T ReadOnce(const T* from) {
@@ -61,16 +65,19 @@ struct CpuLane {
   // Orders streaming stores, which a release does not.
   static void FlushWrites() { __builtin_ia32_sfence(); }
 
+  template <class T, class Ready>
+  static bool Poll(const T* word, Ready ready, int tries) {
+    for (; tries > 0; --tries, __builtin_ia32_pause()) {
+      if (ready(LoadAcquire(word))) return true;
+    }
+    return false;
+  }
   // Spins for a peer that is running, yields to one that needs this core, and then sleeps.
   template <class T, class Ready>
   static bool SpinUntil(const T* word, Ready ready, Doorbell* bell) {
-    for (int polls = 0; polls < kSpins + kYields; ++polls) {
+    if (Poll(word, ready, kSpins)) return true;
+    for (int yields = 0; yields < kYields; ++yields, sched_yield()) {
       if (ready(LoadAcquire(word))) return true;
-      if (polls < kSpins) {
-        __builtin_ia32_pause();
-      } else {
-        sched_yield();
-      }
     }
     // Ring() changes `sleepers` too, so either it sees this sleeper or this sees the new word.
     __atomic_fetch_add(&bell->sleepers, 1, __ATOMIC_ACQ_REL);
@@ -112,7 +119,9 @@ struct CpuLane {
   static uint64_t FetchAdd(uint64_t* to, uint64_t value) {
     return __atomic_fetch_add(to, value, __ATOMIC_ACQ_REL);
   }
-  static void Increment(uint64_t* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+  static void Add(uint64_t* counter, uint64_t value) {
+    __atomic_fetch_add(counter, value, __ATOMIC_RELAXED);
+  }
   static void ScratchOr(uint32_t* to, uint32_t bits) { *to |= bits; }
   static void ScratchAdd(int32_t* to, int32_t value) { *to += value; }
 
@@ -125,7 +134,7 @@ struct CpuLane {
   }
 
  private:
-  static constexpr int kSpins = 128;
+  static constexpr int kSpins = 96;
   static constexpr int kYields = 64;
 
   __attribute__((noinline)) static void Sleep(Doorbell* bell, uint32_t rings) {

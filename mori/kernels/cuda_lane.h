@@ -218,12 +218,16 @@ struct CudaLane {
   static MORI_DEVICE void FlushWrites() {}
 
   template <class T, class Ready>
-  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+  static MORI_DEVICE bool Poll(const T* word, Ready ready, int tries) {
     MORI_NO_UNROLL
-    for (int polls = 0; polls < 2048; ++polls) {
+    for (; tries > 0; --tries) {
       if (ready(LoadAcquire(word))) return true;
     }
     return false;
+  }
+  template <class T, class Ready>
+  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+    return Poll(word, ready, 2048);
   }
   static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
   static MORI_DEVICE void Rejoin() {}  // threads are scheduled one by one
@@ -236,8 +240,8 @@ struct CudaLane {
                  : "memory");
     return before;
   }
-  static MORI_DEVICE void Increment(uint64_t* counter) {
-    asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
+  static MORI_DEVICE void Add(uint64_t* counter, uint64_t value) {
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
   }
   static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) { atomicOr(to, bits); }
   static MORI_DEVICE void ScratchAdd(int32_t* to, int32_t value) { atomicAdd(to, value); }

@@ -171,9 +171,9 @@ struct HipLane {
   }
 
   template <class T, class Ready>
-  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+  static MORI_DEVICE bool Poll(const T* word, Ready ready, int tries) {
     MORI_NO_UNROLL
-    for (int polls = 0; polls < 2048; ++polls) {
+    for (; tries > 0; --tries) {
       if (ready(Load(word))) {
         // Orders later accesses after that load. It empties the caches, so it is done only once.
         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
@@ -183,6 +183,10 @@ struct HipLane {
     }
     return false;
   }
+  template <class T, class Ready>
+  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+    return Poll(word, ready, 2048);
+  }
   static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
   static MORI_DEVICE void Rejoin() { __builtin_amdgcn_wave_barrier(); }
 
@@ -191,8 +195,8 @@ struct HipLane {
     return __hip_atomic_fetch_add(Global<uint64_t>(to), value, __ATOMIC_ACQUIRE,
                                   __HIP_MEMORY_SCOPE_AGENT);
   }
-  static MORI_DEVICE void Increment(uint64_t* counter) {
-    __hip_atomic_fetch_add(Global<uint64_t>(counter), 1, __ATOMIC_RELAXED,
+  static MORI_DEVICE void Add(uint64_t* counter, uint64_t value) {
+    __hip_atomic_fetch_add(Global<uint64_t>(counter), value, __ATOMIC_RELAXED,
                            __HIP_MEMORY_SCOPE_AGENT);
   }
   static MORI_DEVICE void ScratchOr(uint32_t* to, uint32_t bits) {

@@ -11,7 +11,6 @@
 //
 //   FlatId(), FlatLanes()      this lane's number in its team, and how many that has
 //   Shuffle(v, id)             the v of the worker's lane `id`
-//   TeamWords()                32 words of the team's, apart from its scratch memory
 #pragma once
 
 #include <cstdint>

@@ -54,12 +54,14 @@
 //                              values have been used, but not after this kernel's writes
 //   FlushWrites()              see StoreRelease. Called outside a callback, by every lane.
 //   LoadAcquire(p)             before all that follows
-//   SpinUntil(p, ready, bell)  acquires `*p` until ready(*p), or gives up after a few milliseconds
+//   Poll(p, ready, n)          acquires `*p` until ready(*p), or gives up after n tries
+//   SpinUntil(p, ready, bell)  the same, but gives up after a few milliseconds
 //   Ring(bell)                 wakes those who sleep in SpinUntil, if kSleeps
 //   FetchAdd(p, v)             acquire and release, among the kernels of one device
-//   Increment(p)               atomic among the kernels of one device, in no particular order
+//   Add(p, v)                  atomic among the kernels of one device, in no particular order
 //   ScratchOr(p, v), ScratchAdd(p, v)
 //                              atomic within the team
+//   TeamWords()                32 words of the team's, apart from its scratch memory
 //   LetLaterKernelStart()      the stream's next kernel may take its room on the GPU, and wait
 //                              there for this one to end. Called outside a callback.
 //   Rejoin()                   keeps the compiler from moving what a lane does in a loop's last

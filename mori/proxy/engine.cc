@@ -209,9 +209,11 @@ bool Engine::settled() const {
   return std::ranges::all_of(ends_, [](const End& end) { return end.grace || end.path.settled(); });
 }
 
-Traffic Engine::traffic() const {
+Traffic Engine::traffic(std::optional<int> peer) const {
   Traffic all;
   for (const End& end : ends_) {
+    if (peer.value_or(end.line.peer) != end.line.peer) continue;
+    all.retries += end.path.traffic().retries;
     all.sent_bytes += end.path.traffic().sent_bytes;
     all.written_bytes += end.path.traffic().written_bytes;
   }

@@ -41,7 +41,8 @@ class Engine {
   void Confirm();
   bool settled() const;
 
-  Traffic traffic() const;
+  // To one peer, or to all.
+  Traffic traffic(std::optional<int> peer) const;
   int64_t connections() const { return std::ssize(ends_); }
   void Interpose(Interposer interposer) { interposer_ = std::move(interposer); }
 

@@ -70,27 +70,60 @@ void Outbox::AddMemory(std::span<const char> memory, bool staged, Ticket ticket)
   pieces_.push_back({memory.data(), memory.size(), ticket, staged});
 }
 
+// Fills a new batch from the piece `first` on. It cuts the last piece to fit.
+void Outbox::Stage(size_t first, Porter& porter) {
+  last_batch_ = porter.NewBatch();
+  for (size_t i = first; i < pieces_.size() && i < first + kMaxParts; ++i) {
+    if (!pieces_[i].staged) continue;
+    const char* const data = pieces_[i].data;
+    const std::span<char> copy = porter.Stage({data, pieces_[i].bytes});
+    if (copy.size() == pieces_[i].bytes) {
+      pieces_[i].on_stage = copy.data();
+      pieces_[i].batch = last_batch_;
+      continue;
+    }
+    if (copy.empty()) break;
+    pieces_[i].data += copy.size();
+    pieces_[i].bytes -= copy.size();
+    pieces_[i].batch = 0;
+    pieces_.insert(pieces_.begin() + static_cast<int64_t>(i),
+                   {data, copy.size(), {}, true, {}, copy.data(), last_batch_});
+    break;
+  }
+  porter.Start();
+}
+
 absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Porter& porter) {
+  const bool has_stage = last_batch_ == porter.batch();
   iovec parts[kMaxParts];
   size_t count = 0;
   size_t total = 0;
   size_t text = text_sent_;
-  // What is staged and not taken is staged again, which is quick beside a socket.
-  porter.ClearStage();
-  for (const Piece& piece : pieces_) {
-    std::span<const char> part(piece.data == nullptr ? &text_[text] : piece.data,
-                               std::min(piece.bytes, kMaxBytes - total));
-    if (piece.data == nullptr) text += piece.bytes;
-    if (piece.staged) part = porter.Stage(part);
-    parts[count++] = {const_cast<char*>(part.data()), part.size()};
-    total += part.size();
-    if (part.size() < piece.bytes || count == kMaxParts) break;
+  uint64_t oldest = 0;  // of the batches in `parts`
+  for (; count < pieces_.size() && count < kMaxParts && total < kMaxBytes; ++count) {
+    if (pieces_[count].staged && !porter.Holds(pieces_[count].batch)) {
+      if (oldest != 0) break;
+      Stage(count, porter);
+    }
+    const Piece& piece = pieces_[count];
+    if (piece.staged) oldest = oldest == 0 ? piece.batch : std::min(oldest, piece.batch);
+    const char* const data = piece.staged ? piece.on_stage : piece.data;
+    parts[count] = {const_cast<char*>(data == nullptr ? &text_[text] : data),
+                    std::min(piece.bytes, kMaxBytes - total)};
+    if (data == nullptr) text += piece.bytes;
+    total += parts[count].iov_len;
   }
   MORI_RETURN_IF_ERROR(porter.Finish());
+  // The GPU fills the next batch while the link takes this one, unless other paths would spoil it.
+  if (has_stage && oldest == porter.batch() && count < pieces_.size() && pieces_[count].staged &&
+      !porter.Holds(pieces_[count].batch)) {
+    Stage(count, porter);
+  }
   absl::StatusOr<size_t> sent = [&] {
     const Unwatched unwatched;
     return conduit.Send({parts, count});
   }();
+  MORI_RETURN_IF_ERROR(porter.Finish());  // no errand outlasts a step
   if (sent.value_or(0) > 0) Advance(*sent);
   return sent;
 }
@@ -101,6 +134,7 @@ void Outbox::Advance(size_t bytes) {
     Piece& piece = pieces_.front();
     const size_t taken = std::min(bytes, piece.bytes);
     piece.data == nullptr ? void(text_sent_ += taken) : void(piece.data += taken);
+    if (piece.on_stage != nullptr) piece.on_stage += taken;
     bytes -= taken;
     piece.bytes -= taken;
     if (piece.bytes > 0) break;

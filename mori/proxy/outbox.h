@@ -41,11 +41,15 @@ class Outbox {
     Ticket ticket;
     bool staged = false;
     std::vector<char> copy = {};  // which `data` then points into
+    // Where the porter has put all of it, and in which batch.
+    const char* on_stage = nullptr;
+    uint64_t batch = 0;
   };
   static constexpr size_t kNoPut = SIZE_MAX;
 
   char* Extend(size_t bytes);
   char* StartPut(uint64_t address, uint64_t bytes, size_t copied);
+  void Stage(size_t first, Porter& porter);
   void Advance(size_t bytes);
 
   std::deque<Piece> pieces_;
@@ -54,6 +58,7 @@ class Outbox {
   size_t text_end_ = 0;
   size_t open_put_ = kNoPut;  // where the last frame is, if it is a put and still here in whole
   uint64_t next_address_ = 0;
+  uint64_t last_batch_ = 0;
 };
 
 }  // namespace mori::proxy

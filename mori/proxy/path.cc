@@ -41,9 +41,16 @@ void Path::Post(queue::ProxyHeader header, Ticket ticket) {
   ++posted_;
   switch (header.op) {
     case Op::kPutInline:
-      return outbox_.AddPut(command, header.bytes);
     case Op::kPut:
-      return Put(address, {local, command.words[1]}, staged, ticket);
+      header.op == Op::kPut ? Put(address, {local, command.words[1]}, staged, ticket)
+                            : outbox_.AddPut(command, header.bytes);
+      if (header.atomic == AtomicOp{}) return;
+      return outbox_.Add({header.atomic == AtomicOp::kSwap ? Kind::kStore : Kind::kChange,
+                          header.atomic,
+                          sizeof(uint64_t),
+                          {},
+                          command.words[queue::ProxyCommand::kSignalAddress],
+                          command.words[queue::ProxyCommand::kSignalValue]});
     case Op::kStore:
       return outbox_.Add(on_word(Kind::kStore));
     case Op::kChange:
@@ -103,6 +110,7 @@ absl::StatusOr<bool> Path::Send() {
   if (absl::IsUnavailable(sent.status())) return false;
   MORI_RETURN_IF_ERROR(sent.status());
   traffic_.sent_bytes += static_cast<int64_t>(*sent);
+  if (*sent == 0) ++traffic_.retries;
   return *sent > 0;
 }
 

@@ -11,6 +11,7 @@ namespace mori::proxy {
 struct Traffic {
   int64_t sent_bytes = 0;     // with their frames
   int64_t written_bytes = 0;  // those of them that a NIC took from memory to memory
+  int64_t retries = 0;        // sends that found the link full
 };
 
 // Not thread-safe. An error of kUnavailable is the conduit's, and any other is this rank's or the

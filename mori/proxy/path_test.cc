@@ -15,6 +15,7 @@ using Pipe = std::deque<char>;
 
 constexpr uint64_t kKey = 1 << 20;
 constexpr size_t kBytes = 5000;
+constexpr size_t kLongBytes = 3'000'001;  // several batches of the stage
 
 class Crumbler final : public Conduit {
  public:
@@ -65,9 +66,9 @@ struct Side {
 class PathTest : public ::testing::TestWithParam<bool> {
  protected:
   queue::ProxyCommand& Post(queue::ProxyHeader header, uint64_t address, uint64_t first,
-                            uint64_t second = 0) {
+                            uint64_t second = 0, uint64_t signal = 0) {
     const Ticket ticket = ring_.Take();
-    ring_[ticket.number] = {0, address, {first, second}};
+    ring_[ticket.number] = {0, address, {first, second, 0, 0, kKey + 2000, signal}};
     here_.path.Post(header, ticket);
     return ring_[ticket.number];
   }
@@ -138,6 +139,45 @@ TEST_P(PathTest, RandomCommandsTakeEffectInOrder) {
   }
   ASSERT_OK(Settle());
   EXPECT_EQ(there_.memory, model);
+}
+
+TEST_P(PathTest, APutsSignalFollowsIt) {
+  here_.memory[999] = 'x';
+  Post({Op::kStore, 8}, kKey + 2000, 100);
+  Post({.op = Op::kPutInline, .bytes = 1, .atomic = AtomicOp::kSwap}, kKey + 1000, 'y', 0, 7);
+  Post({.op = Op::kPut, .atomic = AtomicOp::kAdd}, kKey,
+       reinterpret_cast<uint64_t>(here_.memory.data()), 1000, 2);
+  for (int steps = 0; LoadAnywhere<uint64_t>(there_.memory.data(), 2000) != 9; ++steps) {
+    ASSERT_LT(steps, 1000);
+    ASSERT_OK(Step());
+  }
+  EXPECT_EQ(std::string(&there_.memory[999], 2), "xy");
+}
+
+TEST_P(PathTest, LongPutsArriveWholeWhileAnotherPathSpoilsTheStage) {
+  std::mt19937_64 random(3);
+  std::vector<char> source(kLongBytes), target(kLongBytes);
+  for (char& byte : source) byte = static_cast<char>(random());
+  there_.porter.Expose(2 * kKey, target);
+  Pipe other_pipe;
+  Path other(0, 2, here_.porter);
+  other.conduit() = std::make_unique<Crumbler>(other_pipe, other_pipe);
+  const Ticket ticket = ring_.Take();
+  ring_[ticket.number] = {0, kKey, {reinterpret_cast<uint64_t>(source.data() + 1), kLongBytes - 1}};
+  other.Post({Op::kPut}, ticket);
+  for (size_t at = 0, bytes = 0; at < kLongBytes; at += bytes) {
+    bytes = std::min<size_t>(kLongBytes - at, 1 + random() % 1'000'000);
+    Post({Op::kPut}, 2 * kKey + at, reinterpret_cast<uint64_t>(&source[at]), bytes);
+  }
+  while (!here_.path.outbox().empty()) {
+    if (random() % 500 == 0) {
+      ASSERT_OK(other.Send());
+    }
+    ASSERT_OK(Step());
+  }
+  ASSERT_OK(Settle());
+  EXPECT_TRUE(target == source);
+  EXPECT_GT(here_.path.traffic().retries, 0);  // the link sometimes takes nothing
 }
 
 TEST_P(PathTest, AdjacentPutsShareAFrame) {

@@ -11,7 +11,7 @@ namespace mori::proxy {
 namespace {
 
 constexpr size_t kStageBytes = 768 << 10;
-constexpr size_t kInboxesBytes = Porter::kPinnedBytes - kStageBytes;
+constexpr size_t kInboxesBytes = Porter::kPinnedBytes - 2 * kStageBytes;
 // The GPU takes this much of a long payload while the next comes.
 constexpr size_t kPayloadBytes = 256 << 10;
 // What is read beyond a frame is copied once more on a host, and may be badly aligned for a GPU.
@@ -82,8 +82,13 @@ uint64_t Porter::Fetch(AtomicOp op, char* word, int bytes, uint64_t operand, uin
   return errands_ ? errands_->fetched() : fetched_;
 }
 
+uint64_t Porter::NewBatch() {
+  staged_bytes_ = 0;
+  return ++batch_;
+}
+
 std::span<char> Porter::Stage(std::span<const char> memory) {
-  char* const stage = pinned_ + kInboxesBytes;
+  char* const stage = pinned_ + kInboxesBytes + batch_ % 2 * kStageBytes;
   const size_t start = std::min(
       staged_bytes_ + Errands::PaddingFor(stage + staged_bytes_, memory.data()), kStageBytes);
   const std::span copy(stage + start, std::min(memory.size(), kStageBytes - start));
@@ -94,7 +99,7 @@ std::span<char> Porter::Stage(std::span<const char> memory) {
 
 void Porter::Read(char* to, std::span<const char> memory) {
   for (size_t done = 0; done < memory.size();) {
-    ClearStage();
+    NewBatch();
     const std::span<char> copy = Stage(memory.subspan(done));
     if (!Finish().ok()) return;
     std::memcpy(to + done, copy.data(), copy.size());

@@ -12,7 +12,7 @@ namespace mori::proxy {
 // Not thread-safe. Writes take effect in order. The first error sticks, and Finish() gives it.
 class Porter {
  public:
-  static constexpr int64_t kPinnedBytes = 2 << 20;
+  static constexpr int64_t kPinnedBytes = 3 << 20;
 
   // It uses kPinnedBytes at `pinned`.
   static absl::StatusOr<Porter> Create(Device& device, char* pinned, bool staged);
@@ -35,11 +35,14 @@ class Porter {
   void Change(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected);
   uint64_t Fetch(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected);
 
-  // For what is to be sent from staged memory. Stage() gives a copy of as much of `memory` as there
-  // is room for, which is ready after Finish(), and lasts until the next ClearStage().
-  void ClearStage() { staged_bytes_ = 0; }
+  // For what is to be sent from staged memory. Stage() adds a copy of as much of `memory` as there
+  // is room for to the newest batch. It is ready after Finish(), and lasts while Holds() its batch,
+  // which is one of the last two.
+  uint64_t NewBatch();
+  uint64_t batch() const { return batch_; }
+  bool Holds(uint64_t batch) const { return batch != 0 && batch + 2 > batch_; }
   std::span<char> Stage(std::span<const char> memory);
-  // From staged memory to any of the host's. It waits, and clears the stage.
+  // From staged memory to any of the host's. It waits, and makes new batches.
   void Read(char* to, std::span<const char> memory);
 
   // Lets the writes begin.
@@ -51,13 +54,14 @@ class Porter {
  private:
   explicit Porter(char* pinned) : pinned_(pinned) {}
 
-  char* pinned_;  // the inboxes, and then the stage
+  char* pinned_;  // the inboxes, and then two batches
   std::optional<Errands> errands_;
   bool signalled_ = false;
   uint64_t fetched_ = 0;
   std::map<uint64_t, std::span<char>> exposed_;
   size_t received_bytes_ = 0;
-  size_t staged_bytes_ = 0;
+  uint64_t batch_ = 0;
+  size_t staged_bytes_ = 0;  // in that
 };
 
 }  // namespace mori::proxy

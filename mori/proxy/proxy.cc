@@ -295,9 +295,9 @@ void Proxy::Close() {
   engine_.reset();
 }
 
-Traffic Proxy::traffic() {
+Traffic Proxy::traffic(std::optional<int> peer) {
   const std::scoped_lock lock(mutex_);
-  return engine_ ? engine_->traffic() : Traffic{};
+  return engine_ ? engine_->traffic(peer) : Traffic{};
 }
 
 int64_t Proxy::connections() {

@@ -49,7 +49,8 @@ class Proxy final : public ProxyDriver {
   void Nudge() override;
   void Halt() override;
 
-  Traffic traffic();
+  // To one peer, or to all.
+  Traffic traffic(std::optional<int> peer = {});
   int64_t connections();
   // For the connections that are made from now on.
   void Interpose(Interposer interposer);

@@ -10,6 +10,9 @@
 namespace mori::queue {
 
 // The comments give a command's words. An address is a Region's key plus an offset.
+//
+// A put that has an `atomic` is followed by a signal, which is a swap or an add. The last two words
+// are its address and its value.
 enum class ProxyOp : uint8_t {
   kPut,        // the source; its size
   kPutInline,  // the bytes
@@ -36,6 +39,8 @@ struct ProxyHeader {
 struct alignas(64) ProxyCommand {
   static constexpr int kWords = 6;
   static constexpr int kInlineBytes = 8 * kWords;
+  static constexpr int kSignalAddress = kWords - 2;
+  static constexpr int kSignalValue = kWords - 1;
 
   uint64_t commit;  // a ProxyHeader, which is written last
   uint64_t address;

@@ -52,8 +52,15 @@ template <class Scope = ThreadScope>
   Scope::Sync();  // where a warp runs in step, no thread may wait before all have sent
   MORI_NO_UNROLL
   for (int peer = Scope::Id(); peer < channel.size; peer += Scope::Size()) {
-    if (!WaitInLane<Lane>(channel, peer, (context.barriers + peer).local(),
-                          [number](uint64_t seen) { return seen >= number; })) {
+    const auto entered = [number](uint64_t seen) { return seen >= number; };
+    const auto survey = [&] {
+      for (int other = 0; other < channel.size; ++other) {
+        if (!entered(Lane::Load((context.barriers + other).local())))
+          MarkMissing<Lane>(channel, {other, Step::kEnterBarrier});
+      }
+    };
+    if (!WaitInLane<Lane>(channel, {peer, Step::kEnterBarrier}, (context.barriers + peer).local(),
+                          entered, survey)) {
       break;
     }
   }

@@ -3,12 +3,24 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "mori/base/track.h"
 #include "mori/base/wire.h"
 #include "mori/device/cpu_device.h"
 #include "mori/shmem/command_kernel.h"
 #include "mori/shmem/images.h"
 
 namespace mori::shmem {
+namespace {
+
+constexpr absl::string_view kNames[] = {"put",        "get",    "put_signal",   "put_value",
+                                        "get_value",  "atomic", "compare_swap", "test",
+                                        "wait_until", "quiet",  "barrier"};
+static_assert(std::size(kNames) == static_cast<int>(Command::Kind::kBarrier) + 1);
+
+bool ReachesPeer(const Command& command) { return command.kind <= Command::Kind::kCompareSwap; }
+
+}  // namespace
 
 absl::Status Runner::Prepare() {
   Device& device = communicator_->device();
@@ -85,7 +97,8 @@ absl::Status Runner::Enqueue(Port& port, Command command, bool last, StreamHandl
     *port.result = 0;
     command.local = port.result;
   }
-  const CommandKernel::Args args{context_, command, last};
+  CommandKernel::Args args{context_, command, last};
+  args.context.channel.call = CallName(Operation::kShmem);
   return port.launcher->Launch(kernel_, {.workers = 1}, &args, stream);
 }
 
@@ -100,9 +113,19 @@ absl::StatusOr<uint64_t> Runner::Run(std::span<const Command> commands,
   std::optional<OutsideCapture> now;
   if (!stream.has_value()) now.emplace();
   const StreamHandle target = stream.value_or(port.own_stream.get());
+  Track* const track = communicator_->track();
+  const int64_t begin = track == nullptr ? 0 : absl::GetCurrentTimeNanos();
   for (const Command& command : commands)
     MORI_RETURN_IF_ERROR(Enqueue(port, command, &command == &commands.back(), target));
   if (!stream.has_value()) MORI_RETURN_IF_ERROR(communicator_->device().Synchronize(target));
+  const Command& first = commands.front();
+  if (ReachesPeer(first)) communicator_->Count(first.peer, first.bytes);
+  if (track != nullptr) {
+    track->Add("SHMEM",
+               {kNames[static_cast<int>(commands.back().kind)], begin, absl::GetCurrentTimeNanos()},
+               ReachesPeer(first) ? absl::StrCat(first.bytes, " bytes, rank ", first.peer) : "", {},
+               ++traced_);
+  }
   MORI_RETURN_IF_ERROR(communicator_->Check());
   return port.result != nullptr ? *port.result : 0;
 }

@@ -46,7 +46,7 @@ template <class Scope = ThreadScope, ShmemWord T>
              context, word, channel.rank, [&](const auto& /*own*/, const auto& bits) {
                return PeerChannel<Lane>(channel, peer).Allows(bits, 0) &&
                       !HasFailed<Lane>(channel) &&
-                      WaitInLane<Lane>(channel, peer, bits.local(), [&](auto seen) {
+                      WaitInLane<Lane>(channel, {peer}, bits.local(), [&](auto seen) {
                         return shmem_internal::Holds(static_cast<T>(seen), compare, value);
                       });
              }) != 0;

@@ -1,5 +1,6 @@
 #include "mori/transport/initiator.h"
 
+#include "absl/time/clock.h"
 #include "mori/base/log.h"
 
 namespace mori::transport {
@@ -139,6 +140,7 @@ void Initiator::Start(const WorkPtr& work) {
   }
   for (const Part& part : work->plan->parts) ++part.remote->users;
   work->number = ++last_number_;
+  work->posted_ns = absl::GetCurrentTimeNanos();
   if (work->plan->op == Op::kAtomic) ++atomics_;
   works_.emplace_hint(works_.end(), work->number, work);
   if (work->after != nullptr) {
@@ -187,6 +189,7 @@ void Initiator::Dispatch() {
     }
     if (on_links_++ == 0) stall_ = Deadline(meeting_.timeout);
     if (*link != &stream_) ++on_direct_link_;
+    work->started_ns = absl::GetCurrentTimeNanos();
     (*link)->Start(work);
   }
 }
@@ -223,6 +226,7 @@ void Initiator::Collect() {
       if (link != &stream_) --on_direct_link_;
       if (std::exchange(work->rerouted, false) && work->status.ok()) {
         work->cursor = Cursor(*work->plan);
+        ++work->retries;
         stream_.Start(work);
       } else {
         --on_links_;
@@ -237,7 +241,19 @@ void Initiator::Finish(const WorkPtr& work) {
   if (work->plan->op == Op::kAtomic) --atomics_;
   write_has_failed_ |= work->plan->op == Op::kWrite && !work->status.ok();
   for (const Part& part : work->plan->parts) LetGo(*part.remote);
+  Count(*work);
   std::exchange(work->finished, nullptr)(*work);
+}
+
+void Initiator::Count(const Work& work) {
+  const int64_t bytes = work.status.ok() ? work.plan->bytes : 0;
+  ++counters_.operations;
+  counters_.bytes += bytes;
+  if (stream_.kind() == LinkKind::kTcp) counters_.network_bytes += bytes;
+  counters_.retries += work.retries;
+  if (work.started_ns != 0)
+    counters_.wait_ns += std::max<int64_t>(0, absl::GetCurrentTimeNanos() - work.started_ns);
+  if (observer_) observer_(work);
 }
 
 absl::Status Initiator::CheckProgress() {

@@ -2,6 +2,7 @@
 // order.
 #pragma once
 
+#include "mori/base/counters.h"
 #include "mori/transport/session.h"
 #include "mori/transport/stream_link.h"
 
@@ -25,6 +26,10 @@ class Initiator final : public Session {
   void Start(const WorkPtr& work);
   void Stop(const WorkPtr& work, const absl::Status& why);
 
+  // Of the works that have finished. `observer` sees each of those.
+  const PeerCounters& counters() const { return counters_; }
+  void Observe(std::function<void(const Work&)> observer) { observer_ = std::move(observer); }
+
   void Withdraw(Buffer& buffer) override;
   bool Uses(const Buffer& buffer) override;
 
@@ -45,6 +50,7 @@ class Initiator final : public Session {
   void StopThose(absl::FunctionRef<bool(const Part&)> uses, const absl::Status& why);
   void Collect();
   void Finish(const WorkPtr& work);
+  void Count(const Work& work);
   void LetGo(RemoteBuffer& remote);
   absl::Status CheckProgress();
 
@@ -64,6 +70,9 @@ class Initiator final : public Session {
   int64_t on_links_ = 0;
   int64_t on_direct_link_ = 0;
   bool write_has_failed_ = false;
+
+  PeerCounters counters_;
+  std::function<void(const Work&)> observer_;
 
   uint64_t steps_ = 0;
   Deadline stall_{absl::ZeroDuration()};

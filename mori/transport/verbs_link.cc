@@ -130,6 +130,7 @@ absl::Status VerbsLink::PostAll() {
       Rail* const rail = Freest();
       if (rail == nullptr) return absl::OkStatus();
       MORI_ASSIGN_OR_RETURN(const int64_t bytes, Post(*rail, chunk.work, chunk.start, chunk.bytes));
+      ++chunk.work->retries;
       chunk.bytes -= bytes;
       if (chunk.bytes > 0) continue;
     }

@@ -103,6 +103,11 @@ struct Work {
   absl::Status status;
   uint64_t fetched = 0;  // by an atomic
 
+  // Nanoseconds since 1970. It has no second time if no link has had it.
+  int64_t posted_ns = 0;
+  int64_t started_ns = 0;
+  int64_t retries = 0;  // of pieces, or of all of it, after a rail has failed
+
   // The rest is for the session and its links.
   uint64_t number = 0;
   Link* link = nullptr;

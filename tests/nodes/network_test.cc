@@ -35,7 +35,10 @@ int64_t NetworkBytesOf(Rank& rank, const std::function<void()>& work) {
   const auto sent = [&] {
     EXPECT_OK(rank.Finish());
     rank.Meet();
-    const std::string own = absl::StrCat(ProxyOf(rank).traffic().sent_bytes);
+    int64_t bytes = 0;
+    for (int peer = 0; peer < rank.size(); ++peer)
+      bytes += rank.comm().Counters(peer).value().network_bytes;
+    const std::string own = absl::StrCat(bytes);
     int64_t total = 0;
     for (const Parcel& parcel : rank.comm()
                                     .state()

@@ -101,6 +101,7 @@ TEST_F(RailsTest, AReadSurvivesARail) {
   EXPECT_FALSE(transfer.Poll().value());
   ExpectArrival(agents, transfer);
   EXPECT_TRUE(agents.a.memory == expected);
+  EXPECT_GT(agents.a.agent.Counters(agents.b.agent.name()).value().retries, 0);
 }
 
 TEST_F(RailsTest, AWriteIsCancelledWhileItsRailFailsAndItsMemoryIsFree) {

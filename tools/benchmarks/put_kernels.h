@@ -81,7 +81,7 @@ struct FlagLapsKernel {
       for (int polls = 0; polls < 10'000; ++polls) {
         if (Lane::Load(&own.flag) >= lap) return true;
       }
-      return WaitInLane<Lane>(channel, 1 - channel.rank, &own.flag,
+      return WaitInLane<Lane>(channel, {1 - channel.rank}, &own.flag,
                               [lap](uint64_t seen) { return seen >= lap; });
     };
     const uint64_t first = own.flag_laps + 1;

@@ -4,21 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "mori/base/json.h"
 
 namespace mori::bench {
 namespace {
-
-std::string JsonString(const std::string& text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
-      absl::StrAppendFormat(&quoted, "\\u%04x", c);
-    } else {
-      quoted.push_back(c);
-    }
-  }
-  return quoted + '"';
-}
 
 std::string LabelOf(const Measurement& m) {
   if (m.message_bytes == 0) return m.op;

@@ -14,6 +14,7 @@ from mori import rdma as rdma
 from mori._agent import Agent, LostPeer, Notification
 from mori._collectives import Collectives
 from mori._communicator import Communicator
+from mori._counters import Counters
 from mori._devices import device_count
 from mori._errors import (
     AbortedError,
@@ -44,6 +45,7 @@ __all__ = [
     "Batch",
     "Collectives",
     "Communicator",
+    "Counters",
     "Error",
     "FailedPreconditionError",
     "InvalidArgumentError",

@@ -21,6 +21,7 @@ from mori._arguments import (
 )
 from mori._arrays import NUMPY, Array, adopt
 from mori._closing import Closing
+from mori._counters import Counters
 from mori._devices import Device
 from mori._errors import Error, InvalidArgumentError, error_of
 from mori._regions import Region, RemoteRegion
@@ -186,6 +187,10 @@ class Agent(Closing):
         It can time out as `Region.deregister()` can.
         """
         self._handle.revoke(encoded("peer", peer))
+
+    def counters(self, peer: str | bytes) -> Counters:
+        """Of this agent's transfers with a peer that is connected, since it has been."""
+        return Counters(*self._handle.counters(encoded("peer", peer)))
 
     def close(self) -> None:
         """Fails its transfers and other threads' waits, and ends all access to its regions."""

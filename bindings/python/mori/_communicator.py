@@ -10,6 +10,7 @@ from mori import _core, _meeting
 from mori._arguments import INT32_MAX, INT64_MAX, Seconds, integer, milliseconds, text
 from mori._arrays import Array
 from mori._collectives import CollectiveCalls
+from mori._counters import Counters
 from mori._devices import Device
 from mori._symmetric import SymmetricMemory
 
@@ -169,6 +170,10 @@ class Communicator(CollectiveCalls):
     def host_barrier(self) -> None:
         """Collective. Waits for the other ranks' hosts, and for no stream."""
         self._handle.host_barrier()
+
+    def counters(self, peer: int) -> Counters:
+        """What this rank has counted for `peer`. It may lack calls that are still on a stream."""
+        return Counters(*self._handle.counters(integer("peer", peer, 0, self.size - 1)))
 
     def abort(self) -> None:
         """Fails the communicator on all ranks. Any thread can call it."""

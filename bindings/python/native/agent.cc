@@ -119,6 +119,13 @@ void Revoke(const Agent& agent, const nb::bytes& peer) {
   agent([&](mori_agent* raw) { return mori_agent_revoke(raw, name); });
 }
 
+nb::tuple CountersOf(const Agent& agent, const nb::bytes& peer) {
+  const mori_const_buffer name = BufferOf(peer);
+  mori_counters counters{.struct_size = sizeof(counters)};
+  agent([&](mori_agent* raw) { return mori_agent_counters(raw, name, &counters); });
+  return TupleOf(counters);
+}
+
 }  // namespace
 
 void DefineAgent(nb::module_& module) {
@@ -139,6 +146,7 @@ void DefineAgent(nb::module_& module) {
       .def("notifications", TakeNotices<mori_agent_notifications>)
       .def("lost_peers", TakeNotices<mori_agent_lost_peers>)
       .def("revoke", Revoke)
+      .def("counters", CountersOf)
       .def("close", [](const Agent& agent) { agent(mori_agent_close); });
 }
 

@@ -143,6 +143,12 @@ void DefineCommunicator(nb::module_& module) {
       .def("reported", [](const Comm& comm) { return comm.context->reported; })
       .def("check", [](const Comm& comm) { comm(mori_comm_check); })
       .def("host_barrier", [](const Comm& comm) { comm(mori_comm_host_barrier); })
+      .def("counters",
+           [](const Comm& comm, int32_t peer) {
+             mori_counters counters{.struct_size = sizeof(counters)};
+             comm([&](mori_comm* raw) { return mori_comm_counters(raw, peer, &counters); });
+             return TupleOf(counters);
+           })
       .def("abort",
            [](const Comm& comm) {
              comm(mori_comm_abort);

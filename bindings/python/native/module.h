@@ -5,6 +5,11 @@
 
 namespace mori::python {
 
+inline nb::tuple TupleOf(const mori_counters& counters) {
+  return nb::make_tuple(counters.operations, counters.bytes, counters.network_bytes,
+                        counters.retries, counters.wait_ns);
+}
+
 void DefineAgent(nb::module_& module);
 void DefineCommunicator(nb::module_& module);
 void DefineCollectives(nb::module_& module);

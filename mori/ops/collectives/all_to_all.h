@@ -92,6 +92,11 @@ class AllToAll {
     return exchange_.Round(args_.peers, access, say, hear) &&
            exchange_.worker().TeamAll(args_.peers.count, [&](int i) {
              const PairSpans& spans = args_.spans[i];
+             if (exchange_.worker().team() == 0) {
+               PeerTally& tally = *args_.call.context.TallyOf(PeerAt(i));
+               W::Lane::Add(&tally.operations, 1);
+               W::Lane::Add(&tally.bytes, spans.send.size());
+             }
              return pairs_[i].said[kCounts] == counts(spans.receive, spans.send) ||
                     Raise<typename W::Lane>(args_.call.context, FaultKind::kOtherCounts, PeerAt(i),
                                             spans.send.size(), spans.receive.size());
@@ -162,6 +167,7 @@ struct AllToAllKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     AllToAll<W>(worker, args).Run();
   }
 };

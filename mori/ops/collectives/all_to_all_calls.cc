@@ -38,7 +38,7 @@ absl::Status Collectives::AllToAll(const void* input, void* output, int64_t coun
   const int64_t all = bytes * state.ranks();
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers({input, all}, {output, all}, false,
                                                  "an all-to-all does not work in place"));
-  AllToAllArgs args{state.Call(collectives::Operation::kAllToAll, count, dtype),
+  AllToAllArgs args{state.Call(CallName(Operation::kAllToAll, count, dtype), -1),
                     static_cast<const char*>(input), static_cast<char*>(output)};
   const auto spans_of = [&](int peer) {
     return collectives::PairSpans{Part(all, bytes, peer), Part(all, bytes, peer)};
@@ -63,7 +63,7 @@ absl::Status Collectives::AllToAllV(const void* input, const Portions& sent, voi
   MORI_RETURN_IF_ERROR(collectives::CheckApart(input, from, output, to));
   const int64_t largest = Max(std::ranges::max(from, {}, &Range::size).size(),
                               std::ranges::max(to, {}, &Range::size).size());
-  AllToAllArgs args{state.Call(collectives::Operation::kAllToAllV, dtype),
+  AllToAllArgs args{state.Call(CallName(Operation::kAllToAllV, 0, dtype), -1),
                     static_cast<const char*>(input), static_cast<char*>(output)};
   const auto spans_of = [&](int peer) { return collectives::PairSpans{from[peer], to[peer]}; };
   return LaunchAllToAll(

@@ -2,16 +2,17 @@
 
 #include "absl/strings/str_replace.h"
 #include "mori/base/keyword.h"
+#include "mori/channel/call_text.h"
 
 namespace mori {
 namespace {
 
 constexpr Keyword<AllReduceAlgorithm> kAlgorithms[] = {
-    {"auto", AllReduceAlgorithm::kAuto},
-    {"one-shot", AllReduceAlgorithm::kOneShot},
-    {"two-shot", AllReduceAlgorithm::kTwoShot},
-    {"ring", AllReduceAlgorithm::kRing},
-    {"recursive-doubling", AllReduceAlgorithm::kRecursiveDoubling},
+    {kAlgorithmNames[0], AllReduceAlgorithm::kAuto},
+    {kAlgorithmNames[1], AllReduceAlgorithm::kOneShot},
+    {kAlgorithmNames[2], AllReduceAlgorithm::kTwoShot},
+    {kAlgorithmNames[3], AllReduceAlgorithm::kRing},
+    {kAlgorithmNames[4], AllReduceAlgorithm::kRecursiveDoubling},
 };
 
 }  // namespace

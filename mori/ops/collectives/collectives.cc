@@ -12,7 +12,6 @@ namespace mori {
 namespace {
 
 using collectives::Buffer;
-using collectives::Operation;
 using collectives::RelayArgs;
 using collectives::RelayBuffer;
 using collectives::State;
@@ -84,7 +83,10 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
   if (algorithm > kRecursiveDoubling)
     return InvalidArgument("algorithm is ", static_cast<int>(algorithm), ", which is none");
   if (algorithm == kAuto || state.ranks() == 1) algorithm = sizing.AlgorithmFor(bytes);
-  const ExchangeCall call = state.Call(Operation::kAllReduce, count, dtype, op, algorithm);
+  const ExchangeCall call =
+      state.Call(CallName(Operation::kAllReduce, count, dtype,
+                          8 * static_cast<int>(algorithm) + static_cast<int>(op)),
+                 bytes);
   const int64_t slice = algorithm == kTwoShot || algorithm == kRing
                             ? collectives::Sizing::SliceOf(bytes, state.ranks())
                             : bytes;
@@ -136,13 +138,15 @@ absl::Status Collectives::ReduceScatter(const void* input, void* output, int64_t
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       all, {output, bytes}, collectives::IsAt(output, input, state.rank() * bytes),
       "in place, the output is this rank's portion of the input"));
-  return LaunchRelay(state,
-                     {.call = state.Call(Operation::kReduceScatter, count, dtype, op),
-                      .input = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
-                      .output = Private(output),
-                      .slice_bytes = bytes,
-                      .reduction = reduction},
-                     stream);
+  return LaunchRelay(
+      state,
+      {.call = state.Call(CallName(Operation::kReduceScatter, count, dtype, static_cast<int>(op)),
+                          bytes),
+       .input = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
+       .output = Private(output),
+       .slice_bytes = bytes,
+       .reduction = reduction},
+      stream);
 }
 
 absl::Status Collectives::AllGather(const void* input, void* output, int64_t count, DType dtype,
@@ -154,7 +158,7 @@ absl::Status Collectives::AllGather(const void* input, void* output, int64_t cou
       {input, bytes}, all, collectives::IsAt(input, output, state.rank() * bytes),
       "in place, the input is this rank's portion of the output"));
   return LaunchRelay(state,
-                     {.call = state.Call(Operation::kAllGather, count, dtype),
+                     {.call = state.Call(CallName(Operation::kAllGather, count, dtype), bytes),
                       .input = Private(input),
                       .output = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
                       .slice_bytes = bytes,
@@ -179,7 +183,8 @@ absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int 
   const RelayBuffer buffer =
       Shared(state, {data, bytes}, sliced ? slice : 0, !sliced && state.sizing.StagesAnyway(bytes));
   return LaunchRelay(state,
-                     {.call = state.Call(Operation::kBroadcast, count, dtype, root),
+                     {.call = state.Call(CallName(Operation::kBroadcast, count, dtype, root),
+                                         root == state.rank() ? bytes : 0),
                       .input = buffer,
                       .output = sliced ? buffer : Private(data),
                       .slice_bytes = slice,
@@ -193,7 +198,7 @@ absl::Status Collectives::Barrier(StreamHandle stream) {
   // With tiers, it is an all-gather of nothing.
   const bool spreads = state_->has_tiers;
   return LaunchRelay(*state_,
-                     {.call = state_->Call(Operation::kBarrier),
+                     {.call = state_->Call(CallName(Operation::kBarrier), 0),
                       .source = spreads ? RelayArgs::kItself : 0,
                       .spreads = spreads},
                      stream);

@@ -97,6 +97,7 @@ struct DoublingKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Doubling<W>(worker, args).Run();
   }
 };

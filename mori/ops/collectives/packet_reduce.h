@@ -30,6 +30,7 @@ class PacketReduce {
       if (i < packet_lanes) return;
       exchange.SendInLane(exchange.Others(), i - packet_lanes, PeerAccess::kRead);
     });
+    exchange.channels().Enter(Phase::kRound);
     const bool done = worker.TeamAll(flag_lanes + used, [&](int i) {
       if (i >= flag_lanes) return Receive(i - flag_lanes);
       return i >= flags || exchange.AwaitInLane(exchange.Others(), i);
@@ -99,6 +100,7 @@ struct PacketReduceKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Exchange<W> exchange(worker, args.call);
     if (exchange.Begin()) PacketReduce<W>(exchange, args).Run(exchange);
   }

@@ -28,6 +28,7 @@ struct PlainSumKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Exchange<W> exchange(worker, args.call);
     if (!exchange.Begin()) return;
     const Names names{args.input.name, args.output.name};

@@ -212,6 +212,7 @@ struct ReduceRelayKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Relay<W, true>(worker, args).Run();
   }
 };
@@ -222,6 +223,7 @@ struct CopyRelayKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Relay<W, false>(worker, args).Run();
   }
 };

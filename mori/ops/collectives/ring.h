@@ -14,6 +14,7 @@ struct RingKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Exchange<W> exchange(worker, args.call);
     if (!exchange.Begin()) return;
     const WideSteps<W> steps(worker, args.reduction);

@@ -3,24 +3,12 @@
 
 #include <memory>
 
-#include "mori/base/signature.h"
 #include "mori/channel/exchange.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
 #include "mori/ops/collectives/sizing.h"
 
 namespace mori::collectives {
-
-// The first part of a call's signature.
-enum class Operation : uint8_t {
-  kAllReduce,
-  kReduceScatter,
-  kAllGather,
-  kBroadcast,
-  kAllToAll,
-  kAllToAllV,
-  kBarrier,
-};
 
 struct State {
   // Collective.
@@ -30,10 +18,10 @@ struct State {
   int rank() const { return communicator->context().rank; }
   int ranks() const { return communicator->context().size; }
 
-  template <class... Parts>
-  ExchangeCall Call(Operation operation, Parts... parts) const {
-    return {communicator->context(), region, sizing.layout(),
-            SignatureOf(operation, parts...) & ExchangeLayout::kPayloadMask};
+  ExchangeCall Call(CallName name, int64_t peer_bytes) const {
+    ExchangeCall call{communicator->context(), region, sizing.layout(), peer_bytes};
+    call.context.call = name;
+    return call;
   }
 
   // The allocation of this communicator that holds all of a buffer, if all peers map it and a flag

@@ -205,6 +205,7 @@ struct TiersKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.call.context);
     Tiers<W, kReduces>(worker, args).Run();
   }
 };

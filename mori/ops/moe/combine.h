@@ -9,6 +9,7 @@
 #include "mori/kernels/row_lists.h"
 #include "mori/ops/moe/combine_args.h"
 #include "mori/ops/moe/gateway.h"
+#include "mori/ops/moe/near_hops.h"
 
 namespace mori::moe {
 
@@ -46,8 +47,15 @@ class Combiner {
   }
 
  private:
+  MORI_DEVICE Hop* hop_words() const {
+    return reinterpret_cast<Hop*>(worker_.scratch() + ListBytes(args_));
+  }
+  MORI_DEVICE NearHops<W> near_hops() const {
+    return {worker_, slot_, args_.split, args_.output.route.hops, hop_words()};
+  }
+  MORI_DEVICE Hops hops() const { return near_hops().hops(); }
   MORI_DEVICE uint32_t* Words() const {
-    return reinterpret_cast<uint32_t*>(worker_.scratch() + ListBytes(args_));
+    return reinterpret_cast<uint32_t*>(hop_words() + kMaxNearHops);
   }
   MORI_DEVICE int32_t* first_rows() const {
     return reinterpret_cast<int32_t*>(Words() + slot_.handshake.scratch_words());
@@ -58,11 +66,14 @@ class Combiner {
     const RouteHeader header = *route.header;
     const uint32_t signature = args_.signature + header.signature();
     const bool valid = worker_.TeamAll(slot_.bins.count, [&](int bin) {
-      first_rows()[bin] = route.sent[bin].first;
+      const RowRun sent = route.sent[bin];
+      first_rows()[bin] = sent.first;
+      if (worker_.team() == 0) CountRows<Lane>(slot_, bin, sent.rows, args_.split.row_bytes);
       return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
     if (!valid || !handshake_.Begin(slot_.pair)) return false;
     if (args_.part == CallPart::kWhole) handshake_.Announce(signature, 0, [](int) { return 0; });
+    near_hops().Fetch();
     return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
            (args_.part == CallPart::kWhole || handshake_.AwaitClose());
   }
@@ -78,7 +89,7 @@ class Combiner {
         return Sum<const void*>(token, piece, [&](int cell) { return Source(cell, piece.begin); });
       }
       Sum<WeightedRow>(token, piece, [&](int cell) {
-        const float weight = IsFar(args_.output.route.hops[cell]) ? 1.0F : args_.weights[cell];
+        const float weight = IsFar(hops()[cell]) ? 1.0F : args_.weights[cell];
         return WeightedRow{Source(cell, piece.begin), weight};
       });
     });
@@ -95,7 +106,7 @@ class Combiner {
 
   // This rank's own rows are read where the caller has them.
   MORI_DEVICE const void* Source(int cell, int64_t offset) const {
-    const Hop hop = args_.output.route.hops[cell];
+    const Hop hop = hops()[cell];
     const int64_t row = hop.makes_row() ? RowOf(hop) : -1;
     if (row < 0) return nullptr;
     if (IsFar(hop)) return FarSource(cell, offset);
@@ -119,12 +130,11 @@ class Combiner {
   }
   // A node's sum takes the place of the token's first row there.
   MORI_DEVICE const void* FarSource(int cell, int64_t offset) const {
-    const Hop* const hops = args_.output.route.hops;
     const int token = cell / slot_.by_top_k;
-    const int node = NodeOf(hops[cell]);
+    const int node = NodeOf(hops()[cell]);
     MORI_NO_UNROLL
     for (int earlier = token * slot_.top_k; earlier < cell; ++earlier) {
-      if (IsFar(hops[earlier]) && NodeOf(hops[earlier]) == node) return nullptr;
+      if (IsFar(hops()[earlier]) && NodeOf(hops()[earlier]) == node) return nullptr;
     }
     return SumsFrom(node) + slot_.areas.far.gradients_bytes + token * args_.split.row_bytes +
            offset;
@@ -133,7 +143,7 @@ class Combiner {
   // Each slot's gradient comes from the rank that served it.
   MORI_DEVICE void ReturnWeightGradients(int token) {
     worker_.ForEach(slot_.top_k, [&](int k) {
-      const Hop hop = args_.output.route.hops[token * slot_.top_k + k];
+      const Hop hop = hops()[token * slot_.top_k + k];
       const int64_t row =
           hop.bin == -1 ? -1 : RowOf({hop.bin, hop.makes_row() ? hop.index : ~hop.index});
       float gradient = 0;
@@ -172,6 +182,7 @@ struct CombineKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.slot.context);
     Combiner<W>(worker, args).Run();
   }
 };

@@ -38,13 +38,13 @@ struct CombineArgs {
   uint32_t signature = 0;
 };
 
-// A team's scratch memory: a list for each worker, the handshake's words, and the route's first
-// rows.
+// A team's scratch memory: a list for each worker, the near hops, the handshake's words, and the
+// route's first rows.
 MORI_HOST_DEVICE int ListBytes(const CombineArgs& args) {
   return int{kListEntryBytes} * args.split.workers * args.slot.top_k;
 }
 inline int64_t ScratchBytes(const CombineArgs& args) {
-  return ListBytes(args) +
+  return ListBytes(args) + kMaxNearHops * int64_t{sizeof(Hop)} +
          int64_t{4} * (args.slot.handshake.scratch_words() + args.slot.bins.count);
 }
 

@@ -39,11 +39,13 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
   const bool sends = !whole || plan.far();
   if (sends) ++state->slot.pair;
   CombineArgs args = ArgsOf(plan, state->slot, request);
+  args.slot.context.call =
+      CallName(Operation::kCombine, request.out.count, request.out.dtype, call.slot);
   const Group& group = plan.communicator->group();
   const bool alone = group.nodes().RanksOf(group.nodes().NodeOf(group.rank())).size() == 1;
   char* const buffer = state->slot.Local(plan.layout.areas.expert_output);
   const bool in_place = args.output.rows == buffer || (alone && whole);
-  const OfferArgs offer{
+  OfferArgs offer{
       .slot = state->With(plan.layout.split_combines),
       .sends = sends,
       .lends_own = !whole,
@@ -53,6 +55,7 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
       .weights = args.weights,
       .signature = args.signature};
   if (!sends && !offer.copies()) return args;
+  offer.slot.context.call = args.slot.context.call.As(Operation::kCombineSend);
   const int most_teams = sends ? offer.slot.handshake.max_teams() : kMaxTeams;
   const Grid grid{offer.copies() ? Min(plan.options.blocks, most_teams) : 1, ScratchBytes(offer),
                   plan.Copies(args.output.tokens) * offer.row_bytes,
@@ -60,6 +63,7 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
   MORI_RETURN_IF_ERROR(state->launcher->Launch(plan.kernels.offer, grid, &offer, call.stream));
   if (!sends) return args;
   args.slot.handshake = plan.layout.split_combines;
+  args.slot.Rename(Operation::kCombineReceive);
   args.part = CallPart::kReceive;
   args.holds_rows = whole;
   if (!whole) args.output.rows = buffer;

@@ -61,7 +61,7 @@ class Departure {
       const float* weights = args_.batch.weights;
       if (features_.by_expert) route.weights[cell] = weights == nullptr ? 1.0F : weights[cell];
       if (features_.counts_load && route.hops[cell].bin >= 0) {
-        Lane::Increment(args_.load + args_.seating.ids[cell]);
+        Lane::Add(args_.load + args_.seating.ids[cell], 1);
       }
       return true;
     });

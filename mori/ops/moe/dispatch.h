@@ -13,6 +13,7 @@
 #include "mori/ops/moe/courier.h"
 #include "mori/ops/moe/departure.h"
 #include "mori/ops/moe/forwarder.h"
+#include "mori/ops/moe/near_hops.h"
 #include "mori/ops/moe/tally.h"
 
 namespace mori::moe {
@@ -33,8 +34,10 @@ class Dispatcher {
 
   MORI_DEVICE void RunWhole() {
     if (Depart(CallPart::kWhole) && AwaitCounts()) {
+      Batch batch = args_.batch;
+      batch.hops = near_hops().hops();
       ForTasks(own(), [&](int token, int task) {
-        Courier<W>(channels_, args_, features_).Deliver(args_.batch, token, task, [&](Hop hop) {
+        Courier<W>(channels_, args_, features_).Deliver(batch, token, task, [&](Hop hop) {
           return Spot{features_.RankOf(slot_, hop.bin), tally_.first_rows()[hop.bin] + hop.index};
         });
       });
@@ -101,12 +104,23 @@ class Dispatcher {
                           [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
       if (part == CallPart::kSend) handshake_.Remember(slot_.pair, signature);
       signature_ = signature;
+      Count();
       return true;
+    });
+  }
+
+  // In a worker that seldom has a signal to wait for.
+  MORI_DEVICE void Count() {
+    if (worker_.team() != 0 || worker_.index() != Max(0, worker_.team_size() - 2)) return;
+    worker_.ForEach(bins(), [&](int bin) {
+      CountRows<typename W::Lane>(slot_, bin, sent()[bin],
+                                  args_.row_bytes + args_.scales.row_bytes);
     });
   }
 
   MORI_DEVICE bool AwaitCounts() {
     arrival_.Prepare();
+    near_hops().Fetch();
     return handshake_.AwaitOpen(signature_, bins(), [&](int from, int bin, int32_t rows) {
       tally_.Add(from, bin, rows);
     }) && tally_.Settle();
@@ -137,6 +151,10 @@ class Dispatcher {
   }
 
   MORI_DEVICE Range own() const { return args_.split.TokensOf(worker_.team()); }
+  MORI_DEVICE NearHops<W> near_hops() const {
+    return {worker_, slot_, args_.split, args_.route.hops,
+            ScratchAt<Hop>(worker_, args_.scratch.hops)};
+  }
 
   template <class Body>
   MORI_DEVICE void ForTasks(Range tokens, Body body) {
@@ -190,7 +208,7 @@ class Dispatcher {
             .scales = base + outbox.scales,
             .ids = {base + outbox.expert_ids},
             .weights = reinterpret_cast<const float*>(base + outbox.weights),
-            .hops = reinterpret_cast<const Hop*>(base + slot_.areas.outbox_hops)};
+            .hops = {reinterpret_cast<const Hop*>(base + slot_.areas.outbox_hops)}};
   }
 
   MORI_DEVICE void RecordCounts() {
@@ -216,6 +234,7 @@ struct DispatchKernelOf {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.slot.context);
     Features features = kPlain ? Features{} : args.features;
     if (kPart == CallPart::kReceive) features.quantizes = false;  // the send has done that
     Dispatcher<W> dispatcher(worker, args, features, kPart);

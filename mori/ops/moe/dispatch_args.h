@@ -31,12 +31,13 @@ struct Batch {
   const char* scales = nullptr;
   ExpertIds ids;
   const float* weights = nullptr;
-  const Hop* hops = nullptr;
+  Hops hops;
 };
 
 // Offsets in 32-bit words. Scratch memory starts with the router's words, which the workers' lists
 // later replace.
 struct DispatchScratch {
+  int32_t hops = 0;
   int32_t handshake = 0;
   // For each bin: the rows that this rank sends to it, where they start, and its rows in all.
   int32_t sent = 0;

@@ -43,6 +43,7 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
       .scales = OrderOf(arriving.scale_bytes, columns, slot.bins, slot.capacity),
       .signature = Signature(input.replay ? 3 : 1, tokens.hidden, static_cast<int>(arriving.dtype),
                              arriving.scale_bytes, columns, input.quantize.power_of_two)};
+  args.slot.context.call = CallName(Operation::kDispatch, tokens.count, arriving.dtype, slot.index);
   args.seating.ids = {input.expert_ids, input.id_dtype == DType::kInt64};
   args.seating.table = static_cast<const PlacementHeader*>(input.placement.data);
   args.batch = {.rank = slot.context.rank,
@@ -50,7 +51,7 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
                 .scales = static_cast<const char*>(input.scales),
                 .ids = args.seating.ids,
                 .weights = input.weights,
-                .hops = args.route.hops};
+                .hops = {args.route.hops}};
   args.quantizer = {input.quantize.dtype, input.quantize.power_of_two, args.scales.step()};
   args.scratch = LayOutScratch(args);
   return args;
@@ -58,6 +59,7 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
 
 // The outbox has its scales by rows.
 DispatchArgs SendArgsOf(DispatchArgs args) {
+  args.slot.Rename(Operation::kDispatchSend);
   args.features.column_scales = args.scales.columns = false;
   args.quantizer.scale_step = 1;
   return args;
@@ -65,6 +67,7 @@ DispatchArgs SendArgsOf(DispatchArgs args) {
 
 // Only the device will know how many tokens the ranks have sent.
 DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
+  args.slot.Rename(Operation::kDispatchReceive);
   args.split = SplitRows({plan.options.max_tokens * plan.ranks(), args.row_bytes,
                           plan.options.blocks, plan.workers(), kOtherDispatchTasks});
   args.scratch = LayOutScratch(args);

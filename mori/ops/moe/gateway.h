@@ -29,15 +29,18 @@ class Gateway {
 
   // Waits for this rank's own gateways, and until the caller's rows are its own again.
   MORI_DEVICE bool AwaitSums() const {
+    channels_.Enter(Phase::kAwaitSums);
     const int teams = slot_.handshake.receipts();
     const bool summed = worker().TeamAll((topology().nodes - 1) * teams, [&](int i) {
       const int node = Topology::Other(topology().node, i / teams);
-      return channels_.WaitInLane(topology().Gateway(slot_.context.rank, node),
+      return channels_.WaitInLane({topology().Gateway(slot_.context.rank, node), Step::kReturnSums,
+                                   worker().team() == 0 && i % teams == 0},
                                   places().Returned(topology().node, node, i % teams),
                                   [&](uint64_t seen) { return seen == call_; });
     });
     const bool sent =
         !RowsAreSums() || worker().TeamAll(1, [&](int) { return channels_.AwaitCarriedInLane(); });
+    channels_.Enter(Phase::kMove);
     return summed && sent;
   }
 

@@ -87,6 +87,8 @@ struct Slot {
   Divisor labels;  // the ids and weights that a received row has: top_k, or one
   int32_t capacity = 0;
 
+  void Rename(Operation operation) { context.call = context.call.As(operation); }
+
   template <class T = char>
   MORI_HOST_DEVICE T* Local(int64_t offset) const {
     return region.At<T>(context.rank, offset);

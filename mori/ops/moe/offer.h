@@ -60,6 +60,7 @@ class Offerer {
         !SendPicks(channels, slot_, args_.output.route, args_.output.tokens, args_.weights)) {
       return;
     }
+    if (!args_.sends) channels.Enter(Phase::kMove);
     if (args_.copies()) CopyRows(header.received);
     if (!args_.sends) return;
     if (args_.copies()) handshake_.Close(PeerAccess::kWrote);
@@ -113,6 +114,7 @@ struct OfferKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.slot.context);
     Offerer<W>(worker, args).Run();
   }
 };

@@ -92,6 +92,9 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
   int most_blocks = 1;
   for (const Parcel& budget : budgets)
     most_blocks = Max(most_blocks, WireReader(budget.bytes).Int(1, kMaxTeams));
+  // Hearing that every block runs is worth it only while a team can poll for all at once.
+  plan->layout.whole_calls.LimitReceipts(most_blocks * communicator.size() <= 256 ? most_blocks
+                                                                                  : 0);
   plan->layout.split_dispatches.LimitReceipts(most_blocks);
   plan->layout.split_combines.LimitReceipts(most_blocks);
 

@@ -18,6 +18,17 @@ struct alignas(8) Hop {
   MORI_HOST_DEVICE bool makes_row() const { return index >= 0; }
 };
 
+// The hops from the cell `first` on.
+struct Hops {
+  MORI_HOST_DEVICE Hop operator[](int cell) const { return data[cell - first]; }
+
+  const Hop* data = nullptr;
+  int first = 0;
+};
+
+// See near_hops.h.
+inline constexpr int kMaxNearHops = 64;
+
 // A run of rows on one rank.
 struct alignas(8) RowRun {
   int32_t first;
@@ -56,6 +67,13 @@ struct RouteView {
     return view;
   }
 };
+
+// Adds a call's `rows` of one bin to the counters. Bin 0 also stands for the call.
+template <class Lane>
+MORI_DEVICE void CountRows(const Slot& slot, int bin, int32_t rows, int64_t row_bytes) {
+  if (bin == 0) Lane::Add(&slot.context.TallyOfAll()->operations, 1);
+  if (rows > 0) Lane::Add(&slot.context.TallyOf(bin / slot.bins.per_rank)->bytes, rows * row_bytes);
+}
 
 // Fails the communicator, and returns false.
 template <class Lane>

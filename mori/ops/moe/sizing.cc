@@ -127,10 +127,10 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topo
     return std::exchange(end, RoundUp<int64_t>(end + bytes, 256));
   };
   const auto largest = static_cast<uint32_t>(WorstRows(options, 1));
-  const auto handshake = [&](int values, int64_t tokens, bool split) {
+  const auto handshake = [&](int values, int64_t tokens, bool receipts) {
     const HandshakeLayout taken(
         end, {ranks, values, largest, static_cast<int>(std::clamp<int64_t>(tokens, 1, kMaxTeams)),
-              split});
+              receipts});
     take(taken.end() - end);
     return taken;
   };
@@ -146,7 +146,7 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topo
   const bool split = options.split || topology.nodes > 1;
   const int64_t posted = split ? options.max_tokens : 0;
   SlotLayout layout{
-      .whole_calls = handshake(bins.count, options.max_tokens, false),
+      .whole_calls = handshake(bins.count, options.max_tokens, true),
       .split_dispatches = handshake(split ? bins.count + 1 : 0, posted * ranks, split),
       .split_combines = handshake(0, posted * ranks, split),
       .areas = {.count = take(4),
@@ -234,7 +234,8 @@ DispatchScratch LayOutScratch(const DispatchArgs& args) {
   const int router = slot.bins.by_expert ? kRouterChunk + bins : 2 * args.tile_words * bins;
   int32_t end = RoundUp(Max(lists, router), 2);
   const auto take = [&end](int words) { return std::exchange(end, end + words); };
-  return {.handshake = take(slot.handshake.scratch_words()),
+  return {.hops = take(kMaxNearHops * sizeof(Hop) / 4),
+          .handshake = take(slot.handshake.scratch_words()),
           .sent = take(bins),
           .first_rows = take(bins),
           .totals = take(bins),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::error::{Result, check};
 use crate::ffi::{self, Handle};
 use crate::stream::not_capturing;
-use crate::{Device, Stream, sys};
+use crate::{Counters, Device, Stream, sys};
 
 /// Ranks that share symmetric memory and one error. The first failure sticks, and reaches all.
 ///
@@ -70,6 +70,13 @@ impl Communicator {
         not_capturing()?;
         // SAFETY: The handle is valid.
         check(unsafe { sys::mori_comm_host_barrier(self.raw()) })
+    }
+
+    /// What this rank has counted for `peer`. It may lack calls that are still on a stream.
+    pub fn counters(&self, peer: usize) -> Result<Counters> {
+        let peer = ffi::int("peer", peer)?;
+        // SAFETY: Both pointers are valid.
+        Counters::read(|counters| unsafe { sys::mori_comm_counters(self.raw(), peer, counters) })
     }
 
     /// Fails the communicator on all ranks, which ends their waits.

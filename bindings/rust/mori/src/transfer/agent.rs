@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use super::{AgentOptions, Region, RemoteRegion};
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, Handle, sized};
-use crate::sys;
+use crate::{Counters, sys};
 
 /// The way that bytes travel to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,6 +97,13 @@ impl Agent {
     pub fn revoke(&self, peer: impl AsRef<[u8]>) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
         check(unsafe { sys::mori_agent_revoke(self.0.raw(), ffi::host(peer.as_ref())) })
+    }
+
+    /// Of this agent's transfers with a peer that is connected, since it has been.
+    pub fn counters(&self, peer: impl AsRef<[u8]>) -> Result<Counters> {
+        let peer = ffi::host(peer.as_ref());
+        // SAFETY: All pointers are valid for the call.
+        Counters::read(|counters| unsafe { sys::mori_agent_counters(self.0.raw(), peer, counters) })
     }
 
     /// Fails its transfers and other threads' waits, and ends all access to its regions.

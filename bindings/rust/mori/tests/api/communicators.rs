@@ -133,3 +133,13 @@ fn an_interrupt_checks_panic_is_passed_on() {
         Ok(())
     });
 }
+
+#[test]
+fn counters_are_for_each_rank() -> Result<()> {
+    let comm = Communicator::from_id(&UniqueId::new()?, 0, 1, &options())?;
+    assert_eq!(comm.counters(0)?, Counters::default());
+    Collectives::new(&comm)?.barrier(&Stream::new(cpu())?)?;
+    assert_eq!(comm.counters(0)?.operations, 1);
+    fails(comm.counters(1), ErrorKind::InvalidArgument, "peer is 1");
+    Ok(())
+}

@@ -43,6 +43,10 @@ fn a_batch_spans_regions_and_notifies() -> Result<()> {
         let at_once = PostOptions::new();
         let back = ours.read(Pieces::new(&second, &remote, &[0], &[2], &[2]), &at_once)?;
         assert!(back.wait(PATIENCE)?);
+        let counted = ours.counters("theirs")?;
+        assert_eq!((counted.operations, counted.bytes, counted.retries), (2, 6, 0));
+        assert_eq!(counted.network_bytes, if link == Link::Tcp { 6 } else { 0 });
+        assert!(counted.wait > Duration::ZERO);
         assert_eq!(second.buffer().to_vec(&stream)?, [1, 2]);
         fails(ours.read(parts[0], &at_once), ErrorKind::PermissionDenied, "read-only");
         let wraps = Pieces::new(&first, &remote, &[0], &[usize::MAX], &[2]);

@@ -1,0 +1,127 @@
+#include "mori/base/track.h"
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "mori/base/deadline.h"
+#include "mori/base/json.h"
+#include "mori/base/log.h"
+#include "mori/base/status.h"
+#include "mori/base/system.h"
+
+namespace mori {
+namespace {
+
+constexpr std::chrono::milliseconds kInterval{25};
+// More than this cannot be waiting for the file.
+constexpr size_t kMaxUnwritten = 64 << 20;
+
+uint32_t IdOf(const std::string& text) { return 1 + std::hash<std::string>()(text) % INT32_MAX; }
+
+std::string Microseconds(int64_t ns) {
+  ns = std::max<int64_t>(ns, 0);
+  return absl::StrFormat("%d.%03d", ns / 1000, ns % 1000);
+}
+
+std::string Detail(absl::string_view detail) {
+  return absl::StrCat(R"(,"args":{"detail":)", JsonString(detail), "}");
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Track>> Track::Open(const std::string& path, absl::string_view name,
+                                                   int order, std::function<void(Track&)> collect) {
+  MORI_ASSIGN_OR_RETURN(TraceFile file, TraceFile::Open(path));
+  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  std::unique_ptr<Track> track(new Track(std::move(file)));
+  track->id_ = IdOf(token);
+  track->collect_ = std::move(collect);
+  track->Append("M", "process_name", 0, 0,
+                absl::StrCat(R"(,"args":{"name":)", JsonString(name), "}"));
+  track->Append("M", "process_sort_index", 0, 0,
+                absl::StrCat(R"(,"args":{"sort_index":)", order, "}"));
+  MORI_ASSIGN_OR_RETURN(
+      track->thread_, StartThread("mori-trace", [self = track.get()] {
+        std::unique_lock lock(self->mutex_);
+        while (!self->changed_.wait_for(lock, kInterval, [self] { return self->closing_; })) {
+          lock.unlock();
+          self->TryWrite();
+          lock.lock();
+        }
+      }));
+  return track;
+}
+
+Track::~Track() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  if (thread_.joinable()) thread_.join();
+  Flush();
+}
+
+void Track::Append(absl::string_view kind, absl::string_view name, uint32_t line, int64_t ns,
+                   absl::string_view rest) {
+  absl::StrAppendFormat(
+      &events_, ",\n{\"ph\":\"%s\",\"name\":%s,\"pid\":%d,\"tid\":%d,\"ts\":%s%s}", kind,
+      JsonString(name), id_, line == 0 ? id_ : line, Microseconds(ns - file_.origin_ns()), rest);
+}
+
+void Track::Add(absl::string_view line, Slice operation, absl::string_view detail,
+                std::span<const Slice> phases, uint64_t serial) {
+  const std::scoped_lock lock(mutex_);
+  if (serial != 0) {
+    const std::string tag =
+        absl::StrFormat(R"(,"cat":%s,"id2":{"local":"0x%x"})", JsonString(line), serial);
+    Append("b", operation.name, 0, operation.begin_ns, tag + Detail(detail));
+    for (const Slice& phase : phases) {
+      Append("b", phase.name, 0, phase.begin_ns, tag);
+      Append("e", phase.name, 0, phase.end_ns, tag);
+    }
+    return Append("e", operation.name, 0, operation.end_ns, tag);
+  }
+  const uint32_t id = IdOf(absl::StrCat(id_, line));
+  if (lines_.insert(id).second)
+    Append("M", "thread_name", id, 0, absl::StrCat(R"(,"args":{"name":)", JsonString(line), "}"));
+  const auto add = [&](const Slice& slice, absl::string_view rest) {
+    Append("X", slice.name, id, slice.begin_ns,
+           absl::StrCat(R"(,"dur":)", Microseconds(slice.end_ns - slice.begin_ns), rest));
+  };
+  add(operation, Detail(detail));
+  for (const Slice& phase : phases) add(phase, "");
+}
+
+void Track::Note(absl::string_view name, absl::string_view detail) {
+  const std::scoped_lock lock(mutex_);
+  Append("i", name, 0, absl::GetCurrentTimeNanos(), R"(,"s":"p")" + Detail(detail));
+}
+
+bool Track::TryWrite() {
+  const std::scoped_lock one_at_a_time(writing_);
+  if (collect_) collect_(*this);
+  {
+    const std::scoped_lock lock(mutex_);
+    unwritten_ += std::exchange(events_, {});
+  }
+  if (unwritten_.empty()) return true;
+  absl::StatusOr<bool> written = file_.TryAppend(unwritten_);
+  if (written.ok() && !*written) {
+    if (unwritten_.size() < kMaxUnwritten) return false;
+    written = absl::UnavailableError("another process keeps it locked");
+  }
+  static std::once_flag once;
+  if (!written.ok()) {
+    std::call_once(once, Log, LogLevel::kWarning,
+                   absl::StrCat("MORI_TRACE lacks events: ", written.status().message()));
+  }
+  unwritten_.clear();
+  return true;
+}
+
+void Track::Flush() {
+  for (const Deadline deadline(absl::Seconds(1)); !TryWrite() && !deadline.passed();)
+    absl::SleepFor(absl::Milliseconds(1));
+}
+
+}  // namespace mori
