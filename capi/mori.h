@@ -283,8 +283,8 @@ typedef struct mori_counters {
   int64_t wait_ns;
 } mori_counters;
 
-/* It works after a failure too. It waits for no stream, and so may lack calls that are still on
- * one. [borrows; thread-safe; local; not capturable] */
+/* It works after a failure too. It does not synchronize, and so may lack calls that are on a
+ * stream. [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_counters(mori_comm* comm, int32_t peer, mori_counters* counters);
 
 /* ---- Symmetric memory ---- */
@@ -690,7 +690,7 @@ mori_status mori_shmem_barrier(mori_shmem* shmem, void* stream);
 
 /* What your own kernels take, in the layout of these headers. mori_device.h has the types. */
 #define MORI_LAYOUT_VERSION 1
-#define MORI_SHMEM_CONTEXT_BYTES 136
+#define MORI_SHMEM_CONTEXT_BYTES 144
 #define MORI_SYMMETRIC_PTR_BYTES 72
 
 /* Writes a mori::ShmemContext to host memory. A version that the library cannot give is refused.

@@ -42,7 +42,7 @@ absl::StatusOr<bool> TryLock(const Fd& fd) {
 }
 
 absl::Status NoTrace() {
-  return InvalidArgument("it holds something other than a whole trace of mori's; name a new file");
+  return InvalidArgument("it holds something other than a trace of mori's; name a new file");
 }
 
 }  // namespace
@@ -56,16 +56,16 @@ absl::StatusOr<TraceFile> TraceFile::Open(const std::string& path) {
 }
 
 absl::Status TraceFile::Prepare() {
-  for (const Deadline deadline(absl::Seconds(30));; absl::SleepFor(absl::Milliseconds(1))) {
-    MORI_ASSIGN_OR_RETURN(const bool locked, TryLock(fd_));
-    if (locked) break;
-    if (deadline.passed()) return absl::DeadlineExceededError("another process keeps it locked");
-  }
-  const absl::Cleanup unlock = [this] { flock(fd_.get(), LOCK_UN); };
   struct stat about{};
   if (fstat(fd_.get(), &about) != 0 || !S_ISREG(about.st_mode))
     return InvalidArgument("it is not an ordinary file");
-  if (about.st_size == 0) {
+  // Only a new file needs the lock here, so a stopped process that has it holds up no set-up.
+  const auto empty = [this] { return lseek(fd_.get(), 0, SEEK_END) == 0; };
+  for (const Deadline deadline(absl::Seconds(30)); empty(); absl::SleepFor(absl::Milliseconds(1))) {
+    if (deadline.passed()) return absl::DeadlineExceededError("another process keeps it locked");
+    MORI_ASSIGN_OR_RETURN(const bool locked, TryLock(fd_));
+    const absl::Cleanup unlock = [this] { flock(fd_.get(), LOCK_UN); };
+    if (!locked || !empty()) continue;
     MORI_RETURN_IF_ERROR(
         WriteAt(fd_, 0, absl::StrCat(kHead, absl::ToUnixSeconds(absl::Now()), "}}", kTail)));
   }
@@ -77,13 +77,19 @@ absl::Status TraceFile::Prepare() {
     return NoTrace();
   }
   origin_ns_ = int64_t{1'000'000'000} * seconds;
-  return FindEnd().status();
+  return absl::OkStatus();
 }
 
+// Of the last whole event. A writer that was killed may have left part of another.
 absl::StatusOr<int64_t> TraceFile::FindEnd() const {
-  const int64_t end = lseek(fd_.get(), 0, SEEK_END) - std::ssize(kTail);
-  if (end < 0 || ReadAt(fd_, end, kTail.size()) != kTail) return NoTrace();
-  return end;
+  const int64_t size = lseek(fd_.get(), 0, SEEK_END);
+  const int64_t from = std::max<int64_t>(0, size - (64 << 10));
+  const std::string last = ReadAt(fd_, from, size - from);
+  if (last.ends_with(kTail)) return size - std::ssize(kTail);
+  const size_t end = last.rfind(",\n");
+  if (end == std::string::npos) return NoTrace();
+  if (ftruncate(fd_.get(), from + static_cast<int64_t>(end)) != 0) return SystemError("mending it");
+  return from + static_cast<int64_t>(end);
 }
 
 absl::StatusOr<bool> TraceFile::TryAppend(const std::string& events) {

@@ -68,22 +68,25 @@ void Track::Append(absl::string_view kind, absl::string_view name, uint32_t line
       JsonString(name), id_, line == 0 ? id_ : line, Microseconds(ns - file_.origin_ns()), rest);
 }
 
-void Track::Add(absl::string_view line, Slice operation, absl::string_view detail,
-                std::span<const Slice> phases, uint64_t serial) {
-  const std::scoped_lock lock(mutex_);
-  if (serial != 0) {
-    const std::string tag =
-        absl::StrFormat(R"(,"cat":%s,"id2":{"local":"0x%x"})", JsonString(line), serial);
-    Append("b", operation.name, 0, operation.begin_ns, tag + Detail(detail));
-    for (const Slice& phase : phases) {
-      Append("b", phase.name, 0, phase.begin_ns, tag);
-      Append("e", phase.name, 0, phase.end_ns, tag);
-    }
-    return Append("e", operation.name, 0, operation.end_ns, tag);
+uint32_t Track::Occupy(absl::string_view line, Slice operation) {
+  std::vector<Line>& lines = lines_[std::string(line)];
+  for (Line& each : lines) {
+    if (each.free_ns > operation.begin_ns) continue;
+    each.free_ns = operation.end_ns;
+    return each.id;
   }
-  const uint32_t id = IdOf(absl::StrCat(id_, line));
-  if (lines_.insert(id).second)
-    Append("M", "thread_name", id, 0, absl::StrCat(R"(,"args":{"name":)", JsonString(line), "}"));
+  const std::string name =
+      lines.empty() ? std::string(line) : absl::StrCat(line, " (", lines.size() + 1, ")");
+  const uint32_t id = IdOf(absl::StrCat(id_, name));
+  lines.push_back({id, operation.end_ns});
+  Append("M", "thread_name", id, 0, absl::StrCat(R"(,"args":{"name":)", JsonString(name), "}"));
+  return id;
+}
+
+void Track::Add(absl::string_view line, Slice operation, absl::string_view detail,
+                std::span<const Slice> phases) {
+  const std::scoped_lock lock(mutex_);
+  const uint32_t id = Occupy(line, operation);
   const auto add = [&](const Slice& slice, absl::string_view rest) {
     Append("X", slice.name, id, slice.begin_ns,
            absl::StrCat(R"(,"dur":)", Microseconds(slice.end_ns - slice.begin_ns), rest));

@@ -4,11 +4,12 @@
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <span>
 #include <thread>
+#include <vector>
 
 #include "mori/base/trace_file.h"
 
@@ -29,19 +30,24 @@ class Track {
                                                      std::function<void(Track&)> collect = {});
   ~Track();
 
-  // An operation and its phases, on the line of that name. Those of one line may not overlap,
-  // unless they have different `serial` numbers above zero.
+  // An operation and its phases, on the line of that name, or on a further one if that is busy.
   void Add(absl::string_view line, Slice operation, absl::string_view detail,
-           std::span<const Slice> phases = {}, uint64_t serial = 0);
+           std::span<const Slice> phases = {});
   void Note(absl::string_view name, absl::string_view detail);
 
   // Writes what there is. It waits for other processes' writes for at most a second.
   void Flush();
 
  private:
+  struct Line {
+    uint32_t id;
+    int64_t free_ns;  // from when
+  };
+
   explicit Track(TraceFile file) : file_(std::move(file)) {}
   void Append(absl::string_view kind, absl::string_view name, uint32_t line, int64_t ns,
               absl::string_view rest);
+  uint32_t Occupy(absl::string_view line, Slice operation);
   bool TryWrite();
 
   TraceFile file_;
@@ -55,7 +61,7 @@ class Track {
   std::condition_variable changed_;
   bool closing_ = false;
   std::string events_;
-  std::set<uint32_t> lines_;
+  std::map<std::string, std::vector<Line>> lines_;
 };
 
 }  // namespace mori

@@ -36,14 +36,26 @@ TEST(Track, AddsToATraceAndRefusesAnyOtherFile) {
   for (const char* name : {"first", "second"}) ASSERT_OK(Track::Open(path, name, 0));
   const std::string both = Contents(path);
   EXPECT_THAT(both, ::testing::AllOf(HasSubstr("first"), HasSubstr("second")));
-  for (const std::string& other : {std::string("[1, 2\n]\n"), both.substr(0, both.size() - 9)}) {
-    std::ofstream(path) << other;
-    EXPECT_TRUE(Refused(Track::Open(path, "third", 0), "added.json': it holds something other"));
-    EXPECT_EQ(Contents(path), other);
-  }
+  // As after a writer was killed.
+  std::ofstream(path) << both.substr(0, both.size() - 9);
+  ASSERT_OK(Track::Open(path, "third", 0));
+  const size_t whole = both.rfind(",\n") + 2;
+  EXPECT_THAT(Contents(path),
+              ::testing::StartsWith(both.substr(0, whole) + R"({"ph":"M","name":"process_name")"));
+  std::ofstream(path) << "[1,\n2\n]\n";
+  EXPECT_TRUE(Refused(Track::Open(path, "fourth", 0), "added.json': it holds something other"));
+  EXPECT_EQ(Contents(path), "[1,\n2\n]\n");
   EXPECT_TRUE(Refused(Track::Open("/dev/null", "", 0), "not an ordinary file"));
   EXPECT_TRUE(
       Fails(Track::Open(path + ".d/trace", "", 0), absl::StatusCode::kNotFound, "MORI_TRACE is"));
+}
+
+TEST(Track, PutsAnOperationThatOverlapsOnAnotherLine) {
+  const std::string path = ::testing::TempDir() + "lines.json";
+  ASSERT_OK_AND_ASSIGN(const auto track, Track::Open(path, "rank", 0));
+  for (const int begin : {0, 10, 15, 30}) track->Add("line", {"call", begin, begin + 10}, "");
+  track->Flush();
+  EXPECT_THAT(Contents(path), ::testing::AllOf(HasSubstr("line (2)"), Not(HasSubstr("line (3)"))));
 }
 
 TEST(Track, KeepsItsEventsWhileAnotherProcessHoldsTheFile) {
@@ -51,6 +63,7 @@ TEST(Track, KeepsItsEventsWhileAnotherProcessHoldsTheFile) {
   ASSERT_OK_AND_ASSIGN(const auto track, Track::Open(path, "rank", 0));
   Fd other(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   ASSERT_EQ(flock(other.get(), LOCK_EX), 0);
+  ASSERT_OK(TraceFile::Open(path));
   track->Note("failure", "the reason");
   track->Flush();
   EXPECT_THAT(Contents(path), Not(HasSubstr("the reason")));

@@ -45,7 +45,7 @@ enum class Step : uint8_t {
   kBegin,
   kRound,
   kFinish,
-  kReceive,  // the call before
+  kReceive,
   kReturnSums,
   kSignal,
   kEnterBarrier,

@@ -75,7 +75,7 @@ class Exchange {
       const auto rounds = static_cast<uint32_t>(Lane::Load(Counter(layout().Rounds(team(), i))));
       heard(i) = earlier(i) = rounds;
       sent(i) = i == size() ? 0 : rounds;
-      if (i == size() && team() == 0 && call_.peer_bytes >= 0) {
+      if (i == size() && team() == 0 && failed == 0 && call_.peer_bytes >= 0) {
         Lane::Add(&call_.context.TallyOfAll()->operations, 1);
         Lane::Add(&call_.context.TallyOfAll()->bytes, call_.peer_bytes);
       }
@@ -177,10 +177,15 @@ class Exchange {
       return call.region.At<uint64_t>(call.context.rank,
                                       call.layout.Flag(team, rank, round(rank), which));
     };
+    const auto begun = [&](int rank) { return round(rank) - scratch[kPerPeer * rank + kEarlier]; };
+    // Only if all ranks meet in the first round is one that misses it known not to have begun.
+    bool opens = true;
+    MORI_NO_UNROLL
+    for (int rank = 0; opens && rank < call.context.size; ++rank)
+      opens = rank == call.context.rank || begun(rank) == 1;
     const auto awaited = [&](int rank) {
-      const uint32_t done = round(rank) - 1 - scratch[kPerPeer * rank + kEarlier];
-      return Awaited{rank, done == 0 ? Step::kBegin : Step::kRound,
-                     team == 0 && word == Layout::kSignature, done};
+      return Awaited{rank, opens ? Step::kBegin : Step::kRound,
+                     team == 0 && word == Layout::kSignature, begun(rank) - 1};
     };
     const auto survey = [&] {
       for (int rank = 0; rank < call.context.size; ++rank) {

@@ -189,15 +189,14 @@ class Handshake {
 
   // Waits until all ranks have received the last call. Each lane loads its number beside the word.
   MORI_DEVICE bool AwaitReceipts() {
-    return AwaitAll(Phase::kAwaitReceipts, size() * layout_.receipts(), [&](int i) {
-      return AwaitReceipt(i, Step::kReceive, LoadLocal(layout_.Calls()));
-    });
+    return AwaitAll(Phase::kAwaitReceipts, size() * layout_.receipts(),
+                    [&](int i) { return AwaitReceipt(i, LoadLocal(layout_.Calls())); });
   }
 
   // After GiveReceipts(): waits until this node's ranks have received this call.
   MORI_DEVICE bool AwaitNearReceipts() {
     return AwaitAll(Phase::kAwaitFinish, size() * layout_.receipts(), [&](int i) {
-      return !channels_.Maps(i % layout_.ranks()) || AwaitReceipt(i, Step::kFinish, call());
+      return !channels_.Maps(i % layout_.ranks()) || AwaitReceipt(i, call());
     });
   }
 
@@ -250,8 +249,8 @@ class Handshake {
     return Await(peer, Step::kFinish, layout_.ClosingIndex(team), layout_.ClosingIndex(0),
                  [&](uint64_t seen) { return seen == call(); });
   }
-  MORI_DEVICE bool AwaitReceipt(int i, Step step, uint64_t of_call) const {
-    return Await(i % layout_.ranks(), step, layout_.ReceiptIndex(i / layout_.ranks()),
+  MORI_DEVICE bool AwaitReceipt(int i, uint64_t of_call) const {
+    return Await(i % layout_.ranks(), Step::kReceive, layout_.ReceiptIndex(i / layout_.ranks()),
                  layout_.ReceiptIndex(0), [&](uint64_t seen) { return seen >= of_call; });
   }
   // For the peer's word `index`. The step's `first` word is the one that is timed and surveyed.

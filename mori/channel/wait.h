@@ -129,15 +129,22 @@ template <class Lane, class Word, class Ready, class Survey = NoSurvey>
 MORI_DEVICE bool KeepWaiting(const ChannelContext& context, Awaited awaited, const Word* word,
                              Ready ready, Survey survey = {}) {
   const uint64_t since = Lane::Now();
+  uint64_t until = since;
+  // Lanes leave the loop together, so each notes the time of its own last try.
+  const auto timed_ready = [&](Word seen) {
+    if constexpr (kOnGpu) until = Lane::Now();
+    return ready(seen);
+  };
   WaitVerdict verdict{false, FaultKind::kNone};
-  while (!Spin<Lane>(context, word, ready)) {
+  while (!Spin<Lane>(context, word, timed_ready)) {
     verdict = JudgeWait<Lane>(context, awaited, since);
     if (!verdict.give_up) continue;
     // The signal may have come just before the reason to give up.
     verdict.give_up = !ready(Lane::LoadAcquire(word));
     break;
   }
-  if (awaited.timed) Lane::Add(&context.TallyOf(awaited.peer)->wait_ticks, Lane::Now() - since);
+  if constexpr (!kOnGpu) until = Lane::Now();
+  if (awaited.timed) Lane::Add(&context.TallyOf(awaited.peer)->wait_ticks, until - since);
   if (verdict.give_up) {
     if constexpr (!kOnGpu) survey();
     return GiveUp<Lane>(context, awaited.peer, verdict);

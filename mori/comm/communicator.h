@@ -82,8 +82,8 @@ class Communicator {
   // Also reaches kernels that are running, and captured graphs.
   absl::Status SetTimeout(absl::Duration timeout);
 
-  // What this rank has counted for `peer`, which may be itself, also after a failure. It waits for
-  // no stream, and so may lack calls that are still on one.
+  // What this rank has counted for `peer`, which may be itself, also after a failure. It does not
+  // synchronize, and so may lack calls that are still on a stream.
   absl::StatusOr<PeerCounters> Counters(int peer) const;
 
   // For mori's own layers.

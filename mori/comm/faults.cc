@@ -8,16 +8,18 @@
 namespace mori {
 namespace {
 
-std::string ProgressText(Step step, int rounds) {
+std::string ProgressText(Operation operation, Step step, int rounds) {
+  const bool receives =
+      operation == Operation::kDispatchReceive || operation == Operation::kCombineReceive;
   switch (step) {
     case Step::kBegin:
-      return "had not begun it";
+      return receives ? "had not begun to send" : "had not begun it";
     case Step::kRound:
-      return absl::StrCat("had done only ", rounds, " of its rounds with that rank");
+      return absl::StrCat("had done ", rounds, " of its rounds with that rank");
     case Step::kFinish:
-      return "had begun it but not finished";
+      return receives ? "had not finished sending" : "had begun it but not finished";
     case Step::kReceive:
-      return "had not received the slot's last such call";
+      return "had not received what was last sent";
     case Step::kReturnSums:
       return "had begun it but not returned that node's sums";
     case Step::kEnterBarrier:
@@ -42,7 +44,7 @@ std::string DescribeWait(CallName call, std::span<const Missing> ranks) {
   for (const auto& [progress, lacking] : by_progress) {
     if (text.size() > 1024) return text + ", and so on";
     absl::StrAppend(&text, ", and ", RanksText(lacking), " ",
-                    ProgressText(progress.first, progress.second));
+                    ProgressText(call.operation(), progress.first, progress.second));
   }
   return text;
 }

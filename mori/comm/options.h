@@ -19,8 +19,6 @@ struct CommunicatorOptions {
   // The most connections to each rank on another node, from 1 to 8, and the same on all ranks.
   // Different thread blocks use different ones. By default MORI_CONNECTIONS, or else one.
   std::optional<int> connections = {};
-  // The RDMA ports that it may use, like MORI_RDMA_DEVICES, which it comes before.
-  std::string rdma_devices = {};
 };
 
 }  // namespace mori

@@ -85,12 +85,12 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
   if (state->tracer_ != nullptr) state->context_.trace = state->tracer_->ring();
   state->SetTimeout(group.timeout());
   if (group.nodes().count() > 1) {
-    MORI_ASSIGN_OR_RETURN(state->direct_, proxy::DirectLinks::Start(group, device, state->context_,
-                                                                    options.rdma_devices));
+    MORI_ASSIGN_OR_RETURN(state->direct_,
+                          proxy::DirectLinks::Start(group, device, state->context_));
     DirectNetwork* const direct = state->direct_ ? state->direct_->network() : nullptr;
-    MORI_ASSIGN_OR_RETURN(state->proxy_, proxy::Proxy::Start(group, device, state->context_,
-                                                             {options.connections.value_or(1),
-                                                              options.rdma_devices, direct}));
+    MORI_ASSIGN_OR_RETURN(state->proxy_,
+                          proxy::Proxy::Start(group, device, state->context_,
+                                              {options.connections.value_or(1), direct}));
     state->context_.network = state->proxy_->network();
   }
   group.Observe(state.get());

@@ -56,7 +56,7 @@ transport::LinkOptions Site::LinkOptionsFor(transport::Direct direct) {
   return {direct, *Nics(), queue_depth_, between_nodes == Transport::kVerbs};
 }
 
-void Site::Trace(const std::string& peer, const transport::Work& work) {
+void Site::Trace(const std::string& peer, const transport::Work& work) const {
   constexpr absl::string_view kNames[] = {"write", "read", "atomic"};
   const int64_t end = absl::GetCurrentTimeNanos();
   const int64_t started = work.started_ns == 0 ? end : work.started_ns;
@@ -65,7 +65,7 @@ void Site::Trace(const std::string& peer, const transport::Work& work) {
   track->Add("transfers", {kNames[static_cast<int>(work.plan->op) - 1], work.posted_ns, end},
              absl::StrCat(work.plan->bytes, " bytes, peer ", peer, work.status.ok() ? "" : ": ",
                           work.status.message()),
-             phases, ++traced_);
+             phases);
 }
 
 Message Hello::Serialize() const {

@@ -22,7 +22,7 @@ class Site {
   absl::StatusOr<std::span<const transport::Nic>> Nics() { return nics_->Refresh(); }
   transport::LinkOptions LinkOptionsFor(transport::Direct direct);
   // For a work that finishes now.
-  void Trace(const std::string& peer, const transport::Work& work);
+  void Trace(const std::string& peer, const transport::Work& work) const;
 
   Identity identity;
   std::string token;
@@ -37,7 +37,6 @@ class Site {
  private:
   std::string node_id_;
   int queue_depth_ = 0;
-  std::atomic<uint64_t> traced_ = 0;
   std::unique_ptr<transport::NicList> nics_;
 };
 

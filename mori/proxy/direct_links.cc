@@ -27,9 +27,9 @@ constexpr int64_t kPeersAt = kProbeBytes + sizeof(DirectNetwork);
 
 std::atomic<Nic (*)()> substitute = nullptr;
 
-absl::StatusOr<Nic> OpenNic(Device& device, const std::string& allowed, absl::Duration timeout) {
+absl::StatusOr<Nic> OpenNic(Device& device, absl::Duration timeout) {
   if (const auto make = substitute.load()) return make();
-  const absl::StatusOr<Fabric> fabric = Fabric::Open(device, allowed, timeout);
+  const absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
   if (!fabric.ok()) return Annotate(fabric.status(), "MORI_GPU_QUEUES is direct");
   const QueueContext queues = QueueContext::On(fabric->nic(), fabric->endpoint_options().port);
   return Nic{std::bind_front(&QueueContext::Register, queues),
@@ -50,8 +50,7 @@ QueueAddress ReadAddress(WireReader& in) {
 void SubstituteNics(Nic (*make)()) { substitute = make; }
 
 absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, Device& device,
-                                                                const ChannelContext& context,
-                                                                const std::string& rdma_devices) {
+                                                                const ChannelContext& context) {
   const bool direct = ReadSettings().value_or(Settings{}).direct_queues || substitute != nullptr;
   MORI_RETURN_IF_ERROR(
       group.AllGather(kConnecting, {{"MORI_GPU_QUEUES", direct ? "direct" : "proxy"}}).status());
@@ -60,7 +59,7 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
   constexpr int64_t kRankBytes = sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress);
   MORI_ASSIGN_OR_RETURN(links->tables_,
                         AllocateSymmetric(group, device, kPeersAt + group.size() * kRankBytes));
-  const absl::StatusOr<std::string> card = links->Open(rdma_devices);
+  const absl::StatusOr<std::string> card = links->Open();
   MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> cards,
                         group.AllGather(kConnecting, {}, card.status(), {card.value_or("")}));
   MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, links->Connect(cards)).status());
@@ -68,8 +67,8 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
 }
 
 // A card has the address for probes, and a handle for each rank.
-absl::StatusOr<std::string> DirectLinks::Open(const std::string& rdma_devices) {
-  MORI_ASSIGN_OR_RETURN(nic_, OpenNic(device_, rdma_devices, group_.timeout()));
+absl::StatusOr<std::string> DirectLinks::Open() {
+  MORI_ASSIGN_OR_RETURN(nic_, OpenNic(device_, group_.timeout()));
   MORI_ASSIGN_OR_RETURN(probes_, nic_.add(tables_.data(), kProbeBytes, {.device = &device_}));
   WireWriter card = WriterOf(probes_.remote);
   for (int peer = 0; peer < group_.size(); ++peer) {

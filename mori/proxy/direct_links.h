@@ -29,8 +29,7 @@ class DirectLinks {
   // Collective. It gives null if MORI_GPU_QUEUES does not ask for them. `context` must outlive the
   // result, and have its network before the next call.
   static absl::StatusOr<std::unique_ptr<DirectLinks>> Start(Group& group, Device& device,
-                                                            const ChannelContext& context,
-                                                            const std::string& rdma_devices);
+                                                            const ChannelContext& context);
 
   // In device memory.
   DirectNetwork* network() const { return network_; }
@@ -56,7 +55,7 @@ class DirectLinks {
   DirectLinks(Group& group, Device& device, const ChannelContext& context)
       : group_(group), device_(device), context_(context) {}
 
-  absl::StatusOr<std::string> Open(const std::string& rdma_devices);
+  absl::StatusOr<std::string> Open();
   absl::Status Connect(const std::vector<Parcel>& cards);
   absl::Status Publish(int index, const SymmetricView& view, const QueueRegion& region,
                        const std::vector<QueueAddress>& remotes);

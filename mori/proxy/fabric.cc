@@ -6,10 +6,8 @@
 
 namespace mori::proxy {
 
-absl::StatusOr<Fabric> Fabric::Open(Device& device, const std::string& allowed,
-                                    absl::Duration timeout) {
+absl::StatusOr<Fabric> Fabric::Open(Device& device, absl::Duration timeout) {
   MORI_ASSIGN_OR_RETURN(RdmaContext rdma, RdmaContext::Create());
-  if (!allowed.empty()) rdma.Allow(allowed);
   MORI_ASSIGN_OR_RETURN(const auto ports, rdma.GetActivePortsNear(device.info()));
   MORI_ASSIGN_OR_RETURN(RdmaDeviceContext nic, ports.front().device.CreateRdmaDeviceContext());
   return Fabric(device, std::move(nic),

@@ -23,9 +23,8 @@ class Fabric {
   };
   using Pin = std::shared_ptr<const Area>;
 
-  // On the port that is best for `device`. `allowed` is like MORI_RDMA_DEVICES, and comes first.
-  static absl::StatusOr<Fabric> Open(Device& device, const std::string& allowed,
-                                     absl::Duration timeout);
+  // On the port that is best for `device`.
+  static absl::StatusOr<Fabric> Open(Device& device, absl::Duration timeout);
 
   // These are thread-safe. Register() gives null if the NIC cannot reach the memory.
   const RdmaDeviceContext& nic() const { return nic_; }

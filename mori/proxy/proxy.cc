@@ -73,10 +73,9 @@ queue::ProxySlots* SlotsIn(const Memory& pinned) {
 
 // Null if this rank is to do without.
 absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(const Settings& settings, Device& device,
-                                                   const std::string& allowed,
                                                    absl::Duration timeout) {
   if (settings.transport == Transport::kTcp) return nullptr;
-  absl::StatusOr<Fabric> fabric = Fabric::Open(device, allowed, timeout);
+  absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
   if (fabric.ok()) return std::make_shared<Fabric>(*std::move(fabric));
   // A list of devices with a mistake in it is refused. That there is no RDMA need not be.
   if (settings.transport == Transport::kVerbs || absl::IsInvalidArgument(fabric.status()))
@@ -85,10 +84,9 @@ absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(const Settings& settings, Dev
 }
 
 // Collective. The ranks use RDMA if all of them can.
-absl::StatusOr<std::shared_ptr<Fabric>> ChooseFabric(Group& group, Device& device,
-                                                     const std::string& allowed) {
+absl::StatusOr<std::shared_ptr<Fabric>> ChooseFabric(Group& group, Device& device) {
   const Settings settings = ReadSettings().value_or(Settings{});  // the group has checked them
-  auto own = OpenFabric(settings, device, allowed, group.timeout());
+  auto own = OpenFabric(settings, device, group.timeout());
   const bool has = own.value_or(nullptr) != nullptr;
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Parcel> all,
@@ -140,7 +138,7 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
       proxy->tables_,
       AllocateSymmetric(group, device, kTableAt + 4 * std::ssize(proxy->topology_table_)));
 
-  MORI_ASSIGN_OR_RETURN(proxy->fabric_, ChooseFabric(group, device, options.rdma_devices));
+  MORI_ASSIGN_OR_RETURN(proxy->fabric_, ChooseFabric(group, device));
 
   absl::StatusOr<Switchboard> switchboard = Switchboard::Open(group.rank(), lines, group.host());
   MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> parcels,

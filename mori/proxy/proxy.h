@@ -16,8 +16,7 @@
 namespace mori::proxy {
 
 struct Options {
-  int lines = 1;  // how many connections it may have to each peer
-  std::string rdma_devices;
+  int lines = 1;                    // how many connections it may have to each peer
   DirectNetwork* direct = nullptr;  // for its kernels to find
 };
 

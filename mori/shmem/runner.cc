@@ -53,8 +53,7 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
                                         {has_atomics.value_or(false) ? "" : "atomics"}));
   MORI_ASSIGN_OR_RETURN(runner->barriers_,
                         communicator.Allocate(BytesOf<uint64_t>(communicator.size())));
-  runner->context_ = {kLayoutVersion, communicator.state()->context(),
-                      runner->barriers_.At<uint64_t>(),
+  runner->context_ = {communicator.state()->context(), runner->barriers_.At<uint64_t>(),
                       std::ranges::all_of(lacks, &std::string::empty, &Parcel::bytes)};
   return runner;
 }
@@ -123,8 +122,7 @@ absl::StatusOr<uint64_t> Runner::Run(std::span<const Command> commands,
   if (track != nullptr) {
     track->Add("SHMEM",
                {kNames[static_cast<int>(commands.back().kind)], begin, absl::GetCurrentTimeNanos()},
-               ReachesPeer(first) ? absl::StrCat(first.bytes, " bytes, rank ", first.peer) : "", {},
-               ++traced_);
+               ReachesPeer(first) ? absl::StrCat(first.bytes, " bytes, rank ", first.peer) : "");
   }
   MORI_RETURN_IF_ERROR(communicator_->Check());
   return port.result != nullptr ? *port.result : 0;

@@ -1,7 +1,6 @@
 // Runs the host's SHMEM commands on a rank's device, for any number of threads.
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -47,7 +46,6 @@ class Runner {
   SymmetricMemory barriers_;
   ShmemContext context_;
   Memory results_;
-  std::atomic<uint64_t> traced_ = 0;
   std::mutex mutex_;  // guards the rest
   int results_taken_ = 0;
   std::multimap<std::optional<StreamHandle>, Port> free_ports_;

@@ -14,10 +14,8 @@ namespace mori {
 // them. Kernels that were compiled for one version cannot use another.
 inline constexpr uint32_t kLayoutVersion = 1;
 
-// From Shmem::context(). Kernels take it by value. The fields after the first are for mori's own
-// layers.
+// From Shmem::context(). Kernels take it by value. Its fields are for mori's own layers.
 struct ShmemContext {
-  uint32_t layout_version = kLayoutVersion;
   ChannelContext channel;
   // How many barriers each rank is known to have entered.
   SymmetricPtr<uint64_t> barriers;

@@ -37,7 +37,9 @@ struct MoveKernel {
       const Move move = moves[worker.index()];
       if (move.IsWord()) {
         worker.ForEach(1, [&](int /*only*/) {
-          W::Lane::Store(static_cast<uint64_t*>(move.to), *static_cast<const uint64_t*>(move.from));
+          // Whoever sees a signal sees what earlier kernels and copies have moved.
+          W::Lane::StoreRelease(static_cast<uint64_t*>(move.to),
+                                *static_cast<const uint64_t*>(move.from));
         });
       } else {
         Copy(worker, move.to, move.from, move.bytes);

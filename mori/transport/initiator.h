@@ -20,7 +20,6 @@ class Initiator final : public Session {
   // The result is answered later.
   std::shared_ptr<RemoteBuffer> Attach(uint64_t key, int64_t epoch);
   absl::StatusOr<LinkKind> KindFor(Buffer& local, RemoteBuffer& remote);
-  LinkKind stream_kind() const { return stream_.kind(); }
 
   // It may finish at once. If the session makes no progress for its timeout, that fails.
   void Start(const WorkPtr& work);

@@ -189,6 +189,8 @@ TEST_P(DiagnosisTest, WaitingTimeGoesToTheLateRankOnce) {
         EXPECT_GT(waited, absl::Milliseconds(100));
       }
       EXPECT_LT(waited, whole * 1.01);
+      // Rank 0 was on time, and so is not charged for the same wait.
+      EXPECT_LT(rank.comm().Counters(0).value().wait_ns, 400'000'000);
     }
   });
 }

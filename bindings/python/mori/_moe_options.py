@@ -5,7 +5,7 @@ import dataclasses
 from mori import _core
 from mori._arguments import INT64_MAX, DType, dtype_code, integer, keyword, positive_or_default
 
-_LAYOUTS = {"token": 1, "expert": 2}
+LAYOUTS = {"token": 1, "expert": 2}
 _SPLIT = 1
 _ZERO_PADDING = 2
 
@@ -46,13 +46,13 @@ def to_native(options: MoEOptions) -> _core.MoEOptions:
     native.dtype = dtype_code("dtype", options.dtype)
     if options.combine_dtype is not None:
         native.combine_dtype = dtype_code("combine_dtype", options.combine_dtype)
-    native.layout = keyword("layout", options.layout, _LAYOUTS)
+    native.layout = keyword("layout", options.layout, LAYOUTS)
     native.flags = (_SPLIT if options.split else 0) | (_ZERO_PADDING if options.zero_padding else 0)
     return native
 
 
 def from_native(native: _core.MoEOptions) -> MoEOptions:
-    by_expert = native.layout == _LAYOUTS["expert"]
+    by_expert = native.layout == LAYOUTS["expert"]
     return MoEOptions(
         num_experts=native.num_experts,
         top_k=native.top_k,

@@ -10,9 +10,9 @@ from mori import _core
 from mori._arguments import DType, dtype_code
 from mori._arrays import A, adopt
 from mori._errors import InvalidArgumentError
+from mori._moe_options import LAYOUTS
 
 _SCALE_GROUP = 128
-_EXPERT_LAYOUT = 2
 
 
 class Route:
@@ -144,7 +144,7 @@ class Arrival:
             else:
                 word = scales[0] if scales[0].itemsize == 4 else library.int32
                 scale_field = Field(word, (*rows[:-1], size // 4, rows[-1]), True)
-        by_expert = plan.layout == _EXPERT_LAYOUT
+        by_expert = plan.layout == LAYOUTS["expert"]
         labels = rows if by_expert else (*rows, plan.top_k)
         self._fields = [
             Field(dtype, (*rows, width)),

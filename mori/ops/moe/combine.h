@@ -66,13 +66,12 @@ class Combiner {
     const RouteHeader header = *route.header;
     const uint32_t signature = args_.signature + header.signature();
     const bool valid = worker_.TeamAll(slot_.bins.count, [&](int bin) {
-      const RowRun sent = route.sent[bin];
-      first_rows()[bin] = sent.first;
-      if (worker_.team() == 0) CountRows<Lane>(slot_, bin, sent.rows, args_.split.row_bytes);
+      first_rows()[bin] = route.sent[bin].first;
       return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
     if (!valid || !handshake_.Begin(slot_.pair)) return false;
     if (args_.part == CallPart::kWhole) handshake_.Announce(signature, 0, [](int) { return 0; });
+    CountCall(worker_, slot_, args_.split.row_bytes, [&](int bin) { return route.sent[bin].rows; });
     near_hops().Fetch();
     return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
            (args_.part == CallPart::kWhole || handshake_.AwaitClose());

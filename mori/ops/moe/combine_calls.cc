@@ -46,7 +46,7 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
   char* const buffer = state->slot.Local(plan.layout.areas.expert_output);
   const bool in_place = args.output.rows == buffer || (alone && whole);
   OfferArgs offer{
-      .slot = state->With(plan.layout.split_combines),
+      .slot = args.slot,
       .sends = sends,
       .lends_own = !whole,
       .output = args.output,
@@ -55,7 +55,8 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
       .weights = args.weights,
       .signature = args.signature};
   if (!sends && !offer.copies()) return args;
-  offer.slot.context.call = args.slot.context.call.As(Operation::kCombineSend);
+  offer.slot.handshake = plan.layout.split_combines;
+  offer.slot.Rename(Operation::kCombineSend);
   const int most_teams = sends ? offer.slot.handshake.max_teams() : kMaxTeams;
   const Grid grid{offer.copies() ? Min(plan.options.blocks, most_teams) : 1, ScratchBytes(offer),
                   plan.Copies(args.output.tokens) * offer.row_bytes,

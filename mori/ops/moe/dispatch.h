@@ -104,17 +104,9 @@ class Dispatcher {
                           [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
       if (part == CallPart::kSend) handshake_.Remember(slot_.pair, signature);
       signature_ = signature;
-      Count();
+      CountCall(worker_, slot_, args_.row_bytes + args_.scales.row_bytes,
+                [&](int bin) { return sent()[bin]; });
       return true;
-    });
-  }
-
-  // In a worker that seldom has a signal to wait for.
-  MORI_DEVICE void Count() {
-    if (worker_.team() != 0 || worker_.index() != Max(0, worker_.team_size() - 2)) return;
-    worker_.ForEach(bins(), [&](int bin) {
-      CountRows<typename W::Lane>(slot_, bin, sent()[bin],
-                                  args_.row_bytes + args_.scales.row_bytes);
     });
   }
 

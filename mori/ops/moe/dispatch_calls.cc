@@ -131,7 +131,6 @@ KeepArgs KeepArgsOf(const DispatchArgs& args, const Received& out) {
 // Runs a kernel that receives. It does so even on a failed communicator, to set the count to zero.
 absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchArgs& args,
                                  const MoeCall& call, const Received* out) {
-  MORI_RETURN_IF_ERROR(CheckKept(plan, args, out));
   SlotState& state = plan.slots[call.slot];
   const int64_t rows = plan.Copies(args.tokens);
   MORI_RETURN_IF_ERROR(Launch(state, kernel, args, rows, call));
@@ -148,12 +147,11 @@ absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchA
   return result;
 }
 
-// The call has been checked. Gives the arguments of its receive.
-absl::StatusOr<DispatchArgs> Send(PlanState& plan, const DispatchInput& input, Route route,
-                                  const MoeCall& call) {
+// Takes the arguments of a whole call that has been checked, and gives those of its receive.
+absl::StatusOr<DispatchArgs> Send(PlanState& plan, DispatchArgs args, const MoeCall& call) {
   SlotState& state = plan.slots[call.slot];
-  ++state.slot.pair;
-  const DispatchArgs args = ArgsOf(plan, state.With(plan.layout.split_dispatches), input, route);
+  args.slot.pair = ++state.slot.pair;
+  args.slot.handshake = plan.layout.split_dispatches;
   MORI_RETURN_IF_ERROR(
       Launch(state, KernelsFor(plan, args).send, SendArgsOf(args), args.tokens, call));
   return ReceiveArgsOf(plan, args);
@@ -168,9 +166,9 @@ absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route rou
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Start(call, CallPart::kWhole));
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
   const moe::DispatchArgs args = moe::ArgsOf(plan, state->slot, input, route);
-  if (!plan.far()) return moe::Receive(plan, moe::KernelsFor(plan, args).whole, args, call, out);
   MORI_RETURN_IF_ERROR(moe::CheckKept(plan, args, out));
-  MORI_ASSIGN_OR_RETURN(const moe::DispatchArgs rest, moe::Send(plan, input, route, call));
+  if (!plan.far()) return moe::Receive(plan, moe::KernelsFor(plan, args).whole, args, call, out);
+  MORI_ASSIGN_OR_RETURN(const moe::DispatchArgs rest, moe::Send(plan, args, call));
   return moe::Receive(plan, plan.kernels.general.receive, rest, call, out);
 }
 
@@ -183,7 +181,8 @@ absl::Status MoePlan::DispatchSend(const DispatchInput& input, Route route, cons
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(moe::SlotState * state, plan.Start(call, CallPart::kSend));
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
-  MORI_ASSIGN_OR_RETURN(state->pending, moe::Send(plan, input, route, call));
+  MORI_ASSIGN_OR_RETURN(state->pending,
+                        moe::Send(plan, moe::ArgsOf(plan, state->slot, input, route), call));
   return plan.communicator->Check();
 }
 
@@ -191,6 +190,7 @@ absl::StatusOr<Received> MoePlan::DispatchReceive(const MoeCall& call, const Rec
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Resume<moe::DispatchArgs>(call));
   const moe::DispatchArgs args = std::get<moe::DispatchArgs>(state->pending);
+  MORI_RETURN_IF_ERROR(moe::CheckKept(plan, args, out));
   return moe::Receive(plan, moe::KernelsFor(plan, args).receive, args, call, out);
 }
 

@@ -64,7 +64,6 @@ absl::Status PlanState::Prepare() {
   for (int index = 0; SlotState& state : slots) {
     MORI_ASSIGN_OR_RETURN(state.launcher, device.NewLauncher(options.blocks));
     state.slot = {.context = communicator->context(),
-                  .handshake = layout.whole_calls,
                   .areas = layout.areas,
                   .bins = BinsOf(options, ranks()),
                   .plan_id = std::hash<std::string>()(token),
@@ -92,9 +91,11 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
   int most_blocks = 1;
   for (const Parcel& budget : budgets)
     most_blocks = Max(most_blocks, WireReader(budget.bytes).Int(1, kMaxTeams));
-  // Hearing that every block runs is worth it only while a team can poll for all at once.
-  plan->layout.whole_calls.LimitReceipts(most_blocks * communicator.size() <= 256 ? most_blocks
-                                                                                  : 0);
+  // Hearing that every block runs is worth it only while a team can poll for all at once, and AMD's
+  // kernels do not start early.
+  const bool greets = most_blocks * communicator.size() <= 256 &&
+                      communicator.device().info().kind != DeviceKind::kHip;
+  plan->layout.whole_calls.LimitReceipts(greets ? most_blocks : 0);
   plan->layout.split_dispatches.LimitReceipts(most_blocks);
   plan->layout.split_combines.LimitReceipts(most_blocks);
 
@@ -102,6 +103,7 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
   const Region all = plan->memory.region();
   for (SlotState& state : plan->slots) {
     const int64_t offset = state.slot.index * plan->layout.bytes;
+    state.slot.handshake = plan->layout.whole_calls;
     state.slot.region = {all.At(0, offset), all.stride, all.key + offset};
   }
   return plan;

@@ -21,13 +21,6 @@ uint32_t Signature(Parts... parts) {
 }
 
 struct SlotState {
-  // For the kernels of a call that uses `handshake`.
-  Slot With(const HandshakeLayout& handshake) const {
-    Slot copy = slot;
-    copy.handshake = handshake;
-    return copy;
-  }
-
   Slot slot;
   std::unique_ptr<Launcher> launcher;
   // The receive that a send has left to do.

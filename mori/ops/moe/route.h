@@ -68,11 +68,16 @@ struct RouteView {
   }
 };
 
-// Adds a call's `rows` of one bin to the counters. Bin 0 also stands for the call.
-template <class Lane>
-MORI_DEVICE void CountRows(const Slot& slot, int bin, int32_t rows, int64_t row_bytes) {
-  if (bin == 0) Lane::Add(&slot.context.TallyOfAll()->operations, 1);
-  if (rows > 0) Lane::Add(&slot.context.TallyOf(bin / slot.bins.per_rank)->bytes, rows * row_bytes);
+// Counts a call that has rows(bin) rows for each bin, in a worker that seldom has a signal to wait
+// for.
+template <Worker W, class Rows>
+MORI_DEVICE void CountCall(W& worker, const Slot& slot, int64_t row_bytes, Rows rows) {
+  if (worker.team() != 0 || worker.index() != Max(0, worker.team_size() - 2)) return;
+  worker.ForEach(slot.bins.count, [&](int bin) {
+    if (bin == 0) W::Lane::Add(&slot.context.TallyOfAll()->operations, 1);
+    if (const int32_t count = rows(bin); count > 0)
+      W::Lane::Add(&slot.context.TallyOf(bin / slot.bins.per_rank)->bytes, count * row_bytes);
+  });
 }
 
 // Fails the communicator, and returns false.

@@ -64,7 +64,7 @@ pub const MORI_COMPARE_GE: i32 = 4;
 pub const MORI_COMPARE_LT: i32 = 5;
 pub const MORI_COMPARE_LE: i32 = 6;
 pub const MORI_LAYOUT_VERSION: i32 = 1;
-pub const MORI_SHMEM_CONTEXT_BYTES: i32 = 136;
+pub const MORI_SHMEM_CONTEXT_BYTES: i32 = 144;
 pub const MORI_SYMMETRIC_PTR_BYTES: i32 = 72;
 pub const MORI_LINK_CHOICE_AUTO: i32 = 0;
 pub const MORI_LINK_CHOICE_LOCAL: i32 = 1;
@@ -443,6 +443,40 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn mori_comm_set_timeout(comm: *mut mori_comm, timeout_ms: i64) -> mori_status;
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct mori_counters {
+    pub struct_size: u64,
+    pub operations: i64,
+    pub bytes: i64,
+    pub network_bytes: i64,
+    pub retries: i64,
+    pub wait_ns: i64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of mori_counters"][::core::mem::size_of::<mori_counters>() - 48usize];
+    ["Alignment of mori_counters"][::core::mem::align_of::<mori_counters>() - 8usize];
+    ["Offset of field: mori_counters::struct_size"]
+        [::core::mem::offset_of!(mori_counters, struct_size) - 0usize];
+    ["Offset of field: mori_counters::operations"]
+        [::core::mem::offset_of!(mori_counters, operations) - 8usize];
+    ["Offset of field: mori_counters::bytes"]
+        [::core::mem::offset_of!(mori_counters, bytes) - 16usize];
+    ["Offset of field: mori_counters::network_bytes"]
+        [::core::mem::offset_of!(mori_counters, network_bytes) - 24usize];
+    ["Offset of field: mori_counters::retries"]
+        [::core::mem::offset_of!(mori_counters, retries) - 32usize];
+    ["Offset of field: mori_counters::wait_ns"]
+        [::core::mem::offset_of!(mori_counters, wait_ns) - 40usize];
+};
+unsafe extern "C" {
+    pub fn mori_comm_counters(
+        comm: *mut mori_comm,
+        peer: i32,
+        counters: *mut mori_counters,
+    ) -> mori_status;
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1555,6 +1589,13 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn mori_agent_revoke(agent: *mut mori_agent, peer: mori_const_buffer) -> mori_status;
+}
+unsafe extern "C" {
+    pub fn mori_agent_counters(
+        agent: *mut mori_agent,
+        peer: mori_const_buffer,
+        counters: *mut mori_counters,
+    ) -> mori_status;
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

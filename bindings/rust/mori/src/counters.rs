@@ -16,14 +16,16 @@ pub struct Counters {
     pub bytes: u64,
     /// What went by TCP or RDMA.
     pub network_bytes: u64,
-    /// How often something had to be sent again.
+    /// How often a send was tried again: its link was full, or a rail had failed.
     pub retries: u64,
     /// The time spent waiting for the peer.
     pub wait: Duration,
 }
 
 impl Counters {
-    pub(crate) fn read(fill: impl FnOnce(&mut sys::mori_counters) -> sys::mori_status) -> Result<Self> {
+    pub(crate) fn read(
+        fill: impl FnOnce(&mut sys::mori_counters) -> sys::mori_status,
+    ) -> Result<Self> {
         let mut raw = sized!(mori_counters {});
         check(fill(&mut raw))?;
         Ok(Self {
