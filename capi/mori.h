@@ -283,8 +283,8 @@ typedef struct mori_counters {
   int64_t wait_ns;
 } mori_counters;
 
-/* It works after a failure too. It does not synchronize, and so may lack calls that are on a
- * stream. [borrows; thread-safe; local; not capturable] */
+/* It works after a failure too. It does not synchronize, so it may lack calls still on a stream.
+ * [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_counters(mori_comm* comm, int32_t peer, mori_counters* counters);
 
 /* ---- Symmetric memory ---- */

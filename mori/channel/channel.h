@@ -6,6 +6,7 @@
 
 #include "mori/channel/context.h"
 #include "mori/channel/far_channel.h"
+#include "mori/channel/far_worker.h"
 #include "mori/channel/trace.h"
 #include "mori/channel/wait.h"
 #include "mori/kernels/worker.h"
@@ -15,16 +16,7 @@ namespace mori {
 // What a team has done to its peers' memory since it last signalled.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// A GPU's kernel has code for other nodes only if it runs on this worker. The plain one is smaller
-// and faster.
-template <Worker W>
-struct FarWorker : W {
-  static constexpr bool kFar = true;
-};
-template <Worker W>
-inline constexpr bool kReachesFar = !kOnGpu || requires { W::kFar; };
-
-// Runs the kernel `K` for a communicator that has several nodes.
+// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
 template <class K, Worker W>
 MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
                                 const ChannelContext& context) {

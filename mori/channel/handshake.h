@@ -122,12 +122,9 @@ class Handshake {
       // A greeting has its call where an opening has.
       const int index = word < words ? word : layout_.ReceiptIndex(word - words);
       uint64_t payload = 0;
-      if (!Await(peer, Step::kBegin, index, Layout::kSignature, [&](uint64_t seen) {
-            payload = seen;
-            return seen >> Layout::kPayloadBits == static_cast<uint8_t>(call());
-          })) {
-        return false;
-      }
+      const Wanted of_call{call() << Layout::kPayloadBits,
+                           (uint64_t{1} << Layout::kPayloadBits) - 1};
+      if (!Await(peer, Step::kBegin, index, Layout::kSignature, of_call, payload)) return false;
       if (word >= words) return true;
       ForValuesIn(word, values, [&](int value, int shift) {
         take(peer, value,
@@ -241,34 +238,60 @@ class Handshake {
   MORI_DEVICE bool AwaitAll(Phase phase, int count, Body body) {
     channels_.Enter(phase);
     const bool all = channels_.worker().TeamAll(count, body);
-    if (part_ != CallPart::kWhole)
-      channels_.Enter(part_ == CallPart::kSend ? Phase::kPrepare : Phase::kMove);
+    if (part_ == CallPart::kWhole) return all;
+    // On one node, a send or a receive waits for nothing after this.
+    if constexpr (!kReachesFar<W>) Lane::LetLaterKernelStart();
+    channels_.Enter(part_ == CallPart::kSend ? Phase::kPrepare : Phase::kMove);
     return all;
   }
+
+  // The words from `least` to `beyond` more than that.
+  struct Wanted {
+    MORI_DEVICE bool operator()(uint64_t word) const { return word - least <= beyond; }
+
+    uint64_t least;
+    uint64_t beyond;
+  };
+
   MORI_DEVICE bool AwaitClosing(int peer, int team) const {
+    uint64_t seen = 0;
     return Await(peer, Step::kFinish, layout_.ClosingIndex(team), layout_.ClosingIndex(0),
-                 [&](uint64_t seen) { return seen == call(); });
+                 {call(), 0}, seen);
   }
   MORI_DEVICE bool AwaitReceipt(int i, uint64_t of_call) const {
+    uint64_t seen = 0;
     return Await(i % layout_.ranks(), Step::kReceive, layout_.ReceiptIndex(i / layout_.ranks()),
-                 layout_.ReceiptIndex(0), [&](uint64_t seen) { return seen >= of_call; });
+                 layout_.ReceiptIndex(0), {of_call, UINT64_MAX - of_call}, seen);
   }
+
   // For the peer's word `index`. The step's `first` word is the one that is timed and surveyed.
-  template <class Ready>
-  MORI_DEVICE bool Await(int peer, Step step, int index, int first, Ready ready) const {
-    const auto word = [&](int from, int which) {
-      const int home = channels_.Maps(from) ? rank() : channels_.topology().HomeOf(from);
-      return channels_.template PeerPointer<uint64_t>({home, layout_.Opening(from, which)});
-    };
+  MORI_DEVICE bool Await(int peer, Step step, int index, int first, Wanted wanted,
+                         uint64_t& seen) const {
+    const ChannelContext& context = channels_.context();
+    const uint64_t* const word = WordOf(peer, index);
+    if (Glance<Lane>(context, word, [&](uint64_t value) { return wanted(seen = value); }))
+        [[likely]]
+      return true;
+    const Awaited awaited{peer, step, channels_.worker().team() == 0 && index == first};
     const auto survey = [&] {
       for (int from = 0; from < size(); ++from) {
-        if ((step != Step::kFinish || teams_of(from) > 0) && !ready(Lane::Load(word(from, first))))
-          MarkMissing<Lane>(channels_.context(), {from, step});
+        if ((step != Step::kFinish || teams_of(from) > 0) &&
+            !wanted(Lane::Load(WordOf(from, first))))
+          MarkMissing<Lane>(context, {from, step});
       }
     };
-    const bool timed = channels_.worker().team() == 0 && index == first;
-    return WaitInLane<Lane>(channels_.context(), {peer, step, timed}, word(peer, index), ready,
-                            survey);
+    const bool came = kOnGpu ? AwaitLong(context, awaited, word, wanted)
+                             : KeepWaiting<Lane>(context, awaited, word, wanted, survey);
+    seen = Lane::Load(word);
+    return came;
+  }
+  static MORI_DEVICE_COLD bool AwaitLong(const ChannelContext& context, Awaited awaited,
+                                         const uint64_t* word, Wanted wanted) {
+    return KeepWaiting<Lane>(context, awaited, word, wanted);
+  }
+  MORI_DEVICE const uint64_t* WordOf(int from, int index) const {
+    const int home = channels_.Maps(from) ? rank() : channels_.topology().HomeOf(from);
+    return channels_.template PeerPointer<uint64_t>({home, layout_.Opening(from, index)});
   }
 
   // Calls body(i, its first bit) for each of the first `values` numbers that `word` holds.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "mori/channel/context.h"
+#include "mori/channel/far_worker.h"
 
 namespace mori {
 
@@ -41,7 +42,7 @@ namespace trace_internal {
 
 template <Worker W, class Body>
 MORI_DEVICE void IfTraced(W& worker, const ChannelContext& context, Body body) {
-  if (context.trace == nullptr) [[likely]]
+  if (!kReachesFar<W> || context.trace == nullptr) [[likely]]
     return;
   if (worker.team() != 0 || worker.index() != 0) return;
   worker.ForEach(1, [&](int) { body(W::Lane::TeamWords()); });

@@ -79,6 +79,10 @@ class CommunicatorState final : private Group::Observer {
   // For what the host does in a kernel's place.
   void Count(int peer, int64_t bytes);
   absl::StatusOr<PeerCounters> ReadCounters(int peer);
+  // Whether its calls need the kernels that run on a FarWorker.
+  bool needs_far_kernels() const {
+    return !all_mapped() || (tracer_ != nullptr && device_.info().kind != DeviceKind::kCpu);
+  }
   // Null without MORI_TRACE.
   Track* track() const;
 

@@ -116,7 +116,7 @@ TEST_P(DiagnosisTest, ATimeoutFollowsTheChainToARankThatHasNotBegun) {
       EXPECT_TRUE(Blames(status, kLate, 2));
       EXPECT_TRUE(Fails(status, kLate,
                         "Rank 0 was in all_reduce (1024 float32, sum, ring), and ranks 1 and 3 had "
-                        "done only 1 of its rounds"));
+                        "done 1 of its rounds"));
       EXPECT_TRUE(Fails(status, kLate, " was waiting for rank 2"));
     }
     rank.Meet();
@@ -170,7 +170,11 @@ TEST_P(DiagnosisTest, CountersFollowEveryKindOfCallAndAGraphsReplays) {
   });
 }
 
-TEST_P(DiagnosisTest, WaitingTimeGoesToTheLateRankOnce) {
+// The simulator's lanes wait one at a time, so the one that is timed may not have to.
+class WaitingTest : public RanksTest {};
+MORI_TEST_ON(WaitingTest, RealPlatforms());
+
+TEST_P(WaitingTest, TimeGoesToTheLateRankOnce) {
   Run({4}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), kShape));
     ASSERT_OK_AND_ASSIGN(Collectives all, Collectives::Create(rank.comm()));

@@ -52,7 +52,7 @@ expect_handshakes() {
     expect "$1" "$kernel" "${poll}.*${invalidate}"
   done
 }
-expect_handshakes "$moe" mori_moe_{{,plain_}{dispatch,send,receive},offer,combine}
+expect_handshakes "$moe" mori_moe_{{,plain_}{dispatch,send,receive},offer,{,plain_}combine}
 
 # Every wave sends its rows out before the barrier that precedes the signal.
 for kernel in mori_moe_{{,plain_}{dispatch,send},offer}; do

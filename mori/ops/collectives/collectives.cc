@@ -43,7 +43,7 @@ absl::Status LaunchRelay(const State& state, RelayArgs args, StreamHandle stream
         args.source == RelayArgs::kAll ? state.kernels.reduce_tiers : state.kernels.copy_tiers,
         cut.grid, &args, stream);
   }
-  if (state.sizing.simt() && state.communicator->all_mapped() &&
+  if (state.sizing.simt() && !state.communicator->needs_far_kernels() &&
       collectives::PlainSumKernel::Takes(args))
     return state.Launch(state.kernels.plain_sum, cut.grid, &args, stream);
   return state.Launch(args.source == RelayArgs::kAll ? state.kernels.reduce : state.kernels.copy,

@@ -1,8 +1,9 @@
-// The collectives' kernels for ranks that are on several nodes.
+// The collectives' kernels for ranks that are on several nodes, or on a GPU, are traced.
 #pragma once
 
 #include "mori/ops/collectives/all_to_all.h"
 #include "mori/ops/collectives/doubling.h"
+#include "mori/ops/collectives/packet_reduce.h"
 #include "mori/ops/collectives/relay.h"
 #include "mori/ops/collectives/ring.h"
 #include "mori/ops/collectives/tiers.h"
@@ -19,6 +20,10 @@ struct Far {
   }
 };
 
+// Only for tracing.
+struct FarPacketReduceKernel : Far<PacketReduceKernel> {
+  static constexpr const char* kName = "mori_far_packet_reduce";
+};
 struct FarReduceRelayKernel : Far<ReduceRelayKernel> {
   static constexpr const char* kName = "mori_far_reduce_relay";
 };

@@ -26,12 +26,13 @@ absl::Status State::Prepare() {
                         {&kernels.all_to_all, SourceOf<AllToAllKernel>(kImages)}};
   const Sources far = {{&kernels.reduce, SourceOf<FarReduceRelayKernel>(kFarImages)},
                        {&kernels.copy, SourceOf<FarCopyRelayKernel>(kFarImages)},
+                       {&kernels.packets, SourceOf<FarPacketReduceKernel>(kFarImages)},
                        {&kernels.ring, SourceOf<FarRingKernel>(kFarImages)},
                        {&kernels.doubling, SourceOf<FarDoublingKernel>(kFarImages)},
                        {&kernels.all_to_all, SourceOf<FarAllToAllKernel>(kFarImages)},
                        {&kernels.reduce_tiers, SourceOf<FarReduceTiersKernel>(kFarImages)},
                        {&kernels.copy_tiers, SourceOf<FarCopyTiersKernel>(kFarImages)}};
-  for (const auto& [kernel, source] : communicator->all_mapped() ? near : far) {
+  for (const auto& [kernel, source] : communicator->needs_far_kernels() ? far : near) {
     MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
   }
   MORI_ASSIGN_OR_RETURN(launcher, device.NewLauncher(options.blocks));

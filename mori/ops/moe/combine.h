@@ -13,7 +13,8 @@
 
 namespace mori::moe {
 
-template <Worker W>
+// A plain one is for the calls that IsPlain().
+template <Worker W, bool kPlain>
 class Combiner {
  public:
   using Lane = typename W::Lane;
@@ -23,7 +24,7 @@ class Combiner {
         args_(args),
         slot_(args.slot),
         channels_(worker, slot_.context, slot_.region),
-        handshake_(channels_, slot_.handshake, args.part, Words()) {}
+        handshake_(channels_, slot_.handshake, part(), Words()) {}
 
   MORI_DEVICE void Run() {
     if (!Open()) return;
@@ -33,7 +34,7 @@ class Combiner {
       if (!gateway.AwaitSums()) return;
     }
     SumRows();
-    if (args_.part == CallPart::kReceive) {
+    if (part() == CallPart::kReceive) {
       handshake_.GiveReceipts();
       if (kReachesFar<W> && args_.holds_rows && worker_.team() == 0 &&
           !handshake_.AwaitNearReceipts()) {
@@ -47,6 +48,7 @@ class Combiner {
   }
 
  private:
+  MORI_DEVICE CallPart part() const { return kPlain ? CallPart::kWhole : args_.part; }
   MORI_DEVICE Hop* hop_words() const {
     return reinterpret_cast<Hop*>(worker_.scratch() + ListBytes(args_));
   }
@@ -70,11 +72,11 @@ class Combiner {
       return bin != 0 || args_.output.Check<Lane>(slot_, header);
     });
     if (!valid || !handshake_.Begin(slot_.pair)) return false;
-    if (args_.part == CallPart::kWhole) handshake_.Announce(signature, 0, [](int) { return 0; });
+    if (part() == CallPart::kWhole) handshake_.Announce(signature, 0, [](int) { return 0; });
     CountCall(worker_, slot_, args_.split.row_bytes, [&](int bin) { return route.sent[bin].rows; });
     near_hops().Fetch();
     return handshake_.AwaitOpen(signature, 0, [](int, int, int32_t) {}) &&
-           (args_.part == CallPart::kWhole || handshake_.AwaitClose());
+           (part() == CallPart::kWhole || handshake_.AwaitClose());
   }
 
   MORI_DEVICE void SumRows() {
@@ -82,9 +84,9 @@ class Combiner {
     const Range own = split.TokensOf(worker_.team());
     ShareTasks(worker_, static_cast<int>(own.size()) * split.tasks.value(), [&](int task) {
       const int token = static_cast<int>(own.begin) + task / split.tasks;
-      if (task % split.tasks == split.pieces) return ReturnWeightGradients(token);
+      if (!kPlain && task % split.tasks == split.pieces) return ReturnWeightGradients(token);
       const Range piece = split.Piece(task % split.tasks);
-      if (args_.weights == nullptr) {
+      if (kPlain || args_.weights == nullptr) {
         return Sum<const void*>(token, piece, [&](int cell) { return Source(cell, piece.begin); });
       }
       Sum<WeightedRow>(token, piece, [&](int cell) {
@@ -99,8 +101,9 @@ class Combiner {
     Row* list = ListOf<Row>(worker_, slot_);
     const int count =
         worker_.Select(slot_.top_k, list, [&](int k) { return row_of(token * slot_.top_k + k); });
-    worker_.SumFromMany(args_.dtype, args_.out + token * args_.split.row_bytes + piece.begin, list,
-                        count, piece.size());
+    worker_.SumFromMany(kPlain ? DType::kBFloat16 : args_.dtype,
+                        args_.out + token * args_.split.row_bytes + piece.begin, list, count,
+                        piece.size());
   }
 
   // This rank's own rows are read where the caller has them.
@@ -175,15 +178,22 @@ class Combiner {
   Handshake<W> handshake_;
 };
 
-struct CombineKernel {
+template <bool kPlain>
+struct CombineKernelOf {
   using Args = CombineArgs;
-  static constexpr char kName[] = "mori_moe_combine";
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     const Traced<W> traced(worker, args.slot.context);
-    Combiner<W>(worker, args).Run();
+    Combiner<W, kPlain>(worker, args).Run();
   }
+};
+
+struct CombineKernel : CombineKernelOf<false> {
+  static constexpr char kName[] = "mori_moe_combine";
+};
+struct PlainCombineKernel : CombineKernelOf<true> {
+  static constexpr char kName[] = "mori_moe_plain_combine";
 };
 
 }  // namespace mori::moe

@@ -38,6 +38,12 @@ struct CombineArgs {
   uint32_t signature = 0;
 };
 
+// The most used kind of call has a kernel of its own, with a tenth of the code.
+inline bool IsPlain(const CombineArgs& args) {
+  return args.part == CallPart::kWhole && args.dtype == DType::kBFloat16 &&
+         args.weights == nullptr && args.split.tasks.value() == args.split.pieces;
+}
+
 // A team's scratch memory: a list for each worker, the near hops, the handshake's words, and the
 // route's first rows.
 MORI_HOST_DEVICE int ListBytes(const CombineArgs& args) {

@@ -78,7 +78,9 @@ absl::Status Sum(PlanState& plan, const CombineArgs& args, const MoeCall& call) 
   const Grid grid{teams, ScratchBytes(args), args.split.tokens * args.split.row_bytes,
                   args.split.workers};
   SlotState& state = plan.slots[call.slot];
-  MORI_RETURN_IF_ERROR(state.launcher->Launch(plan.kernels.combine, grid, &args, call.stream));
+  const bool plain = IsPlain(args) && !plan.communicator->needs_far_kernels();
+  MORI_RETURN_IF_ERROR(state.launcher->Launch(
+      plain ? plan.kernels.plain_combine : plan.kernels.combine, grid, &args, call.stream));
   state.pending = {};
   state.buffer_lent = args.part == CallPart::kReceive && !args.holds_rows;
   return plan.communicator->Check();

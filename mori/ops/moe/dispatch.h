@@ -48,11 +48,12 @@ class Dispatcher {
       if (handshake_.AwaitClose()) return handshake_.End();
     }
     // If any team fails, team 0 does.
-    if (worker_.team() == 0) arrival_.Fail();
+    if (worker_.team() == 0) Fail(worker_, args_, features_);
   }
 
   MORI_DEVICE void RunSend() {
     if (!handshake_.AwaitReceipts() || !Depart(CallPart::kSend)) return;
+    Count();
     const auto post = [&](Range tokens) {
       ForTasks(tokens, [&](int token, int task) {
         Courier<W>(channels_, args_, features_).Post(args_.batch, token, task);
@@ -82,7 +83,7 @@ class Dispatcher {
       if (worker_.team() == 0) arrival_.Finish(2 * handshake_.call() + 1, nullptr);
       return handshake_.End();
     }
-    if (worker_.team() == 0) arrival_.Fail();
+    if (worker_.team() == 0) Fail(worker_, args_, features_);
   }
 
  private:
@@ -104,13 +105,21 @@ class Dispatcher {
                           [&](int i) { return i < bins() ? sent()[i] : args_.tokens; });
       if (part == CallPart::kSend) handshake_.Remember(slot_.pair, signature);
       signature_ = signature;
-      CountCall(worker_, slot_, args_.row_bytes + args_.scales.row_bytes,
-                [&](int bin) { return sent()[bin]; });
       return true;
     });
   }
 
+  static MORI_DEVICE_COLD void Fail(W& worker, const DispatchArgs& args, Features features) {
+    Arrival<W>(worker, args, features).Fail();
+  }
+
+  MORI_DEVICE void Count() {
+    CountCall(worker_, slot_, args_.row_bytes + args_.scales.row_bytes,
+              [&](int bin) { return sent()[bin]; });
+  }
+
   MORI_DEVICE bool AwaitCounts() {
+    Count();
     arrival_.Prepare();
     near_hops().Fetch();
     return handshake_.AwaitOpen(signature_, bins(), [&](int from, int bin, int32_t rows) {
@@ -145,7 +154,7 @@ class Dispatcher {
   MORI_DEVICE Range own() const { return args_.split.TokensOf(worker_.team()); }
   MORI_DEVICE NearHops<W> near_hops() const {
     return {worker_, slot_, args_.split, args_.route.hops,
-            ScratchAt<Hop>(worker_, args_.scratch.hops)};
+            reinterpret_cast<Hop*>(ScratchAt(worker_, args_.scratch.hops))};
   }
 
   template <class Body>

@@ -70,6 +70,7 @@ struct DispatchArgs {
 
 template <class T = int32_t, Worker W>
 MORI_DEVICE T* ScratchAt(W& worker, int32_t word) {
+  static_assert(sizeof(T) == 4);
   return reinterpret_cast<T*>(worker.scratch()) + word;
 }
 

@@ -75,7 +75,9 @@ DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
 }
 
 const DispatchKernels& KernelsFor(const PlanState& plan, const DispatchArgs& args) {
-  return args.features == Features{} && !plan.far() ? plan.kernels.plain : plan.kernels.general;
+  return args.features == Features{} && !plan.communicator->needs_far_kernels()
+             ? plan.kernels.plain
+             : plan.kernels.general;
 }
 
 absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, int64_t rows_written,

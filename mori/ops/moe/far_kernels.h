@@ -1,4 +1,4 @@
-// The kernels of a plan whose ranks are on several nodes.
+// The kernels of a plan whose ranks are on several nodes, or on a GPU, are traced.
 #pragma once
 
 #include "mori/ops/moe/combine.h"
@@ -17,6 +17,10 @@ struct Far {
   }
 };
 
+// Only for tracing.
+struct FarDispatchKernel : Far<DispatchKernel> {
+  static constexpr char kName[] = "mori_moe_far_dispatch";
+};
 struct FarSendKernel : Far<SendKernel> {
   static constexpr char kName[] = "mori_moe_far_send";
 };

@@ -47,16 +47,19 @@ absl::Status PlanState::Prepare() {
   seating = {.runs = EvenRuns(options.num_experts, ranks()),
              .shape = Signature(options.num_experts, ranks(), options.local_experts),
              .local_experts = Divisor(options.local_experts)};
+  const bool general = communicator->needs_far_kernels();
   for (const auto& [kernel, source] :
-       {std::pair(&kernels.general.whole, SourceOf<DispatchKernel>(kImages)),
-        std::pair(&kernels.general.send, SourceFor<SendKernel, FarSendKernel>(far())),
-        std::pair(&kernels.general.receive, SourceFor<ReceiveKernel, FarReceiveKernel>(far())),
+       {std::pair(&kernels.general.whole,
+                  SourceFor<DispatchKernel, FarDispatchKernel>(general && !far())),
+        std::pair(&kernels.general.send, SourceFor<SendKernel, FarSendKernel>(general)),
+        std::pair(&kernels.general.receive, SourceFor<ReceiveKernel, FarReceiveKernel>(general)),
         std::pair(&kernels.plain.whole, SourceOf<PlainDispatchKernel>(kImages)),
         std::pair(&kernels.plain.send, SourceOf<PlainSendKernel>(kImages)),
         std::pair(&kernels.plain.receive, SourceOf<PlainReceiveKernel>(kImages)),
+        std::pair(&kernels.plain_combine, SourceOf<PlainCombineKernel>(kImages)),
         std::pair(&kernels.keep, SourceOf<KeepKernel>(kImages)),
-        std::pair(&kernels.offer, SourceFor<OfferKernel, FarOfferKernel>(far())),
-        std::pair(&kernels.combine, SourceFor<CombineKernel, FarCombineKernel>(far()))}) {
+        std::pair(&kernels.offer, SourceFor<OfferKernel, FarOfferKernel>(general)),
+        std::pair(&kernels.combine, SourceFor<CombineKernel, FarCombineKernel>(general))}) {
     MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
   }
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());

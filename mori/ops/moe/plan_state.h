@@ -65,7 +65,7 @@ struct PlanState {
   SlotLayout layout;
   struct {
     DispatchKernels general, plain;
-    Kernel keep, offer, combine;
+    Kernel keep, offer, combine, plain_combine;
   } kernels;
   SymmetricMemory memory;
   std::vector<SlotState> slots;

@@ -65,7 +65,7 @@ def test_arrays_of_peers_and_collectives_in_place(comm, lib):
 
 def test_what_kernels_take(comm):
     shmem, memory = mori.Shmem(comm), comm.allocate(64)
-    assert len(shmem.context(1)) == 136
+    assert len(shmem.context(1)) == 144
     assert memory.at(0).pointer(1) != memory.at(8).pointer(1)
     with pytest.raises(mori.FailedPreconditionError, match="version 99"):
         shmem.context(99)

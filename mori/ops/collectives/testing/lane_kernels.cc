@@ -14,8 +14,9 @@ namespace {
 const bool kAdded =
     testing::AddLaneKernels<ReduceRelayKernel, PlainSumKernel, CopyRelayKernel, PacketReduceKernel,
                             RingKernel, DoublingKernel, AllToAllKernel, FarReduceRelayKernel,
-                            FarCopyRelayKernel, FarRingKernel, FarDoublingKernel, FarAllToAllKernel,
-                            FarReduceTiersKernel, FarCopyTiersKernel>();
+                            FarCopyRelayKernel, FarPacketReduceKernel, FarRingKernel,
+                            FarDoublingKernel, FarAllToAllKernel, FarReduceTiersKernel,
+                            FarCopyTiersKernel>();
 
 }  // namespace
 }  // namespace mori::collectives

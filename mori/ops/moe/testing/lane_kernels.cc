@@ -12,8 +12,8 @@ namespace {
 const bool kAdded =
     testing::AddLaneKernels<DispatchKernel, SendKernel, ReceiveKernel, PlainDispatchKernel,
                             PlainSendKernel, PlainReceiveKernel, KeepKernel, OfferKernel,
-                            CombineKernel, FarSendKernel, FarReceiveKernel, FarOfferKernel,
-                            FarCombineKernel>();
+                            CombineKernel, PlainCombineKernel, FarSendKernel, FarReceiveKernel,
+                            FarOfferKernel, FarCombineKernel>();
 
 }  // namespace
 }  // namespace mori::moe

@@ -115,7 +115,7 @@ fn bad_places_are_refused() {
 fn kernels_get_values_of_the_headers_size() {
     ranks(1, |comm, _| {
         let (shmem, memory) = (Shmem::new(comm)?, Symmetric::<u32>::zeros(comm, 4)?);
-        assert_eq!(size_of_val(&shmem.context()?), 136);
+        assert_eq!(size_of_val(&shmem.context()?), 144);
         let (first, second) = (memory.at(0).pointer()?, memory.at(1).pointer()?);
         assert_eq!(size_of_val(&first), 72);
         assert_ne!(format!("{first:?}"), format!("{second:?}"));
