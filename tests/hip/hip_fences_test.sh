@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # The AMD code orders memory at system scope, by the sequences in LLVM's AMDGPU memory model.
-# Usage: hip_fences_test.sh OBJDUMP ARCHITECTURE PRIMITIVES_OBJECT MOE_OBJECT [COLLECTIVES_OBJECT]
+# Usage: hip_fences_test.sh OBJDUMP ARCHITECTURE PRIMITIVES_OBJECT [MOE_OBJECT COLLECTIVES_OBJECT]
 set -euo pipefail
-objdump=$1 architecture=$2 primitives=$3 moe=$4 collectives=${5:-}
+objdump=$1 architecture=$2 primitives=$3 moe=${4:-} collectives=${5:-}
 
 if [[ $architecture == gfx90a ]]; then
   write_back='buffer_wbl2;' invalidate='buffer_invl2;buffer_wbinvl1_vol;' store_scope='' load_scope=' glc' atomic_scope=''
@@ -42,6 +42,8 @@ expect "$primitives" shmem_quiet "global_store_dwordx2;${write_back}${drain}s_ba
 expect "$primitives" shmem_put_and_set "${write_back}${drain}s_barrier;.*${release}"
 expect "$primitives" shmem_put_and_add "${write_back}${drain}s_barrier;.*global_atomic_add_x2${atomic_scope};"
 
+[[ -n $moe ]] || exit 0
+
 # Usage: expect_handshakes OBJECT KERNEL...
 expect_handshakes() {
   local kernel
@@ -59,7 +61,6 @@ for kernel in mori_moe_{{,plain_}{dispatch,send},offer}; do
   expect "$moe" "$kernel" "${write_back}${drain}s_barrier;"
 done
 
-[[ -n $collectives ]] || exit 0
 relays=(mori_{{reduce,copy}_relay,plain_sum,{ring,doubling}_reduce,all_to_all})
 expect_handshakes "$collectives" "${relays[@]}" mori_packet_reduce
 for kernel in "${relays[@]}"; do

@@ -57,7 +57,8 @@ test_samples() {
   step "the manual's samples"
   local -x prefix=$scratch/prefix
   (cd "$checkout" && prints 'installed in' run_sample install.sh)
-  cp "$samples/sum.c" "$checkout/examples/c/ring.cu" .
+  cp "$samples/sum.c" .
+  ln -s "$checkout/examples" examples
   take CMakeLists.txt
   prints 'rank 3 has the sum 6' run_sample pkg-config.sh
   prints 'rank 3 has the sum 6' run_sample cmake.sh
@@ -118,6 +119,7 @@ test_bazel() {
 startup --batch --output_base=$scratch/output
 common --experimental_repository_disable_download
 build --disk_cache=${bazel%/prefixes/*}/disk-cache --incompatible_strict_action_env
+build --copt=-O0
 # The sandbox's own /tmp would hide a checkout that is there.
 build --sandbox_add_mount_pair=/tmp
 END

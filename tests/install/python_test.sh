@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the Python package as users do, into new virtual environments outside the checkout: the
 # release wheel, and on the oldest Python that we support, a git URL of the working tree.
+# Usage: python_test.sh [BAZEL_OPTION...]
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -37,6 +38,7 @@ cp "$root/examples/python/moe.py" .
 mkdir source
 git -C "$root" ls-files -z --cached --others --exclude-standard |
   tar -C "$root" --null --files-from=- --ignore-failed-read -cf - | tar -C source -xf -
+echo "build $*" >source/user.bazelrc
 git -C source init --quiet
 git -C source add --all
 git -C source -c user.name=test -c user.email=test@localhost commit --quiet --message=test

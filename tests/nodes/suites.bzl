@@ -24,7 +24,7 @@ SUITES = [
 _ONLY_ON_ONE_NODE = "*.ADeathShowsWithoutACall*:*.AStoppedRankThatWakes*"
 
 # These take minutes under a sanitizer, where smaller cases run the same code.
-_HEAVY = "*.LargeMessagesOnSeveralBlocks*:ManyRanksTest.*"
+_HEAVY = "*.LargeMessagesOnSeveralBlocks*:*.ManyRanks*:ManyRanksTest.*:*.RowsLargeEnough*:*.MoreTokensThan*"
 
 def across_nodes(name, platform, flags, suites = SUITES, tags = []):
     """Makes a test of each suite, and a test suite of those.

@@ -15,6 +15,9 @@ bool AddLaneKernel(const char* name, LaneEntry entry);
 // The simulator's counterpart of MORI_GPU_KERNEL: call it to initialize a constant.
 template <class... Kernels>
 bool AddLaneKernels() {
+#ifdef MORI_SANITIZER  // under which the simulator does not run
+  return false;
+#else
   return (AddLaneKernel(Kernels::kName,
                         [](int width, const void* erased) {
                           const auto& args = *static_cast<const typename Kernels::Args*>(erased);
@@ -23,6 +26,7 @@ bool AddLaneKernels() {
                           width == 32 ? Kernels::Run(narrow, args) : Kernels::Run(wide, args);
                         }) &&
           ...);
+#endif
 }
 
 }  // namespace mori::testing

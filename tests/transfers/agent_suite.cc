@@ -18,7 +18,11 @@ class AgentTest : public ::testing::TestWithParam<AgentCase> {
   static Agents Make(int64_t bytes) { return Agents(bytes, GetParam().first, GetParam().second); }
   // Soft-RoCE is slow.
   static int64_t Scaled(int64_t count) {
+#ifdef MORI_SANITIZER
+    return count / 25;
+#else
     return GetParam().kind == LinkKind::kVerbs ? count / 25 : count;
+#endif
   }
 };
 INSTANTIATE_TEST_SUITE_P(, AgentTest, ::testing::ValuesIn(AgentCases()),

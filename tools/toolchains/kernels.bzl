@@ -36,11 +36,12 @@ def _gpu_code_impl(ctx):
         clang_flags += ["-x", "cuda", "--offload-arch=sm_90"]
         command = [prefix + "/bin/nvcc", "-ccbin=%s/bin/x86_64-conda-linux-gnu-g++" % sdk]
         command += ["--fatbin", "-std=c++20", "-fmad=false", "-Werror=all-warnings"]
-        command += includes + _CUDA_ARCHITECTURES
+        command += includes + (["-gencode=arch=compute_90,code=sm_90"] if ctx.attr.one_architecture else _CUDA_ARCHITECTURES)
     else:
         clang_flags += ["-x", "hip"]
         command = [prefix + "/bin/clang++-21", "-c", "-ffp-contract=off", "-Wall", "-Werror"]
-        command += clang_flags + ["--offload-arch=" + arch for arch in ctx.attr.architectures]
+        architectures = ctx.attr.architectures or (["gfx942"] if ctx.attr.one_architecture else HIP_ARCHITECTURES)
+        command += clang_flags + ["--offload-arch=" + arch for arch in architectures]
 
         # Version 5 loads on ROCm 6.0 and later, and keeps the grid's size in the kernel arguments.
         command += ["-mcode-object-version=5"] + ([] if ctx.attr.bundle else ["--no-gpu-bundle-output"])
@@ -63,10 +64,11 @@ def _gpu_code_impl(ctx):
 _gpu_code = rule(
     implementation = _gpu_code_impl,
     attrs = {
-        "architectures": attr.string_list(default = HIP_ARCHITECTURES),
+        "architectures": attr.string_list(doc = "AMD's, in place of the configured ones."),
         "bundle": attr.bool(default = True),
         "compiler": attr.label(providers = [PrefixInfo]),
         "deps": attr.label_list(providers = [CcInfo]),
+        "one_architecture": attr.bool(),
         "src": attr.label(allow_single_file = [".cu"]),
         "vendor": attr.string(values = ["cuda", "hip"]),
         "_sdk": attr.label(default = "@mori_sdk//:prefix"),
@@ -120,6 +122,7 @@ def gpu_code(name, vendor, **kwargs):
         name = name,
         vendor = vendor,
         compiler = if_built_for(vendor, Label("@mori_%s//:prefix" % vendor), None),
+        one_architecture = select({Label(":with_one_architecture"): True, "//conditions:default": False}),
         target_compatible_with = needs(vendor),
         **kwargs
     )
