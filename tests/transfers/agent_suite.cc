@@ -16,7 +16,7 @@ using ::testing::ElementsAre;
 class AgentTest : public ::testing::TestWithParam<AgentCase> {
  protected:
   static Agents Make(int64_t bytes) { return Agents(bytes, GetParam().first, GetParam().second); }
-  // Soft-RoCE is slow.
+  // Soft-RoCE and sanitizers are slow.
   static int64_t Scaled(int64_t count) {
 #ifdef MORI_SANITIZER
     return count / 25;

@@ -17,7 +17,7 @@ def on_two_ranks(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/diagnosis.md"])
 def test_a_page_runs_as_one_program(page, tmp_path):
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
     assert any("assert" in sample for sample in samples)
