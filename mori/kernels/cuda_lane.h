@@ -73,6 +73,18 @@ struct CudaLane {
 #endif
   }
 
+  // A kernel's arguments begin outside the cache, and code that reads them as it needs them waits
+  // for one line after another. Here each worker fetches one.
+  template <class Args>
+  static MORI_DEVICE void FetchArgs(const Args& args) {
+    constexpr unsigned kLineWords = 16;
+    const unsigned word = threadIdx.x / kWidth * kLineWords;
+    if (word >= sizeof(Args) / 4) return;
+    // The assembler drops a load that nothing depends on, and a prefetch has no effect here.
+    if (reinterpret_cast<const uint32_t*>(&args)[word] == 0x7fc01234)
+      asm volatile("nanosleep.u32 0;");
+  }
+
   static MORI_DEVICE void LetLaterKernelStart() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -19,9 +19,17 @@
 #define MORI_GPU_ARGS(Args, args) args
 #endif
 
+// Defined by a .cu file whose kernels are short, have many arguments and start early.
+#ifdef MORI_FETCH_ARGS
+#define MORI_GPU_FETCH(args) MORI_GPU_LANE::FetchArgs(args)
+#else
+#define MORI_GPU_FETCH(args)
+#endif
+
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and a type.
 #define MORI_GPU_KERNEL(name, Kernel)                                              \
   extern "C" MORI_GPU_ENTRY void name(MORI_GPU_CONSTANT const Kernel::Args args) { \
+    MORI_GPU_FETCH(MORI_GPU_ARGS(Kernel::Args, args));                             \
     MORI_GPU_LANE::AwaitEarlierKernels();                                          \
     ::mori::SimtWorker<MORI_GPU_LANE> worker;                                      \
     Kernel::Run(worker, MORI_GPU_ARGS(Kernel::Args, args));                        \

@@ -39,6 +39,8 @@ struct HipLane {
 
   static MORI_DEVICE void AwaitEarlierKernels() {}  // the stream does
   static MORI_DEVICE void LetLaterKernelStart() {}
+  template <class Args>
+  static MORI_DEVICE void FetchArgs(const Args& /*args*/) {}  // no kernel starts early
 
   static MORI_DEVICE int Id() {
     return static_cast<int>(__builtin_amdgcn_workitem_id_x() % kWidth);

@@ -182,7 +182,7 @@ TEST_P(FailureTest, DifferentCallsAreNoticed) {
 TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
   const std::vector<std::string> complaints = {
       "was not filled by a dispatch", "call has 7 tokens, but the route is for 8",
-      "a buffer has 1 rows", "was not filled by a dispatch"};
+      "a buffer has 1 rows", "was not filled by a dispatch", "was not filled by a dispatch"};
   for (size_t mistake = 0; mistake < complaints.size(); ++mistake) {
     RunRound({2}, [&](Rank& rank, MoePlan& plan, Round& round) {
       ASSERT_OK(rank.Outcome(round.Dispatch()));
@@ -196,6 +196,11 @@ TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
         if (mistake == 2) rows.count = 1;
         if (mistake == 3)
           rank.Write(static_cast<char*>(route.data) + route.bytes - 16, Bytes(16, 0x7f));
+        if (mistake == 4) {  // the last hop goes to the first rank, but to a row far past its last
+          Bytes hop(8, 0);
+          hop[6] = 0x7f;
+          rank.Write(static_cast<char*>(route.data) + route.bytes - 8, hop);
+        }
       }
       rank.Outcome(plan.Combine(rows, route, out, round.call())).IgnoreError();
       EXPECT_TRUE(Refused(rank.comm().HostBarrier(), complaints[mistake]));

@@ -1,5 +1,6 @@
 // The GPU entry points of a MoE plan.
 #define MORI_ONE_NODE
+#define MORI_FETCH_ARGS
 
 #include "mori/kernels/gpu_kernel.h"
 #include "mori/ops/moe/combine.h"

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "mori/ops/moe/testing/round.h"
+#include "tests/support/flags.h"
 #include "tests/support/floats.h"
 #include "tests/support/ranks.h"
 
@@ -139,7 +140,9 @@ TEST_P(MoeTest, MoreTokensThanTheRouterTakesAtOnce) {
 }
 
 TEST_P(MoeTest, ManyRanksWithTop32) {
-  const int ranks = OnGpu() ? 12 : 72;
+  // A GPU has 32 hardware queues, and a rank with a proxy has five streams here.
+  const int on_gpu = TheFlags().nodes.empty() ? 12 : 6;
+  const int ranks = OnGpu() ? on_gpu : 72;
   MoeOptions shape = Shape(200, 32, 4, 24);
   shape.blocks = 1;
   Uniform(shape, std::vector<int64_t>(ranks, 4));
