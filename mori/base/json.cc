@@ -37,7 +37,7 @@ std::string JsonString(absl::string_view text) {
       absl::StrAppendFormat(&json, R"(\u%04x)", first);
     } else {
       if (first == '"' || first == '\\') json += '\\';
-      json.append(text.data(), length);
+      json += text.substr(0, length);
     }
     text.remove_prefix(length == 0 ? 1 : length);
   }

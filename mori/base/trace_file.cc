@@ -97,7 +97,7 @@ absl::StatusOr<bool> TraceFile::TryAppend(const std::string& events) {
   if (!locked) return false;
   const absl::Cleanup unlock = [this] { flock(fd_.get(), LOCK_UN); };
   MORI_ASSIGN_OR_RETURN(const int64_t end, FindEnd());
-  const absl::Status status = WriteAt(fd_, end, absl::StrCat(events, kTail));
+  absl::Status status = WriteAt(fd_, end, absl::StrCat(events, kTail));
   if (status.ok()) return true;
   // A full disk leaves what was there before.
   if (ftruncate(fd_.get(), end) == 0) WriteAt(fd_, end, kTail).IgnoreError();

@@ -52,7 +52,7 @@ class FarChannel {
   MORI_DEVICE_COLD uint64_t PutSignal(FarPlace to, const void* from, int64_t bytes, bool pageable,
                                       FarPlace signal, AtomicOp op, uint64_t value) const {
     using Command = queue::ProxyCommand;
-    const bool is_inline = bytes <= 8 * Command::kSignalAddress && !pageable;
+    const bool is_inline = bytes <= int64_t{8} * Command::kSignalAddress && !pageable;
     if (IsDirect(to.peer) || bytes == 0 || !(is_inline || pageable || Lane::IsGlobal(from))) {
       const uint64_t end = Put(to, from, bytes, pageable);
       op == AtomicOp::kAdd ? Change(op, signal, sizeof(value), value)
