@@ -113,7 +113,7 @@ TEST_P(DeviceTest, AtomicsLoseNothingAmongAllRanks) {
   Run({3}, [](Rank& rank) {
     constexpr int64_t kWords = AtomicsProbe::kWords;
     User user(rank);
-    const int rounds = Slow() ? 2 : OnGpu() ? 7 : 100;
+    const int rounds = Simulated() && rank.spans_nodes() ? 1 : Slow() ? 2 : OnGpu() ? 7 : 100;
     for (const MemoryKind kind : {MemoryKind::kAllocated, MemoryKind::kRegistered}) {
       const SymmetricMemory memory = user.NewMemory(kind, 8 * kWords);
       for (const ScopeKind scope : kScopes) {

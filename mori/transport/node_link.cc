@@ -122,7 +122,7 @@ absl::Status NodeLink::CollectLaunches() {
 
 absl::StatusOr<Pace> NodeLink::Progress(int64_t slice) {
   const absl::Cleanup leave = [&] {
-    if (launches_.empty()) turnstile().busy = 0;
+    if (launches_.empty()) turnstile().Leave();
   };
   MORI_RETURN_IF_ERROR(CollectLaunches());
   WorkPtr work = Next();
@@ -145,7 +145,7 @@ void NodeLink::Close() {
     launches_.front().copier->Finish();
     Release(launches_.front().work);
   }
-  if (page_ != nullptr) turnstile().busy = 0;
+  if (page_ != nullptr) turnstile().Leave();
 }
 
 }  // namespace mori::transport

@@ -13,6 +13,19 @@ namespace mori::transport {
 // that many. The target counts one and then reads `busy`. With sequential consistency, at least one
 // of them sees the other.
 struct Turnstile {
+  // In one process the page has two addresses, which ThreadSanitizer takes for two pages.
+#ifdef __SANITIZE_THREAD__
+  static inline std::atomic<uint64_t> all_leaves;
+  void Leave() {
+    ++all_leaves;
+    busy = 0;
+  }
+  bool idle() const { return busy == 0 && all_leaves != UINT64_MAX; }
+#else
+  void Leave() { busy = 0; }
+  bool idle() const { return busy == 0; }
+#endif
+
   std::atomic<uint64_t> withdrawals;
   std::atomic<uint64_t> busy;
 };

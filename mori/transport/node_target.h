@@ -15,7 +15,7 @@ class NodeTarget final : public LinkTarget {
   void Withdraw(const Buffer& /*buffer*/) override { ++turnstile().withdrawals; }
   // The initiator is never told of this one.
   void Close() override { ++turnstile().withdrawals; }
-  bool Fenced() const override { return turnstile().busy == 0; }
+  bool Fenced() const override { return turnstile().idle(); }
   bool CanForce() const override { return false; }
 
  private:

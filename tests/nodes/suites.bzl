@@ -23,6 +23,9 @@ SUITES = [
 # These are about what a lost process had mapped.
 _ONLY_ON_ONE_NODE = "*.ADeathShowsWithoutACall*:*.AStoppedRankThatWakes*"
 
+# Its rounds take a minute in the simulator. The GPU archive runs it across nodes.
+_WRAPS = "PacketsTest.*"
+
 # These take minutes under a sanitizer, where smaller cases run the same code.
 _HEAVY = "*.LargeMessagesOnSeveralBlocks*:*.ManyRanks*:ManyRanksTest.*:*.RowsLargeEnough*:*.MoreTokensThan*"
 
@@ -37,7 +40,7 @@ def across_nodes(name, platform, flags, suites = SUITES, tags = []):
       tags: for each test.
     """
     tests = [name + "_" + suite.split(":")[1] for suite in suites]
-    cases = "--gtest_filter=*/%s-%s" % (platform, _ONLY_ON_ONE_NODE)
+    cases = "--gtest_filter=*/%s-%s:%s" % (platform, _ONLY_ON_ONE_NODE, _WRAPS)
     for test, suite in zip(tests, suites):
         sh_test(
             name = test,

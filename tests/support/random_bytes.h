@@ -1,17 +1,24 @@
 // Seeded data to move.
 #pragma once
 
-#include <random>
+#include <cstdint>
 #include <string>
-#include <vector>
 
 namespace mori::testing {
 
-inline std::string RandomBytes(int64_t count) {
-  static thread_local std::mt19937_64 random(1);
-  std::vector<uint64_t> words(count / 8 + 1);
-  for (uint64_t& word : words) word = random();
-  return {reinterpret_cast<const char*>(words.data()), static_cast<size_t>(count)};
+// By xorshift, and out of ThreadSanitizer's sight, where <random> takes seconds for a buffer.
+[[gnu::no_sanitize("thread")]] inline std::string RandomBytes(int64_t count) {
+  static thread_local uint64_t state = 0x9e3779b97f4a7c15;
+  std::string bytes(count + 8, 0);
+  char* const data = bytes.data();
+  for (int64_t at = 0; at < count; at += 8) {
+    state ^= state << 13;
+    state ^= state >> 7;
+    state ^= state << 17;
+    __builtin_memcpy(data + at, &state, 8);
+  }
+  bytes.resize(count);
+  return bytes;
 }
 
 }  // namespace mori::testing

@@ -5,6 +5,8 @@ load("//tools/toolchains:cc.bzl", "TEST_HEADERS")
 load("//tools/toolchains:kernels.bzl", "GpuSourceInfo", "clang_host_flags")
 load("//tools/toolchains:prefix.bzl", "PrefixInfo")
 
+_FOR_AMD = ["tests/hip", "tests/user_kernel"]
+
 def _tidy_prelude_impl(ctx):
     sdk = ctx.attr._sdk[PrefixInfo].path
     out = ctx.actions.declare_file(ctx.label.name + ".pch")
@@ -65,6 +67,9 @@ def _check_cc(target, ctx):
 def _clang_tidy_impl(target, ctx):
     outs = []
     if GpuSourceInfo in target:
+        # The vendors differ in their lanes alone, which the tests of AMD's code include.
+        if ctx.rule.attr.vendor == "hip" and ctx.label.package not in _FOR_AMD:
+            return []
         gpu = target[GpuSourceInfo]
         prelude = ["-include", ctx.file._cuda_prelude.path] if ctx.rule.attr.vendor == "cuda" else []
         outs = [_check(ctx, gpu.src, gpu.headers, gpu.clang_flags + prelude)]

@@ -39,6 +39,12 @@ COMMON_HEADERS = [
 
 TEST_HEADERS = COMMON_HEADERS + ["gmock/gmock.h"]
 
+# A test's `args`, for a long suite whose ranks run the same code as threads and as processes.
+THREADS_UNDER_SANITIZERS = select({
+    Label(":with_sanitizer"): ["--gtest_filter=-*/cpu_processes"],
+    "//conditions:default": [],
+})
+
 def _prelude_impl(ctx):
     toolchain = find_cpp_toolchain(ctx)
     features = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain)
