@@ -29,15 +29,16 @@ void CopyLine(const Streamer::Strand& strand, int64_t at) {
     hn::Stream(hn::LoadU(tag, from + i), tag, to + i);
 }
 
-// Copies the first half of `strands`, and fetches the second.
+// Copies the first half of `strands`, `kRunBytes` of each in turn, and fetches the second.
+template <int64_t kRunBytes>
 void CopyAbreast(const Streamer::Strand* strands) {
   int64_t longest = 0;
   for (int i = 0; i < Streamer::kAbreast; ++i) longest = std::max(longest, strands[i].bytes);
-  for (int64_t step = 0; step < longest; step += 2 * kLineBytes) {
+  for (int64_t step = 0; step < longest; step += kRunBytes) {
     for (int i = 0; i < Streamer::kAbreast; ++i) {
       const Streamer::Strand own = strands[i];
       const Streamer::Strand ahead = strands[Streamer::kAbreast + i];
-      for (const int64_t at : {step, step + kLineBytes}) {
+      for (int64_t at = step; at < step + kRunBytes; at += kLineBytes) {
         if (at < ahead.bytes) __builtin_prefetch(ahead.from + at, 0, 2);
         if (at < own.bytes) CopyLine(own, at);
       }
@@ -56,14 +57,15 @@ namespace {
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kPageBytes = 4096;
 
+template <int64_t kRunBytes>
 auto* FastestCopy() {
 #if HWY_TARGETS & HWY_AVX3
-  if (__builtin_cpu_supports("x86-64-v4")) return N_AVX3::CopyAbreast;
+  if (__builtin_cpu_supports("x86-64-v4")) return N_AVX3::CopyAbreast<kRunBytes>;
 #endif
 #if HWY_TARGETS & HWY_AVX2
-  if (__builtin_cpu_supports("x86-64-v3")) return N_AVX2::CopyAbreast;
+  if (__builtin_cpu_supports("x86-64-v3")) return N_AVX2::CopyAbreast<kRunBytes>;
 #endif
-  return HWY_STATIC_DISPATCH(CopyAbreast);
+  return HWY_STATIC_DISPATCH(CopyAbreast)<kRunBytes>;
 }
 
 }  // namespace
@@ -87,7 +89,9 @@ void Streamer::Finish() {
 }
 
 void Streamer::CopyFirst() {
-  static auto* const kCopy = FastestCopy();
+  // Short runs are fastest on Intel's cores, and take four times as long on AMD's.
+  static auto* const kCopy =
+      __builtin_cpu_is("intel") ? FastestCopy<2 * kLineBytes>() : FastestCopy<kPageBytes>();
   kCopy(strands_);
   std::copy_n(strands_ + kAbreast, kAbreast, strands_);
   std::fill_n(strands_ + kAbreast, kAbreast, Strand{});
