@@ -16,6 +16,8 @@ constexpr int64_t kColumn = 512;
 // Across nodes, a one-shot saves a trip through the network, but has a message for every peer.
 constexpr int64_t kMostInOneShotFar = 256 << 10;
 constexpr int kMostPeersFar = 16;
+// A round costs system calls there.
+constexpr int64_t kLargestCpuSlotFar = 512 << 10;
 
 struct Limits {
   int64_t largest_slot;  // larger ones save few rounds, and no longer stay in the cache
@@ -56,7 +58,9 @@ absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int b
   sizing.blocks_ = blocks;
   sizing.all_mapped_ = all_mapped;
   sizing.workers_ = device.workers_per_team;
-  for (int64_t slot = LimitsOf(sizing.simt()).largest_slot; slot >= kUnit; slot -= kUnit) {
+  const int64_t largest =
+      all_mapped || sizing.simt() ? LimitsOf(sizing.simt()).largest_slot : kLargestCpuSlotFar;
+  for (int64_t slot = largest; slot >= kUnit; slot -= kUnit) {
     sizing.layout_ = ExchangeLayout(ranks, slot, !all_mapped);
     if (sizing.workspace_bytes() <= workspace_bytes) return sizing;
   }
