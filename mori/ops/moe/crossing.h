@@ -13,7 +13,9 @@ namespace mori::moe {
 template <Worker W, class Body>
 MORI_DEVICE void ForChunks(const Channels<W>& channels, Range tokens, int64_t row_bytes,
                            Body body) {
-  const int step = Max(1, (256 << 10) / static_cast<int>(Max<int64_t>(row_bytes, 1024)));
+  // A CPU pays for each chunk with system calls of its own.
+  constexpr int kChunkBytes = kDrives<typename W::Lane> ? 1 << 20 : 256 << 10;
+  const int step = Max(1, kChunkBytes / static_cast<int>(Max<int64_t>(row_bytes, 1024)));
   MORI_NO_UNROLL
   for (int64_t first = tokens.begin; first < tokens.end; first += step) {
     if constexpr (kDrives<typename W::Lane>) {
