@@ -70,9 +70,9 @@ absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int b
 
 AllReduceAlgorithm Sizing::AlgorithmFor(int64_t bytes) const {
   // Where every rank reaches every other directly, the other two only add rounds.
-  const bool small = !all_mapped_ ? bytes <= kMostInOneShotFar / peers() && ranks_ <= kMostPeersFar
+  const bool small = !all_mapped_ ? bytes * peers() <= kMostInOneShotFar && ranks_ <= kMostPeersFar
                      : simt()     ? FitsPackets(bytes)
-                                  : bytes <= LimitsOf(false).most_in_one_shot / peers();
+                                  : bytes * peers() <= LimitsOf(false).most_in_one_shot;
   return small || ranks_ == 1 ? AllReduceAlgorithm::kOneShot : AllReduceAlgorithm::kTwoShot;
 }
 
@@ -87,8 +87,8 @@ int64_t Sizing::TeamPacketBytes() const {
 }
 
 bool Sizing::StagesAnyway(int64_t bytes) const {
-  return bytes <= LimitsOf(simt()).most_staged_anyway / peers() &&
-         CutSlices(bytes, 1).shares.team_bytes <= layout_.slot_bytes();
+  static_assert(kCpuLimits.most_staged_anyway <= kCpuLimits.least_team_bytes);
+  return bytes * peers() <= LimitsOf(simt()).most_staged_anyway && bytes <= layout_.slot_bytes();
 }
 
 int64_t Sizing::SliceOf(int64_t bytes, int owners) {
@@ -96,6 +96,7 @@ int64_t Sizing::SliceOf(int64_t bytes, int owners) {
 }
 
 Cut Sizing::CutSlices(int64_t bytes, int copies) const {
+  if (bytes <= LimitsOf(simt()).least_team_bytes) return WithWorkers(1, bytes, copies);
   const int64_t share =
       Max(RoundUp(DivideUp<int64_t>(bytes, blocks_), kColumn), LimitsOf(simt()).least_team_bytes);
   if (bytes <= share) return WithWorkers(1, bytes, copies);
@@ -119,8 +120,9 @@ Cut Sizing::CutForAnySize(int64_t bytes) const {
 
 Cut Sizing::WithWorkers(int teams, int64_t team_bytes, int copies) const {
   const int64_t longest = LimitsOf(simt()).longest_piece;
+  if (!simt()) return {{.teams = teams, .workers = 1}, {team_bytes, longest}};
   const auto even = static_cast<int64_t>(std::bit_floor<uint64_t>(team_bytes / workers_));
-  const int64_t piece = simt() ? std::clamp(even, kColumn, longest) : longest;
+  const int64_t piece = std::clamp(even, kColumn, longest);
   const int64_t pieces = Min<int64_t>(DivideUp(team_bytes, piece), workers_) * copies;
   return {{.teams = teams, .workers = static_cast<int>(std::clamp<int64_t>(pieces, 1, workers_))},
           {team_bytes, piece}};
