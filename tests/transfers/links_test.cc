@@ -11,6 +11,9 @@ namespace mori::testing {
 
 std::vector<LinkCase> LinkCases() {
   using enum LinkKind;
+#ifdef __SANITIZE_THREAD__  // one thread drives both ends, but for this link's helpers
+  return {{"cross_memory", kCrossMemory}};
+#endif
   return {{"one_process", kMapped},
           {"shared_memory", kMapped, "cpu", "cpu", true},
           {"cross_memory", kCrossMemory},
