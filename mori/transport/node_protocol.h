@@ -17,10 +17,12 @@ struct Turnstile {
 #ifdef __SANITIZE_THREAD__
   static inline std::atomic<uint64_t> all_leaves;
   void Leave() {
-    ++all_leaves;
+    all_leaves.fetch_add(1, std::memory_order_release);
     busy = 0;
   }
-  bool idle() const { return busy == 0 && all_leaves != UINT64_MAX; }
+  bool idle() const {
+    return busy == 0 && all_leaves.load(std::memory_order_acquire) != UINT64_MAX;
+  }
 #else
   void Leave() { busy = 0; }
   bool idle() const { return busy == 0; }

@@ -11,8 +11,8 @@ namespace mori::testing {
 
 std::vector<LinkCase> LinkCases() {
   using enum LinkKind;
-#ifdef __SANITIZE_THREAD__  // one thread drives both ends, but for this link's helpers
-  return {{"cross_memory", kCrossMemory}};
+#ifdef __SANITIZE_THREAD__  // the cases are slow there, and only that of atomics starts threads
+  return {{"cross_memory", kCrossMemory}, {"lazy_tcp", kTcp, "lazy", "lazy"}};
 #endif
   return {{"one_process", kMapped},
           {"shared_memory", kMapped, "cpu", "cpu", true},

@@ -35,6 +35,15 @@ TEST_P(ErrorsTest, BadOptionsAreRefusedOnEveryRank) {
   });
 }
 
+TEST_P(ErrorsTest, AnySizeHasAnAlgorithm) {
+  Run({3}, [](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(const Collectives collectives, Collectives::Create(rank.comm()));
+    for (const int64_t bytes : {int64_t{1} << 62, int64_t{INT64_MAX}})
+      EXPECT_EQ(collectives.AlgorithmFor(bytes), kTwoShot) << bytes;
+    EXPECT_EQ(collectives.AlgorithmFor(INT64_MIN), kOneShot);
+  });
+}
+
 TEST_P(ErrorsTest, ARefusedCallChangesNothing) {
   Run({2}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives c, Collectives::Create(rank.comm()));

@@ -69,6 +69,8 @@ absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int b
 }
 
 AllReduceAlgorithm Sizing::AlgorithmFor(int64_t bytes) const {
+  // That is past every threshold, and the products below cannot overflow.
+  bytes = std::clamp<int64_t>(bytes, 0, INT32_MAX);
   // Where every rank reaches every other directly, the other two only add rounds.
   const bool small = !all_mapped_ ? bytes * peers() <= kMostInOneShotFar && ranks_ <= kMostPeersFar
                      : simt()     ? FitsPackets(bytes)
