@@ -43,8 +43,7 @@ std::string Quoted(absl::string_view text) {
   return absl::StrCat("'", absl::Utf8SafeCHexEscape(text), "'");
 }
 
-absl::Status CheckRange(absl::string_view name, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
+absl::Status RefuseRange(absl::string_view name, int64_t value, int64_t low, int64_t high) {
   return InvalidArgument(name, " is ", value, ", but must be from ", low, " to ", high);
 }
 

@@ -10,22 +10,22 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 
-#define MORI_RETURN_IF_ERROR(expression)                                \
-  do {                                                                  \
-    if (absl::Status mori_status_ = (expression); !mori_status_.ok()) { \
-      return mori_status_;                                              \
-    }                                                                   \
+#define MORI_RETURN_IF_ERROR(expression)                                             \
+  do {                                                                               \
+    if (absl::Status mori_status_ = (expression); !mori_status_.ok()) [[unlikely]] { \
+      return mori_status_;                                                           \
+    }                                                                                \
   } while (false)
 
 #define MORI_CONCAT_TOKENS(a, b) a##b
 #define MORI_CONCAT(a, b) MORI_CONCAT_TOKENS(a, b)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
-#define MORI_ASSIGN_OR_RETURN(target, ...)                \
-  auto MORI_CONCAT(mori_result_, __LINE__) = __VA_ARGS__; \
-  if (!MORI_CONCAT(mori_result_, __LINE__).ok()) {        \
-    return MORI_CONCAT(mori_result_, __LINE__).status();  \
-  }                                                       \
+#define MORI_ASSIGN_OR_RETURN(target, ...)                      \
+  auto MORI_CONCAT(mori_result_, __LINE__) = __VA_ARGS__;       \
+  if (!MORI_CONCAT(mori_result_, __LINE__).ok()) [[unlikely]] { \
+    return MORI_CONCAT(mori_result_, __LINE__).status();        \
+  }                                                             \
   target = *std::move(MORI_CONCAT(mori_result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -57,12 +57,17 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context);
 // Quotes text from a user or a peer for a message, with control characters escaped.
 std::string Quoted(absl::string_view text);
 
+// Out of line, so that a check costs a call that passes it no more than a comparison.
 template <class... Parts>
-absl::Status InvalidArgument(const Parts&... parts) {
+[[gnu::cold, gnu::noinline]] absl::Status InvalidArgument(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
 // Refuses a `value` outside [low, high], giving its name and the limits.
-absl::Status CheckRange(absl::string_view name, int64_t value, int64_t low, int64_t high);
+[[gnu::cold]] absl::Status RefuseRange(absl::string_view name, int64_t value, int64_t low,
+                                       int64_t high);
+inline absl::Status CheckRange(absl::string_view name, int64_t value, int64_t low, int64_t high) {
+  return value >= low && value <= high ? absl::OkStatus() : RefuseRange(name, value, low, high);
+}
 
 }  // namespace mori

@@ -19,6 +19,7 @@ namespace mori {
 namespace {
 
 using gpu::Context;
+using gpu::Current;
 using gpu::Driver;
 using gpu::Handle;
 using gpu::Scope;
@@ -42,7 +43,7 @@ class GpuLauncher final : public Launcher {
 
   absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
                       StreamHandle stream) override {
-    const Scope driver(context_);
+    const Current driver(context_);
     const unsigned teams = grid.teams;
     const unsigned lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
     const unsigned scratch = grid.scratch_bytes;
@@ -132,7 +133,7 @@ class GpuDevice final : public Device {
   }
 
   absl::StatusOr<bool> IsCapturing(StreamHandle stream) override {
-    const Scope driver(context_);
+    const Current driver(context_);
     int capturing = 0;
     MORI_RETURN_IF_ERROR(
         driver->Check(driver->is_capturing(stream, &capturing), "asking about a stream"));

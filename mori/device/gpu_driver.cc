@@ -69,8 +69,7 @@ absl::StatusOr<const Driver*> Driver::Get(DeviceKind kind) {
   return kind == DeviceKind::kCuda ? StartOnce<DeviceKind::kCuda>() : StartOnce<DeviceKind::kHip>();
 }
 
-absl::Status Driver::Check(int result, absl::string_view doing) const {
-  if (result == 0) return absl::OkStatus();
+absl::Status Driver::Failure(int result, absl::string_view doing) const {
   // HIP would show the error again to the application, at its next check.
   if (!is_cuda()) hip_clear_error();
   const char* text = nullptr;
@@ -81,19 +80,22 @@ absl::Status Driver::Check(int result, absl::string_view doing) const {
                    DeviceKindName(kind), " error ", result, ")")};
 }
 
-// A failure here shows in the first call that is made in the scope.
-Scope::Scope(const Context& context) : driver_(context.driver) {
+// A failure here shows in the next call of the driver.
+Current::Current(const Context& context) : driver_(context.driver) {
   if (driver_->is_cuda()) {
-    driver_->cuda_push_context(context.cuda_context);
+    Handle current = nullptr;
+    driver_->cuda_current_context(&current);
+    switched_ = current != context.cuda_context;
+    if (switched_) driver_->cuda_push_context(context.cuda_context);
   } else {
     driver_->current_device(&previous_ordinal_);
-    driver_->hip_set_device(context.ordinal);
+    switched_ = previous_ordinal_ != context.ordinal;
+    if (switched_) driver_->hip_set_device(context.ordinal);
   }
-  driver_->swap_capture_mode(&capture_mode_);
 }
 
-Scope::~Scope() {
-  driver_->swap_capture_mode(&capture_mode_);
+Current::~Current() {
+  if (!switched_) return;
   if (driver_->is_cuda()) {
     Handle popped = nullptr;
     driver_->cuda_pop_context(&popped);
@@ -101,5 +103,11 @@ Scope::~Scope() {
     driver_->hip_set_device(previous_ordinal_);
   }
 }
+
+Scope::Scope(const Context& context) : Current(context) {
+  (*this)->swap_capture_mode(&capture_mode_);
+}
+
+Scope::~Scope() { (*this)->swap_capture_mode(&capture_mode_); }
 
 }  // namespace mori::gpu

@@ -143,6 +143,7 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
 // X(member, symbol, parameters)
 #define MORI_CUDA_FUNCTIONS(X)                                                               \
   X(cuda_retain_context, cuDevicePrimaryCtxRetain, (Handle*, int))                           \
+  X(cuda_current_context, cuCtxGetCurrent, (Handle*))                                        \
   X(cuda_push_context, cuCtxPushCurrent_v2, (Handle))                                        \
   X(cuda_pop_context, cuCtxPopCurrent_v2, (Handle*))                                         \
   X(cuda_launch, cuLaunchKernelEx, (const LaunchConfig*, Handle, void**, void**))            \
@@ -166,7 +167,10 @@ struct Driver {
   // Opens and starts the vendor's library once, or says why it cannot.
   static absl::StatusOr<const Driver*> Get(DeviceKind kind);
 
-  absl::Status Check(int result, absl::string_view doing) const;
+  absl::Status Check(int result, absl::string_view doing) const {
+    return result == 0 ? absl::OkStatus() : Failure(result, doing);
+  }
+  [[gnu::cold]] absl::Status Failure(int result, absl::string_view doing) const;
   bool is_cuda() const { return kind == DeviceKind::kCuda; }
 
   DeviceKind kind = DeviceKind::kCuda;
@@ -190,20 +194,30 @@ struct Context {
   bool launches_early = false;
 };
 
-// Makes a GPU current on this thread for a scope, and keeps the calls made in it from breaking a
-// graph capture that is going on elsewhere.
-class Scope {
+// Makes a GPU current on this thread while it lives. That is enough for what any thread may do
+// during a graph capture: to launch, to record an event, and to ask whether a stream is captured.
+class Current {
  public:
-  explicit Scope(const Context& context);
-  ~Scope();
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
+  explicit Current(const Context& context);
+  ~Current();
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
 
   const Driver* operator->() const { return driver_; }
 
  private:
   const Driver* driver_;
   int previous_ordinal_ = 0;
+  bool switched_ = false;
+};
+
+// Also keeps the calls made in it from breaking a graph capture that is going on elsewhere.
+class Scope : public Current {
+ public:
+  explicit Scope(const Context& context);
+  ~Scope();
+
+ private:
   int capture_mode_ = kRelaxedCapture;
 };
 

@@ -33,7 +33,7 @@ class Library(abc.ABC):
     def dtype(self, name: str) -> Any: ...
 
     @abc.abstractmethod
-    def empty(self, like: Any, shape: Sequence[int] | int, dtype: Any) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
         """On the device of `like`."""
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ class NumPy(Library):
                 return dtype
         raise InvalidArgumentError(f"dtype is {name!r}, which is no plain type of NumPy")
 
-    def empty(self, like: Any, shape: Sequence[int] | int, dtype: Any) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
         return np.empty(shape, dtype)
 
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
@@ -90,8 +90,9 @@ class Torch(Library):
             return dtype
         raise InvalidArgumentError(f"dtype is {name!r}, which is no type of PyTorch")
 
-    def empty(self, like: Any, shape: Sequence[int] | int, dtype: Any) -> Any:
-        return like.new_empty(shape, dtype=dtype)
+    def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
+        # PyTorch reads separate extents sooner than a tuple.
+        return like.new_empty(*shape or [()], dtype=dtype)
 
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
         end = offset + _count(shape) * dtype.itemsize

@@ -178,7 +178,7 @@ class Arrival:
         ]
 
     def allocate_route(self) -> Any:
-        return self._library.empty(self.views[0], self._route_words, self._library.int64)
+        return self._library.empty(self.views[0], (self._route_words,), self._library.int64)
 
     def allocate(self, replay: bool) -> list[Any]:
         """Arrays for a copy."""

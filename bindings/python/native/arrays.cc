@@ -1,7 +1,7 @@
 #include "bindings/python/native/arrays.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <vector>
 
 namespace mori::python {
 namespace {
@@ -13,9 +13,7 @@ struct Reader {
   nb::handle convert;  // gives an ndarray or a DLPack capsule
 };
 
-const Reader& ReaderOf(nb::handle type) {
-  static auto* const kReaders = new std::unordered_map<PyObject*, Reader>;
-  if (const auto found = kReaders->find(type.ptr()); found != kReaders->end()) return found->second;
+[[gnu::cold]] Reader ChooseReader(nb::handle type) {
   const nb::handle chosen =
       CallPython(nb::module_::import_("mori._arrays").attr("reader_of"), nb::make_tuple(type))
           .release();
@@ -31,7 +29,18 @@ const Reader& ReaderOf(nb::handle type) {
   } else {
     (PyDict_Check(chosen.ptr()) ? reader.dtypes : reader.convert) = chosen;
   }
-  return kReaders->emplace(type.inc_ref().ptr(), reader).first->second;
+  return reader;
+}
+
+Reader ReaderOf(nb::handle type) {
+  // A program passes few types.
+  static auto* const kReaders = new std::vector<std::pair<nb::handle, Reader>>;
+  for (const auto& [known, reader] : *kReaders) {
+    if (known.is(type)) return reader;
+  }
+  const Reader reader = ChooseReader(type);
+  kReaders->emplace_back(type.inc_ref(), reader);
+  return reader;
 }
 
 mori_dtype DTypeOf(DLDataType type) {
@@ -80,10 +89,8 @@ std::string Describe(Shape shape) {
   return "(" + text + (shape.size() == 1 ? ",)" : ")");
 }
 
-Array::Array(const char* name, nb::handle object, DLDevice device, int use)
-    : name_(name), object_(object) {
-  if (!given() && (use & kOptional) != 0) return;
-  Read(object);
+void Array::ReadFor(DLDevice device, int use) {
+  Read(object_);
   if (count_ == 0) data_ = nullptr;
   const bool there = device_.device_type == device.device_type &&
                      (on_host() || device_.device_id == device.device_id);
@@ -94,7 +101,7 @@ Array::Array(const char* name, nb::handle object, DLDevice device, int use)
 }
 
 void Array::Read(nb::handle object) {
-  const Reader& reader = ReaderOf(object.type());
+  const Reader reader = ReaderOf(object.type());
   if (reader.dtypes) return ReadNumPy(object, reader.dtypes);
   if (reader.exchange != nullptr) {
     DLTensor tensor;
@@ -102,6 +109,7 @@ void Array::Read(nb::handle object) {
       const std::string cause = Text(nb::python_error().value());
       Refuse(Name() + " has no plain memory: " + cause.substr(0, cause.find('\n')));
     }
+    exchange_ = reader.exchange;
     return ReadTensor(tensor);
   }
   converted_ = CallPython(reader.convert, nb::make_tuple(name_, object));
@@ -138,11 +146,12 @@ void Array::ReadTensor(const DLTensor& tensor) {
 void Array::SetShape(Shape shape, const int64_t* strides, int64_t unit) {
   if (shape.size() > shape_.size()) Refuse(Name() + " has more than 64 dimensions");
   dimensions_ = shape.size();
-  std::ranges::copy(shape, shape_.begin());
   count_ = 1;
   bool contiguous = true;
-  for (size_t i = dimensions_; i-- > 0; count_ *= shape[i])
+  for (size_t i = dimensions_; i-- > 0; count_ *= shape[i]) {
+    shape_[i] = shape[i];
     contiguous &= strides == nullptr || shape[i] == 1 || strides[i] == count_ * unit;
+  }
   if (contiguous || count_ == 0) return;
   Refuse(Name() + " has strides that are not contiguous, and is never copied for you; use " +
          "contiguous() or numpy.ascontiguousarray()");
@@ -154,13 +163,21 @@ nb::object Array::dtype_object() const {
   return GetAttribute(imported ? converted_ : object_, kName);
 }
 
+std::optional<uintptr_t> Array::CurrentStream() const {
+  if (on_host()) return 0;
+  if (exchange_ == nullptr || exchange_->current_work_stream == nullptr) return std::nullopt;
+  void* stream = nullptr;
+  if (exchange_->current_work_stream(device_.device_type, device_.device_id, &stream) != 0)
+    throw nb::python_error();
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
 void Array::RefuseDType(const std::string& wanted) const {
   const nb::handle typed = nb::hasattr(object_, "dtype") ? object_ : converted_;
   Refuse(Name() + " has dtype " + Text(typed.attr("dtype")) + ", but must have " + wanted);
 }
 
-void Array::RequireDType(std::initializer_list<mori_dtype> allowed) const {
-  if (!given() || std::ranges::count(allowed, dtype_) != 0) return;
+void Array::RefuseDType(std::initializer_list<mori_dtype> allowed) const {
   std::string wanted;
   for (const mori_dtype& dtype : allowed) {
     const char* name = nullptr;
@@ -182,11 +199,6 @@ void Array::RequireDTypeOf(const Array& other) const {
 
 void Array::RefuseShape(const std::string& wanted) const {
   Refuse(Name() + " has shape " + Describe(shape()) + ", but must have " + wanted);
-}
-
-void Array::RequireShape(Shape wanted) const {
-  const auto fits = [](int64_t extent, int64_t asked) { return asked < 0 || extent == asked; };
-  if (given() && !std::ranges::equal(shape(), wanted, fits)) RefuseShape(Describe(wanted));
 }
 
 }  // namespace mori::python

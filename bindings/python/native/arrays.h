@@ -5,6 +5,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "bindings/python/native/boundary.h"
@@ -23,7 +24,10 @@ class Array {
 
   // `use` is a sum of the above. An optional array that is None has no bytes, and passes all
   // checks.
-  Array(const char* name, nb::handle object, DLDevice device, int use = kRead);
+  Array(const char* name, nb::handle object, DLDevice device, int use = kRead)
+      : name_(name), object_(object) {
+    if (given() || (use & kOptional) == 0) ReadFor(device, use);
+  }
   Array(const Array&) = delete;
   Array& operator=(const Array&) = delete;
 
@@ -36,15 +40,30 @@ class Array {
   // Zero for a type that the library can only move as bytes.
   mori_dtype dtype() const { return dtype_; }
   mori_dtype dtype_or_bytes() const { return dtype_ == 0 ? MORI_UINT8 : dtype_; }
+  // Otherwise it is PyTorch's.
+  bool of_numpy() const { return buffer_.obj != nullptr; }
   // NumPy's or PyTorch's own.
   nb::object dtype_object() const;
   mori_const_buffer input() const { return {data_, count_ * item_bytes_}; }
   mori_buffer output() const { return {data_, count_ * item_bytes_}; }
+  // The current one of the array's device, if its library can tell without running Python.
+  std::optional<uintptr_t> CurrentStream() const;
 
-  void RequireDType(std::initializer_list<mori_dtype> allowed) const;
+  void RequireDType(std::initializer_list<mori_dtype> allowed) const {
+    for (const mori_dtype dtype : allowed) {
+      if (dtype == dtype_) return;
+    }
+    if (given()) RefuseDType(allowed);
+  }
   void RequireDTypeOf(const Array& other) const;
   // A negative extent stands for any.
-  void RequireShape(Shape wanted) const;
+  void RequireShape(Shape wanted) const {
+    if (!given()) return;
+    bool fits = wanted.size() == dimensions_;
+    for (size_t i = 0; fits && i < wanted.size(); ++i)
+      fits = wanted[i] < 0 || wanted[i] == shape_[i];
+    if (!fits) RefuseShape(Describe(wanted));
+  }
   void RequireShape(std::initializer_list<int64_t> wanted) const {
     RequireShape(Shape(wanted.begin(), wanted.size()));
   }
@@ -57,11 +76,13 @@ class Array {
     }
   };
 
+  void ReadFor(DLDevice device, int use);
   void Read(nb::handle object);
   void ReadNumPy(nb::handle array, nb::handle dtypes);
   void ReadTensor(const DLTensor& tensor);
   // Strides are in units of which an element has `unit`. Null ones are contiguous.
   void SetShape(Shape shape, const int64_t* strides, int64_t unit);
+  [[noreturn]] void RefuseDType(std::initializer_list<mori_dtype> allowed) const;
   [[noreturn]] void RefuseDType(const std::string& wanted) const;
 
   std::string Name() const { return name_; }
@@ -70,6 +91,7 @@ class Array {
   nb::handle object_;
   nb::object converted_;
   Buffer buffer_{};
+  const DLPackExchangeAPI* exchange_ = nullptr;
   void* data_ = nullptr;
   DLDevice device_{kDLCPU, 0};
   mori_dtype dtype_ = 0;

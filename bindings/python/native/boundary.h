@@ -58,10 +58,4 @@ void Run(Call call) {
   Check(status);
 }
 
-// Defines a method whose arguments can be None, so that it is ours to say which one is wrong.
-template <class Class, class Result, class Self, class... Arguments>
-void Define(Class& type, const char* name, Result (*method)(Self, Arguments...)) {
-  type.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
-}
-
 }  // namespace mori::python

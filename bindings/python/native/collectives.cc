@@ -5,6 +5,7 @@
 
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/handles.h"
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/module.h"
 
 namespace mori::python {
@@ -122,12 +123,12 @@ void AllToAllV(const Collectives& own, nb::handle x, Numbers sent, Numbers sent_
 
 void DefineCollectives(nb::module_& module) {
   auto type = DefineHandle<Collectives>(module, "Collectives");
-  Define(type, "all_reduce", AllReduce);
-  Define(type, "reduce_scatter", ReduceScatter);
-  Define(type, "all_gather", AllGather);
-  Define(type, "broadcast", Broadcast);
-  Define(type, "all_to_all", AllToAll);
-  Define(type, "all_to_all_v", AllToAllV);
+  Define<AllReduce>(type, "all_reduce");
+  Define<ReduceScatter>(type, "reduce_scatter");
+  Define<AllGather>(type, "all_gather");
+  Define<Broadcast>(type, "broadcast");
+  Define<AllToAll>(type, "all_to_all");
+  Define<AllToAllV>(type, "all_to_all_v");
   type.def(nb::new_(&Create))
       .def("barrier",
            [](const Collectives& own, uintptr_t stream) {

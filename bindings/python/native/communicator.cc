@@ -5,6 +5,7 @@
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/handles.h"
 #include "bindings/python/native/memory.h"
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/module.h"
 
 namespace mori::python {
@@ -126,7 +127,7 @@ void DefineCommunicator(nb::module_& module) {
   DefineDevice(module);
   DefineHandle<Symmetric>(module, "Symmetric").def("part", PartOf);
   auto type = DefineHandle<Comm>(module, "Comm");
-  Define(type, "register", Register);
+  Define<Register>(type, "register");
   type.def_static("from_env", FromEnvironment)
       .def_static("from_id", FromId)
       .def("split", Split)

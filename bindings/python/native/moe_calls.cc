@@ -4,6 +4,7 @@
 
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/memory.h"
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/moe.h"
 
 namespace mori::python {
@@ -141,9 +142,9 @@ void Dispatch(const Moe& moe, const DispatchCall& call) {
 }
 
 void DefineMoeCalls(nb::class_<Moe>& type) {
-  Define(type, "check_rows", CheckRows);
-  Define(type, "dispatch_receive", ReceiveDispatch);
-  Define(type, "combine", Combine);
+  Define<CheckRows>(type, "check_rows");
+  Define<ReceiveDispatch>(type, "dispatch_receive");
+  Define<Combine>(type, "combine");
   type.def("combine_receive", ReceiveCombine);
 }
 

@@ -2,6 +2,7 @@
 // has been seen before runs no Python, unless it makes a copy.
 #include <map>
 
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/moe.h"
 #include "bindings/python/native/moe_routes.h"
 #include "bindings/python/native/slotted_class.h"
@@ -15,15 +16,20 @@ bool Same(nb::handle a, nb::handle b) { return a.is(b) || (a.type().is(b.type())
 struct RowKind {
   explicit RowKind(const Array& rows) {
     if (!rows.given()) return;
-    dtype = rows.dtype_object();
+    of_numpy = rows.of_numpy();
+    code = rows.dtype();
+    if (code == 0) dtype = rows.dtype_object();
     width = rows.shape().size() == 2 ? rows.shape()[1] : 0;
   }
 
   bool operator==(const RowKind& other) const {
-    return width == other.width && Same(dtype, other.dtype);
+    return width == other.width && of_numpy == other.of_numpy && code == other.code &&
+           Same(dtype, other.dtype);
   }
 
-  nb::object dtype = nb::none();
+  bool of_numpy = false;
+  mori_dtype code = 0;
+  nb::object dtype = nb::none();  // where the library has no code for it
   int64_t width = 0;
 };
 
@@ -78,16 +84,17 @@ SlottedClass Dataclass(const char* name) {
 
 class Dispatcher {
  public:
-  // `make_arrival` must not refer to what holds this: the garbage collector cannot see in here.
-  Dispatcher(const Moe& moe, nb::object make_arrival)
-      : moe_(moe), make_arrival_(std::move(make_arrival)) {}
+  // `device` is a mori._devices.Device. Neither it nor `make_arrival` may refer to what holds this:
+  // the garbage collector cannot see in here.
+  Dispatcher(const Moe& moe, nb::object device, nb::object make_arrival)
+      : moe_(moe), device_(std::move(device)), make_arrival_(std::move(make_arrival)) {}
 
   // `route` is for a replay. Gives Received or Rows; or if `copy` is None, only sends, and gives
   // the Arrival and the route.
   static nb::object Call(Dispatcher& self, int32_t slot, nb::handle token_array, nb::handle ids,
                          nb::handle weights, nb::handle scale_array, nb::handle quantize,
                          uint32_t flags, const Memory* placement, nb::handle load,
-                         nb::handle old_route, nb::handle copy, uintptr_t stream) {
+                         nb::handle old_route, nb::handle copy) {
     const DLDevice place = self.moe_.context->place;
     const Array tokens("tokens", token_array, place);
     RequireRows(tokens);
@@ -97,6 +104,7 @@ class Dispatcher {
 
     const bool replay = (flags & MORI_DISPATCH_REPLAY) != 0;
     const int64_t count = tokens.shape()[0];
+    const uintptr_t stream = self.StreamFor(tokens);
     const Route route =
         replay ? self.OldRoute(old_route, count) : self.NewRoute(*arrival, count, stream);
     const nb::object copied =
@@ -148,6 +156,11 @@ class Dispatcher {
     return arrivals_.emplace_back(std::make_shared<Arrival>(std::move(kind), std::move(made)));
   }
 
+  uintptr_t StreamFor(const Array& tokens) const {
+    if (const std::optional<uintptr_t> stream = tokens.CurrentStream()) return *stream;
+    return nb::cast<uintptr_t>(CallPython(device_.attr("stream"), nb::tuple()));
+  }
+
   Route OldRoute(nb::handle route, int64_t count) const {
     const nb::object routed = route.attr("num_tokens");
     if (routed.not_equal(nb::int_(count))) {
@@ -185,6 +198,7 @@ class Dispatcher {
   }
 
   const Moe& moe_;
+  nb::object device_;
   nb::object make_arrival_;
   SlottedClass rows_ = Dataclass("Rows");
   SlottedClass received_ = Dataclass("Received");
@@ -197,9 +211,9 @@ class Dispatcher {
 void DefineDispatcher(nb::module_& module) {
   module.def("keep_route", RouteLoan::Keep);
   nb::class_<Dispatcher> type(module, "Dispatcher");
-  type.def(nb::init<const Moe&, nb::object>(), nb::keep_alive<1, 2>())
+  type.def(nb::init<const Moe&, nb::object, nb::object>(), nb::keep_alive<1, 2>())
       .def("clear", &Dispatcher::Clear);
-  Define(type, "dispatch", Dispatcher::Call);
+  Define<Dispatcher::Call>(type, "dispatch");
 }
 
 }  // namespace mori::python

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings/python/native/agent.h"
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/module.h"
 #include "bindings/python/native/nic_region.h"
 
@@ -109,7 +110,7 @@ void DefineQueues(nb::module_& module) {
       .def("check", [](const Endpoint& own) { own(mori_queue_endpoint_check); })
       .def("abort", [](const Endpoint& own) { own(mori_queue_endpoint_abort); });
   auto context = DefineHandle<QueueContext>(module, "QueueContext");
-  Define(context, "endpoint", CreateEndpoint);
+  Define<CreateEndpoint>(context, "endpoint");
   context.def_static("open", Open).def("register", Register);
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/module.h"
 #include "bindings/python/native/nic_region.h"
 #include "bindings/python/native/standalone.h"
@@ -198,7 +199,7 @@ void DefineRdma(nb::module_& module) {
   DefineHandle<Remote>(module, "RdmaRemote").def(nb::new_(&Parse)).def("nbytes", SizeOf);
   auto queue = DefineHandle<Queue>(module, "RdmaQueue");
   auto endpoint = DefineHandle<Endpoint>(module, "RdmaEndpoint");
-  Define(queue, "endpoint", CreateEndpoint);
+  Define<CreateEndpoint>(queue, "endpoint");
   queue.def(nb::new_(&CreateQueue)).def("poll", Poll).def("arm", Arm);
   endpoint.def("info", InfoOf)
       .def("connect", Connect)

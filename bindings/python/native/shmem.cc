@@ -1,6 +1,7 @@
 // SHMEM from the host, on arrays.
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/handles.h"
+#include "bindings/python/native/methods.h"
 #include "bindings/python/native/module.h"
 
 namespace mori::python {
@@ -140,10 +141,10 @@ nb::bytes PointerOf(nb::handle place, uint32_t version) {
 void DefineShmem(nb::module_& module) {
   module.def("symmetric_pointer", PointerOf);
   auto type = DefineHandle<Shmem>(module, "Shmem");
-  Define(type, "put", Put);
-  Define(type, "get", Get);
-  Define(type, "put_signal", PutSignal);
-  Define(type, "atomic", Atomic);
+  Define<Put>(type, "put");
+  Define<Get>(type, "get");
+  Define<PutSignal>(type, "put_signal");
+  Define<Atomic>(type, "atomic");
   type.def(nb::new_(&Create))
       .def("put_value", PutValue)
       .def("get_value", GetValue)

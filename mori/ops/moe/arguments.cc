@@ -13,27 +13,27 @@ struct Span {
   absl::string_view name;
   const void* data;
   int64_t bytes;
-  int alignment = 1;
+  int alignment = 1;  // a power of two
   bool optional = false;
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
   bool empty() const { return data == nullptr || bytes == 0; }
+  bool Overlaps(const Span& other) const {
+    return begin() < other.begin() + other.bytes && other.begin() < begin() + bytes && !empty() &&
+           !other.empty();
+  }
 };
 
-absl::Status CheckPointer(const Span& span) {
+inline absl::Status CheckPointer(const Span& span) {
   if (span.data == nullptr && span.bytes > 0 && !span.optional) {
     return InvalidArgument(span.name, " is null, but must have ", span.bytes, " bytes");
   }
-  if (span.empty() || span.begin() % span.alignment == 0) return absl::OkStatus();
+  if (span.empty() || (span.begin() & (span.alignment - 1)) == 0) return absl::OkStatus();
   return InvalidArgument(span.name, " must be aligned to ", span.alignment, " bytes");
 }
 
 absl::Status CheckApart(const Span& a, const Span& b) {
-  if (a.empty() || b.empty() || a.begin() >= b.begin() + b.bytes ||
-      b.begin() >= a.begin() + a.bytes) {
-    return absl::OkStatus();
-  }
-  return InvalidArgument(a.name, " must not overlap ", b.name);
+  return a.Overlaps(b) ? InvalidArgument(a.name, " must not overlap ", b.name) : absl::OkStatus();
 }
 
 // The bytes of a row, if they fit in those of the plan's.
@@ -49,7 +49,10 @@ absl::StatusOr<int64_t> CheckRow(absl::string_view name, int64_t hidden, DType d
 absl::Status CheckSpans(std::initializer_list<Span> spans, std::initializer_list<Span> others) {
   for (const Span& span : spans) {
     MORI_RETURN_IF_ERROR(CheckPointer(span));
-    for (const Span& other : others) MORI_RETURN_IF_ERROR(CheckApart(span, other));
+    if (span.empty()) continue;
+    for (const Span& other : others) {
+      if (span.Overlaps(other)) return CheckApart(span, other);
+    }
   }
   return absl::OkStatus();
 }
@@ -237,7 +240,7 @@ absl::Status CheckCombine(const PlanState& plan, const SlotState& state,
   MORI_RETURN_IF_ERROR(CheckSpans({route_span, weights, gradient_rows}, {buffer}));
   MORI_RETURN_IF_ERROR(CheckSpans({result, gradients_out}, {source, buffer, route_span, weights}));
   MORI_RETURN_IF_ERROR(CheckApart(result, gradients_out));
-  if (source.data != buffer.data && !CheckApart(source, buffer).ok()) {
+  if (source.data != buffer.data && source.Overlaps(buffer)) {
     return InvalidArgument(
         "expert_output is inside the slot's combine buffer, but not at its start");
   }

@@ -1,0 +1,75 @@
+// Methods whose arguments can be None, so that it is ours to say which one is wrong. nanobind would
+// call those through its general dispatcher, which takes as long as reading a call's arrays.
+#pragma once
+
+#include <new>
+#include <type_traits>
+#include <utility>
+
+#include "bindings/python/native/boundary.h"
+
+namespace mori::python {
+
+template <auto kFunction>
+struct Method;
+
+template <class Result, class Self, class... Arguments, Result (*kFunction)(Self&, Arguments...)>
+struct Method<kFunction> {
+  // Python has checked the type of `self`.
+  static PyObject* Call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+    try {
+      if (count != sizeof...(Arguments) || !nb::inst_ready(self)) throw nb::cast_error();
+      return Apply(*nb::inst_ptr<std::remove_const_t<Self>>(self), given,
+                   std::index_sequence_for<Arguments...>())
+          .release()
+          .ptr();
+    } catch (nb::python_error& error) {
+      error.restore();
+    } catch (const nb::cast_error&) {
+      PyErr_SetString(PyExc_TypeError, "the arguments do not suit this method of mori._core");
+    } catch (const std::bad_alloc&) {
+      PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  }
+
+ private:
+  template <class T>
+  static decltype(auto) From(nb::handle given) {
+    if constexpr (std::is_same_v<T, nb::handle>) {
+      return given;
+    } else if constexpr (std::is_base_of_v<nb::object, std::remove_cvref_t<T>>) {
+      return nb::cast<std::remove_cvref_t<T>>(given);
+    } else {
+      return nb::cast<T>(given);
+    }
+  }
+
+  template <size_t... kIndex>
+  static nb::object Apply(Self& self, PyObject* const* given,
+                          std::index_sequence<kIndex...> /*indices*/) {
+    if constexpr (std::is_void_v<Result>) {
+      kFunction(self, From<Arguments>(given[kIndex])...);
+      return nb::none();
+    } else {
+      return nb::cast(kFunction(self, From<Arguments>(given[kIndex])...));
+    }
+  }
+};
+
+// `kFunction` takes the object, and then the method's arguments, which are all positional.
+template <auto kFunction>
+void Define(nb::handle type, const char* name) {
+  // The method keeps pointing to this.
+  static PyMethodDef definition{
+      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Method<kFunction>::Call)),
+      METH_FASTCALL, nullptr};
+  PyObject* const method =
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition);
+  if (method == nullptr) throw nb::python_error();
+  type.attr(name) = nb::steal(method);
+}
+
+}  // namespace mori::python
