@@ -92,7 +92,7 @@ class Torch(Library):
 
     def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
         # PyTorch reads separate extents sooner than a tuple.
-        return like.new_empty(*shape or [()], dtype=dtype)
+        return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
 
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
         end = offset + _count(shape) * dtype.itemsize
