@@ -158,7 +158,8 @@ class Dispatcher {
 
   uintptr_t StreamFor(const Array& tokens) const {
     if (const std::optional<uintptr_t> stream = tokens.CurrentStream()) return *stream;
-    return nb::cast<uintptr_t>(CallPython(device_.attr("stream"), nb::tuple()));
+    static const nb::handle kName = Intern("stream");
+    return nb::cast<uintptr_t>(CallPython(GetAttribute(device_, kName), nb::tuple()));
   }
 
   Route OldRoute(nb::handle route, int64_t count) const {

@@ -7,6 +7,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 
 import mori
@@ -225,6 +226,37 @@ def test_a_dispatch_like_an_earlier_one_enters_no_other_python_function(comm, li
         sys.setprofile(None)
     # An older PyTorch needs Python to export a tensor.
     assert [name for name in entered if name != "export_tensor"] == ["dispatch"]
+
+
+def test_one_plan_answers_each_call_in_its_own_library_and_dtype(comm, lib, tensors):
+    moe, everyone = plan(comm), batches(2)
+    # The library has no code for the first three, and moves them as bytes.
+    for dtype in ["int16", "int8", "bool", "uint8", "float16", "bfloat16", "float32", "int32"] * 2:
+        for each in lib, tensors:
+            got = moe.dispatch(*everyone[comm.rank].arrays(each, dtype))
+            count, x = sources(each, got, everyone, lambda batch: batch.x)
+            assert_array_equal(each.host(got.tokens)[:count], x.astype(dtype), strict=True)
+
+
+class WithoutExchange(torch.Tensor):
+    __dlpack_c_exchange_api__ = None
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, WithoutExchange])
+def test_a_dispatch_goes_on_the_current_stream(comm, tensors, kind):
+    if comm.device == "cpu":
+        pytest.skip("needs a GPU")
+    moe, everyone = plan(comm), batches(2)
+    x, ids, weights = everyone[comm.rank].arrays(tensors)
+    late = torch.zeros_like(x).as_subclass(kind)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        moe.dispatch(late, ids, weights)  # the first on a stream can wait for the allocator
+        torch.cuda._sleep(200_000_000)
+        late.copy_(x)
+        got = moe.dispatch(late, ids, weights)
+        count, sent = sources(tensors, got, everyone, lambda batch: batch.x)
+        assert_array_equal(tensors.host(got.tokens)[:count], sent)
 
 
 def test_results_do_not_keep_the_plan_object(comm, lib):
