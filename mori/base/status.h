@@ -57,7 +57,7 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context);
 // Quotes text from a user or a peer for a message, with control characters escaped.
 std::string Quoted(absl::string_view text);
 
-// Out of line, so that a check costs a call that passes it no more than a comparison.
+// Out of line, so that a passing check costs only a comparison.
 template <class... Parts>
 [[gnu::cold, gnu::noinline]] absl::Status InvalidArgument(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));

@@ -81,15 +81,15 @@ absl::Status Driver::Failure(int result, absl::string_view doing) const {
 }
 
 // A failure here shows in the next call of the driver.
-Current::Current(const Context& context) : driver_(context.driver) {
+Current::Current(const Context& context, bool always_switch) : driver_(context.driver) {
   if (driver_->is_cuda()) {
     Handle current = nullptr;
     driver_->cuda_current_context(&current);
-    switched_ = current != context.cuda_context;
+    switched_ = always_switch || current != context.cuda_context;
     if (switched_) driver_->cuda_push_context(context.cuda_context);
   } else {
     driver_->current_device(&previous_ordinal_);
-    switched_ = previous_ordinal_ != context.ordinal;
+    switched_ = always_switch || previous_ordinal_ != context.ordinal;
     if (switched_) driver_->hip_set_device(context.ordinal);
   }
 }
@@ -104,7 +104,7 @@ Current::~Current() {
   }
 }
 
-Scope::Scope(const Context& context) : Current(context) {
+Scope::Scope(const Context& context) : Current(context, true) {
   (*this)->swap_capture_mode(&capture_mode_);
 }
 

@@ -198,12 +198,15 @@ struct Context {
 // during a graph capture: to launch, to record an event, and to ask whether a stream is captured.
 class Current {
  public:
-  explicit Current(const Context& context);
+  explicit Current(const Context& context) : Current(context, false) {}
   ~Current();
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
 
   const Driver* operator->() const { return driver_; }
+
+ protected:
+  Current(const Context& context, bool always_switch);
 
  private:
   const Driver* driver_;
@@ -211,7 +214,8 @@ class Current {
   bool switched_ = false;
 };
 
-// Also keeps the calls made in it from breaking a graph capture that is going on elsewhere.
+// The same for any call. It keeps them from breaking a graph capture that is going on elsewhere,
+// and restores the GPU that was current even if a callback has chosen another.
 class Scope : public Current {
  public:
   explicit Scope(const Context& context);

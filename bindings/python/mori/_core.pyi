@@ -131,11 +131,7 @@ def keep_route(loan: object, /) -> None: ...
 
 class Dispatcher:
     def __init__(
-        self,
-        moe: MoE,
-        device: object,
-        make_arrival: Callable[[int, Any, Any, Any, bool], object],
-        /,
+        self, moe: MoE, make_arrival: Callable[[int, Any, Any, Any, bool], object], /
     ) -> None: ...
     def dispatch(
         self,
@@ -150,6 +146,7 @@ class Dispatcher:
         load: object,
         route: object,
         copy: bool | None,
+        stream: int,
         /,
     ) -> Any: ...
     def clear(self) -> None: ...

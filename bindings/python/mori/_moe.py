@@ -105,9 +105,7 @@ class MoE(Closing):
         self._rows_shape = rows_shape(self._plan)
         self._slots = self._plan.slots
         self._route_words = route_words(self._handle)
-        self._dispatcher = _core.Dispatcher(
-            self._handle, self._device, functools.partial(Arrival, self._handle)
-        )
+        self._dispatcher = _core.Dispatcher(self._handle, functools.partial(Arrival, self._handle))
         self._combine_buffers: dict[object, Any] = {}
         # By slot: the kind of a send, what its receive gives, and what must stay until then.
         self._sent: dict[int, tuple[str, Any, Any]] = {}
@@ -177,6 +175,7 @@ class MoE(Closing):
             load,
             None,
             copy is not False and bool(copy),
+            self._device.stream(),
         )
         return received
 
@@ -270,6 +269,7 @@ class MoE(Closing):
             load,
             None,
             None,
+            self._device.stream(),
         )
         self._sent[slot] = "dispatch", arrival, route
 
@@ -356,6 +356,7 @@ class MoE(Closing):
             None,
             instance("route", route, Route),
             copy,
+            self._device.stream(),
         )
 
     def _pending(self, kind: str, slot: int) -> tuple[Any, Any]:

@@ -109,7 +109,6 @@ void Array::Read(nb::handle object) {
       const std::string cause = Text(nb::python_error().value());
       Refuse(Name() + " has no plain memory: " + cause.substr(0, cause.find('\n')));
     }
-    exchange_ = reader.exchange;
     return ReadTensor(tensor);
   }
   converted_ = CallPython(reader.convert, nb::make_tuple(name_, object));
@@ -161,15 +160,6 @@ nb::object Array::dtype_object() const {
   static const nb::handle kName = Intern("dtype");
   const bool imported = converted_.is_valid() && !PyCapsule_CheckExact(converted_.ptr());
   return GetAttribute(imported ? converted_ : object_, kName);
-}
-
-std::optional<uintptr_t> Array::CurrentStream() const {
-  if (on_host()) return 0;
-  if (exchange_ == nullptr || exchange_->current_work_stream == nullptr) return std::nullopt;
-  void* stream = nullptr;
-  if (exchange_->current_work_stream(device_.device_type, device_.device_id, &stream) != 0)
-    throw nb::python_error();
-  return reinterpret_cast<uintptr_t>(stream);
 }
 
 void Array::RefuseDType(const std::string& wanted) const {

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <initializer_list>
-#include <optional>
 #include <span>
 
 #include "bindings/python/native/boundary.h"
@@ -40,14 +39,12 @@ class Array {
   // Zero for a type that the library can only move as bytes.
   mori_dtype dtype() const { return dtype_; }
   mori_dtype dtype_or_bytes() const { return dtype_ == 0 ? MORI_UINT8 : dtype_; }
-  // Otherwise it is PyTorch's.
+  // False for a PyTorch tensor.
   bool of_numpy() const { return buffer_.obj != nullptr; }
   // NumPy's or PyTorch's own.
   nb::object dtype_object() const;
   mori_const_buffer input() const { return {data_, count_ * item_bytes_}; }
   mori_buffer output() const { return {data_, count_ * item_bytes_}; }
-  // The current one of the array's device, if its library can tell without running Python.
-  std::optional<uintptr_t> CurrentStream() const;
 
   void RequireDType(std::initializer_list<mori_dtype> allowed) const {
     for (const mori_dtype dtype : allowed) {
@@ -91,7 +88,6 @@ class Array {
   nb::handle object_;
   nb::object converted_;
   Buffer buffer_{};
-  const DLPackExchangeAPI* exchange_ = nullptr;
   void* data_ = nullptr;
   DLDevice device_{kDLCPU, 0};
   mori_dtype dtype_ = 0;

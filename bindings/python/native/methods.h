@@ -26,7 +26,7 @@ struct Method<kFunction> {
     } catch (nb::python_error& error) {
       error.restore();
     } catch (const nb::cast_error&) {
-      PyErr_SetString(PyExc_TypeError, "the arguments do not suit this method of mori._core");
+      PyErr_Format(PyExc_TypeError, "%s() got an argument of a wrong type", definition.ml_name);
     } catch (const std::bad_alloc&) {
       PyErr_NoMemory();
     } catch (const std::exception& error) {
@@ -34,6 +34,10 @@ struct Method<kFunction> {
     }
     return nullptr;
   }
+
+  static inline PyMethodDef definition{
+      nullptr, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Call)), METH_FASTCALL,
+      nullptr};
 
  private:
   template <class T>
@@ -62,10 +66,8 @@ struct Method<kFunction> {
 // `kFunction` takes the object, and then the method's arguments, which are all positional.
 template <auto kFunction>
 void Define(nb::handle type, const char* name) {
-  // The method keeps pointing to this.
-  static PyMethodDef definition{
-      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Method<kFunction>::Call)),
-      METH_FASTCALL, nullptr};
+  PyMethodDef& definition = Method<kFunction>::definition;
+  definition.ml_name = name;
   PyObject* const method =
       PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition);
   if (method == nullptr) throw nb::python_error();

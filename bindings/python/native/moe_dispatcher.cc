@@ -18,7 +18,8 @@ struct RowKind {
     if (!rows.given()) return;
     of_numpy = rows.of_numpy();
     code = rows.dtype();
-    if (code == 0) dtype = rows.dtype_object();
+    // PyTorch exports uint1 to uint7 as uint8.
+    if (code == 0 || code == MORI_UINT8) dtype = rows.dtype_object();
     width = rows.shape().size() == 2 ? rows.shape()[1] : 0;
   }
 
@@ -29,7 +30,7 @@ struct RowKind {
 
   bool of_numpy = false;
   mori_dtype code = 0;
-  nb::object dtype = nb::none();  // where the library has no code for it
+  nb::object dtype = nb::none();  // where the code does not tell it
   int64_t width = 0;
 };
 
@@ -84,17 +85,16 @@ SlottedClass Dataclass(const char* name) {
 
 class Dispatcher {
  public:
-  // `device` is a mori._devices.Device. Neither it nor `make_arrival` may refer to what holds this:
-  // the garbage collector cannot see in here.
-  Dispatcher(const Moe& moe, nb::object device, nb::object make_arrival)
-      : moe_(moe), device_(std::move(device)), make_arrival_(std::move(make_arrival)) {}
+  // `make_arrival` must not refer to what holds this: the garbage collector cannot see in here.
+  Dispatcher(const Moe& moe, nb::object make_arrival)
+      : moe_(moe), make_arrival_(std::move(make_arrival)) {}
 
   // `route` is for a replay. Gives Received or Rows; or if `copy` is None, only sends, and gives
   // the Arrival and the route.
   static nb::object Call(Dispatcher& self, int32_t slot, nb::handle token_array, nb::handle ids,
                          nb::handle weights, nb::handle scale_array, nb::handle quantize,
                          uint32_t flags, const Memory* placement, nb::handle load,
-                         nb::handle old_route, nb::handle copy) {
+                         nb::handle old_route, nb::handle copy, uintptr_t stream) {
     const DLDevice place = self.moe_.context->place;
     const Array tokens("tokens", token_array, place);
     RequireRows(tokens);
@@ -104,7 +104,6 @@ class Dispatcher {
 
     const bool replay = (flags & MORI_DISPATCH_REPLAY) != 0;
     const int64_t count = tokens.shape()[0];
-    const uintptr_t stream = self.StreamFor(tokens);
     const Route route =
         replay ? self.OldRoute(old_route, count) : self.NewRoute(*arrival, count, stream);
     const nb::object copied =
@@ -156,12 +155,6 @@ class Dispatcher {
     return arrivals_.emplace_back(std::make_shared<Arrival>(std::move(kind), std::move(made)));
   }
 
-  uintptr_t StreamFor(const Array& tokens) const {
-    if (const std::optional<uintptr_t> stream = tokens.CurrentStream()) return *stream;
-    static const nb::handle kName = Intern("stream");
-    return nb::cast<uintptr_t>(CallPython(GetAttribute(device_, kName), nb::tuple()));
-  }
-
   Route OldRoute(nb::handle route, int64_t count) const {
     const nb::object routed = route.attr("num_tokens");
     if (routed.not_equal(nb::int_(count))) {
@@ -199,7 +192,6 @@ class Dispatcher {
   }
 
   const Moe& moe_;
-  nb::object device_;
   nb::object make_arrival_;
   SlottedClass rows_ = Dataclass("Rows");
   SlottedClass received_ = Dataclass("Received");
@@ -212,7 +204,7 @@ class Dispatcher {
 void DefineDispatcher(nb::module_& module) {
   module.def("keep_route", RouteLoan::Keep);
   nb::class_<Dispatcher> type(module, "Dispatcher");
-  type.def(nb::init<const Moe&, nb::object, nb::object>(), nb::keep_alive<1, 2>())
+  type.def(nb::init<const Moe&, nb::object>(), nb::keep_alive<1, 2>())
       .def("clear", &Dispatcher::Clear);
   Define<Dispatcher::Call>(type, "dispatch");
 }

@@ -2,7 +2,9 @@ import copy
 import dataclasses
 import gc
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -236,19 +238,16 @@ def test_one_plan_answers_each_call_in_its_own_library_and_dtype(comm, lib, tens
             got = moe.dispatch(*everyone[comm.rank].arrays(each, dtype))
             count, x = sources(each, got, everyone, lambda batch: batch.x)
             assert_array_equal(each.host(got.tokens)[:count], x.astype(dtype), strict=True)
+    x, ids, _ = everyone[comm.rank].arrays(tensors, "uint8")
+    assert moe.dispatch(x.view(torch.uint4), ids).tokens.dtype == torch.uint4
 
 
-class WithoutExchange(torch.Tensor):
-    __dlpack_c_exchange_api__ = None
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor, WithoutExchange])
-def test_a_dispatch_goes_on_the_current_stream(comm, tensors, kind):
+def test_a_dispatch_goes_on_the_current_stream(comm, tensors):
     if comm.device == "cpu":
         pytest.skip("needs a GPU")
     moe, everyone = plan(comm), batches(2)
     x, ids, weights = everyone[comm.rank].arrays(tensors)
-    late = torch.zeros_like(x).as_subclass(kind)
+    late = torch.zeros_like(x)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         moe.dispatch(late, ids, weights)  # the first on a stream can wait for the allocator
@@ -257,6 +256,36 @@ def test_a_dispatch_goes_on_the_current_stream(comm, tensors, kind):
         got = moe.dispatch(late, ids, weights)
         count, sent = sources(tensors, got, everyone, lambda batch: batch.x)
         assert_array_equal(tensors.host(got.tokens)[:count], sent)
+
+
+def test_calls_leave_another_threads_capture_whole(comm, tensors):
+    if comm.device == "cpu":
+        pytest.skip("needs a GPU")
+    moe, graph, steps = plan(comm), torch.cuda.CUDAGraph(), threading.Barrier(2, timeout=60)
+    x, ids, weights = batches(2)[comm.rank].arrays(tensors)
+    first, second, counter = torch.empty_like(x), torch.empty_like(x), tensors.array([0])
+    counter += 1
+
+    def round_trip(out):
+        got = moe.dispatch(x, ids, weights)
+        moe.combine(got.tokens, got.route, out=out)
+
+    def capture():
+        with torch.cuda.device(x.device), torch.cuda.graph(graph, capture_error_mode="global"):
+            steps.wait()
+            steps.wait()
+            counter.add_(1)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), ThreadPoolExecutor() as pool:
+        round_trip(first)
+        captured = pool.submit(capture)
+        steps.wait()
+        round_trip(second)
+        steps.wait()
+        captured.result()
+        graph.replay()
+        assert counter.item() == 2 and torch.equal(first, second)
 
 
 def test_results_do_not_keep_the_plan_object(comm, lib):
