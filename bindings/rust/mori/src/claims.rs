@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use crate::flights::{Flight, Flights};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +28,7 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    fn conflicts_with(self, other: Self) -> bool {
+    pub fn conflicts_with(self, other: Self) -> bool {
         use Access::*;
         match (self, other) {
             (Share, access) | (access, Share) => access == Index,
@@ -64,10 +65,31 @@ impl Claim {
     }
 }
 
+/// The work that a flight starts after.
+#[derive(Clone, Copy)]
+pub(crate) enum Follows<'a> {
+    Nothing,
+    Holder(&'a Holder),
+    /// Unsafe code has vouched for it.
+    All,
+}
+
+impl Follows<'_> {
+    fn covers(self, claim: &Claim) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Holder(holder) => claim.is_of(holder),
+            Self::All => true,
+        }
+    }
+}
+
 /// Memory or an object, which lives as long as this does.
 #[derive(Debug)]
 pub(crate) struct Resource {
     claims: Mutex<Vec<Claim>>,
+    /// Only locked while `claims` is.
+    flights: Mutex<Flights>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -76,11 +98,33 @@ impl std::panic::RefUnwindSafe for Resource {}
 
 impl Resource {
     pub fn new(owner: impl Any + Send + Sync) -> Arc<Self> {
-        Arc::new(Self { claims: Mutex::default(), _owner: Box::new(owner) })
+        Arc::new(Self {
+            claims: Mutex::default(),
+            flights: Mutex::default(),
+            _owner: Box::new(owner),
+        })
     }
 
     pub fn whole(self: &Arc<Self>, name: &'static str, access: Access) -> Use {
         Use { name, resource: self.clone(), range: 0..usize::MAX, access }
+    }
+
+    /// Refuses a flight that races with work which it does not follow.
+    pub fn admit(&self, flight: Flight, follows: Follows<'_>) -> Result<()> {
+        let claims = self.claims();
+        for other in claims.iter().filter(|claim| !follows.covers(claim)) {
+            if flight.races_with(&other.range, other.access)
+                && let Some(reason) = other.holder.upgrade()
+            {
+                return Err(Error::precondition(format!("the local region {}", reason.0)));
+            }
+        }
+        self.flights().add(flight);
+        Ok(())
+    }
+
+    fn flights(&self) -> MutexGuard<'_, Flights> {
+        self.flights.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn claims(&self) -> MutexGuard<'_, Vec<Claim>> {
@@ -101,7 +145,7 @@ pub(crate) struct Use {
     pub access: Access,
 }
 
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
@@ -125,6 +169,12 @@ impl Use {
             {
                 return Err(Error::precondition(format!("{} {}", self.name, reason.0)));
             }
+        }
+        if self.resource.flights().race_with(&self.range, self.access) {
+            return Err(Error::precondition(format!(
+                "{} is in use by a transfer or an RDMA request, which must be waited for first",
+                self.name
+            )));
         }
         let first = !claims.iter().any(|claim| claim.is_of(holder));
         // Ranges that touch become one, so that a loop does not make the list grow.

@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// A bad argument, or ranks that disagree.
     InvalidArgument,
-    /// A rank was late.
+    /// A rank or a transfer was late.
     Timeout,
     /// A rank has died, or closed its communicator.
     PeerLost,
@@ -78,6 +78,10 @@ impl Error {
 
     pub(crate) fn precondition(message: impl Into<String>) -> Self {
         Self { kind: ErrorKind::FailedPrecondition, message: message.into(), rank: None }
+    }
+
+    pub(crate) fn timeout(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Timeout, message: message.into(), rank: None }
     }
 
     pub(crate) fn because(self, cause: impl fmt::Display) -> Self {

@@ -31,6 +31,7 @@ mod device;
 mod element;
 mod error;
 mod ffi;
+mod flights;
 mod graph;
 mod interrupt;
 pub mod moe;
@@ -57,7 +58,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::Graph;
 pub use interrupt::with_interrupt_check;
 pub use stream::Stream;
-pub use symmetric::Symmetric;
+pub use symmetric::{FreeError, Symmetric};
 pub use view::View;
 
 /// The version of the library that is loaded, such as `"1.0.0"`.

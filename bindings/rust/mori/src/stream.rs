@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::c_void;
 use std::{fmt, mem, ptr};
 
+use crate::claims::Holder;
 use crate::error::{Error, Result, check};
 use crate::work::{InUse, Step};
 use crate::{Device, ffi, sys};
@@ -132,6 +133,11 @@ impl Stream {
         }
         not_capturing()?;
         state.in_use.admit(steps, || check(call(self.raw)))
+    }
+
+    /// The holder of the claims of the work that it has now.
+    pub(crate) fn holder(&self) -> Result<Holder> {
+        Ok(self.state()?.in_use.holder().clone())
     }
 
     /// Gives the steps of the calls that `capture` makes on this stream. It must not unwind.

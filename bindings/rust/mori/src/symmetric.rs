@@ -1,5 +1,6 @@
 //! Memory that every rank can reach.
 
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -101,19 +102,28 @@ impl<T: Plain> Symmetric<T> {
     /// Releases it when all ranks have called. Collective.
     ///
     /// First synchronize the streams and drop the graphs that have SHMEM calls on it, and drop the
-    /// buffers from [`peer`](Self::peer). Otherwise, or on any failure, it is only dropped. Buffers
-    /// of this rank's part stay valid.
-    pub fn free(self) -> Result<()> {
-        not_capturing()?;
+    /// buffers from [`peer`](Self::peer). A failure gives it back. Buffers of this rank's part stay
+    /// valid.
+    pub fn free(self) -> Result<(), FreeError<T>> {
+        if let Err(error) = self.release() {
+            return Err(FreeError(Box::new((error, self))));
+        }
         drop(self.remote);
-        let Mapping { handle, registered } = Arc::into_inner(self.mapping).ok_or_else(|| {
-            Error::precondition("a stream, a graph or a peer's buffer still uses the memory")
-        })?;
-        // SAFETY: No work of this rank reaches a peer's part, and each peer has found the same.
-        check(unsafe { sys::mori_symmetric_free(self.comm.raw(), handle.raw()) })?;
+        let Mapping { handle, registered } = Arc::into_inner(self.mapping).expect("its last user");
         handle.disown();
         drop(ManuallyDrop::into_inner(registered));
         Ok(())
+    }
+
+    fn release(&self) -> Result<()> {
+        not_capturing()?;
+        if Arc::strong_count(&self.remote) > 1 {
+            return Err(Error::precondition(
+                "a stream, a graph or a peer's buffer still uses the memory",
+            ));
+        }
+        // SAFETY: No work of this rank reaches a peer's part, and each peer has found the same.
+        check(unsafe { sys::mori_symmetric_free(self.comm.raw(), self.raw()) })
     }
 
     /// Any rank's part, on this rank's device, or none if that is not mapped here.
@@ -152,3 +162,39 @@ impl<T> Deref for Symmetric<T> {
         &self.local
     }
 }
+
+/// A failure of [`Symmetric::free`], with the memory, so that the call can be made again. `?` turns
+/// it into an [`Error`], and drops the memory.
+pub struct FreeError<T>(Box<(Error, Symmetric<T>)>);
+
+impl<T> FreeError<T> {
+    /// Why it has failed.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The memory, as it was.
+    pub fn into_memory(self) -> Symmetric<T> {
+        self.0.1
+    }
+}
+
+impl<T> From<FreeError<T>> for Error {
+    fn from(failure: FreeError<T>) -> Self {
+        failure.0.0
+    }
+}
+
+impl<T> fmt::Debug for FreeError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FreeError").field(self.error()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for FreeError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl<T> std::error::Error for FreeError<T> {}

@@ -31,6 +31,10 @@ impl InUse {
         Self { holder, resources: Vec::new() }
     }
 
+    pub fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
     /// Takes the steps and makes the call. If either is refused, the holds are as they were, while
     /// the stream keeps the claims that it has got.
     pub fn admit(&mut self, steps: &[Step], call: impl FnOnce() -> Result<()>) -> Result<()> {

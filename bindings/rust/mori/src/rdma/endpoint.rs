@@ -1,15 +1,17 @@
 //! One end of a reliable connection.
 
+use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
+use super::ledger::Account;
 use super::{Queue, Request};
 use crate::error::check;
 use crate::ffi::{self, Handle, int, sized};
 use crate::setters::setters;
 use crate::{Result, sys};
 
-const EACH: i64 = size_of::<Request>() as i64;
+const EACH: i64 = size_of::<sys::mori_rdma_request>() as i64;
 
 /// How an [`Endpoint`] is made. Zero stands for the default, and sizes are lowered to what the
 /// device has.
@@ -70,7 +72,11 @@ impl EndpointOptions {
 /// One end of a reliable connection. Its first failure sticks, and fails all its requests. When it
 /// is dropped, they give no more completions.
 #[derive(Debug)]
-pub struct Endpoint(Handle<sys::mori_rdma_endpoint>);
+pub struct Endpoint {
+    handle: Handle<sys::mori_rdma_endpoint>,
+    // After the handle, so that the NIC has stopped when it is dropped.
+    requests: Account,
+}
 
 impl Endpoint {
     /// It is on the context of `queue`, and its completions go there.
@@ -79,34 +85,34 @@ impl Endpoint {
         // SAFETY: All pointers are valid.
         let handle = unsafe {
             Handle::new(sys::mori_rdma_endpoint_destroy, |to| {
-                sys::mori_rdma_endpoint_create(queue.0.raw(), &options, to)
+                sys::mori_rdma_endpoint_create(queue.handle.raw(), &options, to)
             })
-        };
-        handle.map(Self)
+        }?;
+        Ok(Self { requests: queue.ledger.open(info_of(&handle).number), handle })
     }
 
     /// For the peer's [`connect`](Self::connect).
     pub fn handle(&self) -> &[u8] {
-        let lent = self.info().handle;
+        let lent = info_of(&self.handle).handle;
         // SAFETY: The bytes live as long as the endpoint.
         unsafe { slice::from_raw_parts(lent.data.cast(), lent.bytes as usize) }
     }
 
     /// As in its completions.
     pub fn number(&self) -> u32 {
-        self.info().number
+        info_of(&self.handle).number
     }
 
     /// The longest slice that can be a request's [`Source`](super::Source).
     pub fn inline_bytes(&self) -> usize {
-        self.info().inline_bytes as usize
+        info_of(&self.handle).inline_bytes as usize
     }
 
     /// Both sides call it, each with the other's handle. It does not wait for the peer: a request
     /// that arrives before that has connected is repeated for about 2 s.
     pub fn connect(&self, handle: &[u8]) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
-        check(unsafe { sys::mori_rdma_endpoint_connect(self.0.raw(), ffi::host(handle)) })
+        check(unsafe { sys::mori_rdma_endpoint_connect(self.handle.raw(), ffi::host(handle)) })
     }
 
     /// Starts the requests in order. An error means that none has started.
@@ -114,36 +120,57 @@ impl Endpoint {
     /// While the send queue is full it waits, and a timeout or an interrupt then fails the endpoint.
     /// Receives never wait, and can be posted before connecting.
     pub fn post(&self, requests: &[Request]) -> Result<()> {
-        let (array, length) = (requests.as_ptr().cast(), requests.len() as i64);
-        // SAFETY: A request is the C struct, and borrows what that points to. Afterwards the NIC
-        // reaches only registered memory, which its region keeps.
-        check(unsafe { sys::mori_rdma_endpoint_post(self.0.raw(), array, length, EACH) })
+        let (raw, tickets) = self.enter(requests)?;
+        // SAFETY: The requests borrow what these point to. Afterwards the NIC reaches only
+        // registered memory, which its region keeps.
+        let posted = check(unsafe {
+            sys::mori_rdma_endpoint_post(self.handle.raw(), raw.as_ptr(), raw.len() as i64, EACH)
+        });
+        match posted {
+            Ok(()) => self.requests.confirm(tickets),
+            Err(_) => self.requests.withdraw(tickets),
+        }
+        posted
     }
 
     /// Posts any request but a receive, and waits for it. It gives the queue no completion.
     pub fn execute(&self, request: Request) -> Result<()> {
-        let request = (&raw const request).cast();
+        let (raw, tickets) = self.enter(&[request])?;
         // SAFETY: As in `post`.
-        check(unsafe { sys::mori_rdma_endpoint_execute(self.0.raw(), request, EACH) })
+        let done = check(unsafe {
+            sys::mori_rdma_endpoint_execute(self.handle.raw(), raw.as_ptr(), EACH)
+        });
+        match done {
+            Ok(()) => self.requests.executed(tickets.start),
+            Err(_) => self.requests.withdraw(tickets),
+        }
+        done
     }
 
     /// Gives its failure, and waits for nothing.
     pub fn check(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
-        check(unsafe { sys::mori_rdma_endpoint_check(self.0.raw()) })
+        check(unsafe { sys::mori_rdma_endpoint_check(self.handle.raw()) })
     }
 
     /// Fails it, so that its requests complete without waiting for the peer.
     pub fn abort(&self) {
         // SAFETY: The pointer is valid.
-        unsafe { sys::mori_rdma_endpoint_abort(self.0.raw()) };
+        unsafe { sys::mori_rdma_endpoint_abort(self.handle.raw()) };
     }
 
-    fn info(&self) -> sys::mori_rdma_endpoint_info {
-        let mut info = sized!(mori_rdma_endpoint_info {});
-        // SAFETY: Both pointers are valid.
-        check(unsafe { sys::mori_rdma_endpoint_get_info(self.0.raw(), &mut info) })
-            .expect("a valid endpoint");
-        info
+    fn enter(&self, requests: &[Request]) -> Result<(Vec<sys::mori_rdma_request>, Range<u64>)> {
+        let claims = requests.iter().map(Request::claim).collect::<Result<_>>()?;
+        let mut raw: Vec<_> = requests.iter().map(|request| request.0).collect();
+        let tickets = self.requests.enter(&mut raw, claims);
+        Ok((raw, tickets))
     }
+}
+
+fn info_of(endpoint: &Handle<sys::mori_rdma_endpoint>) -> sys::mori_rdma_endpoint_info {
+    let mut info = sized!(mori_rdma_endpoint_info {});
+    // SAFETY: Both pointers are valid.
+    check(unsafe { sys::mori_rdma_endpoint_get_info(endpoint.raw(), &mut info) })
+        .expect("a valid endpoint");
+    info
 }

@@ -6,6 +6,7 @@
 
 mod context;
 mod endpoint;
+mod ledger;
 mod queue;
 mod region;
 mod request;

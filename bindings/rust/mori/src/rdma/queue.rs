@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use super::ledger::Ledger;
 use super::{Context, Op};
 use crate::ffi::{self, Handle};
 use crate::{Error, Result, sys};
@@ -31,10 +32,10 @@ impl Completion {
     /// # Safety
     ///
     /// This thread's last poll has written `raw`.
-    unsafe fn from_raw(raw: &sys::mori_rdma_completion) -> Self {
+    unsafe fn from_raw(raw: &sys::mori_rdma_completion, id: u64) -> Self {
         let has_immediate = raw.flags & sys::MORI_RDMA_COMPLETION_IMMEDIATE as u32 != 0;
         Self {
-            id: raw.id,
+            id,
             op: Op::from_raw(raw.op),
             endpoint: raw.endpoint,
             bytes: raw.bytes as usize,
@@ -50,7 +51,10 @@ impl Completion {
 
 /// Where the completions of any number of endpoints wait. It never overflows.
 #[derive(Debug)]
-pub struct Queue(pub(super) Handle<sys::mori_rdma_queue>);
+pub struct Queue {
+    pub(super) handle: Handle<sys::mori_rdma_queue>,
+    pub(super) ledger: Ledger,
+}
 
 impl Queue {
     /// One of 4096 entries. Where the device can, it grows with its endpoints' depths.
@@ -67,7 +71,7 @@ impl Queue {
                 sys::mori_rdma_queue_create(context.0.raw(), entries, to)
             })
         };
-        handle.map(Self)
+        Ok(Self { handle: handle?, ledger: Ledger::default() })
     }
 
     /// Appends up to 64 completions that are ready, and tells how many. If there is none, it waits
@@ -79,13 +83,17 @@ impl Queue {
         let array = raw.as_mut_ptr().cast();
         // SAFETY: All pointers are valid, and the array has that length.
         let count = ffi::get(|count| unsafe {
-            sys::mori_rdma_queue_poll(self.0.raw(), array, length, each, timeout, count)
+            sys::mori_rdma_queue_poll(self.handle.raw(), array, length, each, timeout, count)
         })? as usize;
-        // SAFETY: The call has written as many.
-        let taken =
-            raw[..count].iter().map(|raw| unsafe { Completion::from_raw(raw.assume_init_ref()) });
-        completions.extend(taken);
-        Ok(count)
+        let before = completions.len();
+        for raw in &raw[..count] {
+            // SAFETY: The call has written as many.
+            let raw = unsafe { raw.assume_init_ref() };
+            let id = self.ledger.complete(raw.endpoint, raw.id, raw.status == sys::MORI_OK);
+            // SAFETY: The same.
+            completions.extend(id.map(|id| unsafe { Completion::from_raw(raw, id) }));
+        }
+        Ok(completions.len() - before)
     }
 
     /// For an event loop. The descriptor is always the same, and becomes readable when there may be
@@ -93,7 +101,7 @@ impl Queue {
     pub fn arm(&self) -> Result<BorrowedFd<'_>> {
         // SAFETY: Both pointers are valid, and the descriptor is open as long as the queue is.
         unsafe {
-            let fd = ffi::get(|fd| sys::mori_rdma_queue_arm(self.0.raw(), fd))?;
+            let fd = ffi::get(|fd| sys::mori_rdma_queue_arm(self.handle.raw(), fd))?;
             Ok(BorrowedFd::borrow_raw(fd))
         }
     }

@@ -4,12 +4,13 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::RangeBounds;
 use std::sync::Arc;
-use std::{fmt, ptr, slice};
+use std::{fmt, iter, ptr, slice};
 
 use super::Context;
-use crate::claims::{self, Holder, Resource};
+use crate::claims::{self, Follows, Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle};
+use crate::flights::Flight;
 use crate::stream::not_capturing;
 use crate::{Buffer, Plain, Result, View, sys};
 
@@ -30,8 +31,8 @@ pub enum Access {
 /// A [`Buffer`] that is registered with a NIC. It keeps the memory until it has deregistered that,
 /// when it is dropped. A request that is then under way on it fails.
 ///
-/// The NIC knows no stream. Synchronize what fills the buffer before you post, and read it after a
-/// completion. A copy that is made too early gets a mix of old and new bytes.
+/// This side's [requests](super::Request) keep other calls from their bytes. A peer's are not known
+/// here, and a copy that races with one gets a mix of old and new bytes.
 pub struct Region {
     raw: *mut sys::mori_rdma_region,
     bytes: View<u8>,
@@ -117,6 +118,16 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
+    /// Keeps other calls from its bytes until the result is dropped.
+    pub(super) fn claim(self, access: claims::Access) -> Result<Option<Arc<()>>> {
+        let Some(Region { bytes, .. }) = self.region else { return Ok(None) };
+        let (claim, start) = (Arc::new(()), bytes.span.data.addr() + self.offset);
+        let ranges = iter::once(start..start + self.bytes).collect();
+        let flight = Flight { ranges, access, work: Arc::new(Arc::downgrade(&claim)) };
+        bytes.span.resource.admit(flight, Follows::Nothing)?;
+        Ok(Some(claim))
+    }
+
     pub(super) fn request(self) -> sys::mori_rdma_request {
         sys::mori_rdma_request {
             local: self.region.map_or(ptr::null_mut(), |region| region.raw),

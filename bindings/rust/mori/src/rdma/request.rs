@@ -1,9 +1,10 @@
 //! What is posted to an endpoint.
 
-use std::marker::PhantomData;
+use std::sync::Arc;
 
 use super::{Part, RemotePlace};
-use crate::sys;
+use crate::claims::Access;
+use crate::{Result, sys};
 
 /// What a [`Request`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,7 +42,7 @@ pub struct Source<'a>(Request<'a>);
 
 impl<'a> From<Part<'a>> for Source<'a> {
     fn from(part: Part<'a>) -> Self {
-        Self(Request(part.request(), PhantomData))
+        Self(Request(part.request(), part))
     }
 }
 
@@ -50,7 +51,7 @@ impl<'a> From<&'a [u8]> for Source<'a> {
         let (inline_data, bytes) = (data.as_ptr().cast(), data.len() as i64);
         Self(Request(
             sys::mori_rdma_request { inline_data, bytes, ..Default::default() },
-            PhantomData,
+            Part::default(),
         ))
     }
 }
@@ -61,12 +62,12 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     }
 }
 
-/// One operation. Its bytes are the NIC's until it has completed, or a later one on the endpoint
-/// has.
+/// One operation. Its bytes are the NIC's, and calls that would race with it are refused, until a
+/// poll has given its completion. Apart from receives, requests end in order, so a later one that has
+/// completed does too. A post is refused while a stream's work could race with it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-#[repr(transparent)]
-pub struct Request<'a>(sys::mori_rdma_request, PhantomData<&'a ()>);
+pub struct Request<'a>(pub(super) sys::mori_rdma_request, Part<'a>);
 
 // SAFETY: Its pointers stand for shared references to regions and bytes.
 unsafe impl Send for Request<'_> {}
@@ -135,6 +136,12 @@ impl<'a> Request<'a> {
     pub fn fenced(mut self) -> Self {
         self.0.flags |= sys::MORI_RDMA_REQUEST_FENCED as u32;
         self
+    }
+
+    pub(super) fn claim(&self) -> Result<Option<Arc<()>>> {
+        let sends =
+            matches!(Op::from_raw(self.0.op), Op::Send | Op::Write | Op::WriteWithImmediate);
+        self.1.claim(if sends { Access::Read } else { Access::Write })
     }
 
     fn new(op: Op, local: impl Into<Source<'a>>) -> Self {

@@ -1,11 +1,16 @@
 //! Preparing and posting batches.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
+use std::sync::{Arc, Weak};
 
+use super::wait::Ending;
 use super::{Agent, Region, RemoteRegion, Transfer};
+use crate::claims::{Access, Follows, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle, sized};
+use crate::flights::Flight;
 use crate::stream::not_capturing;
 use crate::{Device, Result, Stream, sys};
 
@@ -41,6 +46,15 @@ impl<'a> Pieces<'a> {
         Self { local, remote, local_offsets, remote_offsets, sizes }
     }
 
+    /// The addresses of local pieces, which the library has checked.
+    fn local_use(&self) -> LocalUse {
+        let span = &self.local.buffer().span;
+        let pieces = self.local_offsets.iter().zip(self.sizes.iter().cycle());
+        let base = span.data.addr();
+        let ranges = pieces.map(|(offset, size)| base + offset..base + offset + size).collect();
+        LocalUse { resource: Arc::downgrade(&span.resource), ranges }
+    }
+
     fn raw(&self) -> sys::mori_pieces {
         // A number that is too large reads as a negative one, which is refused.
         const { assert!(size_of::<usize>() == size_of::<i64>()) };
@@ -56,6 +70,13 @@ impl<'a> Pieces<'a> {
             sizes: array(self.sizes),
         }
     }
+}
+
+#[derive(Debug)]
+struct LocalUse {
+    /// A batch does not keep memory: once the region is dropped, its transfers fail.
+    resource: Weak<Resource>,
+    ranges: Arc<[Range<usize>]>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +104,8 @@ impl<'a> PostOptions<'a> {
         Self { notification: Some(message.as_ref()), ..self }
     }
 
-    /// The transfer starts after the work that the stream has when it is posted.
+    /// The transfer starts after the work that the stream has when it is posted. Without this, a
+    /// post is refused while a stream's work could race with it.
     pub fn after(self, stream: &'a Stream) -> Self {
         Self { after: Some(After::Stream(stream)), ..self }
     }
@@ -92,7 +114,8 @@ impl<'a> PostOptions<'a> {
     ///
     /// # Safety
     ///
-    /// That is an event of `device`, and stays as it is until each such transfer has ended.
+    /// That is an event of `device`, and stays as it is until each such transfer has ended. It
+    /// follows all work that could race with those on their local memory.
     pub unsafe fn after_event(self, device: Device, event: *mut c_void) -> Self {
         Self { after: Some(After::Event(device, event)), ..self }
     }
@@ -118,21 +141,29 @@ impl<'a> PostOptions<'a> {
 
 /// Checked and merged pieces, which can be posted any number of times, also at once.
 #[derive(Debug)]
-pub struct Batch(Handle<sys::mori_batch>);
+pub struct Batch {
+    handle: Handle<sys::mori_batch>,
+    access: Access,
+    local: Vec<LocalUse>,
+}
 
 impl Agent {
     /// The remote regions are all of one peer. Pieces move in any order, and so do transfers.
     pub fn prepare(&self, direction: Direction, parts: &[Pieces<'_>]) -> Result<Batch> {
-        let parts: Vec<_> = parts.iter().map(Pieces::raw).collect();
-        let (length, each) = (parts.len() as i64, size_of::<sys::mori_pieces>() as i64);
+        let raw: Vec<_> = parts.iter().map(Pieces::raw).collect();
+        let (length, each) = (raw.len() as i64, size_of::<sys::mori_pieces>() as i64);
         let agent = self.0.raw();
         // SAFETY: All pointers are valid for the call.
         let handle = unsafe {
             Handle::new(sys::mori_batch_destroy, |to| {
-                sys::mori_batch_prepare(agent, direction as i32, parts.as_ptr(), length, each, to)
+                sys::mori_batch_prepare(agent, direction as i32, raw.as_ptr(), length, each, to)
             })
+        }?;
+        let access = match direction {
+            Direction::Write => Access::Read,
+            Direction::Read => Access::Write,
         };
-        handle.map(Batch)
+        Ok(Batch { handle, access, local: parts.iter().map(Pieces::local_use).collect() })
     }
 
     /// Prepares and posts a write to the peer.
@@ -150,13 +181,32 @@ impl Batch {
     /// A peer that is lost or a region that is gone fails the transfer, and not this call.
     pub fn post(&self, options: &PostOptions<'_>) -> Result<Transfer> {
         not_capturing()?;
-        // SAFETY: All pointers are valid, and no memory is touched once its region is dropped.
-        let handle = unsafe {
-            Handle::new(sys::mori_transfer_destroy, |to| {
-                sys::mori_batch_post(self.0.raw(), &options.raw(), to)
-            })
+        let ending = Arc::new(Ending::default());
+        let handle = self.claim(&ending, options).and_then(|()| {
+            // SAFETY: All pointers are valid, and no memory is touched once its region is dropped.
+            unsafe {
+                Handle::new(sys::mori_transfer_destroy, |to| {
+                    sys::mori_batch_post(self.handle.raw(), &options.raw(), to)
+                })
+            }
+        });
+        let handle = handle.inspect_err(|_| ending.note())?;
+        Ok(Transfer { handle: Arc::new(handle), ending })
+    }
+
+    fn claim(&self, ending: &Arc<Ending>, options: &PostOptions<'_>) -> Result<()> {
+        let follows = match options.after {
+            None => Follows::Nothing,
+            Some(After::Stream(stream)) => Follows::Holder(&stream.holder()?),
+            Some(After::Event(..)) => Follows::All,
         };
-        handle.map(Transfer)
+        for LocalUse { resource, ranges } in &self.local {
+            let Some(resource) = resource.upgrade() else { continue };
+            let flight =
+                Flight { ranges: ranges.clone(), access: self.access, work: ending.clone() };
+            resource.admit(flight, follows)?;
+        }
+        Ok(())
     }
 
     /// The sum of its sizes.
@@ -172,7 +222,8 @@ impl Batch {
     fn info(&self) -> sys::mori_batch_info {
         let mut info = sized!(mori_batch_info {});
         // SAFETY: Both pointers are valid.
-        check(unsafe { sys::mori_batch_get_info(self.0.raw(), &mut info) }).expect("a valid batch");
+        check(unsafe { sys::mori_batch_get_info(self.handle.raw(), &mut info) })
+            .expect("a valid batch");
         info
     }
 }

@@ -26,8 +26,8 @@ pub enum Access {
 /// An agent's memory. It keeps that until it has deregistered it, when it is dropped. A transfer
 /// that is then under way on it fails.
 ///
-/// Peers know no borrow and no stream. Read the buffer after a transfer has ended, or after its
-/// notification. A copy that is made too early gets a mix of old and new bytes.
+/// This agent's own [transfers](super::Transfer) keep other calls from their pieces. A peer's are
+/// not known here, so wait for their notification: an earlier copy gets a mix of old and new bytes.
 #[derive(Debug)]
 pub struct Region {
     handle: Arc<Handle<sys::mori_region>>,

@@ -1,43 +1,85 @@
 //! Reads and writes that are under way.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::error::check;
 use crate::ffi::{self, Handle};
-use crate::{Result, sys};
+use crate::flights::Underway;
+use crate::{Error, Result, sys, with_interrupt_check};
+
+type Raw = Handle<sys::mori_transfer>;
+
+fn first_ended(all: &[*mut sys::mori_transfer], timeout: Duration) -> Result<Option<usize>> {
+    let timeout = ffi::wait_milliseconds(timeout);
+    // SAFETY: All pointers are valid, and the slice has that length.
+    let index = ffi::get(|index| unsafe {
+        sys::mori_transfer_wait_any(all.as_ptr(), all.len() as i64, timeout, index)
+    })?;
+    Ok(index.try_into().ok())
+}
+
+/// It runs no code of the user's.
+fn is_over(transfer: &Raw) -> bool {
+    let found = with_interrupt_check(|| false, || first_ended(&[transfer.raw()], Duration::ZERO));
+    matches!(found, Ok(Some(_)))
+}
+
+/// Tells when a transfer's local memory is free again. That is not before a wait has seen its end,
+/// so that a program which does not wait is refused on a fast link too.
+#[derive(Debug, Default)]
+pub(super) struct Ending {
+    seen: AtomicBool,
+    /// Set if the user can wait for it no more.
+    dropped: OnceLock<Arc<Raw>>,
+}
+
+impl Ending {
+    pub fn note(&self) {
+        self.seen.store(true, Ordering::Release);
+    }
+}
+
+impl Underway for Ending {
+    fn has_ended(&self) -> bool {
+        self.seen.load(Ordering::Acquire) || self.dropped.get().is_some_and(|raw| is_over(raw))
+    }
+}
 
 /// A read or write that is under way. It goes on if this is dropped.
 ///
-/// Once it has ended, in any way, its local memory is not touched again. Success means that the
-/// bytes are readable at their destination. After a failure, they may be there in part.
+/// Calls that would race with it on its local memory are refused until a wait or a poll has seen it
+/// end, or if this is dropped, until it ends. Success means that the bytes are readable at their
+/// destination. After a failure, they may be there in part.
 #[derive(Debug)]
-pub struct Transfer(pub(super) Handle<sys::mori_transfer>);
+pub struct Transfer {
+    pub(super) handle: Arc<Raw>,
+    pub(super) ending: Arc<Ending>,
+}
 
 impl Transfer {
     /// Whether it has succeeded, or its failure.
     pub fn poll(&self) -> Result<bool> {
-        self.wait(Duration::ZERO)
+        Self::all_ended(&[self], Duration::ZERO)
     }
 
-    /// The same, once it has ended. False, after `timeout`, cancels nothing.
-    pub fn wait(&self, timeout: Duration) -> Result<bool> {
-        let timeout = ffi::wait_milliseconds(timeout);
-        // SAFETY: Both pointers are valid.
-        Ok(ffi::get(|done| unsafe { sys::mori_transfer_wait(self.0.raw(), timeout, done) })? != 0)
+    /// Gives its failure, or after `timeout` a [`Timeout`](crate::ErrorKind::Timeout) that cancels
+    /// nothing. A transfer whose peer makes no progress fails as that too, but then so does
+    /// [`poll`](Self::poll).
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        Self::wait_all([self], timeout)
     }
 
-    /// Whether all have ended within `timeout`. If so, it gives the first failure among them.
+    /// The same for several. It gives the first failure among them once all have ended.
     pub fn wait_all<'a>(
         transfers: impl IntoIterator<Item = &'a Self>,
         timeout: Duration,
-    ) -> Result<bool> {
-        let all: Vec<_> = transfers.into_iter().map(|transfer| transfer.0.raw()).collect();
-        let timeout = ffi::wait_milliseconds(timeout);
-        // SAFETY: All pointers are valid, and the vector has that length.
-        let done = ffi::get(|done| unsafe {
-            sys::mori_transfer_wait_all(all.as_ptr(), all.len() as i64, timeout, done)
-        })?;
-        Ok(done != 0)
+    ) -> Result<()> {
+        if Self::all_ended(&Vec::from_iter(transfers), timeout)? {
+            return Ok(());
+        }
+        Err(Error::timeout(format!("a transfer has not ended within {timeout:?}, and goes on")))
     }
 
     /// The index of one that has ended, in any way, or none after `timeout`.
@@ -45,19 +87,45 @@ impl Transfer {
         transfers: impl IntoIterator<Item = &'a Self>,
         timeout: Duration,
     ) -> Result<Option<usize>> {
-        let all: Vec<_> = transfers.into_iter().map(|transfer| transfer.0.raw()).collect();
-        let timeout = ffi::wait_milliseconds(timeout);
-        // SAFETY: All pointers are valid, and the vector has that length.
-        let index = ffi::get(|index| unsafe {
-            sys::mori_transfer_wait_any(all.as_ptr(), all.len() as i64, timeout, index)
-        })?;
-        Ok(index.try_into().ok())
+        let all = Vec::from_iter(transfers);
+        Ok(first_ended(&Self::raw(&all), timeout)?.inspect(|&index| all[index].ending.note()))
     }
 
     /// Makes it end soon as [`Aborted`](crate::ErrorKind::Aborted) and with no notification, unless
     /// it has ended. Bytes that have been sent can still land at the peer.
     pub fn cancel(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
-        check(unsafe { sys::mori_transfer_cancel(self.0.raw()) })
+        check(unsafe { sys::mori_transfer_cancel(self.handle.raw()) })
+    }
+
+    fn all_ended(all: &[&Self], timeout: Duration) -> Result<bool> {
+        let (raw, timeout) = (Self::raw(all), ffi::wait_milliseconds(timeout));
+        // SAFETY: All pointers are valid, and the vector has that length.
+        let done = ffi::get(|done| unsafe {
+            match raw[..] {
+                [one] => sys::mori_transfer_wait(one, timeout, done),
+                _ => sys::mori_transfer_wait_all(raw.as_ptr(), raw.len() as i64, timeout, done),
+            }
+        })
+        .map(|done| done != 0);
+        for transfer in all {
+            // An error is a transfer's own, or an interrupt's.
+            if done.as_ref().map_or_else(|_| is_over(&transfer.handle), |&done| done) {
+                transfer.ending.note();
+            }
+        }
+        done
+    }
+
+    fn raw(all: &[&Self]) -> Vec<*mut sys::mori_transfer> {
+        all.iter().map(|transfer| transfer.handle.raw()).collect()
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if !self.ending.has_ended() {
+            self.ending.dropped.get_or_init(|| self.handle.clone());
+        }
     }
 }

@@ -118,6 +118,42 @@ fn every_operation_moves_its_bytes() -> Result<()> {
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
+fn a_requests_bytes_are_refused_to_other_calls() -> Result<()> {
+    let stream = Stream::new(cpu())?;
+    let (a, b) = connected(&stream)?;
+    let remote = RemoteRegion::parse(b.region.descriptor())?;
+    let part = |index: usize| a.region.part(index * 8..index * 8 + 8);
+    let word = |index: usize| a.words.slice(index..index + 1);
+    a.endpoint.post(&[
+        Request::receive(part(5)),
+        Request::write(part(0), remote.at(0)).unsignaled(),
+        Request::read(part(3), remote.at(32)),
+        Request::write(part(1), remote.at(8)).unsignaled(),
+    ])?;
+    assert_eq!(a.words.slice(..3).to_vec(&stream)?, [1, 2, 3]);
+    refused(word(0).write(&[7], &stream), "RDMA request");
+    refused(word(3).to_vec(&stream), "RDMA request");
+    a.take(1)?;
+    word(0).write(&[7], &stream)?;
+    assert_eq!(word(3).to_vec(&stream)?, [40]);
+    refused(word(1).write(&[7], &stream), "RDMA request");
+    a.endpoint.execute(Request::write(part(2), remote.at(16)))?;
+    a.words.slice(1..3).write(&[8, 9], &stream)?;
+
+    word(0).copy_from(&word(1), &stream)?;
+    let both = [Request::read(part(4), remote.at(0)), Request::write(part(0), remote.at(0))];
+    refused(a.endpoint.post(&both), "must be synchronized");
+    invalid(a.endpoint.post(&[Request::read(part(4), remote.at(48))]), "leave");
+    assert_eq!(word(4).to_vec(&stream)?, [0]);
+
+    refused(word(5).to_vec(&stream), "RDMA request");
+    drop(a.endpoint);
+    assert_eq!(a.words.to_vec(&stream)?, [8, 8, 9, 40, 0, 0]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
 fn a_region_keeps_its_memory_and_is_then_closed_to_peers() -> Result<()> {
     let (a, b) = connected(&Stream::new(cpu())?)?;
     let (buffer, watch) = watched(&[0u64]);

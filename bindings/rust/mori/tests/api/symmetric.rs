@@ -75,10 +75,13 @@ fn memory_that_a_stream_uses_is_not_freed() {
         let (shmem, (buffer, watch)) = (Shmem::new(comm)?, watched(&[0]));
         let memory = Symmetric::register(comm, &buffer)?;
         shmem.on(stream).put_value(memory.at(0), 1, 0)?;
-        refused(memory.free(), "still uses");
+        let failure = memory.free().unwrap_err();
+        refused(Err::<(), _>(failure.error().clone()), "still uses");
         drop(buffer);
         comm.synchronize(stream)?;
         assert!(watch.alive());
+        failure.into_memory().free()?;
+        assert!(!watch.alive());
         Ok(())
     });
 }

@@ -1,6 +1,7 @@
 //! Transfers between two agents of one process.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use mori::transfer::*;
 use mori::*;
@@ -33,7 +34,7 @@ fn a_batch_spans_regions_and_notifies() -> Result<()> {
         assert_eq!((batch.bytes(), batch.pieces()), (4, 3));
         let posted = [batch.post(&PostOptions::new().after(&stream).notify(""))?];
         assert_eq!(Transfer::wait_any(&posted, PATIENCE)?, Some(0));
-        assert!(Transfer::wait_all(&posted, PATIENCE)?);
+        Transfer::wait_all(&posted, PATIENCE)?;
         posted[0].cancel()?;
         assert!(posted[0].poll()?);
         let told = theirs.notifications(PATIENCE)?;
@@ -42,7 +43,7 @@ fn a_batch_spans_regions_and_notifies() -> Result<()> {
 
         let at_once = PostOptions::new();
         let back = ours.read(Pieces::new(&second, &remote, &[0], &[2], &[2]), &at_once)?;
-        assert!(back.wait(PATIENCE)?);
+        back.wait(PATIENCE)?;
         let counted = ours.counters("theirs")?;
         assert_eq!((counted.operations, counted.bytes, counted.retries), (2, 6, 0));
         assert_eq!(counted.network_bytes, if link == Link::Tcp { 6 } else { 0 });
@@ -51,6 +52,56 @@ fn a_batch_spans_regions_and_notifies() -> Result<()> {
         fails(ours.read(parts[0], &at_once), ErrorKind::PermissionDenied, "read-only");
         let wraps = Pieces::new(&first, &remote, &[0], &[usize::MAX], &[2]);
         invalid(ours.write(wraps, &at_once), "remote offset");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_transfers_pieces_are_refused_to_other_calls() -> Result<()> {
+    for link in [LinkChoice::Auto, LinkChoice::Tcp] {
+        let ((ours, theirs), stream) = (agents(link)?, Stream::new(cpu())?);
+        let whole = Buffer::from_slice(&[9u8, 1, 2, 3, 4], &stream)?;
+        let buffer = whole.slice(1..);
+        let region = ours.register(&buffer, Access::ReadWrite)?;
+        let target = theirs.allocate(cpu(), 4, Access::ReadWrite)?;
+        let remote = ours.attach(&target.descriptor())?;
+        let (ends, at_once) =
+            (Pieces::new(&region, &remote, &[3, 0], &[0, 1], &[1]), PostOptions::new());
+        let byte = |i: usize| buffer.slice(i..i + 1);
+
+        let write = ours.write(ends, &at_once)?;
+        assert_eq!(whole.to_vec(&stream)?, [9, 1, 2, 3, 4]);
+        buffer.slice(1..3).write(&[5, 6], &stream)?;
+        for i in [0, 3] {
+            refused(byte(i).write(&[7], &stream), "in use by a transfer");
+        }
+        write.wait(PATIENCE)?;
+        byte(0).write(&[7], &stream)?;
+
+        let read = ours.read(ends, &at_once)?;
+        refused(whole.to_vec(&stream), "in use by a transfer");
+        Transfer::wait_any([&read], PATIENCE)?;
+        assert_eq!(whole.to_vec(&stream)?, [9, 1, 5, 6, 4]);
+
+        drop(ours.read(ends, &at_once)?);
+        let start = Instant::now();
+        while whole.to_vec(&stream).is_err() {
+            assert!(start.elapsed() < PATIENCE);
+            thread::yield_now();
+        }
+
+        byte(0).copy_from(&byte(1), &stream)?;
+        refused(ours.write(ends, &at_once), "must be synchronized");
+        refused(ours.write(ends, &at_once.after(&Stream::new(cpu())?)), "must be synchronized");
+        ours.write(ends, &at_once.after(&stream))?.wait(PATIENCE)?;
+        assert_eq!(target.buffer().to_vec(&stream)?, [4, 5, 0, 0]);
+
+        drop(target);
+        assert!(ours.read(ends, &at_once)?.wait(PATIENCE).is_err());
+        byte(0).write(&[7], &stream)?;
+
+        mem::forget(ours.read(ends, &at_once)?);
+        refused(whole.to_vec(&stream), "in use by a transfer");
     }
     Ok(())
 }
