@@ -1,8 +1,8 @@
 """The transfer engine's agent. docs/transfers.md is the guide."""
 
+import dataclasses
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from mori import _core
 from mori._arguments import (
@@ -31,12 +31,14 @@ _LINK_CHOICES = {"auto": 0, "local": 1, "verbs": 2, "tcp": 3}
 _LINKS = {1: "mapped", 2: "cross-memory", 3: "verbs", 4: "tcp", 5: "local-socket"}
 
 
-class Notification(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Notification:
     peer: str
     message: bytes
 
 
-class LostPeer(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class LostPeer:
     peer: str
     reason: Error
 

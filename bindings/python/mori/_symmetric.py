@@ -40,7 +40,7 @@ class SymmetricMemory(Closing):
     def __init__(self, comm: "Communicator", handle: _core.Symmetric, array: object = None) -> None:
         self._comm, self._handle = comm, handle
         self._nbytes = handle.part(-1).nbytes
-        self._key = object()
+        self._key, self._closed = object(), False
         if array is not None:
             _registered[self._key] = array
 
@@ -105,3 +105,10 @@ class SymmetricMemory(Closing):
     def close(self) -> None:
         """Drops this rank's handle alone. Peers keep what they have mapped."""
         self._handle.close()
+        self._closed = True
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """Frees a registration, unless an exception may keep other ranks from doing the same."""
+        if kind is None and self._key in _registered and not self._closed:
+            self.free()
+        self.close()

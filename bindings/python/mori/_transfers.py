@@ -1,8 +1,9 @@
 """Batches of pieces, and their transfers."""
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -30,7 +31,8 @@ _DIRECTIONS = {"write": 1, "read": 2}
 _events: dict[_core.Transfer, object] = {}
 
 
-class Pieces(NamedTuple):
+@dataclasses.dataclass(eq=False, frozen=True, slots=True)
+class Pieces:
     """Pieces between one pair of regions, in bytes. One size stands for all."""
 
     local: Region
@@ -128,18 +130,15 @@ class Batch:
         self._regions: list[Region] = []
         checked = []
         for part in listed("parts", parts):
-            if not isinstance(part, tuple | list) or len(part) != len(Pieces._fields):
-                raise InvalidArgumentError(
-                    f"a part must be a mori.Pieces, or a tuple of {', '.join(Pieces._fields)}"
-                )
-            self._regions.append(instance("local", part[0], Region))
+            instance("a part", part, Pieces)
+            self._regions.append(instance("local", part.local, Region))
             checked.append(
                 (
                     self._regions[-1]._handle,
-                    instance("remote", part[1], RemoteRegion)._handle,
-                    _int64("local_offsets", part[2]),
-                    _int64("remote_offsets", part[3]),
-                    _int64("sizes", part[4]),
+                    instance("remote", part.remote, RemoteRegion)._handle,
+                    _int64("local_offsets", part.local_offsets),
+                    _int64("remote_offsets", part.remote_offsets),
+                    _int64("sizes", part.sizes),
                 )
             )
         self._handle = _core.Batch.prepare(agent, code, checked)

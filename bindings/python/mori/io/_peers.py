@@ -54,7 +54,7 @@ class Peers:
     def pop_inbound(self, key: str, transfer_uid: int) -> bool:
         wanted = key, notification_of(transfer_uid)
         with self._lock:
-            self._inbound.update(self._agent.notifications())
+            self._inbound.update((told.peer, told.message) for told in self._agent.notifications())
             found = wanted in self._inbound
             self._inbound.discard(wanted)
         return found

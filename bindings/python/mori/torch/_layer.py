@@ -18,6 +18,33 @@ with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+class _Route(Route):
+    """Also has the labels as they arrived, which combine's gradient needs."""
+
+    __slots__ = ("expert_ids", "weights")
+
+    def __init__(self, array: Tensor, num_tokens: int, expert_ids: Tensor, weights: Tensor) -> None:
+        super().__init__(array, num_tokens)
+        self.expert_ids, self.weights = expert_ids, weights
+
+
+def _written(tensor: Tensor) -> bool:
+    """Whether it is known to have been changed in place."""
+    return not torch.compiler.is_compiling() and not tensor.is_inference() and tensor._version > 0
+
+
+def _flattened(name: str, labels: Tensor, leading: torch.Size) -> Tensor:
+    _require_tensor(name, labels)
+    if labels.dim() <= 2:
+        return labels
+    if labels.shape[:-1] != leading:
+        raise InvalidArgumentError(
+            f"{name} has shape {tuple(labels.shape)}, but must start with {tuple(leading)}, as "
+            "tokens does"
+        )
+    return labels.flatten(0, -2)
+
+
 def _require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise InvalidArgumentError(f"{name} is a {type(value).__name__}, but must be a tensor")
@@ -70,7 +97,7 @@ def dispatch(
         weights=labels,
         source_ranks=ranks,
         source_indices=indices,
-        route=Route(route, tokens.shape[0]),
+        route=_Route(route, tokens.shape[0], ids, labels),
     )
 
 
@@ -82,11 +109,19 @@ def combine(moe: MoE, rows: Tensor, received: Received[Tensor], *, slot: int = 0
         raise InvalidArgumentError(
             f"rows has shape {tuple(rows.shape)}, but must have a row for each of {tuple(wanted)}"
         )
-    route = received.route
+    route, ids = received.route, received.expert_ids
+    if isinstance(route, _Route):
+        ids = route.expert_ids
+        weighs = received.expert_counts is not None
+        if weighs and (received.weights is not route.weights or _written(route.weights)):
+            raise InvalidArgumentError(
+                "received.weights has been changed, but in the expert layout combine applies the "
+                "weights that were dispatched; scale those, or the rows"
+            )
     sums: Tensor = _operators.combine(
         rows,
         received.weights,
-        received.expert_ids,
+        ids,
         route.array,
         route.num_tokens,
         instance("moe", moe, MoE)._number,
@@ -119,11 +154,16 @@ class ExpertParallel(torch.nn.Module):
 
     def forward(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """`tokens` is `[..., hidden]`, and the others are `[..., top_k]`."""
-        flat = tokens, expert_ids, weights
-        if tokens.dim() > 2:
-            flat = tokens.flatten(0, -2), expert_ids.flatten(0, -2), weights.flatten(0, -2)
+        _require_tensor("tokens", tokens)
+        leading = tokens.shape[:-1]
         received = dispatch(
-            self.moe, *flat, placement=self.placement, trim=self.trim, slot=self.slot
+            self.moe,
+            _flattened("tokens", tokens, leading),
+            _flattened("expert_ids", expert_ids, leading),
+            _flattened("weights", weights, leading),
+            placement=self.placement,
+            trim=self.trim,
+            slot=self.slot,
         )
         sums = combine(self.moe, self.experts(received), received, slot=self.slot)
-        return sums.view(*tokens.shape[:-1], sums.shape[-1])
+        return sums.view(*leading, sums.shape[-1])

@@ -38,7 +38,7 @@ def test_a_write_notifies_and_a_read_returns(agents, device, place):
     remote = ours.attach(target.descriptor())
     assert (remote.peer, remote.nbytes, remote.writable) == ("theirs", 32, True)
     ours.write(local, remote, [4, 24], [28, 0], [4, 8], notify=b"").wait(timeout=PATIENCE)
-    assert theirs.notifications(timeout=PATIENCE) == [("ours", b"")]
+    assert theirs.notifications(timeout=PATIENCE) == [mori.Notification("ours", b"")]
     assert target.torch("int32").tolist() == [6, 7, 0, 0, 0, 0, 0, 1]
     ours.read(local, remote, 0, 0, 8).wait()
     assert data.tolist() == [6, 7, 2, 3, 4, 5, 6, 7]
@@ -125,9 +125,9 @@ def test_names_and_messages_stay_as_they_are(name):
         assert peer == theirs.name and name in (peer, peer.encode(errors="surrogateescape"))
         # It is sent while this thread waits.
         threading.Timer(0.05, ours.notify, [peer, b"\0\xff "]).start()
-        assert theirs.notifications(PATIENCE) == [("ours", b"\0\xff ")]
+        assert theirs.notifications(PATIENCE) == [mori.Notification("ours", b"\0\xff ")]
         theirs.notify("ours", "é")
-        assert ours.notifications(PATIENCE) == [(peer, "é".encode())]
+        assert ours.notifications(PATIENCE) == [mori.Notification(peer, "é".encode())]
 
 
 def test_a_peer_that_stops_and_then_dies(serve):
@@ -155,8 +155,8 @@ def test_a_peer_that_stops_and_then_dies(serve):
         late.wait(PATIENCE)
         assert local.numpy().tolist() == [7, 7, 0, 0]
         peer.kill()
-        [(name, reason)] = ours.lost_peers(PATIENCE)
-        assert name == "theirs" and isinstance(reason, mori.PeerLostError)
+        [lost] = ours.lost_peers(PATIENCE)
+        assert lost.peer == "theirs" and isinstance(lost.reason, mori.PeerLostError)
         with pytest.raises(mori.PeerLostError, match="theirs"):
             ours.read(local, remote, 0, 0, 4).wait(PATIENCE)
 

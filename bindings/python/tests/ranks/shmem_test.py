@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -69,3 +71,15 @@ def test_what_kernels_take(comm):
     assert memory.at(0).pointer(1) != memory.at(8).pointer(1)
     with pytest.raises(mori.FailedPreconditionError, match="version 99"):
         shmem.context(99)
+
+
+def test_a_with_statement_frees_a_registration(comm, lib):
+    for freed_inside in False, True:
+        array = lib.array(np.zeros(64), "uint8")
+        watch = weakref.ref(array)
+        with comm.register(array) as memory:
+            del array
+            assert watch() is not None
+            if freed_inside:
+                memory.free()
+        assert watch() is None

@@ -1,6 +1,7 @@
 """mori.torch, against the same model on one rank with all experts and all tokens."""
 
 import copy
+import dataclasses
 import functools
 
 import pytest
@@ -159,6 +160,38 @@ def test_a_rank_whose_tokens_need_no_gradient_takes_part(comm):
     if x.requires_grad:
         dense = case.dense[0].layer(x.flatten(0, 1), ids.flatten(0, 1), weights.flatten(0, 1))
         torch.testing.assert_close(x.grad, torch.autograd.grad(dense.sum(), x)[0])
+
+
+def test_the_layer_names_an_argument_that_does_not_suit(comm):
+    case = Case(comm, LAYOUTS[1])
+    layer = mori.torch.ExpertParallel(case.moe, lambda got: got.tokens)
+    x = case.normal(2, 3, HIDDEN)
+    ids, weights = x.new_zeros(2, 3, TOP_K).long(), x.new_ones(2, 3, TOP_K) / TOP_K
+    for name, arguments in [
+        ("expert_ids", (x, ids.transpose(0, 1), weights)),
+        ("weights", (x, ids, weights.transpose(0, 1))),
+        ("weights", (x, ids, None)),
+        ("tokens", (x.cpu().numpy(), ids, weights)),
+    ]:
+        with pytest.raises(mori.InvalidArgumentError, match=f"^{name} "):
+            layer(*arguments)
+    torch.testing.assert_close(layer(x, ids.view(6, TOP_K), weights), x)
+
+
+def test_changed_labels_give_no_wrong_gradient(comm):
+    case = Case(comm, LAYOUTS[1])
+    x = case.normal(2, HIDDEN).requires_grad_()
+    ids = torch.arange(4, device=comm.torch_device).view(2, 2)
+    got = mori.torch.dispatch(case.moe, x, ids, torch.ones_like(ids) / 2)
+    with pytest.raises(mori.InvalidArgumentError, match="weights has been changed"):
+        mori.torch.combine(case.moe, got.tokens, dataclasses.replace(got, weights=got.weights * 3))
+    got.expert_ids = got.expert_ids - EXPERTS
+    mori.torch.combine(case.moe, got.tokens, got).sum().backward()
+    assert torch.equal(x.grad, torch.ones_like(x))
+    with torch.no_grad():
+        got.weights *= 3
+    with pytest.raises(mori.InvalidArgumentError, match="weights has been changed"):
+        mori.torch.combine(case.moe, got.tokens, got)
 
 
 def test_nothing_of_the_plan_is_saved(comm):
