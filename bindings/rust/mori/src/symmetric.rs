@@ -105,25 +105,28 @@ impl<T: Plain> Symmetric<T> {
     /// buffers from [`peer`](Self::peer). A failure gives it back. Buffers of this rank's part stay
     /// valid.
     pub fn free(self) -> Result<(), FreeError<T>> {
-        if let Err(error) = self.release() {
-            return Err(FreeError(Box::new((error, self))));
+        let failure = |error, memory| Err(FreeError(Box::new((error, memory))));
+        if let Err(error) = not_capturing() {
+            return failure(error, self);
         }
-        drop(self.remote);
+        // A count would not do: a batch has a weak reference.
+        let remote = match Arc::try_unwrap(self.remote) {
+            Ok(remote) => remote,
+            Err(remote) => {
+                let why = "a stream, a graph or a peer's buffer still uses the memory";
+                return failure(Error::precondition(why), Self { remote, ..self });
+            }
+        };
+        let raw = self.mapping.handle.raw();
+        // SAFETY: No work of this rank reaches a peer's part, and each peer has found the same.
+        if let Err(error) = check(unsafe { sys::mori_symmetric_free(self.comm.raw(), raw) }) {
+            return failure(error, Self { remote: Arc::new(remote), ..self });
+        }
+        drop(remote);
         let Mapping { handle, registered } = Arc::into_inner(self.mapping).expect("its last user");
         handle.disown();
         drop(ManuallyDrop::into_inner(registered));
         Ok(())
-    }
-
-    fn release(&self) -> Result<()> {
-        not_capturing()?;
-        if Arc::strong_count(&self.remote) > 1 {
-            return Err(Error::precondition(
-                "a stream, a graph or a peer's buffer still uses the memory",
-            ));
-        }
-        // SAFETY: No work of this rank reaches a peer's part, and each peer has found the same.
-        check(unsafe { sys::mori_symmetric_free(self.comm.raw(), self.raw()) })
     }
 
     /// Any rank's part, on this rank's device, or none if that is not mapped here.
@@ -163,8 +166,8 @@ impl<T> Deref for Symmetric<T> {
     }
 }
 
-/// A failure of [`Symmetric::free`], with the memory, so that the call can be made again. `?` turns
-/// it into an [`Error`], and drops the memory.
+/// A failure of [`Symmetric::free`], with the memory. Unless the communicator has failed, the call
+/// can be made again. `?` turns this into an [`Error`], and drops the memory.
 pub struct FreeError<T>(Box<(Error, Symmetric<T>)>);
 
 impl<T> FreeError<T> {
@@ -173,7 +176,7 @@ impl<T> FreeError<T> {
         &self.0.0
     }
 
-    /// The memory, as it was.
+    /// The memory.
     pub fn into_memory(self) -> Symmetric<T> {
         self.0.1
     }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::ledger::Ledger;
 use super::{Context, Op};
@@ -77,6 +77,16 @@ impl Queue {
     /// Appends up to 64 completions that are ready, and tells how many. If there is none, it waits
     /// up to `timeout` for one, which may be zero. An interrupt ends only the wait.
     pub fn poll(&self, completions: &mut Vec<Completion>, timeout: Duration) -> Result<usize> {
+        let (start, before) = (Instant::now(), completions.len());
+        let mut left = timeout;
+        while self.take(completions, left)? > 0 && completions.len() == before {
+            left = timeout.saturating_sub(start.elapsed());
+        }
+        Ok(completions.len() - before)
+    }
+
+    /// Tells how many the library gave. Those of endpoints that are gone are not appended.
+    fn take(&self, completions: &mut Vec<Completion>, timeout: Duration) -> Result<usize> {
         let timeout = if timeout.is_zero() { 0 } else { ffi::milliseconds(timeout)? };
         let mut raw = [MaybeUninit::<sys::mori_rdma_completion>::uninit(); 64];
         let (length, each) = (raw.len() as i64, size_of_val(&raw[0]) as i64);
@@ -85,7 +95,6 @@ impl Queue {
         let count = ffi::get(|count| unsafe {
             sys::mori_rdma_queue_poll(self.handle.raw(), array, length, each, timeout, count)
         })? as usize;
-        let before = completions.len();
         for raw in &raw[..count] {
             // SAFETY: The call has written as many.
             let raw = unsafe { raw.assume_init_ref() };
@@ -93,7 +102,7 @@ impl Queue {
             // SAFETY: The same.
             completions.extend(id.map(|id| unsafe { Completion::from_raw(raw, id) }));
         }
-        Ok(completions.len() - before)
+        Ok(count)
     }
 
     /// For an event loop. The descriptor is always the same, and becomes readable when there may be

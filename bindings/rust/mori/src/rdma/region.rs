@@ -118,6 +118,10 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
+    pub(super) fn word(self) -> Self {
+        Self { bytes: size_of::<u64>(), ..self }
+    }
+
     /// Keeps other calls from its bytes until the result is dropped.
     pub(super) fn claim(self, access: claims::Access) -> Result<Option<Arc<()>>> {
         let Some(Region { bytes, .. }) = self.region else { return Ok(None) };

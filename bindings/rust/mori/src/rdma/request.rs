@@ -62,9 +62,9 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     }
 }
 
-/// One operation. Its bytes are the NIC's, and calls that would race with it are refused, until a
-/// poll has given its completion. Apart from receives, requests end in order, so a later one that has
-/// completed does too. A post is refused while a stream's work could race with it.
+/// One operation. Calls on a stream that would race with it are refused its bytes until a poll has
+/// given its completion, or its endpoint is dropped. Apart from receives, requests end in order, so
+/// the completion of a later one does too. A post is refused while a stream's work could race with it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a>(pub(super) sys::mori_rdma_request, Part<'a>);
@@ -126,7 +126,8 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// It gives a completion only if it fails, or is a receive.
+    /// It gives a completion only if it fails, or is a receive. It is remembered until a later
+    /// request has completed, so signal one now and then.
     pub fn unsignaled(mut self) -> Self {
         self.0.flags |= sys::MORI_RDMA_REQUEST_UNSIGNALED as u32;
         self
@@ -139,9 +140,12 @@ impl<'a> Request<'a> {
     }
 
     pub(super) fn claim(&self) -> Result<Option<Arc<()>>> {
-        let sends =
-            matches!(Op::from_raw(self.0.op), Op::Send | Op::Write | Op::WriteWithImmediate);
-        self.1.claim(if sends { Access::Read } else { Access::Write })
+        match Op::from_raw(self.0.op) {
+            Op::Send | Op::Write | Op::WriteWithImmediate => self.1.claim(Access::Read),
+            Op::Receive | Op::Read => self.1.claim(Access::Write),
+            // The library takes an empty part for a word too.
+            Op::FetchAdd | Op::CompareSwap => self.1.word().claim(Access::Write),
+        }
     }
 
     fn new(op: Op, local: impl Into<Source<'a>>) -> Self {

@@ -49,9 +49,9 @@ impl Underway for Ending {
 
 /// A read or write that is under way. It goes on if this is dropped.
 ///
-/// Calls that would race with it on its local memory are refused until a wait or a poll has seen it
-/// end, or if this is dropped, until it ends. Success means that the bytes are readable at their
-/// destination. After a failure, they may be there in part.
+/// Calls on a stream that would race with it are refused its local memory until a wait or a poll has
+/// seen it end, or if this is dropped, until it ends. Other transfers are not refused. Success means
+/// that the bytes are readable at their destination. After a failure, they may be there in part.
 #[derive(Debug)]
 pub struct Transfer {
     pub(super) handle: Arc<Raw>,
@@ -65,8 +65,8 @@ impl Transfer {
     }
 
     /// Gives its failure, or after `timeout` a [`Timeout`](crate::ErrorKind::Timeout) that cancels
-    /// nothing. A transfer whose peer makes no progress fails as that too, but then so does
-    /// [`poll`](Self::poll).
+    /// nothing. A transfer whose peer makes no progress fails with that kind too. [`poll`](Self::poll)
+    /// tells the two apart: it gives only the transfer's own failure.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         Self::wait_all([self], timeout)
     }

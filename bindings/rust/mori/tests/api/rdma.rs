@@ -146,9 +146,28 @@ fn a_requests_bytes_are_refused_to_other_calls() -> Result<()> {
     invalid(a.endpoint.post(&[Request::read(part(4), remote.at(48))]), "leave");
     assert_eq!(word(4).to_vec(&stream)?, [0]);
 
+    a.endpoint.post(&[Request::fetch_add(a.region.part(32..32), remote.at(24), 1)])?;
+    refused(word(4).to_vec(&stream), "RDMA request");
+    a.take(1)?;
+
     refused(word(5).to_vec(&stream), "RDMA request");
     drop(a.endpoint);
     assert_eq!(a.words.to_vec(&stream)?, [8, 8, 9, 40, 0, 0]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_poll_passes_over_a_dropped_endpoints_completions() -> Result<()> {
+    let (a, _b) = connected(&Stream::new(cpu())?)?;
+    let gone = Endpoint::new(&a.queue, &EndpointOptions::new())?;
+    gone.post(&[Request::receive(Part::default()); 200])?;
+    gone.abort();
+    assert_ne!(a.queue.poll(&mut Vec::new(), Duration::from_secs(30))?, 0);
+    drop(gone);
+    a.endpoint.post(&[Request::receive(Part::default()).id(7)])?;
+    a.endpoint.abort();
+    assert_eq!(a.take(1)?[0].id, 7);
     Ok(())
 }
 
