@@ -155,8 +155,8 @@ class Communicator(CollectiveCalls):
     def register(self, array: Array) -> SymmetricMemory:
         """Collective. Makes an array of the same size on every rank symmetric.
 
-        Peers may write to it until `free()` succeeds, so without that it stays for good. A `with`
-        statement frees it, unless an exception ends that.
+        Peers may write to it until `free()` succeeds, so without that it stays for good. The end of
+        a `with` block calls `free()`, unless the block has raised.
         """
         return SymmetricMemory(self, self._handle.register(array), array)
 

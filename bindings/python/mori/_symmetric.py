@@ -109,6 +109,8 @@ class SymmetricMemory(Closing):
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Frees a registration, unless an exception may keep other ranks from doing the same."""
-        if kind is None and self._key in _registered and not self._closed:
-            self.free()
-        self.close()
+        try:
+            if kind is None and self._key in _registered and not self._closed:
+                self.free()
+        finally:
+            self.close()

@@ -19,18 +19,28 @@ with torch.inference_mode(False):
 
 
 class _Route(Route):
-    """Also has the labels as they arrived, which combine's gradient needs."""
+    """Also has the labels as they arrived, since the experts may change theirs."""
 
-    __slots__ = ("expert_ids", "weights")
+    __slots__ = ("expert_ids", "version", "weights")
 
     def __init__(self, array: Tensor, num_tokens: int, expert_ids: Tensor, weights: Tensor) -> None:
         super().__init__(array, num_tokens)
         self.expert_ids, self.weights = expert_ids, weights
+        # The compiler cannot tell whether a tensor has been written.
+        self.version = None if torch.compiler.is_compiling() else weights._version
+
+    def has(self, weights: Tensor) -> bool:
+        """Whether those are surely the weights that were dispatched."""
+        if self.version is None or torch.compiler.is_compiling():
+            return False
+        return weights is self.weights and weights._version == self.version
 
 
-def _written(tensor: Tensor) -> bool:
-    """Whether it is known to have been changed in place."""
-    return not torch.compiler.is_compiling() and not tensor.is_inference() and tensor._version > 0
+def _with_version(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
 
 
 def _flattened(name: str, labels: Tensor, leading: torch.Size) -> Tensor:
@@ -87,13 +97,14 @@ def dispatch(
         moe._route_words,
         bool(trim) and options.expert_capacity is None,
     )
+    labels = _with_version(labels)
     return Received(
         tokens=rows,
         scales=None,
         count=count,
         expert_counts=counts if groups else None,
         expert_offsets=offsets if groups else None,
-        expert_ids=ids,
+        expert_ids=ids.clone(),
         weights=labels,
         source_ranks=ranks,
         source_indices=indices,
@@ -102,30 +113,30 @@ def dispatch(
 
 
 def combine(moe: MoE, rows: Tensor, received: Received[Tensor], *, slot: int = 0) -> Tensor:
-    """`moe.combine()`, with gradients. `rows` has a row for each one of `received.tokens`."""
+    """`moe.combine()`, with gradients. `rows` has a row for each one of `received.tokens`.
+
+    In the expert layout it applies `received.weights`, which you may have changed.
+    """
     _require_tensor("rows", rows)
     wanted = instance("received", received, Received).tokens.shape[:-1]
     if rows.shape[:-1] != wanted:
         raise InvalidArgumentError(
             f"rows has shape {tuple(rows.shape)}, but must have a row for each of {tuple(wanted)}"
         )
-    route, ids = received.route, received.expert_ids
-    if isinstance(route, _Route):
-        ids = route.expert_ids
-        weighs = received.expert_counts is not None
-        if weighs and (received.weights is not route.weights or _written(route.weights)):
-            raise InvalidArgumentError(
-                "received.weights has been changed, but in the expert layout combine applies the "
-                "weights that were dispatched; scale those, or the rows"
-            )
+    route, weights = received.route, received.weights
+    # The kernel has only the weights that were dispatched.
+    weighted = by_expert = received.expert_counts is not None
+    if by_expert and not (isinstance(route, _Route) and route.has(weights)):
+        rows, weighted = (rows * weights.unsqueeze(-1)).to(rows.dtype), False
     sums: Tensor = _operators.combine(
         rows,
-        received.weights,
-        ids,
+        weights,
+        route.expert_ids if isinstance(route, _Route) else received.expert_ids,
         route.array,
         route.num_tokens,
         instance("moe", moe, MoE)._number,
         slot,
+        weighted,
     )
     return sums
 

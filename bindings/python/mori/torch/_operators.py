@@ -112,15 +112,31 @@ def _(
 
 @torch.library.custom_op("mori::combine", mutates_args=())
 def combine(
-    rows: Tensor, weights: Tensor, ids: Tensor, route: Tensor, tokens: int, plan: int, slot: int
+    rows: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    route: Tensor,
+    tokens: int,
+    plan: int,
+    slot: int,
+    weighted: bool,
 ) -> Tensor:
     """`weights` and `ids` are as they were received, and only for the gradient."""
-    return _plan(plan).combine(rows.contiguous(), Route(route, tokens), slot=slot)
+    return _plan(plan).combine(
+        rows.contiguous(), Route(route, tokens), unweighted=not weighted, slot=slot
+    )
 
 
 @combine.register_fake
 def _(
-    rows: Tensor, weights: Tensor, ids: Tensor, route: Tensor, tokens: int, plan: int, slot: int
+    rows: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    route: Tensor,
+    tokens: int,
+    plan: int,
+    slot: int,
+    weighted: bool,
 ) -> Tensor:
     return rows.new_empty(tokens, rows.shape[-1])
 
@@ -175,10 +191,10 @@ def _dispatch_gradients(ctx: Any, gradients: Dispatched) -> tuple[Any, ...]:
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, ids, route, _, plan, slot = inputs
+    rows, weights, ids, route, _, plan, slot, weighted = inputs
     ctx.moe = _plan(plan)
     ctx.arguments = rows.dim() - 1, plan, slot
-    ctx.save_for_backward(ids, route, *([rows, weights] if weights.dim() < rows.dim() else []))
+    ctx.save_for_backward(ids, route, *([rows, weights] if weighted else []))
 
 
 def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Any, ...]:
@@ -186,10 +202,10 @@ def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Any, ...]:
     arrived = combine_backward(sums, ids, route, *ctx.arguments)
     if not weighted:
         # Even zeros make the dispatch's gradient wait for this one, whatever the experts did.
-        return arrived, torch.zeros_like(ids, dtype=torch.float32), *[None] * 5
+        return arrived, torch.zeros_like(ids, dtype=torch.float32), *[None] * 6
     rows, weights = weighted
     products = torch.where(ids >= 0, (arrived.float() * rows).sum(-1), 0)
-    return (arrived * weights.unsqueeze(-1)).to(arrived.dtype), products, *[None] * 5
+    return (arrived * weights.unsqueeze(-1)).to(arrived.dtype), products, *[None] * 6
 
 
 dispatch.register_autograd(_dispatch_gradients, setup_context=_save_dispatch)

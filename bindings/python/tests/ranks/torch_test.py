@@ -1,7 +1,6 @@
 """mori.torch, against the same model on one rank with all experts and all tokens."""
 
 import copy
-import dataclasses
 import functools
 
 import pytest
@@ -178,20 +177,30 @@ def test_the_layer_names_an_argument_that_does_not_suit(comm):
     torch.testing.assert_close(layer(x, ids.view(6, TOP_K), weights), x)
 
 
-def test_changed_labels_give_no_wrong_gradient(comm):
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("mode", ["eager", "compiled", "inference"])
+def test_experts_may_change_their_labels(comm, compiling, mode, in_place):
+    def experts(got):
+        if in_place:
+            got.expert_ids.sub_(EXPERTS)
+            got.weights.mul_(3)
+        else:
+            got.expert_ids, got.weights = got.expert_ids - EXPERTS, got.weights * 3
+        return got.tokens
+
     case = Case(comm, LAYOUTS[1])
-    x = case.normal(2, HIDDEN).requires_grad_()
+    layer = mori.torch.ExpertParallel(case.moe, experts)
+    if mode == "compiled":
+        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
     ids = torch.arange(4, device=comm.torch_device).view(2, 2)
-    got = mori.torch.dispatch(case.moe, x, ids, torch.ones_like(ids) / 2)
-    with pytest.raises(mori.InvalidArgumentError, match="weights has been changed"):
-        mori.torch.combine(case.moe, got.tokens, dataclasses.replace(got, weights=got.weights * 3))
-    got.expert_ids = got.expert_ids - EXPERTS
-    mori.torch.combine(case.moe, got.tokens, got).sum().backward()
-    assert torch.equal(x.grad, torch.ones_like(x))
-    with torch.no_grad():
-        got.weights *= 3
-    with pytest.raises(mori.InvalidArgumentError, match="weights has been changed"):
-        mori.torch.combine(case.moe, got.tokens, got)
+    x, weights = case.normal(2, HIDDEN).requires_grad_(), (ids / 4).requires_grad_()
+    with torch.inference_mode(mode == "inference"):
+        y = layer(x, ids, weights)
+    expected = 3 * weights.sum(1, keepdim=True) * x
+    torch.testing.assert_close(y, expected)
+    if mode != "inference":
+        got, wanted = (torch.autograd.grad(each.sum(), (x, weights)) for each in (y, expected))
+        torch.testing.assert_close(got, wanted)
 
 
 def test_nothing_of_the_plan_is_saved(comm):
