@@ -1,5 +1,6 @@
 // What agents do over any link.
 #include <malloc.h>
+#include <sys/prctl.h>
 
 #include <filesystem>
 #include <fstream>
@@ -85,6 +86,8 @@ int64_t PeakGrowth(absl::FunctionRef<void()> action) {
     EXPECT_TRUE(status >> kibibytes);
     return kibibytes << 10;
   };
+  // Otherwise the first byte in a part of the heap that was trimmed can count as 2 MiB.
+  EXPECT_EQ(prctl(PR_SET_THP_DISABLE, 1L, 0L, 0L, 0L), 0);
   malloc_trim(0);
   EXPECT_TRUE(std::ofstream("/proc/self/clear_refs") << "5" << std::flush);  // resets the peak
   const int64_t before = peak();
