@@ -141,6 +141,15 @@ mori_status mori_stream_is_capturing(mori_device* device, void* stream, int32_t*
   });
 }
 
+mori_status mori_stream_is_idle(mori_device* device, void* stream, int32_t* idle) {
+  return Call([&] {
+    MORI_REQUIRE(device);
+    MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
+    MORI_ASSIGN_OR_RETURN(const bool ended, device->device.IsIdle(stream));
+    return Give("idle", idle, ended ? 1 : 0);
+  });
+}
+
 mori_status mori_synchronize(mori_device* device, void* stream) {
   return Call([&] {
     MORI_REQUIRE(device);

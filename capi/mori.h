@@ -158,6 +158,11 @@ mori_status mori_stream_destroy(mori_device* device, void* stream);
  * [borrows; thread-safe; local; capturable] */
 mori_status mori_stream_is_capturing(mori_device* device, void* stream, int32_t* capturing);
 
+/* Gives 1 if all work on the stream has ended and no graph is recording it, and otherwise 0. It
+ * waits for nothing, and unlike the vendors' query, breaks no graph capture.
+ * [borrows; thread-safe; local; capturable] */
+mori_status mori_stream_is_idle(mori_device* device, void* stream, int32_t* idle);
+
 /* Waits for a stream. To learn whether its results are good, use mori_comm_synchronize().
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_synchronize(mori_device* device, void* stream);

@@ -224,6 +224,7 @@ void Refusals::Devices() {
   TRY(mori_stream_create, Cpu(), &out_.pointer);
   TRY(mori_stream_destroy, Cpu(), {out_.pointer, {&out_}});
   TRY(mori_stream_is_capturing, Cpu(), stream_, &out_.number);
+  TRY(mori_stream_is_idle, Cpu(), stream_, &out_.number);
   TRY(mori_synchronize, Cpu(), stream_);
   const mori_enqueue nothing = [](void*) { return MORI_OK; };
   TRY(mori_graph_capture, Cpu(), stream_, nothing, Optional<void>(nullptr), &out_.graph);

@@ -130,6 +130,8 @@ absl::Status CpuDevice::Synchronize(StreamHandle /*stream*/) {
   return absl::FailedPreconditionError("a call that waits for its stream cannot be captured");
 }
 
+absl::StatusOr<bool> CpuDevice::IsIdle(StreamHandle stream) { return !IsCapturing(stream).value(); }
+
 absl::StatusOr<bool> CpuDevice::IsCapturing(StreamHandle /*stream*/) {
   return recording != nullptr;
 }

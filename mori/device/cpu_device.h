@@ -16,6 +16,7 @@ class CpuDevice : public Device {
   absl::StatusOr<Event> RecordEvent(StreamHandle /*stream*/) override { return Event(); }
   absl::StatusOr<bool> HasPassed(void* /*event*/) override { return true; }
   absl::StatusOr<bool> IsCapturing(StreamHandle stream) override;
+  absl::StatusOr<bool> IsIdle(StreamHandle stream) override;
   absl::StatusOr<Graph> Capture(StreamHandle stream,
                                 absl::FunctionRef<absl::Status()> enqueue) override;
   absl::StatusOr<Kernel> Load(const KernelSource& source) override;

@@ -99,6 +99,8 @@ class Device {
 
   // Whether work that this thread puts on `stream` goes into a graph.
   virtual absl::StatusOr<bool> IsCapturing(StreamHandle stream) = 0;
+  // Whether all of its work has ended, and no graph is recording it. It breaks no capture.
+  virtual absl::StatusOr<bool> IsIdle(StreamHandle stream) = 0;
 
   // Records what `enqueue` puts on `stream` from this thread, without running it. Whatever that
   // work uses must outlive the graph's replays.

@@ -140,6 +140,16 @@ class GpuDevice final : public Device {
     return capturing != 0;
   }
 
+  absl::StatusOr<bool> IsIdle(StreamHandle stream) override {
+    MORI_ASSIGN_OR_RETURN(const bool capturing, IsCapturing(stream));
+    if (capturing) return false;
+    const Scope driver(context_);
+    const int result = driver->query_stream(stream);
+    if (result == gpu::kNotReady) return false;
+    MORI_RETURN_IF_ERROR(driver->Check(result, "asking about a stream"));
+    return true;
+  }
+
   absl::StatusOr<Graph> Capture(StreamHandle stream,
                                 absl::FunctionRef<absl::Status()> enqueue) override {
     const Scope driver(context_);

@@ -25,6 +25,7 @@ TEST_P(PrimitivesTest, AGraphRunsWhenReplayedAndNotWhenCaptured) {
     char* to = rank.Upload({0, 0});
     ASSERT_OK_AND_ASSIGN(const Graph graph, rank.device().Capture(rank.stream(), [&] {
       EXPECT_TRUE(rank.device().IsCapturing(rank.stream()).value());
+      EXPECT_FALSE(rank.device().IsIdle(rank.stream()).value());
       return rank.SlowCopy(to, from, 2);
     }));
     EXPECT_FALSE(rank.device().IsCapturing(rank.stream()).value());

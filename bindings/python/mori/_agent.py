@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterable
 
-from mori import _core
+from mori import _core, _lingering
 from mori._arguments import (
     INT64_MAX,
     Seconds,
@@ -112,6 +112,7 @@ class Agent(Closing):
     def allocate(self, nbytes: int, *, device: object = "cpu", writable: bool = True) -> Region:
         """Zeroed memory. On the host, peers of this node copy it fastest."""
         own, nbytes = Device(device), integer("nbytes", nbytes, 0, INT64_MAX)
+        _lingering.release_idle()
         handle = self._handle.allocate(nbytes, own.name, bool(writable))
         return Region(self, handle, own, allocated=True)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mori import _core
+from mori import _core, _lingering
 from mori._arguments import INT64_MAX, DType, dtype_name, integer, listed
 from mori._errors import FailedPreconditionError, InvalidArgumentError
 
@@ -99,6 +99,8 @@ class Torch(Library):
         # A view may be kept, and used later outside inference mode.
         with self._torch.inference_mode(False):
             whole = self._torch.from_dlpack(memory.to_dlpack())
+            if whole.is_cuda:
+                _lingering.watch(whole, memory)
             return whole[offset:end].view(dtype).view(tuple(shape))
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mori import _core, _meeting
+from mori import _core, _lingering, _meeting
 from mori._arguments import INT32_MAX, INT64_MAX, Seconds, integer, milliseconds, text
 from mori._arrays import Array
 from mori._collectives import CollectiveCalls
@@ -24,6 +24,7 @@ def _end(handle: _core.Comm, calls: _core.Collectives, device: Device, wait: boo
     finally:
         calls.close()
         handle.close()
+        _lingering.release_idle()
 
 
 def _end_unasked(handle: _core.Comm, calls: _core.Collectives, device: Device, pid: int) -> None:
@@ -150,6 +151,7 @@ class Communicator(CollectiveCalls):
 
     def allocate(self, nbytes: int) -> SymmetricMemory:
         """Collective. Memory of that size on every rank, which reads as zeros."""
+        _lingering.release_idle()
         return SymmetricMemory(self, self._handle.allocate(integer("nbytes", nbytes, 0, INT64_MAX)))
 
     def register(self, array: Array) -> SymmetricMemory:
@@ -167,6 +169,7 @@ class Communicator(CollectiveCalls):
     def synchronize(self) -> None:
         """Waits for the current stream, and checks. If it returns, the results are good."""
         self._handle.synchronize(self._device.stream())
+        _lingering.release_idle()
 
     def host_barrier(self) -> None:
         """Collective. Waits for the other ranks' hosts, and for no stream."""

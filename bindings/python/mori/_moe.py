@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, cast
 
-from mori import _core
+from mori import _core, _lingering
 from mori._arguments import DType, instance, integer
 from mori._arrays import A, Array, adopt
 from mori._closing import Closing
@@ -99,6 +99,7 @@ class MoE(Closing):
             split=split,
             zero_padding=zero_padding,
         )
+        _lingering.release_idle()
         self._handle = _core.MoE(comm._handle, to_native(asked))
         self._plan = self._handle.options()
         self._options = from_native(self._plan)

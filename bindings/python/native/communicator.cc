@@ -117,6 +117,12 @@ void DefineDevice(nb::module_& module) {
         Run([&] { return mori_device_open(name, &raw); });
         return InfoOf(raw);
       }))
+      .def("is_idle",
+           [](const Device& device, uintptr_t stream) {
+             int32_t idle = 0;
+             Run([&] { return mori_stream_is_idle(device.raw, StreamOf(stream), &idle); });
+             return idle != 0;
+           })
       .def_prop_ro("name", [](const Device& device) { return device.info.name; })
       .def_prop_ro("ordinal", [](const Device& device) { return device.info.ordinal; });
 }

@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import mori
 
@@ -77,6 +78,29 @@ def test_views_outlive_their_owners(world, lib):
         other.allocate(1 << 20)
     assert lib.host(tokens).tolist() == [world.rank + 1] * 8
     assert (lib.host(view) == 7).all()
+
+
+@pytest.mark.parametrize("where", ["made", "dropped"])
+def test_memory_outlasts_the_kernels_on_a_dropped_view(comm, where):
+    if comm.device == "cpu":
+        pytest.skip("needs a GPU")
+    stream, other = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(stream if where == "made" else other), comm.allocate(1 << 20) as memory:
+        view, address = memory.torch("int32"), memory.torch().data_ptr()
+    with torch.cuda.stream(stream):
+        view.fill_(1).sum()  # loading kernels would wait for the stream
+        torch.cuda._sleep(1_000_000_000)
+        total = view.fill_(2).sum()
+    with torch.cuda.stream(stream if where == "dropped" else other):
+        del view
+
+    def lingers():
+        return address in [memory.address for *_, memory in mori._lingering._dropped]
+
+    assert lingers()
+    with torch.cuda.stream(stream):
+        comm.synchronize()
+    assert total.item() == 2 << 18 and not lingers()
 
 
 def test_a_registered_array_stays_until_it_is_freed(comm, lib):

@@ -271,6 +271,13 @@ unsafe extern "C" {
     ) -> mori_status;
 }
 unsafe extern "C" {
+    pub fn mori_stream_is_idle(
+        device: *mut mori_device,
+        stream: *mut ::core::ffi::c_void,
+        idle: *mut i32,
+    ) -> mori_status;
+}
+unsafe extern "C" {
     pub fn mori_synchronize(
         device: *mut mori_device,
         stream: *mut ::core::ffi::c_void,

@@ -92,6 +92,14 @@ impl Stream {
         Ok(capturing != 0)
     }
 
+    /// Whether its work has ended, and no graph is recording it. It lets go of nothing.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: The stream is this device's.
+        let idle =
+            ffi::get(|to| unsafe { sys::mori_stream_is_idle(self.device.raw(), self.raw, to) });
+        Ok(idle? != 0)
+    }
+
     /// Waits for its work, and lets go of what that used. To learn whether the results are good,
     /// call [`Communicator::synchronize`](crate::Communicator::synchronize) instead.
     pub fn synchronize(&self) -> Result<()> {

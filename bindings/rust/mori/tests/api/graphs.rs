@@ -34,10 +34,10 @@ fn a_graph_keeps_what_it_uses() {
 fn a_stream_tells_whether_it_is_capturing() -> Result<()> {
     let stream = Stream::new(cpu())?;
     Graph::capture(&stream, || {
-        assert!(stream.is_capturing()?);
+        assert!(stream.is_capturing()? && !stream.is_idle()?);
         Ok(())
     })?;
-    assert!(!stream.is_capturing()?);
+    assert!(!stream.is_capturing()? && stream.is_idle()?);
     Ok(())
 }
 
