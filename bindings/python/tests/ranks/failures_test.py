@@ -103,6 +103,22 @@ def test_memory_outlasts_the_kernels_on_a_dropped_view(comm, where):
     assert total.item() == 2 << 18 and not lingers()
 
 
+def test_memory_is_kept_from_the_last_view_until_its_stream_is_idle(comm, monkeypatch):
+    memory, tensor = np.zeros(1), torch.zeros(4, device=comm.torch_device)
+    kept, view = weakref.ref(memory), tensor.detach()[1:]
+    mori._lingering.watch(tensor, memory)
+    del memory, tensor
+    comm.synchronize()
+    assert kept() is not None
+    with monkeypatch.context() as busy:
+        busy.setattr(mori._lingering, "_is_idle", lambda *_: False)
+        del view
+        comm.synchronize()
+        assert kept() is not None
+    comm.synchronize()
+    assert kept() is None
+
+
 def test_a_registered_array_stays_until_it_is_freed(comm, lib):
     arrays = [lib.array(np.zeros(8)) for _ in range(2)]
     freed, dropped = (weakref.ref(array) for array in arrays)
