@@ -68,6 +68,7 @@ absl::StatusOr<bool> Connection::Fill(size_t size) {
   if (incoming_.bytes.size() < size) incoming_.bytes.resize(size);
   while (received_ < size) {
     Envelope envelope(incoming_.bytes.data() + received_, size - received_);
+    const ForkGuard guard;
     const ssize_t got = recvmsg(socket_.get(), &envelope.header, MSG_CMSG_CLOEXEC);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     if (got <= 0) return absl::UnavailableError("the connection was closed");
@@ -76,9 +77,6 @@ absl::StatusOr<bool> Connection::Fill(size_t size) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
       incoming_.fd = std::make_shared<Fd>(fd);
-    }
-    if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) {
-      return absl::ResourceExhaustedError("cannot take a file descriptor (raise `ulimit -n`)");
     }
     received_ += got;
   }

@@ -16,11 +16,11 @@
 namespace mori {
 
 // The version of every message that mori sends. Ranks of different versions refuse each other.
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 
 struct Message {
   std::string bytes;
-  std::shared_ptr<const Fd> fd;
+  std::shared_ptr<const Fd> fd;  // arrives as null if the receiver is out of descriptors
 };
 
 // Not thread-safe. A connection that the peer closed or reset fails with kUnavailable.

@@ -1,4 +1,4 @@
-// Deadlines on the monotonic clock.
+// Deadlines, which do not come nearer while the process is stopped.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "mori/base/running_clock.h"
 
 namespace mori {
 
@@ -19,24 +20,31 @@ inline absl::Status CheckTimeout(absl::Duration timeout) {
                                                  ", but must be above zero and at most a year"));
 }
 
+// A wait for one must sleep in the slices that these members give; see RunningClock.
 class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
 
   explicit Deadline(absl::Duration from_now)
-      : at_(Clock::now() + absl::ToChronoNanoseconds(std::min(from_now, 2 * kMaxTimeout))) {}
+      : at_(RunningClock::Now() + absl::ToChronoNanoseconds(std::min(from_now, 2 * kMaxTimeout))) {}
 
-  bool passed() const { return Clock::now() >= at_; }
-  Clock::time_point at() const { return at_; }
+  bool passed() const { return RunningClock::Now() >= at_; }
+  bool operator<(const Deadline& other) const { return at_ < other.at_; }
 
-  // The time left, rounded up and capped at a minute, as poll() takes it.
+  // When to look at it again: for a condition variable, and as poll() takes it.
+  Clock::time_point NextLook() const { return Clock::now() + Slice(); }
+  Clock::time_point at() const { return Clock::now() + (at_ - RunningClock::Now()); }
   int PollMilliseconds() const {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(at_ - Clock::now());
-    return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
+    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(Slice()).count());
   }
 
  private:
-  Clock::time_point at_;
+  std::chrono::nanoseconds Slice() const {
+    return std::clamp<std::chrono::nanoseconds>(at_ - RunningClock::Now(), {},
+                                                RunningClock::kLookInterval);
+  }
+
+  std::chrono::nanoseconds at_;
 };
 
 }  // namespace mori

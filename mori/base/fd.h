@@ -1,30 +1,40 @@
-// An owned file descriptor.
+// An owned file descriptor. In a forked child it is closed, and invalid.
 #pragma once
 
 #include <unistd.h>
 
 #include <utility>
 
+#include "mori/base/fork.h"
+
 namespace mori {
 
 class Fd {
  public:
   Fd() = default;
-  explicit Fd(int fd) : fd_(fd) {}
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  // To keep a child from ever having it, open it under a ForkGuard.
+  explicit Fd(int fd) : fd_(fd) {
+    if (fd >= 0) ForkGuard().Withhold(fd);
+  }
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), origin_(other.origin_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(origin_, other.origin_);
     return *this;
   }
   ~Fd() {
-    if (valid()) close(fd_);
+    if (!valid()) return;
+    const ForkGuard guard;
+    guard.Forget(fd_);
+    close(fd_);
   }
 
-  int get() const { return fd_; }
-  bool valid() const { return fd_ >= 0; }
+  int get() const { return origin_.inherited() ? -1 : fd_; }
+  bool valid() const { return get() >= 0; }
 
  private:
   int fd_ = -1;
+  Origin origin_;
 };
 
 }  // namespace mori

@@ -53,10 +53,11 @@ absl::StatusOr<std::vector<Connection>> Gate::Admit() {
     it = Judge(*it, admitted) ? silent_.erase(it) : std::next(it);
   }
   for (size_t taken = 0; taken < kMaxSilentClients; ++taken) {
-    MORI_ASSIGN_OR_RETURN(Fd socket, Accept(listener_));
-    if (!socket.valid()) break;
-    if (token_.empty() && !PeerIsThisUser(socket)) continue;
-    Client client{Connection(std::move(socket)), Deadline(patience_)};
+    absl::StatusOr<Fd> socket = Accept(listener_);
+    if (!socket.ok() && admitted.empty()) return socket.status();
+    if (!socket.ok() || !socket->valid()) break;
+    if (token_.empty() && !PeerIsThisUser(*socket)) continue;
+    Client client{Connection(*std::move(socket)), Deadline(patience_)};
     if (!Judge(client, admitted)) silent_.push_back(std::move(client));
     if (silent_.size() > kMaxSilentClients) silent_.pop_front();
   }

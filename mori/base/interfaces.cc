@@ -9,6 +9,7 @@
 #include <memory>
 #include <sstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -83,6 +84,14 @@ bool IsLoopback(const std::string& host) { return absl::StartsWith(host, "127.")
 bool IsOwn(const std::string& host) {
   return IsLoopback(host) || IsWildcard(host) ||
          std::ranges::count(Interfaces(), host, &Interface::host) > 0;
+}
+
+bool IsLoopbackOnlyHere(const std::string& host) {
+  const std::string name = absl::AsciiStrToLower(host);
+  const bool numeric =
+      absl::StrContains(name, ':') || name.find_first_not_of("0123456789.") == std::string::npos;
+  if (numeric || absl::StrContains(name, "localhost") || name == "ip6-loopback") return false;
+  return std::ranges::any_of(Resolve(host).value_or(std::vector<std::string>()), IsLoopback);
 }
 
 absl::StatusOr<std::string> HostForPeers(const std::string& wildcard, const std::string& wanted) {

@@ -19,6 +19,10 @@ bool IsWildcard(const std::string& host);
 bool IsLoopback(const std::string& host);
 bool IsOwn(const std::string& host);
 
+// Whether `host` is a machine's name that stands for a loopback address on that machine alone, as
+// Debian's 127.0.1.1 does. `localhost` and numbers mean the loopback everywhere, and are not.
+bool IsLoopbackOnlyHere(const std::string& host);
+
 // What to tell peers of a socket that is bound to `wildcard`: an address of the first interface
 // whose name starts with one in `wanted`, a list with commas. Without that, of the one with the
 // default route, or else of any that is up.

@@ -35,6 +35,14 @@ class Interrupt {
   Interrupt() : outer_(std::exchange(current_, this)) {}
   ~Interrupt() { current_ = outer_; }
 
+  // For a Check() that also heeds the interrupt which was this thread's before.
+  bool OuterAsked() const {
+    current_ = outer_;
+    const bool asked = Asked();
+    current_ = nullptr;
+    return asked;
+  }
+
  private:
   // Kernels' waits end only when their communicator fails, so it must see to that before it says
   // yes.

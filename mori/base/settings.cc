@@ -54,6 +54,18 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text) {
   return timeout;
 }
 
+// A switch for MORI_TRACE in place of a file's name.
+std::string TraceFileOf(absl::string_view text) {
+  const std::string word = absl::AsciiStrToLower(text);
+  for (const char* off : {"0", "off", "false", "no", "none"}) {
+    if (word == off) return "";
+  }
+  for (const char* on : {"1", "on", "true", "yes"}) {
+    if (word == on) return "mori-trace.json";
+  }
+  return std::string(text);
+}
+
 // The variables that a launcher sets.
 struct LauncherVariables {
   const char* rank;
@@ -66,6 +78,13 @@ struct Launched {
   std::string local_job;  // empty unless all ranks are known to be here
 };
 
+bool IsSet(const char* name) { return !Variable(name).empty(); }
+bool Same(const char* one, const char* other) { return Variable(one) == Variable(other); }
+bool IsAbove(const char* name, int limit) {
+  int64_t value = 0;
+  return absl::SimpleAtoi(Variable(name), &value) && value > limit;
+}
+
 // Hydra names no job, but each rank inherits a socket from the process that started them all.
 std::string HydraJob() {
   int socket = -1;
@@ -74,49 +93,93 @@ std::string HydraJob() {
   return absl::StrCat("hydra ", proxy ? proxy->process : getppid());
 }
 
-// The launcher's own store holds the port, so it only tells jobs apart.
-Launched TorchJob() {
-  const bool local = Variable("LOCAL_WORLD_SIZE") == Variable("WORLD_SIZE") ||
-                     Variable("MASTER_ADDR") == "localhost" ||
-                     Variable("MASTER_ADDR") == "127.0.0.1";
-  return {{"RANK", "WORLD_SIZE", "LOCAL_RANK"},
-          local ? absl::StrCat("torch ", Variable("MASTER_ADDR"), ":", Variable("MASTER_PORT"), " ",
-                               Variable("TORCHELASTIC_RESTART_COUNT"))
-                : ""};
+std::string LocalSlurmStep() {
+  if (Variable("SLURM_STEP_NUM_NODES") != "1") return "";
+  return absl::StrCat("slurm ", Variable("SLURM_JOB_ID"), ".", Variable("SLURM_STEP_ID"));
 }
 
-// The innermost one: mpirun often runs inside Slurm, torchrun inside either, and `mori run` inside
-// any.
-std::optional<Launched> FindLauncher() {
-  const auto set = [](const char* name) { return !Variable(name).empty(); };
-  const auto same = [](const char* one, const char* other) {
-    return Variable(one) == Variable(other);
+// The launcher's own store holds the port, so it only tells jobs apart.
+Launched TorchJob() {
+  Launched job{{"RANK", "WORLD_SIZE", "LOCAL_RANK"}};
+  // A script around each task of srun often copies Slurm's numbers into PyTorch's variables.
+  if (!IsSet("TORCHELASTIC_RUN_ID") && !IsSet("LOCAL_WORLD_SIZE") &&
+      Same("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) {
+    if (!IsSet("LOCAL_RANK")) job.variables.local_rank = "SLURM_LOCALID";
+    job.local_job = LocalSlurmStep();
+    if (!job.local_job.empty()) return job;
+  }
+  const bool one_agent = Same("LOCAL_WORLD_SIZE", "WORLD_SIZE");
+  const absl::string_view master = Variable("MASTER_ADDR");
+  if (IsSet("MASTER_PORT") && (one_agent || master == "localhost" || master == "127.0.0.1")) {
+    // Each of torchrun's agents counts only the restarts that its own ranks have caused.
+    job.local_job = absl::StrCat("torch ", master, ":", Variable("MASTER_PORT"), " ",
+                                 one_agent ? Variable("TORCHELASTIC_RESTART_COUNT") : "");
+  }
+  return job;
+}
+
+// Launchers that say nothing of where the other ranks are, or have left their variables half set.
+std::optional<Launched> FindOtherLauncher() {
+  static constexpr LauncherVariables kLaunchers[] = {
+      {"RANK", "WORLD_SIZE", "LOCAL_RANK"},
+      {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
+      {"PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK"},
+      {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
+      {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"},
+      {"PALS_RANKID", "MORI_WORLD_SIZE", "PALS_LOCAL_RANKID"},
+      {"PMIX_RANK", "MORI_WORLD_SIZE", "LOCAL_RANK"},
   };
-  if (set("MORI_RANK") || set("MORI_WORLD_SIZE"))
+  for (const LauncherVariables& variables : kLaunchers) {
+    if (IsAbove(variables.rank, 0) || IsAbove(variables.size, 1)) return Launched{variables};
+  }
+  return IsAbove("SLURM_PROCID", 0)
+             ? std::optional(Launched{{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"}})
+             : std::nullopt;
+}
+
+// The innermost one: mpirun and PyTorch's launchers often run inside Slurm, torchrun inside mpirun
+// too, and `mori run` inside any.
+std::optional<Launched> FindLauncher() {
+  if (IsSet("MORI_RANK") || IsSet("MORI_WORLD_SIZE"))
     return Launched{{"MORI_RANK", "MORI_WORLD_SIZE", "LOCAL_RANK"}};
-  if (set("TORCHELASTIC_RUN_ID")) return TorchJob();
-  if (set("OMPI_COMM_WORLD_RANK")) {
+  if (IsSet("TORCHELASTIC_RUN_ID")) return TorchJob();
+  if (IsSet("OMPI_COMM_WORLD_RANK")) {
     const bool local =
-        same("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE") && set("PMIX_NAMESPACE");
+        Same("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE") && IsSet("PMIX_NAMESPACE");
     return Launched{{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
                     local ? absl::StrCat("open mpi ", Variable("PMIX_NAMESPACE")) : ""};
   }
-  if (set("MPI_LOCALNRANKS")) {
+  if (IsSet("MPI_LOCALNRANKS")) {
     // With -pmi-port, Hydra sets neither PMI_RANK nor PMI_SIZE, and the error says so.
     return Launched{{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
-                    same("MPI_LOCALNRANKS", "PMI_SIZE") ? HydraJob() : ""};
+                    Same("MPI_LOCALNRANKS", "PMI_SIZE") ? HydraJob() : ""};
   }
+  // Other launchers for PyTorch set only what its init_process_group() reads. An image's default of
+  // one rank comes without a port, and is no launcher.
+  if (IsSet("RANK") && IsSet("WORLD_SIZE") && (IsSet("MASTER_PORT") || IsAbove("WORLD_SIZE", 1)))
+    return TorchJob();
   // A batch script is in no step, and a step of one task is often a shell to start ranks from.
-  if (!set("SLURM_STEP_NUM_TASKS") || Variable("SLURM_STEP_NUM_TASKS") == "1") {
-    // Other launchers for PyTorch set only what its init_process_group() reads.
-    return set("RANK") && set("WORLD_SIZE") && set("MASTER_PORT") ? std::optional(TorchJob())
-                                                                  : std::nullopt;
+  if (IsAbove("SLURM_STEP_NUM_TASKS", 1))
+    return Launched{{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}, LocalSlurmStep()};
+  return FindOtherLauncher();
+}
+
+absl::StatusOr<JobPlace> ReadPlace(const LauncherVariables& variables) {
+  const auto [rank, size, local_rank] = variables;
+  for (const auto& [given, lacking] : {std::pair(rank, size), std::pair(size, rank)}) {
+    if (!IsSet(given) || IsSet(lacking) || absl::StartsWith(given, "MORI_")) continue;
+    return InvalidArgument(given, " is ", Quoted(Variable(given)),
+                           ", but the launcher has not set ", lacking,
+                           ". Set MORI_RANK and MORI_WORLD_SIZE, to 0 and 1 to run alone");
   }
-  return Launched{
-      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
-      Variable("SLURM_STEP_NUM_NODES") == "1"
-          ? absl::StrCat("slurm ", Variable("SLURM_JOB_ID"), ".", Variable("SLURM_STEP_ID"))
-          : ""};
+  JobPlace place;
+  MORI_ASSIGN_OR_RETURN(place.size, IntegerVariable(size, 1, kMaxRanks));
+  MORI_ASSIGN_OR_RETURN(place.rank, IntegerVariable(rank, 0, place.size - 1));
+  place.local_rank = place.rank;
+  if (IsSet(local_rank)) {
+    MORI_ASSIGN_OR_RETURN(place.local_rank, IntegerVariable(local_rank, 0, kMaxRanks - 1));
+  }
+  return place;
 }
 
 }  // namespace
@@ -149,26 +212,30 @@ absl::StatusOr<Settings> ReadSettings() {
   settings.socket_interfaces = std::string(Variable("MORI_SOCKET_IFNAME"));
   settings.node_id = std::string(Variable("MORI_NODE_ID"));
   settings.token = std::string(Variable("MORI_TOKEN"));
-  settings.trace = std::string(Variable("MORI_TRACE"));
+  settings.trace = TraceFileOf(Variable("MORI_TRACE"));
   settings.rdma_devices = std::string(Variable("MORI_RDMA_DEVICES"));
   return settings;
+}
+
+absl::StatusOr<std::optional<JobPlace>> ReadJobPlace() {
+  const std::optional<Launched> launched = FindLauncher();
+  if (!launched) return std::nullopt;
+  return ReadPlace(launched->variables);
 }
 
 absl::StatusOr<std::optional<JobSettings>> ReadJobSettings() {
   const std::optional<Launched> launched = FindLauncher();
   if (!launched) return std::nullopt;
-  const auto [rank, size, local_rank] = launched->variables;
-  JobSettings job;
-  MORI_ASSIGN_OR_RETURN(job.size, IntegerVariable(size, 1, kMaxRanks));
-  MORI_ASSIGN_OR_RETURN(job.rank, IntegerVariable(rank, 0, job.size - 1));
-  job.local_rank = job.rank;
-  if (!Variable(local_rank).empty()) {
-    MORI_ASSIGN_OR_RETURN(job.local_rank, IntegerVariable(local_rank, 0, kMaxRanks - 1));
-  }
+  MORI_ASSIGN_OR_RETURN(const JobPlace place, ReadPlace(launched->variables));
+  JobSettings job{place.rank, place.size, place.local_rank};
   if (Variable("MORI_ADDRESS").empty()) job.local_job = launched->local_job;
   if (job.size == 1 || !job.local_job.empty()) return job;
 
-  MORI_ASSIGN_OR_RETURN(const absl::string_view text, RequiredVariable("MORI_ADDRESS"));
+  const absl::StatusOr<absl::string_view> given = RequiredVariable("MORI_ADDRESS");
+  MORI_RETURN_IF_ERROR(Annotate(
+      given.status(), absl::StrCat(launched->variables.rank, " and ", launched->variables.size,
+                                   " say that this is rank ", job.rank, " of ", job.size)));
+  const absl::string_view text = *given;
   const absl::StatusOr<Address> address = Address::Parse(text);
   if (!address.ok()) return Annotate(address.status(), "MORI_ADDRESS");
   if (address->port == 0) {

@@ -31,10 +31,17 @@ struct Settings {
   std::string socket_interfaces;
   std::string node_id;
   std::string token;
-  std::string trace;  // a file
+  std::string trace;  // a file, or empty for none
 };
 
 // This process's place in a job that a launcher started.
+struct JobPlace {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+};
+
+// That, and how the ranks meet.
 struct JobSettings {
   int rank = 0;
   int size = 1;
@@ -49,7 +56,9 @@ struct JobSettings {
 // An empty variable counts as unset. An error names the variable and its value.
 absl::StatusOr<Settings> ReadSettings();
 
-// Empty if no launcher started this process.
+// Both are empty if no launcher started this process. Ranks that meet through a framework need only
+// the first.
+absl::StatusOr<std::optional<JobPlace>> ReadJobPlace();
 absl::StatusOr<std::optional<JobSettings>> ReadJobSettings();
 
 }  // namespace mori

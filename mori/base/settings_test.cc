@@ -120,10 +120,58 @@ TEST(SettingsTest, TheInnermostLauncherGivesTheJob) {
   add({{"MORI_ADDRESS", "localhost:1"}, {"MORI_RANK", "6"}, {"MORI_WORLD_SIZE", "7"}});
   EXPECT_EQ(Place(), std::tuple(6, 7, 6, ""));
 
-  SetOnly({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
-  EXPECT_EQ(Place(), std::tuple(0, 0, 0, "")) << "names that anything may use";
-  add({{"MASTER_ADDR", "localhost"}, {"MASTER_PORT", "9"}});
+  SetOnly({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "localhost"}, {"MASTER_PORT", "9"}});
   EXPECT_EQ(Place(), std::tuple(1, 2, 1, "torch localhost:9 "));
+  add({{"LOCAL_WORLD_SIZE", "1"}, {"TORCHELASTIC_RESTART_COUNT", "3"}});
+  EXPECT_EQ(Place(), std::tuple(1, 2, 1, "torch localhost:9 ")) << "two agents count apart";
+}
+
+TEST(SettingsTest, ALauncherInsideSrunWins) {
+  const auto in_srun = [](std::initializer_list<std::pair<const char*, const char*>> variables) {
+    SetOnly({{"SLURM_JOB_ID", "7"},
+             {"SLURM_STEP_ID", "0"},
+             {"SLURM_STEP_NUM_TASKS", "2"},
+             {"SLURM_STEP_NUM_NODES", "1"},
+             {"SLURM_PROCID", "1"},
+             {"SLURM_LOCALID", "1"}});
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread.
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+    return Place();
+  };
+  EXPECT_EQ(in_srun({{"RANK", "11"},
+                     {"WORLD_SIZE", "16"},
+                     {"LOCAL_RANK", "3"},
+                     {"MORI_ADDRESS", "a:1"},
+                     {"MORI_TOKEN", "t"}}),
+            std::tuple(11, 16, 3, ""));
+  EXPECT_EQ(in_srun({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), std::tuple(1, 2, 1, "slurm 7.0"));
+  EXPECT_EQ(in_srun({{"WORLD_SIZE", "2"}, {"MASTER_PORT", "9"}}), std::tuple(1, 2, 1, "slurm 7.0"));
+  EXPECT_EQ(in_srun({{"RANK", "0"}, {"WORLD_SIZE", "1"}}), std::tuple(1, 2, 1, "slurm 7.0"))
+      << "an image's defaults";
+}
+
+TEST(SettingsTest, OneOfSeveralNeverRunsAlone) {
+  SetOnly({{"RANK", "3"}, {"WORLD_SIZE", "8"}});
+  EXPECT_TRUE(Refused(ReadJobSettings(), "this is rank 3 of 8: MORI_ADDRESS is not set"));
+  const JobPlace place = ReadJobPlace().value().value_or(JobPlace{});
+  EXPECT_EQ(std::pair(place.rank, place.size), std::pair(3, 8));
+  SetOnly({{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}});
+  EXPECT_TRUE(Refused(ReadJobSettings(), "this is rank 0 of 2"));
+  for (const char* name : {"RANK", "WORLD_SIZE", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID"}) {
+    SetOnly({{name, "2"}});
+    EXPECT_TRUE(Refused(ReadJobSettings(), absl::StrCat(name, " is '2', but the launcher")));
+  }
+  SetOnly({{"RANK", "0"}, {"WORLD_SIZE", "1"}});
+  EXPECT_FALSE(ReadJobSettings().value().has_value());
+}
+
+TEST(SettingsTest, TheTraceTakesASwitchOrAFile) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"0", ""}, {" Off", ""}, {"false", ""}, {"1", "mori-trace.json"}, {"./0", "./0"}};
+  for (const auto& [text, file] : cases) {
+    SetOnly({{"MORI_TRACE", text}});
+    EXPECT_EQ(ReadSettings().value().trace, file) << text;
+  }
 }
 
 }  // namespace

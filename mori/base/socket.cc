@@ -27,6 +27,11 @@ void Enable(const Fd& socket, int level, int option) {
   setsockopt(socket.get(), level, option, &on, sizeof(on));
 }
 
+Fd NewSocket(int family) {
+  const ForkGuard guard;
+  return Fd(socket(family, SOCK_STREAM | kSocketFlags, 0));
+}
+
 // Returns a socket for the first of the host's addresses on which `use` succeeds.
 absl::StatusOr<Fd> OpenTcp(const Address& address, absl::string_view doing,
                            absl::FunctionRef<bool(const Fd&, const addrinfo&)> use) {
@@ -39,7 +44,7 @@ absl::StatusOr<Fd> OpenTcp(const Address& address, absl::string_view doing,
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
   absl::Status status;
   for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
-    Fd fd(socket(entry->ai_family, SOCK_STREAM | kSocketFlags, 0));
+    Fd fd = NewSocket(entry->ai_family);
     if (fd.valid() && use(fd, *entry)) return fd;
     const absl::Status failure = SystemError(absl::StrCat(doing, " ", address.ToString()));
     // A refusal is worth trying again, whatever the host's other addresses said.
@@ -63,7 +68,7 @@ absl::StatusOr<Fd> OpenLocal(absl::string_view name, absl::string_view doing,
   // A name that starts with a zero byte is in Linux's abstract namespace.
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
-  Fd fd(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0));
+  Fd fd = NewSocket(AF_UNIX);
   if (!fd.valid() || use(fd.get(), reinterpret_cast<const sockaddr*>(&address),
                          offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
     return SystemError(doing);
@@ -90,11 +95,19 @@ absl::StatusOr<Fd> ListenTcp(const Address& address) {
   return Listen(OpenTcp(address, "listening on", [](const Fd& fd, const addrinfo& entry) {
     Enable(fd, SOL_SOCKET, SO_REUSEADDR);
     Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
+    const int off = 0;
+    if (entry.ai_family == AF_INET6)
+      setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
     if (bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0) return true;
     // Only a reserved port is shared, so a second listener on an ordinary one is still refused.
     Enable(fd, SOL_SOCKET, SO_REUSEPORT);
     return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
   }));
+}
+
+absl::StatusOr<Fd> ListenOnAllInterfaces(uint16_t port) {
+  absl::StatusOr<Fd> both = ListenTcp({"::", port});
+  return both.ok() ? std::move(both) : ListenTcp({"0.0.0.0", port});
 }
 
 absl::StatusOr<uint16_t> PortOf(const Fd& socket) {
@@ -142,9 +155,13 @@ void KeepAlive(const Fd& socket, absl::Duration timeout) {
 }
 
 absl::StatusOr<Fd> Accept(const Fd& listener) {
+  const ForkGuard guard;
   Fd fd(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
   if (fd.valid() || errno == EAGAIN || errno == ECONNABORTED || errno == EINTR) return fd;
-  return SystemError("accepting a connection");
+  absl::Status status = SystemError("accepting a connection");
+  // Linux asks for a free descriptor before it looks whether anyone is waiting.
+  if (!WaitFor(listener, POLLIN, Deadline(absl::ZeroDuration()))) return fd;
+  return status;
 }
 
 std::optional<Credentials> PeerCredentials(int socket) {
@@ -167,9 +184,8 @@ Fd WatchPeerProcess(const Fd& socket) {
 
 bool WaitFor(const Fd& fd, int16_t events, Deadline deadline) {
   pollfd entry{.fd = fd.get(), .events = events};
-  const int longest =
-      Interrupt::Possible() ? static_cast<int>(Interrupt::kInterval.count()) : INT_MAX;
-  while (poll(&entry, 1, std::min(longest, deadline.PollMilliseconds())) <= 0) {
+  static_assert(RunningClock::kLookInterval <= Interrupt::kInterval);
+  while (poll(&entry, 1, deadline.PollMilliseconds()) <= 0) {
     if (deadline.passed() || Interrupt::Asked()) return false;
   }
   return true;

@@ -17,6 +17,8 @@ namespace mori {
 // take it. Port zero picks a free one.
 absl::StatusOr<Fd> ReserveTcp(const Address& address);
 absl::StatusOr<Fd> ListenTcp(const Address& address);
+// For IPv4, and for IPv6 where the machine has that.
+absl::StatusOr<Fd> ListenOnAllInterfaces(uint16_t port);
 absl::StatusOr<uint16_t> PortOf(const Fd& socket);
 
 // One attempt. Fails with kUnavailable if nothing listens there.
@@ -40,7 +42,8 @@ std::optional<Credentials> PeerCredentials(int socket);
 bool PeerIsThisUser(const Fd& socket);
 
 // Becomes readable when the process at the other end of a Unix socket ends, which the socket does
-// not show while a forked child holds it open. Invalid where the kernel cannot tell.
+// not show while a child that was cloned without fork() holds it open. Invalid where the kernel
+// cannot tell.
 Fd WatchPeerProcess(const Fd& socket);
 
 // Waits for the poll() `events`, and returns false at the deadline.

@@ -14,6 +14,16 @@
 #include "mori/base/status.h"
 
 namespace mori {
+namespace {
+
+// Read when the library is loaded, since later the process may have no descriptor to spare.
+const std::string* const kBootId = [] {
+  auto* const id = new std::string;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> *id;
+  return id;
+}();
+
+}  // namespace
 
 absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body) {
   sigset_t all;
@@ -46,11 +56,7 @@ absl::StatusOr<std::string> ProcessId() {
   return absl::StrCat(**kToken, "-", getpid());
 }
 
-std::string KernelId() {
-  std::string id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
-  return id.empty() ? HostName() : id;
-}
+std::string KernelId() { return kBootId->empty() ? HostName() : *kBootId; }
 
 std::string NetworkId() {
   std::array<char, 64> name{};

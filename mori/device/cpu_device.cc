@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "mori/base/fork.h"
+#include "mori/base/memory_claims.h"
 #include "mori/base/status.h"
 #include "mori/device/thread_team.h"
 
@@ -68,7 +70,7 @@ DeviceInfo DescribeCpu() {
           .segment_alignment = sysconf(_SC_PAGESIZE)};
 }
 
-// The kernel grants any amount, and kills a process when too much of it is touched.
+// Whether it fits beside what else there is shows later, when its pages are claimed.
 absl::Status CheckFits(int64_t bytes, const DeviceInfo& info) {
   if (bytes < 0) return InvalidArgument("cannot allocate ", bytes, " bytes");
   if (bytes <= info.memory_bytes) return absl::OkStatus();
@@ -109,8 +111,10 @@ absl::StatusOr<Memory> CpuDevice::Allocate(int64_t bytes) {
   if (posix_memalign(&data, huge ? kHugePageBytes : 256, bytes) != 0) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   }
-  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
-  return Memory(static_cast<char*>(data), std::free);
+  Memory memory(static_cast<char*>(data), std::free);
+  if (!huge) return memory;
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return ClaimMemory(std::move(memory), {{static_cast<char*>(data), bytes}});
 }
 
 absl::Status CpuDevice::Copy(void* to, const void* from, int64_t bytes, StreamHandle /*stream*/) {
@@ -144,7 +148,8 @@ absl::StatusOr<Graph> CpuDevice::Capture(StreamHandle /*stream*/,
   const absl::Status status = enqueue();
   recording = nullptr;
   MORI_RETURN_IF_ERROR(status);
-  return Graph([steps = std::move(steps)](StreamHandle) {
+  return Graph([steps = std::move(steps), origin = Origin()](StreamHandle) {
+    MORI_RETURN_IF_ERROR(origin.Check("a graph"));
     for (const auto& step : steps) step();
     return absl::OkStatus();
   });
@@ -174,6 +179,7 @@ absl::Status CpuDevice::Poke(uint64_t* to, const uint64_t* from, std::shared_ptr
 
 absl::StatusOr<Segment> CpuDevice::NewSegment(int64_t bytes) {
   MORI_RETURN_IF_ERROR(CheckFits(bytes, info()));
+  const ForkGuard guard;
   auto fd = std::make_shared<const Fd>(memfd_create("mori", MFD_CLOEXEC));
   if (!fd->valid() || ftruncate(fd->get(), bytes) != 0) {
     return SystemError(absl::StrCat("creating ", bytes, " bytes of shared memory"));
@@ -186,7 +192,12 @@ absl::StatusOr<Memory> CpuDevice::MapSegments(std::span<const int> fds, int64_t 
   const int64_t total = bytes * std::ssize(fds);
   void* base = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base == MAP_FAILED) return SystemError(absl::StrCat("reserving ", total, " addresses"));
-  Memory window(static_cast<char*>(base), [total](char* data) { munmap(data, total); });
+  ForkGuard().Withhold(base, total);
+  Memory window(static_cast<char*>(base), [total](char* data) {
+    const ForkGuard guard;
+    guard.Forget(data);
+    munmap(data, total);
+  });
   for (int64_t i = 0; i < std::ssize(fds); ++i) {
     if (fds[i] < 0) continue;
     if (mmap(window.get() + i * bytes, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 
+#include "mori/base/fork.h"
 #include "mori/base/system.h"
 
 namespace mori {
@@ -31,13 +32,13 @@ void Sweep(Retired& retired) {
 
 void Retire(std::function<bool()> idle) {
   if (idle()) return;
-  static auto* const kRetired = new Retired;
-  const std::scoped_lock lock(kRetired->mutex);
-  kRetired->entries.push_back(std::move(idle));
-  if (kRetired->sweeping) return;
+  auto& retired = PerProcess<Retired>();
+  const std::scoped_lock lock(retired.mutex);
+  retired.entries.push_back(std::move(idle));
+  if (retired.sweeping) return;
   // If no thread can be had, the entry waits for the next call.
-  absl::StatusOr<std::thread> thread = StartThread("mori-retire", [] { Sweep(*kRetired); });
-  kRetired->sweeping = thread.ok();
+  absl::StatusOr<std::thread> thread = StartThread("mori-retire", [&retired] { Sweep(retired); });
+  retired.sweeping = thread.ok();
   if (thread.ok()) thread->detach();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "mori/base/memory_claims.h"
 #include "mori/base/status.h"
 #include "mori/base/wire.h"
 
@@ -10,26 +11,48 @@ namespace {
 
 constexpr absl::string_view kAllocating = "allocating symmetric memory";
 
+// What a rank says of its segment.
+struct Offer {
+  static Offer Read(const Parcel& parcel) {
+    WireReader reader(parcel.bytes);
+    Offer offer{reader.Int(0, INT32_MAX), std::vector<std::string>(reader.Int(0, 1024))};
+    for (std::string& limit : offer.limits) limit = reader.String();
+    return offer;
+  }
+  std::string Write() const {
+    WireWriter writer;
+    writer.Int(ordinal).Int(std::ssize(limits));
+    for (const std::string& limit : limits) writer.String(limit);
+    return writer.Take();
+  }
+
+  int ordinal;
+  std::vector<std::string> limits;  // of host memory, that the rank is under
+};
+
 // Maps the segments of this node for all ranks of this process, and clears those ranks' own.
 absl::StatusOr<Memory> MapAll(const Group& group, Device& device, const std::vector<Parcel>& offers,
-                              int64_t stride) {
+                              int64_t stride, const std::vector<MemoryLimit>& limits) {
   std::vector<int> fds;
   std::vector<int> ordinals;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (offers[rank].fd == nullptr && group.OnThisNode(rank))
-      return absl::InternalError("a rank sent no memory");
+      return absl::ResourceExhaustedError("cannot take a file descriptor (raise `ulimit -n`)");
     fds.push_back(group.OnThisNode(rank) ? offers[rank].fd->get() : -1);
-    const int ordinal = WireReader(offers[rank].bytes).Int(0, INT32_MAX);
+    const int ordinal = Offer::Read(offers[rank]).ordinal;
     if (group.InThisProcess(rank) && std::ranges::count(ordinals, ordinal) == 0) {
       ordinals.push_back(ordinal);
     }
   }
   MORI_ASSIGN_OR_RETURN(Memory window, device.MapSegments(fds, stride, ordinals));
+  std::vector<MemoryClaim> claims;
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (!group.InThisProcess(rank)) continue;
-    MORI_RETURN_IF_ERROR(device.ClearSegment(window.get() + rank * stride, stride));
+    char* const part = group.OnThisNode(rank) ? window.get() + rank * stride : nullptr;
+    if (group.InThisProcess(rank)) MORI_RETURN_IF_ERROR(device.ClearSegment(part, stride));
+    Offer offer = Offer::Read(offers[rank]);
+    if (!offer.limits.empty()) claims.push_back({part, stride, std::move(offer.limits)});
   }
-  return window;
+  return ClaimMemory(std::move(window), std::move(claims), limits);
 }
 
 }  // namespace
@@ -37,18 +60,22 @@ absl::StatusOr<Memory> MapAll(const Group& group, Device& device, const std::vec
 absl::StatusOr<SymmetricMemory> AllocateSymmetric(Group& group, Device& device, int64_t bytes) {
   MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, kMaxSymmetricBytes));
   const int64_t stride = RoundUp(Max<int64_t>(bytes, 1), device.info().segment_alignment);
+  // A GPU's driver backs its memory at once.
+  const std::vector<MemoryLimit> limits =
+      device.info().kind == DeviceKind::kCpu ? ReadMemoryLimits() : std::vector<MemoryLimit>();
+  Offer offer{device.info().ordinal, {}};
+  for (const MemoryLimit& limit : limits) offer.limits.push_back(limit.id);
   const absl::StatusOr<Segment> segment = device.NewSegment(stride);
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Parcel> offers,
-      group.AllGather(
-          kAllocating, {{"bytes", bytes}, {"the page-rounded size", stride}}, segment.status(),
-          {WireWriter().Int(device.info().ordinal).Take(), segment.value_or(Segment{}).fd}));
+      group.AllGather(kAllocating, {{"bytes", bytes}, {"the page-rounded size", stride}},
+                      segment.status(), {offer.Write(), segment.value_or(Segment{}).fd}));
 
   // The ranks of a process share one mapping, which the first of them makes.
   int first = 0;
   while (!group.InThisProcess(first)) ++first;
   absl::StatusOr<Memory> window = Memory();
-  if (first == group.rank()) window = MapAll(group, device, offers, stride);
+  if (first == group.rank()) window = MapAll(group, device, offers, stride, limits);
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Parcel> mapped,
       group.AllGather(kAllocating, {}, window.status(), {.object = window.value_or(nullptr)}));

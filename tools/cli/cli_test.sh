@@ -38,6 +38,9 @@ expect 0 '^$' "$mori" run -n 3 -- sh -c 'echo "$MORI_RANK $LOCAL_RANK $MORI_WORL
 expect 0 $'^0 0 3\n1 1 3\n2 2 3$' sort ranks
 expect 0 '^<-n><\[a,b\]><><--><x y>$' "$mori" run -n 1 -- printf '<%s>' -n '[a,b]' '' -- 'x y'
 expect 0 '^<-n><2>$' "$mori" run -n1 printf '<%s>' -n 2
+for spelling in -np --np --nproc-per-node; do
+  expect 0 '^<-np><-np>$' "$mori" run -k $spelling 2 printf '<%s>' -np
+done
 expect 1 "cannot run 'no-such-program'" "$mori" run -n 2 -- no-such-program
 expect 1 'no program' "$mori" run -n 2
 expect 1 'from 1 to 1024' "$mori" run -n 0 -- true

@@ -1,5 +1,7 @@
 // The `mori` command: its command line.
+#include <cctype>
 #include <iostream>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,6 +19,15 @@
 namespace mori::cli {
 namespace {
 
+// The parser would take `-np` for `-n p`. The program's own arguments are left alone.
+void SpellOutNp(std::span<char*> arguments) {
+  static char long_form[] = "--np";
+  for (char*& argument : arguments) {
+    if (argument[0] != '-' && std::isdigit(static_cast<unsigned char>(argument[0])) == 0) return;
+    if (std::string_view(argument) == "-np") argument = long_form;
+  }
+}
+
 absl::StatusOr<int> Main(int argc, char** argv) {
   CLI::App app("mori: communication between GPUs, and between CPUs", "mori");
   app.set_version_flag("--version", "mori " MORI_VERSION);
@@ -28,7 +39,9 @@ absl::StatusOr<int> Main(int argc, char** argv) {
   int processes = 0;
   std::vector<std::string> program;
   CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this machine");
-  run->add_option("-n,--ranks", processes, "How many")->required();
+  // As mpirun and torchrun spell it, too.
+  run->add_option("-n,--np,--ranks,--nproc-per-node,--nproc_per_node", processes, "How many")
+      ->required();
   bool keep_going = false;
   run->add_flag("-k,--keep-going", keep_going, "Leave the other ranks running when one fails");
   run->footer("The program and its arguments come last: mori run -n 4 -- ./program --flag");
@@ -47,6 +60,7 @@ absl::StatusOr<int> Main(int argc, char** argv) {
   char** const dashes = argc > 1 && std::string_view(argv[1]) == "run"
                             ? std::find(argv, end, std::string_view("--"))
                             : end;
+  if (argc > 1 && std::string_view(argv[1]) == "run") SpellOutNp({argv + 2, dashes});
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {

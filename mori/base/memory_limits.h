@@ -1,0 +1,21 @@
+// How much more host memory this process can touch before the kernel kills something.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace mori {
+
+// The machine's memory, or the limit of one cgroup.
+struct MemoryLimit {
+  std::string id;    // the same in all processes that are under this limit, also in containers
+  std::string name;  // for messages
+  int64_t free_bytes = 0;  // with the caches that the kernel would drop
+};
+
+// The machine's, and those of this process's cgroup and its ancestors, of version 1 or 2. The files
+// of /proc and /sys are looked for under `root`.
+std::vector<MemoryLimit> ReadMemoryLimits(const std::string& root = "");
+
+}  // namespace mori
