@@ -4,6 +4,7 @@
 
 #include "capi/handles.h"
 #include "mori/base/settings.h"
+#include "mori/comm/state.h"
 
 using mori::Bootstrap;
 using mori::Communicator;
@@ -40,8 +41,8 @@ mori_status With(mori_comm* comm, absl::FunctionRef<absl::Status(Communicator&)>
 
 mori_status mori_get_job_info(mori_job_info* info) {
   return Call([&] {
-    MORI_ASSIGN_OR_RETURN(const std::optional<mori::JobSettings> found, mori::ReadJobSettings());
-    const mori::JobSettings job = found.value_or(mori::JobSettings{});
+    MORI_ASSIGN_OR_RETURN(const std::optional<mori::JobPlace> found, mori::ReadJobPlace());
+    const mori::JobPlace job = found.value_or(mori::JobPlace{});
     MORI_ASSIGN_OR_RETURN(const mori::Settings settings, mori::ReadSettings());
     return mori::capi::Write("info",
                              {.rank = job.rank,
@@ -133,8 +134,10 @@ mori_status mori_comm_synchronize(mori_comm* comm, void* stream) {
   return mori::capi::CallAndWait(mori::capi::StateOf(comm), [&] {
     MORI_REQUIRE(comm);
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
-    MORI_RETURN_IF_ERROR(comm->communicator.device().Synchronize(stream));
-    return comm->communicator.Check();
+    mori::CommunicatorState& state = *comm->communicator.state();
+    MORI_RETURN_IF_ERROR(state.CheckOrigin());
+    MORI_RETURN_IF_ERROR(state.device().Synchronize(stream));
+    return state.Check();
   });
 }
 
@@ -145,7 +148,7 @@ mori_status mori_comm_host_barrier(mori_comm* comm) {
 mori_status mori_comm_abort(mori_comm* comm) {
   return With(comm, [](Communicator& own) {
     own.Abort();
-    return absl::OkStatus();
+    return own.state()->CheckOrigin();
   });
 }
 

@@ -8,7 +8,6 @@
 namespace mori {
 namespace {
 
-constexpr absl::Duration kTick = absl::Milliseconds(25);
 // A waiting rank says so on every tick. One that has been silent for this long has been stopped.
 constexpr absl::Duration kStale = absl::Milliseconds(400);
 
@@ -48,7 +47,11 @@ absl::Status Compare(const Contribution& first, const Contribution& other, size_
 }  // namespace
 
 Group::Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout)
-    : mesh_(std::move(mesh)), timeout_(timeout), rounds_(size()), waiting_(size()) {}
+    : mesh_(std::move(mesh)),
+      timeout_(timeout),
+      rounds_(size()),
+      ended_(size()),
+      waiting_(size()) {}
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Bootstrap& bootstrap, absl::Duration timeout,
                                                       const absl::Status& readiness,
@@ -92,11 +95,12 @@ absl::StatusOr<std::vector<Parcel>> Group::Exchange(absl::string_view operation,
   rounds_.Add(rank(), std::move(mine));
   gathering_ = true;
   // The timeout is read anew, since another thread may change it.
-  const auto start = Deadline::Clock::now();
-  const auto end = [&] { return start + absl::ToChronoNanoseconds(timeout_); };
-  const auto over = [&] { return error_ || rounds_.Decided() || Deadline::Clock::now() >= end(); };
-  while (!changed_.wait_until(lock, std::min(end(), Deadline::Clock::now() + Interrupt::kInterval),
-                              over)) {
+  const auto left = [&, start = RunningClock::Now()] {
+    return start + absl::ToChronoNanoseconds(timeout_) - RunningClock::Now();
+  };
+  const auto over = [&] { return error_ || rounds_.Decided() || left().count() <= 0; };
+  while (!changed_.wait_for(
+      lock, std::min<std::chrono::nanoseconds>(left(), RunningClock::kLookInterval), over)) {
     lock.unlock();
     if (Interrupt::Asked())
       Fail({absl::StatusCode::kAborted, rank(), absl::StrCat("rank ", rank(), " was interrupted")});
@@ -105,11 +109,16 @@ absl::StatusOr<std::vector<Parcel>> Group::Exchange(absl::string_view operation,
   gathering_ = false;
   const std::optional<int> missing = rounds_.Missing();
   if (!missing) return rounds_.Take();
-  const bool closed = rounds_.HasLeft(*missing);
-  const std::string wait = absl::StrCat("was ", operation, ", and ",
-                                        RanksText(rounds_.AllMissing()), " had not begun that");
+  // A rank that has closed may have done so because another had ended.
+  const std::vector<int> lacking = rounds_.AllMissing();
+  const auto first_ended = std::ranges::find_if(lacking, [&](int peer) { return ended_[peer]; });
+  const bool ended = first_ended != lacking.end();
+  const int blamed = ended ? *first_ended : *missing;
+  const bool has_left = rounds_.HasLeft(blamed);
+  const std::string wait =
+      absl::StrCat("was ", operation, ", and ", RanksText(lacking), " had not begun that");
   lock.unlock();
-  closed ? Fail(LostRank(*missing, "has closed its communicator")) : FailLate(*missing, wait);
+  has_left ? Fail(DepartedRank(blamed, ended)) : FailLate(blamed, wait);
   return status();
 }
 
@@ -186,7 +195,7 @@ void Group::Observe(Observer* observer) {
   const std::scoped_lock locks(failure_mutex_, mutex_);
   if (error_) observer->OnFailure(*error_);
   for (int peer = 0; peer < size(); ++peer) {
-    if (rounds_.HasLeft(peer)) observer->OnClosed(peer);
+    if (rounds_.HasLeft(peer)) observer->OnLeft(peer, ended_[peer]);
   }
 }
 
@@ -224,13 +233,10 @@ void Group::Handle(Delivery delivery) {
   std::unique_lock lock(mutex_);
   if (rounds_.HasLeft(from)) return;
   if (!delivery.parcel.ok() || delivery.parcel->bytes.empty()) {
-    notes_.push_back({from, true});
-    changed_.notify_all();
     lock.unlock();
     const absl::Status& status = delivery.parcel.status();
-    if (!status.ok() && !absl::IsUnavailable(status)) return Fail(ErrorOfRank(rank(), status));
-    return Fail(LostRank(from, absl::StrCat("ended without closing its communicator",
-                                            OnThisNode(from) ? "" : ", or cannot be reached")));
+    if (!status.ok() && !absl::IsUnavailable(status)) Fail(ErrorOfRank(rank(), status));
+    return HandleLeaving(from, /*ended=*/true);
   }
   Parcel& parcel = *delivery.parcel;
   const auto kind = static_cast<Kind>(parcel.bytes.back());
@@ -252,13 +258,20 @@ void Group::Handle(Delivery delivery) {
       changed_.notify_all();
       return;
     case Kind::kGoodbye:
-      notes_.push_back({from, true});
-      rounds_.Leave(from);
-      changed_.notify_all();
       lock.unlock();
-      if (Observer* observer = observer_) observer->OnClosed(from);
-      return;
+      return HandleLeaving(from, /*ended=*/false);
   }
+}
+
+void Group::HandleLeaving(int rank, bool ended) {
+  {
+    const std::scoped_lock lock(mutex_);
+    notes_.push_back({rank, true});
+    rounds_.Leave(rank);
+    ended_[rank] = ended;
+    changed_.notify_all();
+  }
+  if (Observer* observer = observer_) observer->OnLeft(rank, ended);
 }
 
 }  // namespace mori

@@ -1,5 +1,5 @@
 // The ranks of a communicator as their hosts see them: collectives for set-up, and one error that
-// all of them share. A thread watches the peers, so a failure shows without any call being made.
+// all of them share. A thread watches the peers, so their news comes without any call being made.
 #pragma once
 
 #include <atomic>
@@ -28,8 +28,12 @@ class Group {
     // device's own errors through Fail().
     virtual std::optional<int> Poll() = 0;
     virtual void OnFailure(const RankError& error) = 0;
-    virtual void OnClosed(int rank) = 0;
+    // A rank has closed, or has `ended` without that. The group fails only if it waits for it.
+    virtual void OnLeft(int rank, bool ended) = 0;
   };
+
+  // How often the observer is polled.
+  static constexpr absl::Duration kTick = absl::Milliseconds(25);
 
   // Something that all ranks must give the same value.
   struct Field {
@@ -106,6 +110,7 @@ class Group {
   void Tell(Kind kind, Parcel parcel);
   void Watch();
   void Handle(Delivery delivery);
+  void HandleLeaving(int rank, bool ended);
   void ReportWaiting();
 
   const std::unique_ptr<Mesh> mesh_;
@@ -121,6 +126,7 @@ class Group {
   std::condition_variable changed_;
   absl::Duration timeout_;
   Rounds<Parcel> rounds_;
+  std::vector<bool> ended_;  // of the ranks that have left, those that did not close
   bool gathering_ = false;
   std::vector<Waiting> waiting_;
   std::vector<Note> notes_;

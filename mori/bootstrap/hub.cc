@@ -100,7 +100,7 @@ class Hub {
       joined_[rank] = true;
     }
     rounds_->Add(rank, std::move(bytes));
-    if (!deadline_ || Deadline(timeout).at() < deadline_->at()) {
+    if (!deadline_ || Deadline(timeout) < *deadline_) {
       deadline_.emplace(timeout);
       timeout_ = timeout;
     }
@@ -127,7 +127,7 @@ class Hub {
   void Fail(const RankError& error) {
     if (error_) return;
     error_ = std::make_shared<const std::string>(WireWriter().Error(error).Take());
-    if (!deadline_ || Deadline(kTimeToHear).at() < deadline_->at()) deadline_.emplace(kTimeToHear);
+    if (!deadline_ || Deadline(kTimeToHear) < *deadline_) deadline_.emplace(kTimeToHear);
   }
 
   void StopListeningOnceAllHaveCome() {

@@ -50,10 +50,10 @@ absl::StatusOr<pid_t> Spawn(const std::vector<std::string>& command,
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return SystemError("pipe");
   const Fd from_child(ends[0]);
-  Fd to_parent(ends[1]);
+  const int to_parent = ends[1];  // no Fd, which the child would close
   const pid_t parent = getpid();
   const pid_t pid = fork();
-  if (pid < 0) return SystemError("starting a process");
+  absl::Status forked = pid < 0 ? SystemError("starting a process") : absl::OkStatus();
   if (pid == 0) {
     // In a session of its own, a rank gets Ctrl-C once, from the launcher, and can read a terminal.
     setsid();
@@ -64,9 +64,10 @@ absl::StatusOr<pid_t> Spawn(const std::vector<std::string>& command,
     if (!gets_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (getppid() == parent) execvpe(arguments[0], arguments.data(), variables.data());
     const int error = errno;
-    _exit(write(to_parent.get(), &error, sizeof(error)) < 0 ? 126 : 127);
+    _exit(write(to_parent, &error, sizeof(error)) < 0 ? 126 : 127);
   }
-  to_parent = Fd();
+  close(to_parent);
+  if (!forked.ok()) return forked;
   int error = 0;
   if (TEMP_FAILURE_RETRY(read(from_child.get(), &error, sizeof(error))) <= 0) return pid;
   waitpid(pid, nullptr, 0);

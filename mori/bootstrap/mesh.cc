@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "mori/base/fork.h"
 #include "mori/base/gate.h"
 #include "mori/base/interfaces.h"
 #include "mori/base/interrupt.h"
@@ -39,10 +40,7 @@ struct Directory {
   std::map<std::string, std::shared_ptr<void>> mailboxes;
 };
 
-Directory& TheDirectory() {
-  static auto* const kDirectory = new Directory;
-  return *kDirectory;
-}
+Directory& TheDirectory() { return PerProcess<Directory>(); }
 
 // An allgather that fails on every rank if `status` is an error on any.
 absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
@@ -52,18 +50,23 @@ absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
   WireWriter writer;
   writer.Int(kWireVersion).Error(ErrorOfRank(bootstrap.rank(), status)).String(bytes);
   absl::StatusOr<std::vector<std::string>> all = bootstrap.AllGather(writer.Take(), timeout);
-  MORI_RETURN_IF_ERROR(status);
-  MORI_RETURN_IF_ERROR(all.status());
-  for (std::string& part : *all) {
+  if (!all.ok()) return status.ok() ? all.status() : status;
+  absl::Status hearsay;
+  for (int rank = 0; rank < bootstrap.size(); ++rank) {
+    std::string& part = (*all)[rank];
     WireReader reader(part);
     if (reader.Int() != kWireVersion) {
       return absl::FailedPreconditionError("the ranks run different versions of mori's protocol");
     }
-    MORI_RETURN_IF_ERROR(reader.Error().ToStatus());
+    // A rank's own trouble comes before what its peers have seen of that.
+    const RankError error = reader.Error();
+    if (error.rank == rank) return rank == bootstrap.rank() ? status : error.ToStatus();
+    hearsay.Update(error.ToStatus());
     std::string contents = reader.String();
     MORI_RETURN_IF_ERROR(reader.Finish("a rank's greeting"));
     part = std::move(contents);
   }
+  MORI_RETURN_IF_ERROR(hearsay);
   return all;
 }
 
@@ -100,9 +103,12 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   }
   // After this round every call is waiting to be answered, so a rank that dies holds up no other.
   MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(cards, timeout), "", timeout).status());
-  MORI_RETURN_IF_ERROR(mesh->Answer(std::move(near), /*this_node=*/true, mine.token, timeout));
-  MORI_RETURN_IF_ERROR(mesh->Answer(std::move(far), /*this_node=*/false, mine.token, timeout));
-  MORI_RETURN_IF_ERROR(mesh->AwaitVerdicts(Deadline(timeout)));
+  const absl::Status answered = [&, near = std::move(near), far = std::move(far)]() mutable {
+    MORI_RETURN_IF_ERROR(mesh->Answer(std::move(near), /*this_node=*/true, mine.token, timeout));
+    MORI_RETURN_IF_ERROR(mesh->Answer(std::move(far), /*this_node=*/false, mine.token, timeout));
+    return mesh->AwaitVerdicts(Deadline(timeout));
+  }();
+  MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, answered, "", timeout).status());
   return mesh;
 }
 

@@ -18,7 +18,7 @@ namespace mori {
 
 struct Parcel {
   std::string bytes;
-  std::shared_ptr<const Fd> fd;  // arrives only within a node
+  std::shared_ptr<const Fd> fd;  // arrives only within a node, and if there is room for it
   std::shared_ptr<void> object;  // arrives only within a process
 };
 

@@ -31,6 +31,12 @@ inline RankError LostRank(int rank, absl::string_view how) {
   return {absl::StatusCode::kUnavailable, rank, absl::StrCat("rank ", rank, " ", how)};
 }
 
+// For a rank that was waited for after it had `ended` without closing, or else had closed.
+inline RankError DepartedRank(int rank, bool ended) {
+  return LostRank(rank, ended ? "ended without closing its communicator, or cannot be reached"
+                              : "has closed its communicator");
+}
+
 // `rank`'s own `status`, to be passed to the others. One that blames a rank already stays as it is.
 inline RankError ErrorOfRank(int rank, const absl::Status& status) {
   if (status.ok()) return {};

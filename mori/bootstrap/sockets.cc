@@ -1,6 +1,7 @@
 // The bootstrap through a hub that a unique id or the environment names.
 #include <unistd.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "absl/strings/ascii.h"
@@ -39,6 +40,16 @@ struct HubAddress {
   // job, and each end checks that the other is the same user.
   std::string local_job;
 
+  // Why rank 0 cannot listen on the address itself, or nothing if it can. The other machines may
+  // still reach it there: they resolve the name otherwise or later, or a service forwards to it.
+  std::string WhyNotOwn() const {
+    if (!local_job.empty()) return "";
+    const absl::StatusOr<std::vector<std::string>> hosts = Resolve(address.host);
+    if (!hosts.ok()) return "does not resolve";
+    if (IsLoopbackOnlyHere(address.host)) return "is a loopback address";
+    return std::ranges::any_of(*hosts, IsOwn) ? "" : "is no address of the machine";
+  }
+
   std::string Describe() const {
     return local_job.empty() ? absl::StrCat("at ", address.ToString())
                              : absl::StrCat("of the job ", Quoted(local_job));
@@ -49,7 +60,13 @@ struct HubAddress {
   }
 
   absl::StatusOr<Fd> Connect(Deadline deadline) const {
-    if (local_job.empty()) return ConnectTcp(address, deadline);
+    if (local_job.empty()) {
+      absl::StatusOr<Fd> socket = ConnectTcp(address, deadline);
+      // A cluster's name service may learn of rank 0 only after the others have started.
+      if (started_by_rank_0 && absl::IsInvalidArgument(socket.status()))
+        return absl::NotFoundError(socket.status().message());
+      return socket;
+    }
     MORI_ASSIGN_OR_RETURN(Fd socket, ConnectLocal(SocketName()));
     if (PeerIsThisUser(socket)) return socket;
     return absl::PermissionDeniedError("another user's process listens in its place");
@@ -78,26 +95,40 @@ class Sockets final : public Bootstrap {
   Sockets(int rank, int size, HubAddress hub) : Bootstrap(rank, size), hub_(std::move(hub)) {}
 
  private:
-  absl::Status Connect(absl::Duration timeout) {
-    if (hub_.started_by_rank_0 && rank() == 0) {
-      MORI_ASSIGN_OR_RETURN(Fd listener, hub_.Listen());
-      MORI_RETURN_IF_ERROR(StartHub(std::move(listener), hub_.token));
+  absl::Status StartOwnHub() {
+    const std::string why = hub_.WhyNotOwn();
+    MORI_ASSIGN_OR_RETURN(Fd listener,
+                          why.empty() ? hub_.Listen() : ListenOnAllInterfaces(hub_.address.port));
+    if (!why.empty()) {
+      doubt_ = absl::StrCat("rank 0 listens on all interfaces of ", Quoted(HostName()),
+                            ", where MORI_ADDRESS's host ", Quoted(hub_.address.host), " ", why);
+      hub_.address.host = "127.0.0.1";
     }
-    const Deadline deadline(timeout);
-    absl::StatusOr<Fd> socket = hub_.Connect(deadline);
-    while (hub_.started_by_rank_0 && absl::IsUnavailable(socket.status()) && !deadline.passed() &&
-           !Interrupt::Asked()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-      socket = hub_.Connect(deadline);
-    }
-    if (!socket.ok() && deadline.passed())
-      return absl::DeadlineExceededError(socket.status().message());
-    MORI_RETURN_IF_ERROR(socket.status());
-    Connection connection(*std::move(socket));
+    return StartHub(std::move(listener), hub_.token);
+  }
+
+  absl::Status TryToConnect(Deadline deadline) {
+    MORI_ASSIGN_OR_RETURN(Fd socket, hub_.Connect(deadline));
+    Connection connection(std::move(socket));
     PresentToken(connection, hub_.token);
-    MORI_RETURN_IF_ERROR(AwaitVerdict(connection, Deadline(timeout)));
+    // A service that forwards connections accepts them before rank 0 listens, and drops them.
+    MORI_RETURN_IF_ERROR(AwaitVerdict(connection, deadline));
     connection_ = std::move(connection);
     return absl::OkStatus();
+  }
+
+  absl::Status Connect(absl::Duration timeout) {
+    if (hub_.started_by_rank_0 && rank() == 0) MORI_RETURN_IF_ERROR(StartOwnHub());
+    const Deadline deadline(timeout);
+    while (true) {
+      absl::Status status = TryToConnect(deadline);
+      const bool unresolved = absl::IsNotFound(status);
+      const bool absent =
+          unresolved || absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+      if (absent && deadline.passed()) return absl::DeadlineExceededError(status.message());
+      if (!absent || !hub_.started_by_rank_0 || Interrupt::Asked()) return status;
+      std::this_thread::sleep_for(std::chrono::milliseconds(unresolved ? 100 : 5));
+    }
   }
 
   absl::StatusOr<Message> Ask(absl::string_view bytes, absl::Duration timeout) {
@@ -123,7 +154,9 @@ class Sockets final : public Bootstrap {
     const absl::StatusOr<Message> reply = Ask(bytes, timeout);
     if (!reply.ok()) return BlameHub(reply.status());
     WireReader reader(reply->bytes);
-    MORI_RETURN_IF_ERROR(hub_.Explain(reader.Error().ToStatus()));
+    const absl::Status error = reader.Error().ToStatus();
+    if (absl::IsDeadlineExceeded(error) && !doubt_.empty()) return Annotate(error, doubt_);
+    MORI_RETURN_IF_ERROR(hub_.Explain(error));
     std::vector<std::string> all(size());
     for (std::string& part : all) part = reader.String();
     MORI_RETURN_IF_ERROR(reader.Finish("the hub's reply"));
@@ -131,6 +164,7 @@ class Sockets final : public Bootstrap {
   }
 
   HubAddress hub_;
+  std::string doubt_;  // why the other ranks may not find rank 0
   std::optional<Connection> connection_;
 };
 

@@ -4,13 +4,19 @@
 
 #include "mori/base/interrupt.h"
 #include "mori/base/wire.h"
+#include "mori/bootstrap/renumber.h"
 
 namespace mori {
 namespace {
 
 // A rank that has just missed a whole deadline does not get another.
 constexpr absl::Duration kSuspectsTime = absl::Seconds(1);
-constexpr absl::Duration kSlice = absl::Milliseconds(50);
+constexpr int kHeartbeatsPerTimeout = 8;
+
+bool IsLostOrLate(const RankError& error) {
+  return error.code == absl::StatusCode::kUnavailable ||
+         error.code == absl::StatusCode::kDeadlineExceeded;
+}
 
 }  // namespace
 
@@ -27,11 +33,27 @@ class Regrouping::Among final : public Bootstrap {
   Regrouping& owner_;
 };
 
+// Keeps a rank in touch while it waits inside a set-up, and ends that wait once it is pointless.
+class Regrouping::Watch final : public Interrupt {
+ public:
+  explicit Watch(Regrouping& owner) : owner_(owner) {}
+
+ private:
+  bool Check() override {
+    OuterAsked();  // which closes the group
+    owner_.Listen(absl::ZeroDuration());
+    return owner_.outdated();
+  }
+
+  Regrouping& owner_;
+};
+
 Regrouping::Regrouping(Group& group)
-    : group_(group), lost_(group.size(), '\0'), letters_(group.size()), gone_(group.size()) {
-  const absl::Status cause = group.status();
-  if (absl::IsDeadlineExceeded(cause)) suspect_ = BlamedRank(cause).value_or(-1);
-}
+    : group_(group),
+      lost_(group.size(), '\0'),
+      letters_(group.size()),
+      gone_(group.size()),
+      blamed_(group.size()) {}
 
 std::vector<int> Regrouping::survivors() const {
   std::vector<int> ranks;
@@ -41,48 +63,78 @@ std::vector<int> Regrouping::survivors() const {
   return ranks;
 }
 
-absl::Status Regrouping::Run(absl::FunctionRef<absl::Status(Bootstrap&)> set_up) {
+absl::Status Regrouping::Run(Successor& successor) {
+  silent_.assign(group_.size(), Deadline(group_.timeout()));
+  const absl::Status cause = group_.status();
+  const std::optional<int> late =
+      absl::IsDeadlineExceeded(cause) ? BlamedRank(cause) : std::nullopt;
+  if (!std::exchange(can_retry_, false) && late && *late < group_.size())
+    silent_[*late] = Deadline(std::min(group_.timeout(), kSuspectsTime));
+
   const int own = group_.rank();
-  while (lost_[own] == 0) {
+  while (!gone_on_) {
+    if (lost_[own] != 0)
+      return LostRank(own, "was too late, and the others have gone on without it").ToStatus();
     if (group_.closed()) return absl::AbortedError("it was aborted");
-    agreed_ = lost_;
-    if (!Gather("").ok()) continue;
-    const std::vector<int> ranks = survivors();
-    Among among(*this, static_cast<int>(std::ranges::find(ranks, own) - ranks.begin()),
-                static_cast<int>(ranks.size()));
-    const RankError error = ErrorOfRank(among.rank(), set_up(among));
-    const absl::StatusOr<std::vector<std::string>> outcomes =
-        Gather(WireWriter().Error(error).Take());
-    if (!outcomes.ok()) continue;
-    for (const std::string& outcome : *outcomes) {
-      // Its text has the new numbers, and the caller knows only the old ones.
-      RankError first = WireReader(outcome).Error();
-      if (first.code == absl::StatusCode::kOk) continue;
-      if (first.rank < 0 || first.rank >= std::ssize(ranks)) return {first.code, first.message};
-      first.message = absl::StrCat("rank ", ranks[first.rank], ", which would be rank ", first.rank,
-                                   ": ", first.message);
-      first.rank = ranks[first.rank];
-      return first.ToStatus();
+    const std::optional<RankError> error = Attempt(successor);
+    if (!error) continue;
+    if (error->code == absl::StatusCode::kOk) break;
+    if (!IsLostOrLate(*error) || error->rank < 0) {
+      successor.Discard();
+      set_up_.clear();
+      can_retry_ = true;
+      return error->ToStatus();
     }
-    return absl::OkStatus();
+    // The rank has sent its outcome, so it runs again. It gets one more chance.
+    if (blamed_[error->rank]) lost_[error->rank] = 1;
+    blamed_[error->rank] = true;
   }
-  return LostRank(own, "was too late, and the others have gone on without it").ToStatus();
+  agreed_ = set_up_;
+  Send(group_, Kind::kGoneOn, agreed_);
+  return absl::OkStatus();
+}
+
+std::optional<RankError> Regrouping::Attempt(Successor& successor) {
+  agreed_ = lost_;
+  if (!Gather("").ok()) return std::nullopt;
+  successor.Discard();
+  set_up_.clear();
+
+  const std::vector<int> ranks = survivors();
+  Among among(*this, static_cast<int>(std::ranges::find(ranks, group_.rank()) - ranks.begin()),
+              static_cast<int>(ranks.size()));
+  const absl::Status status = [&] {
+    const Watch watch(*this);
+    return successor.SetUp(among);
+  }();
+  if (status.ok()) set_up_ = agreed_;
+  const RankError own = Renumber(ErrorOfRank(among.rank(), status), ranks);
+  const absl::StatusOr<std::vector<std::string>> outcomes = Gather(WireWriter().Error(own).Take());
+  if (!outcomes.ok()) return std::nullopt;
+
+  // A rank that fails by itself leaves, and the others then report only its loss.
+  RankError cause;
+  for (const std::string& outcome : *outcomes) {
+    RankError error = WireReader(outcome).Error();
+    if (error.rank >= group_.size()) error.rank = -1;
+    const bool explains = IsLostOrLate(cause) && !IsLostOrLate(error);
+    if (error.code != absl::StatusCode::kOk && (cause.code == absl::StatusCode::kOk || explains))
+      cause = std::move(error);
+  }
+  return cause;
 }
 
 absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view bytes) {
   // Lost ranks get it too, so that one that was only stopped finds out when it wakes.
-  if (!outdated()) group_.SendNote(WireWriter().String(lost_).String(bytes).Take());
+  if (!outdated()) Send(group_, Kind::kRound, lost_, bytes);
   letters_[group_.rank()] = {{lost_, std::string(bytes)}};
   const std::vector<int> ranks = survivors();
-  // Time in which this process was itself stopped does not count against the others.
-  for (absl::Duration waited; !outdated();) {
+  for (Listen(absl::ZeroDuration()); !outdated();) {
     int heard = 0;
     for (const int rank : ranks) {
-      const absl::Duration patience =
-          std::min(group_.timeout(), rank == suspect_ ? kSuspectsTime : absl::InfiniteDuration());
       if (Hear(rank)) {
         ++heard;
-      } else if (gone_[rank] || waited > patience) {
+      } else if (gone_[rank] || silent_[rank].passed()) {
         lost_[rank] = 1;
       }
     }
@@ -95,10 +147,8 @@ absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view by
       return all;
     }
     if (outdated()) break;
+    Listen(absl::FromChrono(RunningClock::kLookInterval));
     Interrupt::Asked();
-    const auto start = Deadline::Clock::now();
-    for (const Group::Note& note : group_.AwaitNotes(kSlice)) Read(note);
-    waited += std::min(absl::FromChrono(Deadline::Clock::now() - start), 2 * kSlice);
   }
   return absl::UnavailableError("another rank was lost while the ranks were regrouping");
 }
@@ -110,19 +160,37 @@ bool Regrouping::Hear(int rank) {
   return !letters.empty();
 }
 
+void Regrouping::Listen(absl::Duration time) {
+  if (next_heartbeat_.passed()) {
+    Send(group_, Kind::kHeartbeat, lost_);
+    next_heartbeat_ = Deadline(group_.timeout() / kHeartbeatsPerTimeout);
+  }
+  for (const Group::Note& note : group_.AwaitNotes(time)) Read(note);
+}
+
 void Regrouping::Read(const Group::Note& note) {
-  if (lost_[note.from] != 0) return;
+  if (lost_[note.from] != 0 || gone_on_) return;
   WireReader reader(note.bytes);
+  const auto kind = static_cast<Kind>(reader.Int(0, static_cast<int>(Kind::kGoneOn)));
   Letter letter{reader.String(), reader.String()};
   if (note.gone || !reader.Finish("").ok() || letter.lost.size() != lost_.size()) {
     gone_[note.from] = true;
     return;
   }
-  if (note.from == suspect_) suspect_ = -1;
+  silent_[note.from] = Deadline(group_.timeout());
+  gone_on_ = kind == Kind::kGoneOn && letter.lost == set_up_ && lost_[group_.rank()] == 0;
   for (size_t rank = 0; rank < lost_.size(); ++rank) {
     if (letter.lost[rank] != 0) lost_[rank] = 1;
   }
-  letters_[note.from].push_back(std::move(letter));
+  if (kind == Kind::kRound) letters_[note.from].push_back(std::move(letter));
+}
+
+void Regrouping::Send(Group& group, Kind kind, const std::string& lost, absl::string_view bytes) {
+  group.SendNote(WireWriter().Int(static_cast<int>(kind)).String(lost).String(bytes).Take());
+}
+
+void Regrouping::Disown(Group& group) {
+  Send(group, Kind::kHeartbeat, std::string(group.size(), 1));
 }
 
 }  // namespace mori

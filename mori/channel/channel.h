@@ -16,15 +16,37 @@ namespace mori {
 // What a team has done to its peers' memory since it last signalled.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
-template <class K, Worker W>
+// The last step of a call across nodes: once it returns in all teams, the process may end and its
+// peers still finish. The teams share the channels, since an earlier kernel may have had more
+// teams.
+template <Worker W>
+MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
+  using Far = FarChannel<typename W::Lane>;
+  if (context.network == nullptr) return;
+  const int channels = context.network->channels;
+  const int first = worker.team() & (channels - 1);
+  const int own = DivideUp(channels - first, worker.teams());
+  const int direct = context.network->direct == nullptr ? 0 : context.size;
+  worker.TeamSync();
+  worker.TeamForEach(own + direct, [&](int i) {
+    if (HasFailed<typename W::Lane>(context)) return;
+    i < own ? Far(context, first + i * worker.teams()).Flush()
+            : Far(context, 0).FlushDirect(i - own);
+  });
+}
+
+// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace. A kernel
+// that only sends waits for no rank, and so is not one that `kEndsCall`.
+template <class K, bool kEndsCall, Worker W>
 MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
                                 const ChannelContext& context) {
   if constexpr (kOnGpu) {
     FarWorker<W> far{worker};
     K::Run(far, args);
+    if constexpr (kEndsCall) FlushToOtherNodes(far, context);
   } else {
     K::Run(worker, args);
+    if constexpr (kEndsCall) FlushToOtherNodes(worker, context);
     FarChannel<typename W::Lane>(context, 0).Leave();
   }
 }

@@ -58,6 +58,14 @@ class DirectChannel {
     return status == QueueStatus::kOk || Lose(peer, reads);
   }
 
+  // Returns when the NIC has completed all earlier requests to `peer`.
+  MORI_DEVICE_COLD void Flush(int peer) const {
+    const queue::WorkQueue& sends = direct_.peers[peer].queue.sends;
+    const uint64_t completed = Lane::LoadAcquire(&sends.progress->completed);
+    const uint64_t last = queue::LastTicket<Lane>(sends, completed);
+    if (last != completed) Await(peer, last);
+  }
+
   // Returns when all earlier writes to the `ranks` are in their memory.
   MORI_DEVICE_COLD bool Settle(Range ranks) const {
     constexpr int kTogether = 8;
@@ -117,7 +125,8 @@ class DirectChannel {
   MORI_DEVICE_COLD bool Lose(int peer, bool reads) const {
     const uint32_t* const closed = &context_.health->closed[peer];
     for (const uint64_t since = Lane::Now(); Lane::Now() - since < direct_.grace_ticks;) {
-      const WaitVerdict verdict = JudgeWait<Lane>(context_, {peer, Step::kAnswer}, Lane::Now());
+      const WaitVerdict verdict =
+          JudgeWait<Lane>(context_, {peer, Step::kAnswer}, RunningTicks<Lane>(context_));
       if (verdict.fault == FaultKind::kClosed && !reads) {
         Unmark<Lane>(context_, peer);
         return true;

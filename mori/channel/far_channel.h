@@ -134,6 +134,17 @@ class FarChannel {
     return !HasFailed<Lane>(context);  // a command may have found no slot
   }
 
+  // Returns when what was posted to this channel's ring would arrive even if the process ended.
+  MORI_DEVICE_COLD void Flush() const {
+    const uint64_t end = Post({Op::kFlush}, {context_.rank, 0});
+    Push();
+    AwaitSlot(end);
+  }
+  // The same for what was posted to the direct queue of `peer`, if there is one.
+  MORI_DEVICE void FlushDirect(int peer) const {
+    if (IsDirect(peer)) direct().Flush(peer);
+  }
+
   // A GPU's proxy finds commands by itself, and a CPU's must hear of them: see ProxyDriver.
   MORI_DEVICE void Push() const {
     if constexpr (kDrives<Lane>) context_.network->driver->Push();
@@ -284,7 +295,8 @@ class FarChannel {
     uint64_t since = 0;
     int peer = 0;
     while (!Spin<Lane>(context_, word, ready)) {
-      since == 0 ? void(since = Lane::Now()) : Lane::Store(&context_.health->missing[peer], 0);
+      since == 0 ? void(since = RunningTicks<Lane>(context_))
+                 : Lane::Store(&context_.health->missing[peer], 0);
       peer = static_cast<int>(Lane::Load(&slots().awaited_peer));
       const WaitVerdict verdict =
           JudgeWait<Lane>(context_, {peer, Step::kAnswer}, since, /*heeds_closing=*/false);

@@ -55,7 +55,13 @@ MORI_DEVICE void Unmark(const ChannelContext& context, int peer) {
   Lane::Store(&context.health->missing[peer], 0);
 }
 
-// Whether a wait that began at `since` must end, and with what fault.
+// The clock of timeouts. It is in host memory, so a wait reads it only once it has become long.
+template <class Lane>
+MORI_DEVICE uint64_t RunningTicks(const ChannelContext& context) {
+  return Lane::Load(&context.health->running_ticks);
+}
+
+// Whether a wait that began at the RunningTicks() `since` must end, and with what fault.
 struct WaitVerdict {
   bool give_up;
   FaultKind fault;
@@ -71,7 +77,7 @@ MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, Awaited aw
   if (closed && heeds_closing) return {true, FaultKind::kClosed};
   Lane::Store(&health.waiting_for, awaited.peer + 1);
   MarkMissing<Lane>(context, awaited);
-  const bool late = Lane::Now() - since > Lane::Load(&health.timeout_ticks);
+  const bool late = RunningTicks<Lane>(context) - since > Lane::Load(&health.timeout_ticks);
   // No proxy serves a kernel for one node, and the call would cost it registers.
 #ifndef MORI_ONE_NODE
   RunLateErrands<Lane>(health.errand_bell);
@@ -124,6 +130,21 @@ struct NoSurvey {
   MORI_DEVICE void operator()() const {}
 };
 
+// A rank that has left and that the survey finds missing, or -1. A CPU waits for one peer after
+// another, and would otherwise notice that only when the slow ones before it have come.
+template <class Lane, class Survey>
+MORI_DEVICE_COLD int FindDeparted(const ChannelContext& context, Survey survey) {
+  Health& health = *context.health;
+  for (int peer = 0; peer < context.size; ++peer) {
+    if (Lane::LoadAcquire(&health.closed[peer]) == 0) continue;
+    Lane::Store(&health.missing[peer], 0);
+    survey();
+    if (Lane::Load(&health.missing[peer]) != 0) return peer;
+    for (int other = 0; other < context.size; ++other) Lane::Store(&health.missing[other], 0);
+  }
+  return -1;
+}
+
 // WaitInLane() after its Glance().
 template <class Lane, class Word, class Ready, class Survey = NoSurvey>
 MORI_DEVICE bool KeepWaiting(const ChannelContext& context, Awaited awaited, const Word* word,
@@ -136,8 +157,14 @@ MORI_DEVICE bool KeepWaiting(const ChannelContext& context, Awaited awaited, con
     return ready(seen);
   };
   WaitVerdict verdict{false, FaultKind::kNone};
+  uint64_t long_since = 0;
   while (!Spin<Lane>(context, word, timed_ready)) {
-    verdict = JudgeWait<Lane>(context, awaited, since);
+    if (verdict.fault == FaultKind::kNone) long_since = RunningTicks<Lane>(context);
+    if constexpr (!kOnGpu) {
+      if (const int gone = FindDeparted<Lane>(context, survey); gone >= 0)
+        return Raise<Lane>(context, FaultKind::kClosed, gone);
+    }
+    verdict = JudgeWait<Lane>(context, awaited, long_since);
     if (!verdict.give_up) continue;
     // The signal may have come just before the reason to give up.
     verdict.give_up = !ready(Lane::LoadAcquire(word));

@@ -8,6 +8,29 @@
 #include "mori/memory/heap.h"
 
 namespace mori {
+namespace {
+
+// The communicator that Shrink() makes.
+class Smaller final : public Regrouping::Successor {
+ public:
+  explicit Smaller(CommunicatorOptions options) : options_(std::move(options)) {}
+
+  absl::Status SetUp(Bootstrap& bootstrap) override {
+    MORI_ASSIGN_OR_RETURN(made_, Communicator::Create(bootstrap, options_));
+    return absl::OkStatus();
+  }
+  void Discard() override {
+    if (made_) Regrouping::Disown(made_->state()->group());
+    made_.reset();
+  }
+  Communicator Take() { return *std::move(made_); }
+
+ private:
+  CommunicatorOptions options_;
+  std::optional<Communicator> made_;
+};
+
+}  // namespace
 
 absl::StatusOr<Communicator> Communicator::Create(Bootstrap& bootstrap,
                                                   const CommunicatorOptions& options) {
@@ -47,7 +70,7 @@ int Communicator::size() const { return state_->group().size(); }
 Device& Communicator::device() const { return state_->device(); }
 
 absl::StatusOr<SymmetricMemory> Communicator::Allocate(int64_t bytes) {
-  MORI_RETURN_IF_ERROR(Check());
+  MORI_RETURN_IF_ERROR(state_->Check());
   MORI_ASSIGN_OR_RETURN(SymmetricMemory memory,
                         AllocateSymmetric(state_->group(), device(), bytes));
   state_->Add(memory);
@@ -56,12 +79,12 @@ absl::StatusOr<SymmetricMemory> Communicator::Allocate(int64_t bytes) {
 }
 
 absl::StatusOr<SymmetricMemory> Communicator::Register(void* data, int64_t bytes) {
-  MORI_RETURN_IF_ERROR(Check());
+  MORI_RETURN_IF_ERROR(state_->Check());
   return state_->registrar().Register(state_, data, bytes);
 }
 
 absl::Status Communicator::Free(SymmetricMemory& memory) {
-  MORI_RETURN_IF_ERROR(Check());
+  MORI_RETURN_IF_ERROR(state_->Check());
   if (memory.view().communicator != state_->context().health)
     return InvalidArgument("the memory is not this communicator's, or has been freed");
   MORI_RETURN_IF_ERROR(FreeSymmetric(state_->group(), memory));
@@ -69,7 +92,7 @@ absl::Status Communicator::Free(SymmetricMemory& memory) {
 }
 
 absl::StatusOr<std::optional<Communicator>> Communicator::Split(int color, int key) {
-  MORI_RETURN_IF_ERROR(Check());
+  MORI_RETURN_IF_ERROR(state_->Check());
   std::optional<Communicator> part;
   MORI_RETURN_IF_ERROR(SplitGroup(state_->group(), color, key, [&](Bootstrap& bootstrap) {
     MORI_ASSIGN_OR_RETURN(part, Create(bootstrap, state_->Inherited()));
@@ -80,13 +103,14 @@ absl::StatusOr<std::optional<Communicator>> Communicator::Split(int color, int k
 }
 
 absl::Status Communicator::HostBarrier() {
-  MORI_RETURN_IF_ERROR(Check());
+  MORI_RETURN_IF_ERROR(state_->Check());
   return state_->group().AllGather("in a host barrier").status();
 }
 
-absl::Status Communicator::Check() const { return state_->Check(); }
+absl::Status Communicator::Check() const { return state_->CheckRanks(); }
 
 absl::StatusOr<PeerCounters> Communicator::Counters(int peer) const {
+  MORI_RETURN_IF_ERROR(state_->CheckOrigin());
   MORI_RETURN_IF_ERROR(CheckRange("peer", peer, 0, size() - 1));
   return state_->ReadCounters(peer);
 }
@@ -94,24 +118,26 @@ absl::StatusOr<PeerCounters> Communicator::Counters(int peer) const {
 void Communicator::Abort() { state_->Abort(); }
 
 absl::StatusOr<Communicator::Survivors> Communicator::Shrink() {
-  Group& group = state_->group();
+  MORI_RETURN_IF_ERROR(state_->CheckOrigin());
   if (state_->shrinking().exchange(true))
     return absl::FailedPreconditionError("a communicator can be shrunk only once");
-  if (Check().ok()) {
-    group.Fail({absl::StatusCode::kAborted, rank(),
-                absl::StrCat("rank ", rank(), " is shrinking the communicator")});
+  if (state_->Check().ok()) {
+    const std::optional<int> ended = state_->departures().first();
+    state_->group().Fail(
+        ended ? DepartedRank(*ended, /*ended=*/true)
+              : RankError{absl::StatusCode::kAborted, rank(),
+                          absl::StrCat("rank ", rank(), " is shrinking the communicator")});
   }
-  Regrouping regrouping(group);
-  absl::StatusOr<Communicator> smaller;
-  const absl::Status status = regrouping.Run([&](Bootstrap& bootstrap) {
-    smaller = Create(bootstrap, state_->Inherited());
-    return smaller.status();
-  });
+  Regrouping& regrouping = state_->regrouping();
+  Smaller smaller(state_->Inherited());
+  const absl::Status status = regrouping.Run(smaller);
+  if (regrouping.can_retry()) state_->shrinking() = false;
   MORI_RETURN_IF_ERROR(Annotate(status, "shrinking the communicator"));
-  return Survivors{*std::move(smaller), regrouping.survivors()};
+  return Survivors{smaller.Take(), regrouping.survivors()};
 }
 
 absl::Status Communicator::SetTimeout(absl::Duration timeout) {
+  MORI_RETURN_IF_ERROR(state_->CheckOrigin());
   MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
   state_->SetTimeout(timeout);
   return absl::OkStatus();

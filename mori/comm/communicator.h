@@ -65,6 +65,9 @@ class Communicator {
 
   // The communicator's error, if it has failed. It does not synchronize: after a stream has been
   // synchronized, no error here means that its results are good. BlamedRank() gives the rank.
+  //
+  // A rank that has ended without closing fails the calls that wait for it. If none does, this
+  // reports it after a second without a call; on a GPU, not in the first check after a call.
   absl::Status Check() const;
 
   // Fails the communicator on all ranks.
@@ -72,7 +75,8 @@ class Communicator {
 
   // Collective among the ranks that are left: makes a new communicator of those that call it, in
   // their old order, with the same device and timeout. No other rank maps its memory. This one
-  // fails if it has not yet, keeps its plans and memory, and cannot be shrunk a second time.
+  // fails if it has not yet, keeps its plans and memory, and cannot be shrunk a second time,
+  // unless all got an error for lack of a resource.
   //
   // It waits for no rank that has died or closed, a second for one that the error blames for being
   // late, and the timeout for any other. A rank that was left out gets an error. Abort() ends it.

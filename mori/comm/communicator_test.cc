@@ -77,7 +77,7 @@ MORI_TEST_ON(CommunicatorTest, RealPlatforms());
 
 class LostRankTest : public RanksTest {};
 
-TEST_P(LostRankTest, ADeathShowsWithoutACallAlsoWhileAForkedChildHoldsItsSockets) {
+TEST_P(LostRankTest, ADeathShowsWithoutACallAlsoWhileAForkedChildLivesOn) {
   Run({.ranks = 2, .killed = 0}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(const SymmetricMemory memory, rank.comm().Allocate(1));
     rank.Write(memory.data(), {42});
@@ -97,12 +97,19 @@ TEST_P(LostRankTest, ADeathShowsWithoutACallAlsoWhileAForkedChildHoldsItsSockets
   });
 }
 
-TEST_P(LostRankTest, AForkedChildThatDropsItsCopyDisturbsNoRank) {
+TEST_P(LostRankTest, AForkedChildIsRefusedAndDisturbsNoRank) {
   Run({2}, [](Rank& rank) {
     const pid_t child = fork();
     if (child == 0) {
+      Communicator& comm = rank.comm();
+      comm.Abort();
+      bool refused = true;
+      for (const absl::Status& call :
+           {comm.Check(), comm.HostBarrier(), comm.Allocate(8).status(), comm.Split(0).status(),
+            comm.Shrink().status(), comm.Counters(0).status(), comm.SetTimeout(absl::Seconds(1))})
+        refused = refused && Fails(call, StatusCode::kFailedPrecondition, "after a fork");
       rank.Close();
-      _exit(0);
+      _exit(refused ? 0 : 1);
     }
     int status = -1;
     ASSERT_EQ(waitpid(child, &status, 0), child);

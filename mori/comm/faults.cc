@@ -60,8 +60,6 @@ RankError DescribeFault(FaultKind kind, int rank, CallName call, int64_t first, 
                                   Max<int64_t>(rank, first), parts...)};
   };
   switch (kind) {
-    case FaultKind::kClosed:
-      return LostRank(static_cast<int>(first), "has closed its communicator");
     case FaultKind::kOtherCall:
       return disagreement(
           " made different calls on a plan's slot: the operation, the row width, the dtype, the "

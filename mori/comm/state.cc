@@ -5,6 +5,7 @@
 
 #include "mori/base/settings.h"
 #include "mori/base/system.h"
+#include "mori/bootstrap/survivors.h"
 #include "mori/channel/call_text.h"
 #include "mori/comm/faults.h"
 #include "mori/comm/tracer.h"
@@ -43,6 +44,7 @@ CommunicatorState::CommunicatorState(std::unique_ptr<Group> group,
     : group_(std::move(group)),
       options_(options),
       device_(*options.device),
+      departures_(device_.info().kind != DeviceKind::kCpu),
       host_tallies_(group_->size()) {}
 
 CommunicatorState::~CommunicatorState() { Close(); }
@@ -84,6 +86,7 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
                      state->control_.region()};
   if (state->tracer_ != nullptr) state->context_.trace = state->tracer_->ring();
   state->SetTimeout(group.timeout());
+  state->Poll();  // which sets the kernels' clock
   if (group.nodes().count() > 1) {
     MORI_ASSIGN_OR_RETURN(state->direct_,
                           proxy::DirectLinks::Start(group, device, state->context_));
@@ -153,7 +156,27 @@ absl::Status CommunicatorState::TellOtherNodes(const SymmetricMemory& added) {
   return group_->AllGather("telling other nodes of symmetric memory", {}, status).status();
 }
 
+Regrouping& CommunicatorState::regrouping() {
+  if (regrouping_ == nullptr) regrouping_ = std::make_unique<Regrouping>(*group_);
+  return *regrouping_;
+}
+
+absl::Status CommunicatorState::CheckRanks() {
+  MORI_RETURN_IF_ERROR(CheckOrigin());
+  if (const std::optional<int> ended = departures_.Report()) {
+    ReportFault();
+    group_->Fail(DepartedRank(*ended, /*ended=*/true));
+  }
+  return Failure();
+}
+
 absl::Status CommunicatorState::Check() {
+  MORI_RETURN_IF_ERROR(CheckOrigin());
+  departures_.NoteCall();
+  return Failure();
+}
+
+absl::Status CommunicatorState::Failure() {
   if (Shared(context_.health->stop) == 0) return absl::OkStatus();
   // Whoever set `stop` is about to give the reason.
   for (const Deadline deadline(absl::Seconds(10)); !group_->failed(); std::this_thread::yield()) {
@@ -164,6 +187,7 @@ absl::Status CommunicatorState::Check() {
 }
 
 void CommunicatorState::Abort() {
+  if (origin_.inherited()) return;
   if (shrinking_) group_->Close();
   if (!Check().ok()) return;
   group_->Fail({absl::StatusCode::kAborted, context_.rank,
@@ -172,9 +196,13 @@ void CommunicatorState::Abort() {
 
 void CommunicatorState::SetTimeout(absl::Duration timeout) {
   group_->SetTimeout(timeout);
-  const double ticks =
-      absl::ToDoubleSeconds(timeout) * static_cast<double>(device_.info().ticks_per_second);
-  Shared(context_.health->timeout_ticks) = static_cast<uint64_t>(ticks);
+  // A wait starts from a reading of its clock that is up to a tick old.
+  Shared(context_.health->timeout_ticks) = TicksOf(timeout + Group::kTick);
+}
+
+uint64_t CommunicatorState::TicksOf(absl::Duration time) const {
+  return static_cast<uint64_t>(absl::ToDoubleSeconds(time) *
+                               static_cast<double>(device_.info().ticks_per_second));
 }
 
 void CommunicatorState::ReportFault() {
@@ -186,6 +214,12 @@ void CommunicatorState::ReportFault() {
   };
   const CallName call = CallName::FromBits(Shared(health.fault_call));
   if (kind == FaultKind::kLate) return ReportLateness(static_cast<int>(value(0)), call);
+  if (kind == FaultKind::kClosed) {
+    // A rank that has closed may have done so because another had ended.
+    const std::optional<int> ended = departures_.first();
+    return group_->Fail(
+        DepartedRank(ended.value_or(static_cast<int>(value(0))), ended.has_value()));
+  }
   if (kind == FaultKind::kUnreachable) {
     const auto peer = static_cast<int>(value(0));
     return group_->Fail(LostRank(peer, absl::StrCat("cannot be reached from rank ", context_.rank,
@@ -207,8 +241,18 @@ void CommunicatorState::ReportLateness(int rank, CallName call) {
   group_->FailLate(rank, DescribeWait(call, ranks));
 }
 
+void CommunicatorState::PollDepartures() {
+  const auto may_come = [&](int rank) { return proxy_ != nullptr && proxy_->HasLineTo(rank); };
+  if (const std::optional<int> ended = departures_.Poll(*context_.health, may_come))
+    group_->Fail(DepartedRank(*ended, /*ended=*/true));
+}
+
 std::optional<int> CommunicatorState::Poll() {
   ReportFault();
+  PollDepartures();
+  // Kernels subtract readings, so the clock must not go back.
+  std::atomic_ref clock = Shared(context_.health->running_ticks);
+  clock = std::max(clock.load(), TicksOf(absl::FromChrono(RunningClock::Now())));
   const auto awaited = static_cast<int>(Shared(context_.health->waiting_for).load());
   return awaited == 0 || awaited - 1 == context_.rank ? std::nullopt : std::optional(awaited - 1);
 }
@@ -224,6 +268,14 @@ void CommunicatorState::OnFailure(const RankError& error) {
       .IgnoreError();
 }
 
-void CommunicatorState::OnClosed(int rank) { Shared(context_.health->closed[rank]) = 1; }
+void CommunicatorState::OnLeft(int rank, bool ended) {
+  if (!ended) {
+    Shared(context_.health->closed[rank]) = static_cast<uint32_t>(Departure::kClosed);
+    return;
+  }
+  const Topology nodes = topology();
+  departures_.Add(rank,
+                  !group_->OnThisNode(rank) && nodes.Gateway(rank, nodes.node) != context_.rank);
+}
 
 }  // namespace mori

@@ -2,16 +2,16 @@
 // channels, so that a failure on either side reaches the other.
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <memory>
 #include <vector>
 
 #include "mori/base/counters.h"
+#include "mori/base/fork.h"
 #include "mori/bootstrap/group.h"
 #include "mori/channel/context.h"
 #include "mori/channel/topology.h"
+#include "mori/comm/departures.h"
 #include "mori/comm/options.h"
 #include "mori/comm/registrar.h"
 #include "mori/device/device.h"
@@ -24,6 +24,7 @@ namespace proxy {
 class DirectLinks;
 class Proxy;
 }  // namespace proxy
+class Regrouping;
 class Tracer;
 class Track;
 
@@ -62,19 +63,22 @@ class CommunicatorState final : private Group::Observer {
   // For a part of `whole`, whose other ranks still share the GPU. Only before it is used.
   void KeepShareOf(const CommunicatorState& whole) { resident_teams_ = whole.resident_teams_; }
 
-  // In a forked child, the state is a copy without its threads, and its memory is still the
-  // parent's. So the child must leave it alone: this gives up `owner` there without destroying
-  // anything.
+  // In a forked child, the state is a copy without its threads, descriptors and shared memory.
+  absl::Status CheckOrigin() const { return origin_.Check("a communicator"); }
+  // So this gives up `owner` there without destroying anything.
   template <class T>
   bool AbandonIfForked(std::shared_ptr<T>& owner) const {
-    if (getpid() == process_) return false;
+    if (!origin_.inherited()) return false;
     static auto* const kAbandoned = new std::vector<std::shared_ptr<void>>;
     kAbandoned->push_back(std::move(owner));
     return true;
   }
 
-  // Set for good when the ranks begin to regroup, which they do only once.
+  // Set when the ranks begin to regroup, and cleared only if they can try that again.
   std::atomic<bool>& shrinking() { return shrinking_; }
+  // For whoever has set that.
+  Regrouping& regrouping();
+  Departures& departures() { return departures_; }
 
   // For what the host does in a kernel's place.
   void Count(int peer, int64_t bytes);
@@ -86,7 +90,10 @@ class CommunicatorState final : private Group::Observer {
   // Null without MORI_TRACE.
   Track* track() const;
 
+  // For calls: whether what has run so far is good.
   absl::Status Check();
+  // For a program that asks. This also reports a rank that has ended and that no call has missed.
+  absl::Status CheckRanks();
   void Abort();
   void SetTimeout(absl::Duration timeout);
 
@@ -102,14 +109,18 @@ class CommunicatorState final : private Group::Observer {
 
   std::optional<int> Poll() override;
   void OnFailure(const RankError& error) override;
-  void OnClosed(int rank) override;
+  void OnLeft(int rank, bool ended) override;
+  void PollDepartures();
+  uint64_t TicksOf(absl::Duration time) const;
+  absl::Status Failure();
   void ReportFault();
   void ReportLateness(int rank, CallName call);
 
   std::unique_ptr<Group> group_;
   const CommunicatorOptions options_;
   Device& device_;
-  pid_t process_ = getpid();
+  const Origin origin_;
+  Departures departures_;
   Memory health_;
   std::unique_ptr<Tracer> tracer_;
   std::vector<HostTally> host_tallies_;
@@ -122,6 +133,7 @@ class CommunicatorState final : private Group::Observer {
   int resident_teams_ = 0;
   bool spans_gpus_ = false;
   std::atomic<bool> shrinking_ = false;
+  std::unique_ptr<Regrouping> regrouping_;
 };
 
 }  // namespace mori

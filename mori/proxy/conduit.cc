@@ -1,5 +1,7 @@
 #include "mori/proxy/conduit.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "mori/base/status.h"
@@ -21,6 +23,12 @@ class Tcp final : public Conduit {
     const ssize_t got = recvmsg(connection_.socket().get(), &message, 0);
     if (got == 0) return absl::UnavailableError("the connection was closed");
     return Moved(got);
+  }
+
+  // A socket that is closed with unread bytes, or gets more, discards what it has not transmitted.
+  size_t Unsent() const override {
+    int bytes = 0;
+    return ioctl(connection_.socket().get(), SIOCOUTQNSD, &bytes) == 0 ? bytes : 0;
   }
 
   pollfd PollEntry(bool sending, bool /*sleeps*/) override {

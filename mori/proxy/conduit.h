@@ -21,6 +21,9 @@ class Conduit {
   virtual absl::StatusOr<size_t> Send(std::span<const iovec> parts) = 0;
   virtual absl::StatusOr<size_t> Receive(std::span<const iovec> parts) = 0;
 
+  // How many of the bytes that Send() has taken would be lost if this process ended now.
+  virtual size_t Unsent() const { return 0; }
+
   // Starts a put from memory to memory, if the link can do this one now. It arrives before what is
   // sent later. `from` is in use until TakeWritten() has counted it, which Receive() brings about.
   virtual bool Write(uint64_t /*address*/, std::span<const char> /*from*/) { return false; }

@@ -22,12 +22,14 @@ Engine::Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots
       switchboard_(std::move(switchboard)),
       porter_(std::move(porter)),
       fabric_(std::move(fabric)),
-      by_line_(static_cast<size_t>(context.size) * lines) {
+      by_line_(static_cast<size_t>(context.size) * lines),
+      unbroken_(context.size) {
   rings_.reserve(slots.size());
   for (queue::ProxySlots& ring : slots) rings_.emplace_back(ring);
 }
 
 Engine::End& Engine::AddEnd(Line line) {
+  ++unbroken_[line.peer];
   return ends_.emplace_back(Path(context_.rank, line.peer, porter_), line);
 }
 
@@ -47,10 +49,12 @@ bool Engine::TakeCommands(bool all) {
     for (uint64_t taken = 1; taken <= queue::ProxySlots::kDepth; ++taken) {
       queue::ProxyHeader header{};
       if (!ring.Peek(header)) break;
-      if (header.op == queue::ProxyOp::kQuiet) {
+      if (header.op == queue::ProxyOp::kQuiet || header.op == queue::ProxyOp::kFlush) {
         const Ticket ticket = ring.Take();
         for (End& end : ends_) {
-          if (end.line.index == index) end.path.PostQuiet(ticket);
+          if (end.line.index != index) continue;
+          header.op == queue::ProxyOp::kQuiet ? end.path.PostQuiet(ticket)
+                                              : end.path.PostFlush(ticket);
         }
       } else if (Path& path = EndOf({header.peer, index}).path; all || !path.full()) {
         path.Post(header, ring.Take());
@@ -80,7 +84,12 @@ bool Engine::has_unsent() const {
          std::ranges::any_of(ends_, [](const End& end) { return !end.path.outbox().empty(); });
 }
 
+bool Engine::is_flushing() const {
+  return std::ranges::any_of(ends_, &Path::is_flushing, &End::path);
+}
+
 void Engine::Break(End& end, const absl::Status& problem) {
+  --unbroken_[end.line.peer];
   end.path.conduit() = nullptr;
   end.problem = problem;
   end.grace = Deadline(kGrace);
@@ -115,9 +124,11 @@ absl::Status Engine::Connect(Path& path, absl::StatusOr<Connection> connection) 
 
 absl::Status Engine::JudgeUnconnected(End& end) const {
   const int peer = end.line.peer;
-  if (CpuLane::LoadAcquire(&context_.health->closed[peer]) != 0) {
+  const auto departure =
+      static_cast<Departure>(CpuLane::LoadAcquire(&context_.health->closed[peer]));
+  if (departure != Departure::kNone) {
     return end.path.Abandon() ? absl::OkStatus()
-                              : LostRank(peer, "has closed its communicator").ToStatus();
+                              : DepartedRank(peer, departure == Departure::kEnded).ToStatus();
   }
   if (absl::IsResourceExhausted(end.problem)) return end.problem;
   if (!end.grace || !end.grace->passed()) return absl::OkStatus();
@@ -131,10 +142,13 @@ absl::StatusOr<bool> Engine::Flush() {
   for (End& end : ends_) {
     if (end.path.conduit() == nullptr) {
       MORI_RETURN_IF_ERROR(JudgeUnconnected(end));
-    } else if (!end.path.outbox().empty() && end.writable) {
+      continue;
+    }
+    if (!end.path.outbox().empty() && end.writable) {
       MORI_ASSIGN_OR_RETURN(end.writable, end.path.Send());
       moved |= end.writable;
     }
+    moved |= end.path.EndFlushes();
   }
   for (RingReader& ring : rings_) has_news_ |= ring.Publish();
   return moved;
@@ -183,7 +197,10 @@ absl::StatusOr<bool> Engine::Step() {
     TakeEvents();
     moved = true;
   }
-  if (!moved && !again) return false;
+  if (!moved && !again) {
+    for (const End& end : ends_) end.path.NoteHolds();
+    return false;
+  }
   MORI_ASSIGN_OR_RETURN(const bool sent, Flush());
   return moved || sent;
 }

@@ -1,6 +1,7 @@
 // The proxy's work, a step at a time: from its rings to its paths, and from those to memory.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -32,6 +33,8 @@ class Engine {
   bool AddPollEntries(std::vector<pollfd>& entries, bool sleeps);
   bool has_commands() const;
   bool has_unsent() const;
+  // No descriptor tells when a flush can end.
+  bool is_flushing() const;
 
   // `area` is null, or the memory's registration with the fabric.
   void Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& area);
@@ -44,6 +47,8 @@ class Engine {
   // To one peer, or to all.
   Traffic traffic(std::optional<int> peer) const;
   int64_t connections() const { return std::ssize(ends_); }
+  // Whether a line to `peer` is connected or being connected. Any thread can ask.
+  bool HasLineTo(int peer) const { return unbroken_[peer] > 0; }
   void Interpose(Interposer interposer) { interposer_ = std::move(interposer); }
 
  private:
@@ -62,7 +67,7 @@ class Engine {
   bool TakeCommands(bool all);
   void TakeEvents();
   absl::Status Connect(Path& path, absl::StatusOr<Connection> connection);
-  static void Break(End& end, const absl::Status& problem);
+  void Break(End& end, const absl::Status& problem);
   absl::Status JudgeUnconnected(End& end) const;
   absl::StatusOr<bool> Flush();
 
@@ -75,6 +80,7 @@ class Engine {
   std::vector<RingReader> rings_;
   std::deque<End> ends_;
   std::vector<End*> by_line_;
+  std::vector<std::atomic<int>> unbroken_;  // how many lines each peer has
   std::vector<pollfd> entries_;
   bool has_news_ = false;
 };

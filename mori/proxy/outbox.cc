@@ -47,6 +47,12 @@ inline char* Outbox::StartPut(uint64_t address, uint64_t bytes, size_t copied) {
   return frame + sizeof(Frame);
 }
 
+size_t Outbox::bytes() const {
+  size_t total = 0;
+  for (const Piece& piece : pieces_) total += piece.bytes;
+  return total;
+}
+
 void Outbox::Add(const Frame& frame) {
   open_put_ = kNoPut;
   std::memcpy(Extend(sizeof(frame)), &frame, sizeof(frame));

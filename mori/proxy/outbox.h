@@ -18,6 +18,8 @@ class Outbox {
   // Whether it holds so much that commands should wait in their rings.
   bool full() const { return text_end_ - text_sent_ > (256 << 10); }
 
+  size_t bytes() const;
+
   void Add(const Frame& frame);
   // These two copy the bytes.
   void AddPut(uint64_t address, std::span<const char> bytes);

@@ -17,6 +17,8 @@ using Op = queue::ProxyOp;
 constexpr uint64_t kShortPut = 256;
 // More at once would keep the proxy from its other conduits.
 constexpr size_t kMaxReceived = 2 << 20;
+// Only a ring's oldest command is blamed on a peer.
+constexpr size_t kMaxNoted = 4 * kMaxChannels;
 
 }  // namespace
 
@@ -88,6 +90,33 @@ void Path::PostQuiet(Ticket ticket) {
   if (confirmed_ != posted_) Ask({.kind = Kind::kQuiet}, Op::kQuiet, ticket);
 }
 
+void Path::PostFlush(Ticket ticket) {
+  const uint64_t streamed = streamed_ + outbox_.bytes();
+  if (streamed == departed_) return;
+  ticket.ring->Hold(ticket.number, peer_);
+  flushes_.push_back({ticket, streamed});
+}
+
+bool Path::EndFlushes() {
+  if (flushes_.empty() || flushes_.front().streamed > streamed_) return false;
+  const uint64_t before =
+      std::exchange(departed_, streamed_ - std::min<uint64_t>(conduit_->Unsent(), streamed_));
+  for (; !flushes_.empty() && flushes_.front().streamed <= departed_; flushes_.pop_front())
+    flushes_.front().ticket.ring->Release(flushes_.front().ticket.number);
+  return departed_ != before;
+}
+
+void Path::NoteHolds() const {
+  const auto note = [this](const auto& holds) {
+    for (size_t i = 0; i < std::min(holds.size(), kMaxNoted); ++i) {
+      if (const Ticket ticket = holds[i].ticket; ticket.ring != nullptr)
+        ticket.ring->NoteHolder(ticket.number, peer_);
+    }
+  };
+  note(awaited_);
+  note(flushes_);
+}
+
 void Path::Ask(const Frame& frame, Op op, Ticket ticket, std::span<char> destination, bool staged) {
   if (ticket.ring != nullptr) ticket.ring->Hold(ticket.number, peer_);
   awaited_.push_back({op, ticket, posted_, destination, staged});
@@ -110,6 +139,7 @@ absl::StatusOr<bool> Path::Send() {
   if (absl::IsUnavailable(sent.status())) return false;
   MORI_RETURN_IF_ERROR(sent.status());
   traffic_.sent_bytes += static_cast<int64_t>(*sent);
+  streamed_ += *sent;
   if (*sent == 0) ++traffic_.retries;
   return *sent > 0;
 }
@@ -262,6 +292,8 @@ void Path::LetGo(std::span<const char> memory) {
 bool Path::Abandon() {
   outbox_.Drop();
   EndWrites(writing_.size());
+  for (; !flushes_.empty(); flushes_.pop_front())
+    flushes_.front().ticket.ring->Release(flushes_.front().ticket.number);
   if (std::ranges::count(awaited_, Op::kQuiet, &Awaited::op) < std::ssize(awaited_)) return false;
   while (!awaited_.empty()) EndOldest();
   confirmed_ = posted_;

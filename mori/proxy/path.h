@@ -28,12 +28,18 @@ class Path {
   // Whether commands should wait in their rings.
   bool full() const { return outbox_.full() || (conduit_ != nullptr && conduit_->is_busy()); }
 
-  // Any command but a quiet.
+  // Any command but a quiet or a flush.
   void Post(queue::ProxyHeader header, Ticket ticket);
   // Holds `ticket`, if there is one, until all that was posted has taken effect.
   void PostQuiet(Ticket ticket);
   // Whether that is so now, and the peer has all of its answers.
   bool settled() const { return confirmed_ == posted_ && awaited_.empty() && outbox_.empty(); }
+  // Holds `ticket` until all that was posted has left this machine, which EndFlushes() finds out.
+  void PostFlush(Ticket ticket);
+  bool is_flushing() const { return !flushes_.empty(); }
+  bool EndFlushes();
+  // Several paths hold a quiet or a flush. This makes the blame for it go to one that still does.
+  void NoteHolds() const;
 
   // These give whether anything has moved.
   absl::StatusOr<bool> Send();
@@ -54,6 +60,10 @@ class Path {
     std::span<char> destination = {};
     bool staged = false;   // only the porter can write the destination
     bool dropped = false;  // the destination is no longer there
+  };
+  struct Flush {
+    Ticket ticket;
+    uint64_t streamed;  // how many bytes must have left
   };
   // The payload that is arriving.
   struct Landing {
@@ -90,6 +100,9 @@ class Path {
   uint64_t posted_ = 0;
   uint64_t confirmed_ = 0;
   std::deque<Awaited> awaited_;
+  uint64_t streamed_ = 0;  // the bytes that the conduit has taken from the outbox
+  uint64_t departed_ = 0;  // those of them that are known to have left
+  std::deque<Flush> flushes_;
 
   Frame frame_;
   size_t frame_bytes_ = 0;  // that have come

@@ -140,7 +140,8 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
 
   MORI_ASSIGN_OR_RETURN(proxy->fabric_, ChooseFabric(group, device));
 
-  absl::StatusOr<Switchboard> switchboard = Switchboard::Open(group.rank(), lines, group.host());
+  absl::StatusOr<Switchboard> switchboard =
+      Switchboard::Open(group.rank(), lines, group.host(), group.timeout() / 2);
   MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> parcels,
                         group.AllGather(kConnecting, {{"connections", lines}}, switchboard.status(),
                                         {switchboard.ok() ? switchboard->card() : ""}));
@@ -170,9 +171,9 @@ std::shared_ptr<void> Proxy::Expose(uint64_t key, std::span<char> memory, bool a
   const Fabric::Pin area = allocated && fabric_ ? fabric_->Register(memory) : nullptr;
   if (const std::scoped_lock lock(mutex_); engine_) engine_->Expose(key, memory, area);
   if (area != nullptr) Wake();  // to offer it
-  return {nullptr, [key, weak = self_, process = process_](void* /*nothing*/) {
+  return {nullptr, [key, weak = self_, origin = Origin()](void* /*nothing*/) {
             // A forked child has none of the threads that may hold the lock.
-            const std::shared_ptr<Proxy> proxy = getpid() == process ? weak.lock() : nullptr;
+            const std::shared_ptr<Proxy> proxy = origin.inherited() ? nullptr : weak.lock();
             if (proxy == nullptr) return;
             const std::scoped_lock lock(proxy->mutex_);
             if (proxy->halted_) return;
@@ -264,6 +265,7 @@ void Proxy::Sleep(Deadline::Clock::duration idle) {
   } else {
     if (engine_->AddPollEntries(entries, /*sleeps=*/true)) time = kTick;
     if (!is_helped_) time = idle < kDozing ? kShortNap : kLongNap;
+    if (engine_->is_flushing()) time = kShortNap;
     if (engine_->has_commands()) time = microseconds(0);
   }
   Poll(entries, time);

@@ -2,8 +2,6 @@
 // theirs. It knows nothing of what they are for.
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <mutex>
 #include <thread>
@@ -51,6 +49,8 @@ class Proxy final : public ProxyDriver {
   // To one peer, or to all.
   Traffic traffic(std::optional<int> peer = {});
   int64_t connections();
+  // Whether more of that peer's bytes may come. It takes no lock, and is for before Close().
+  bool HasLineTo(int peer) const { return engine_->HasLineTo(peer); }
   // For the connections that are made from now on.
   void Interpose(Interposer interposer);
 
@@ -72,7 +72,6 @@ class Proxy final : public ProxyDriver {
   Group& group_;
   const ChannelContext context_;
   const bool is_helped_;  // a GPU can neither help nor wake it
-  const pid_t process_ = getpid();
   std::weak_ptr<Proxy> self_;
   std::shared_ptr<Fabric> fabric_;  // null over TCP
   Memory pinned_;

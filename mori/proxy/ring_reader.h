@@ -34,8 +34,10 @@ class RingReader {
 
   void Hold(uint64_t number, int peer) {
     ++StateOf(number).holds;
-    StateOf(number).peer = static_cast<uint16_t>(peer);
+    NoteHolder(number, peer);
   }
+  // The peer that a lane's wait for the command is blamed on.
+  void NoteHolder(uint64_t number, int peer) { StateOf(number).peer = static_cast<uint16_t>(peer); }
   void Release(uint64_t number) { --StateOf(number).holds; }
   // In place of Release(), once the answer is in the slot. It is done when its lane has read that.
   void Answer(uint64_t number) {

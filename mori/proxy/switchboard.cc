@@ -1,5 +1,7 @@
 #include "mori/proxy/switchboard.h"
 
+#include <sys/eventfd.h>
+
 #include "mori/base/socket.h"
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
@@ -10,15 +12,27 @@ namespace {
 // The ranks have reached each other before, so a call takes one round trip, or one more second for
 // each packet that is lost.
 constexpr absl::Duration kTimeToDial = absl::Seconds(4);
+constexpr int kSpareDescriptors = 8;
 
 }  // namespace
 
-absl::StatusOr<Switchboard> Switchboard::Open(int rank, int lines, const std::string& host) {
+absl::StatusOr<Switchboard> Switchboard::Open(int rank, int lines, const std::string& host,
+                                              absl::Duration patience) {
   MORI_ASSIGN_OR_RETURN(Fd listener, ListenTcp({host, 0}));
   MORI_ASSIGN_OR_RETURN(const uint16_t port, PortOf(listener));
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
-  return Switchboard(rank, lines, Gate(std::move(listener), token),
-                     WireWriter().String(host).Int(port).String(token).Take());
+  Switchboard switchboard(rank, lines, Gate(std::move(listener), token),
+                          WireWriter().String(host).Int(port).String(token).Take(), patience);
+  for (int i = 0; i < kSpareDescriptors; ++i)
+    switchboard.spares_.emplace_back(eventfd(0, EFD_CLOEXEC));
+  return switchboard;
+}
+
+bool Switchboard::OutlastShortage(const absl::Status& status) {
+  if (!absl::IsResourceExhausted(status)) return false;
+  if (!shortage_) shortage_ = Deadline(patience_);
+  if (!spares_.empty()) spares_.pop_back();
+  return !shortage_->passed();
 }
 
 absl::Status Switchboard::Introduce(const std::vector<std::string>& cards) {
@@ -32,6 +46,7 @@ absl::Status Switchboard::Introduce(const std::vector<std::string>& cards) {
 
 void Switchboard::Call(Line line) {
   absl::StatusOr<Fd> socket = ConnectTcp(peers_[line.peer].address, Deadline(kTimeToDial));
+  if (OutlastShortage(socket.status())) return postponed_.push_back(line);
   if (!socket.ok()) return events_.push_back({Event::Kind::kDialed, line, socket.status()});
   Connection connection(*std::move(socket));
   PresentToken(connection, peers_[line.peer].token);
@@ -66,10 +81,12 @@ bool Switchboard::Advance(Pending& pending) {
 }
 
 std::vector<Switchboard::Event> Switchboard::Progress() {
+  for (const Line line : std::exchange(postponed_, {})) Call(line);
   absl::StatusOr<std::vector<Connection>> admitted = gate_.Admit();
   if (admitted.ok()) {
     for (Connection& connection : *admitted) pending_.push_back({std::move(connection), {}});
-  } else {
+    if (postponed_.empty()) shortage_.reset();
+  } else if (!OutlastShortage(admitted.status())) {
     events_.push_back({Event::Kind::kDialed, {rank_, 0}, admitted.status()});
   }
   pending_.remove_if([this](Pending& pending) { return Advance(pending); });

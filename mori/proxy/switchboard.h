@@ -31,7 +31,9 @@ class Switchboard {
     absl::StatusOr<Connection> connection = absl::UnknownError("");
   };
 
-  static absl::StatusOr<Switchboard> Open(int rank, int lines, const std::string& host);
+  // While the process is out of descriptors, calls wait for up to `patience`.
+  static absl::StatusOr<Switchboard> Open(int rank, int lines, const std::string& host,
+                                          absl::Duration patience);
 
   // What the peers need, which is a secret, and all ranks' own.
   const std::string& card() const { return card_; }
@@ -42,7 +44,7 @@ class Switchboard {
 
   std::vector<Event> Progress();
   void AddPollEntries(std::vector<pollfd>& entries) const;
-  bool has_events() const { return !events_.empty(); }
+  bool has_events() const { return !events_.empty() || shortage_.has_value(); }
 
  private:
   struct Peer {
@@ -54,8 +56,15 @@ class Switchboard {
     std::optional<Line> dialed;  // it waits for the verdict, or else for the caller's name
   };
 
-  Switchboard(int rank, int lines, Gate gate, std::string card)
-      : rank_(rank), lines_(lines), gate_(std::move(gate)), card_(std::move(card)) {}
+  Switchboard(int rank, int lines, Gate gate, std::string card, absl::Duration patience)
+      : rank_(rank),
+        lines_(lines),
+        gate_(std::move(gate)),
+        card_(std::move(card)),
+        patience_(patience) {}
+
+  // For an attempt that has failed. Returns whether to make it again in the next step.
+  bool OutlastShortage(const absl::Status& status);
 
   // Returns whether it is dealt with.
   bool Advance(Pending& pending);
@@ -64,6 +73,10 @@ class Switchboard {
   int lines_;
   Gate gate_;
   std::string card_;
+  absl::Duration patience_;
+  std::vector<Fd> spares_;            // closed to make room for connections
+  std::optional<Deadline> shortage_;  // of descriptors, while there is one
+  std::vector<Line> postponed_;       // by it
   std::vector<Peer> peers_;
   std::list<Pending> pending_;
   std::vector<Event> events_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
 #include "mori/base/status.h"
 #include "mori/proxy/key_book.h"
@@ -92,6 +93,11 @@ class Verbs final : public Conduit {
     return total;
   }
 
+  // Writes complete before the sends that follow them.
+  size_t Unsent() const override {
+    return std::accumulate(streaming_.begin(), streaming_.end(), size_t{0});
+  }
+
   bool Write(uint64_t address, std::span<const char> from) override {
     if (!status_.ok() || stage_ != Stage::kUp || is_busy()) return false;
     const Fabric::Pin* const source = fabric_.Holding(from);
@@ -149,7 +155,7 @@ class Verbs final : public Conduit {
     const Header header{kind, static_cast<uint8_t>(std::exchange(credits_owed_, 0))};
     std::memcpy(&buffers_[NextBuffer() * kMessageBytes], &header, sizeof(header));
     PostBuffer(RdmaOp::kSend, NextBuffer(), sizeof(header) + bytes);
-    ++sends_;
+    streaming_[sends_++ % kWindow] = kind == Header::Kind::kStream ? bytes : 0;
     if (kind != Header::Kind::kCredits) --credits_;
   }
 
@@ -192,7 +198,7 @@ class Verbs final : public Conduit {
         } else if (completion.op == RdmaOp::kReceive) {
           MORI_RETURN_IF_ERROR(TakeMessage(static_cast<int>(completion.id), completion.bytes));
         } else if (completion.op == RdmaOp::kSend) {
-          ++sent_;
+          streaming_[sent_++ % kWindow] = 0;
         } else {
           sources_.pop_front();
           ++written_;
@@ -239,6 +245,7 @@ class Verbs final : public Conduit {
   int credits_owed_ = 0;
   uint64_t sends_ = 0;
   uint64_t sent_ = 0;
+  std::array<size_t, kWindow> streaming_{};  // the stream's bytes in each send under way
   int written_ = 0;
   std::deque<Arrival> arrivals_;
   std::array<RdmaCompletion, 32> batch_;

@@ -25,6 +25,8 @@ enum class ProxyOp : uint8_t {
   // A command with an answer goes through these, and keeps its slot until the second.
   kAnswered,
   kReleased,
+  // It is done when the ring's earlier commands have left the machine, and so need no process here.
+  kFlush,
 };
 
 struct ProxyHeader {

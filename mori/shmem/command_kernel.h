@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "mori/channel/channel.h"
 #include "mori/shmem/command.h"
 #include "mori/shmem/device.h"
 
@@ -17,7 +18,7 @@ struct CommandKernel {
   static constexpr const char* kName = "mori_shmem_command";
 
   template <Worker W>
-  static MORI_DEVICE void Run(W& /*worker*/, const Args& args) {
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
     using Scope = WorkerScope<W>;
     using enum Command::Kind;
     const Command::Kind kind = args.command.kind;
@@ -27,6 +28,7 @@ struct CommandKernel {
         (kind == kPut || kind == kSignal || kind == kPutValue)) {
       ShmemQuiet<Scope>(args.context);
     }
+    if (kind == kBarrier) FlushToOtherNodes(worker, args.context.channel);
   }
 
  private:

@@ -35,6 +35,7 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
   auto runner = std::make_shared<Runner>();
   runner->communicator_ = communicator.state();
   MORI_RETURN_IF_ERROR(communicator.Check());
+  communicator.state()->departures().NoteOneSidedUse();
   Group& group = communicator.state()->group();
   Device& device = communicator.device();
   constexpr absl::string_view kCreating = "creating a Shmem";

@@ -24,6 +24,7 @@ class Jitter final : public proxy::Conduit {
   absl::StatusOr<size_t> Receive(std::span<const iovec> parts) override {
     return inner_->Receive(parts);
   }
+  size_t Unsent() const override { return inner_->Unsent(); }
   pollfd PollEntry(bool sending, bool sleeps) override {
     return inner_->PollEntry(sending, sleeps);
   }

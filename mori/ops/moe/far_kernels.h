@@ -7,13 +7,13 @@
 
 namespace mori::moe {
 
-template <class K>
+template <class K, bool kEndsCall = true>
 struct Far {
   using Args = typename K::Args;
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    RunAcrossNodes<K>(worker, args, args.slot.context);
+    RunAcrossNodes<K, kEndsCall>(worker, args, args.slot.context);
   }
 };
 
@@ -21,13 +21,13 @@ struct Far {
 struct FarDispatchKernel : Far<DispatchKernel> {
   static constexpr char kName[] = "mori_moe_far_dispatch";
 };
-struct FarSendKernel : Far<SendKernel> {
+struct FarSendKernel : Far<SendKernel, /*kEndsCall=*/false> {
   static constexpr char kName[] = "mori_moe_far_send";
 };
 struct FarReceiveKernel : Far<ReceiveKernel> {
   static constexpr char kName[] = "mori_moe_far_receive";
 };
-struct FarOfferKernel : Far<OfferKernel> {
+struct FarOfferKernel : Far<OfferKernel, /*kEndsCall=*/false> {
   static constexpr char kName[] = "mori_moe_far_offer";
 };
 struct FarCombineKernel : Far<CombineKernel> {

@@ -108,6 +108,24 @@ TEST_P(ShrinkTest, RanksThatDoNotJoinAreLeftOutAndToldSo) {
   });
 }
 
+class Deserter final : public Regrouping::Successor {
+ public:
+  Deserter(Group& group, bool connects) : group_(group), connects_(connects) {}
+
+  absl::Status SetUp(Bootstrap& bootstrap) override {
+    if (connects_) {
+      EXPECT_OK(Group::Connect(bootstrap, absl::Seconds(40), {}));
+    }
+    group_.Close();
+    return absl::OkStatus();
+  }
+  void Discard() override {}
+
+ private:
+  Group& group_;
+  bool connects_;
+};
+
 TEST_P(ShrinkTest, ARankThatIsLostDuringTheNewSetUpIsLeftOutToo) {
   for (const bool connects : {false, true}) {
     Run({3}, [connects](Rank& rank) {
@@ -119,15 +137,8 @@ TEST_P(ShrinkTest, ARankThatIsLostDuringTheNewSetUpIsLeftOutToo) {
       }
       // It agrees with the others, and perhaps joins their new group, and then leaves.
       Group& group = rank.comm().state()->group();
-      EXPECT_FALSE(Regrouping(group)
-                       .Run([&](Bootstrap& bootstrap) {
-                         if (connects) {
-                           EXPECT_OK(Group::Connect(bootstrap, absl::Seconds(40), {}));
-                         }
-                         group.Close();
-                         return absl::OkStatus();
-                       })
-                       .ok());
+      Deserter deserter(group, connects);
+      EXPECT_FALSE(Regrouping(group).Run(deserter).ok());
     });
   }
 }

@@ -1,0 +1,59 @@
+// What a communicator does about ranks that have ended without closing it.
+//
+// Such a rank may have finished its last call, which its peers can then finish too. So at first it
+// counts as closed: only a wait for it fails. The communicator fails without such a wait only
+// where the program could otherwise miss the loss.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "mori/base/deadline.h"
+#include "mori/channel/context.h"
+
+namespace mori {
+
+// Thread-safe. The members that give a rank say that the communicator is to fail because of it.
+class Departures {
+ public:
+  // With `asynchronous` calls, which run after they have returned, as a GPU's do.
+  explicit Departures(bool asynchronous) : asynchronous_(asynchronous) {}
+
+  // A `relayed` rank's bytes come through another rank of this node, whose progress is not known.
+  void Add(int rank, bool relayed);
+  std::optional<int> first() const;
+
+  // Before and after a call is enqueued.
+  void NoteCall() { called_.store(true, std::memory_order_relaxed); }
+  // The program may wait for any rank in ways that the library cannot see, as with SHMEM.
+  void NoteOneSidedUse() { one_sided_ = true; }
+
+  // For the watcher. Marks a rank in `health` once no more of its bytes `may_come`.
+  std::optional<int> Poll(Health& health, absl::FunctionRef<bool(int rank)> may_come);
+
+  // For a program that asks. Right after a call, the answer is about that call's results alone.
+  std::optional<int> Report();
+
+ private:
+  // For the last bytes of an ended rank to arrive, and for its peers to finish with them.
+  static constexpr absl::Duration kGrace = absl::Seconds(1);
+
+  struct Ended {
+    int rank;
+    Deadline relayed;
+    Deadline grace{kGrace};
+    bool marked = false;
+  };
+
+  const bool asynchronous_;
+  std::atomic<bool> called_ = false;
+  std::atomic<bool> one_sided_ = false;
+  mutable std::mutex mutex_;  // guards what follows
+  std::vector<Ended> ended_;
+  Deadline idle_{kGrace};  // since the first rank ended, and since the last call
+};
+
+}  // namespace mori
