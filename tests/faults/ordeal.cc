@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <numeric>
 
 #include "absl/time/clock.h"
 #include "mori/base/deadline.h"
@@ -30,7 +31,7 @@ class Ordeal {
   absl::Status Run(Communicator comm) {
     // The agent and the groups give up first. Else the communicator would blame a rank that waits
     // for the victim there.
-    const bool hasty = schedule_.outlasts_deadline();
+    const bool hasty = schedule_.needs_short_deadline();
     MORI_RETURN_IF_ERROR(comm.SetTimeout(hasty ? kDeadline : kPatience));
     Workload first(comm, Options(hasty ? kDeadline / 2 : kPatience));
     const absl::Status error = Work(comm, first, 0);
@@ -39,28 +40,60 @@ class Ordeal {
     MORI_RETURN_IF_ERROR(Judge(error));
     if (error.ok()) return absl::OkStatus();
 
-    absl::StatusOr<Communicator::Survivors> left = comm.Shrink();
-    if (!left.ok()) {
-      Say(left.status().ToString());
-      const bool left_out = absl::StrContains(left.status().message(), "gone on without it");
-      return left_out && MayBeLost(rank_) ? absl::OkStatus() : left.status();
-    }
-    for (int rank = 0; rank < schedule_.ranks; ++rank) {
-      if (std::ranges::count(left->old_ranks, rank) == 0 && !MayBeLost(rank) && !MayBeLost(rank_))
-        return absl::InternalError(absl::StrCat("rank ", rank, " was left out"));
-    }
-    MORI_RETURN_IF_ERROR(left->communicator.SetTimeout(kPatience));
-    Workload second(left->communicator, Options(kPatience));
-    return Annotate(Work(left->communicator, second, 1), "after regrouping");
+    std::vector<int> first_ranks(schedule_.ranks);
+    std::iota(first_ranks.begin(), first_ranks.end(), 0);
+    if (rank_ == schedule_.second_victim) saboteur_.SetOffSecond();
+    return Recover(comm, first_ranks, 1);
   }
 
  private:
   bool is_victim() const { return rank_ == schedule_.victim; }
   // Either end of a cut may be the one that is left out.
   bool MayBeLost(int rank) const {
-    return schedule_.fault == Fault::kCut ||
+    return schedule_.fault == Fault::kCut || IsLostToSecondFault(rank) ||
            (rank == schedule_.victim &&
             (schedule_.fault == Fault::kKill || schedule_.outlasts_deadline()));
+  }
+  bool IsLostToSecondFault(int rank) const {
+    return rank == schedule_.second_victim &&
+           (schedule_.second == SecondFault::kKill || schedule_.second == SecondFault::kLongStop);
+  }
+
+  absl::StatusOr<Communicator::Survivors> Shrink(Communicator& failed) {
+    absl::StatusOr<Communicator::Survivors> left = failed.Shrink();
+    saboteur_.Finish();
+    if (schedule_.second != SecondFault::kNoDescriptor || !absl::IsResourceExhausted(left.status()))
+      return left;
+    Say(left.status().ToString());
+    if (BlamedRank(left.status()) == schedule_.second_victim) return failed.Shrink();
+    return absl::InternalError(absl::StrCat("it blames another rank: ", left.status().ToString()));
+  }
+
+  // `first_ranks` has the number that each rank of `failed` started with. Every group must have all
+  // ranks that cannot be lost, so there is only one.
+  absl::Status Recover(Communicator& failed, const std::vector<int>& first_ranks, int life) {
+    absl::StatusOr<Communicator::Survivors> left = Shrink(failed);
+    if (!left.ok()) {
+      Say(left.status().ToString());
+      const bool left_out = absl::StrContains(left.status().message(), "gone on without it");
+      return left_out && MayBeLost(rank_) ? absl::OkStatus() : left.status();
+    }
+    std::vector<int> ranks;
+    for (const int rank : left->old_ranks) ranks.push_back(first_ranks[rank]);
+    for (int rank = 0; rank < schedule_.ranks; ++rank) {
+      if (std::ranges::count(ranks, rank) == 0 && !MayBeLost(rank))
+        return absl::InternalError(absl::StrCat("rank ", rank, " was left out"));
+    }
+    Communicator& comm = left->communicator;
+    MORI_RETURN_IF_ERROR(comm.SetTimeout(kPatience));
+    Workload workload(comm, Options(kPatience));
+    const absl::Status error = Work(comm, workload, life);
+    // A rank that is lost in the last moments of a regrouping is still in the new group.
+    const bool has_lost = std::ranges::any_of(ranks, [&](int r) { return IsLostToSecondFault(r); });
+    if (error.ok() || error.code() == kWrongResult || !has_lost || life > 1)
+      return Annotate(error, "after regrouping");
+    Say(error.ToString());
+    return Recover(comm, ranks, life + 1);
   }
 
   void Say(const std::string& text) const {
@@ -76,7 +109,7 @@ class Ordeal {
   absl::Status Work(Communicator& comm, Workload& workload, int life) {
     for (int step = -1; step < Schedule::kSteps; ++step) {
       if (life == 0 && is_victim() && step == schedule_.step) saboteur_.SetOff();
-      overdue_ = Deadline(schedule_.outlasts_deadline() ? 1.75 * kDeadline : kDeadline);
+      overdue_ = Deadline(schedule_.needs_short_deadline() ? 1.75 * kDeadline : kDeadline);
       const uint64_t seed = SignatureOf(schedule_.seed, life, step);
       MORI_RETURN_IF_ERROR(step < 0 ? workload.SetUp(seed) : workload.Step(seed));
     }
@@ -121,13 +154,14 @@ class Ordeal {
 absl::Status GoThrough(const Schedule& schedule, bool verbose) {
   const std::string before = Holdings();
   {
-    MORI_ASSIGN_OR_RETURN(const std::unique_ptr<Bootstrap> bootstrap, EnvironmentBootstrap());
+    MORI_ASSIGN_OR_RETURN(std::unique_ptr<Bootstrap> bootstrap, EnvironmentBootstrap());
     const int rank = bootstrap->rank();
     MORI_ASSIGN_OR_RETURN(
         Communicator comm,
         Communicator::Create(
             *bootstrap, {.timeout = kPatience, .node_id = absl::StrCat(schedule.NodeOf(rank))}));
     MORI_RETURN_IF_ERROR(bootstrap->Barrier(kPatience));
+    bootstrap.reset();  // rank 0's hub lives while any rank has one, also a stopped rank
     MORI_RETURN_IF_ERROR(Ordeal(schedule, rank, verbose).Run(std::move(comm)));
   }
   // Some threads end by themselves.

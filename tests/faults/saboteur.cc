@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <csignal>
 #include <ctime>
+#include <functional>
 #include <vector>
 
 #include "absl/time/clock.h"
@@ -20,6 +21,9 @@ constexpr absl::Duration kBrief = absl::Milliseconds(150);
 std::atomic<int> memory_left = -1;
 std::atomic<int> descriptors_left = -1;
 std::atomic<bool> has_refused = false;
+// The same for messages, before the second fault strikes.
+std::atomic<int> messages_left = -1;
+std::function<void()> second_strike;
 
 bool Refuses(std::atomic<int>& left, int error) {
   if (left < 0 || left.fetch_sub(1) != 0) return false;
@@ -38,6 +42,12 @@ void SignalAfter(absl::Duration time, int signal) {
   if (timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 ||
       timer_settime(timer, 0, &when, nullptr) != 0)
     abort();
+}
+
+void Stop(absl::Duration outage) {
+  // The later ones are for a process so slow that it stops after the first.
+  for (int i = 0; i < 8; ++i) SignalAfter(outage + i * i * kBrief, SIGCONT);
+  raise(SIGSTOP);
 }
 
 void CutConnection(int pick) {
@@ -65,11 +75,7 @@ void Saboteur::SetOff() {
       return at_moment([] { raise(SIGKILL); });
     case Fault::kBriefStop:
     case Fault::kLongStop:
-      return at_moment([outage] {
-        // The later ones are for a process so slow that it stops after the first.
-        for (int i = 0; i < 8; ++i) SignalAfter(outage + i * i * kBrief, SIGCONT);
-        raise(SIGSTOP);
-      });
+      return at_moment([outage] { Stop(outage); });
     case Fault::kBriefDelay:
     case Fault::kLongDelay:
       return absl::SleepFor(outage);
@@ -87,13 +93,40 @@ void Saboteur::SetOff() {
   }
 }
 
+void Saboteur::SetOffSecond() {
+  switch (schedule_.second) {
+    case SecondFault::kNone:
+      return;
+    case SecondFault::kNoDescriptor:
+      descriptors_left = schedule_.second_pick;
+      return;
+    case SecondFault::kKill:
+      second_strike = [] { raise(SIGKILL); };
+      break;
+    case SecondFault::kBriefStop:
+      second_strike = [] { Stop(kBrief); };
+      break;
+    case SecondFault::kLongStop:
+      second_strike = [outage = outage_] { Stop(outage); };
+      break;
+  }
+  messages_left = schedule_.second_pick;
+}
+
 void Saboteur::Finish() {
   if (timed_.joinable()) timed_.join();
   memory_left = descriptors_left = -1;
+  if (messages_left.exchange(-1) >= 0) second_strike();
   spoils_registration_ = false;
 }
 
 bool Saboteur::HasRefused() { return has_refused; }
+
+extern "C" ssize_t __real_sendmsg(int fd, const msghdr* message, int flags);
+extern "C" ssize_t __wrap_sendmsg(int fd, const msghdr* message, int flags) {
+  if (messages_left >= 0 && messages_left.fetch_sub(1) == 0) second_strike();
+  return __real_sendmsg(fd, message, flags);
+}
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are lists.
 #define MORI_WRAP(Result, name, parameters, arguments, left, error, refusal) \

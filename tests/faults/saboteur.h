@@ -18,6 +18,8 @@ class Saboteur {
   ~Saboteur() { Finish(); }
 
   void SetOff();
+  // Just before the regrouping.
+  void SetOffSecond();
   // Waits for a fault that is on its way, and calls off one that is waiting for a request.
   void Finish();
 

@@ -36,6 +36,10 @@ absl::Status RunJob(const Schedule& schedule) {
     }
     const bool doomed = schedule.fault == Fault::kKill && ended->rank == schedule.victim;
     if (ended->code == 0 && ended->signal == (doomed ? SIGKILL : 0)) continue;
+    // A second fault comes only if the first has led to a regrouping.
+    if (schedule.second == SecondFault::kKill && ended->rank == schedule.second_victim &&
+        ended->signal == SIGKILL)
+      continue;
     result.Update(absl::InternalError(absl::StrCat("rank ", ended->rank, " ended with code ",
                                                    ended->code, " and signal ", ended->signal)));
   }

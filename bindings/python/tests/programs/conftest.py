@@ -50,3 +50,21 @@ def serve(program):
 @pytest.fixture
 def place(device):
     return "cpu" if device == "cpu" else "cuda"
+
+
+@pytest.fixture
+def on_nodes(program):
+    """Gives the command for a script with a rank for each letter, which names its node."""
+
+    def command(nodes, source):
+        place = f"""
+    import os
+    RANK = int(os.environ["MORI_RANK"])
+    os.environ["MORI_NODE_ID"] = {nodes!r}[RANK]
+    def say(*words):
+        os.write(1, " ".join(map(str, words)).encode() + b"\\n")
+"""
+        launcher = ["mori", "run", "-n", str(len(nodes)), "--keep-going", "--"]
+        return launcher + program(place + source)
+
+    return command
