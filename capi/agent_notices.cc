@@ -49,7 +49,7 @@ mori_status Take(mori_agent* agent, Method take, int64_t timeout_ms, mori_notice
 
 mori_status mori_agent_notify(mori_agent* agent, mori_const_buffer peer,
                               mori_const_buffer message) {
-  return Call([&] {
+  return CallAndWait([&] {
     MORI_REQUIRE(agent);
     MORI_ASSIGN_OR_RETURN(const auto name, ViewOf("peer", peer));
     MORI_ASSIGN_OR_RETURN(const auto bytes, ViewOf("message", message));

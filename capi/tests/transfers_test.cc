@@ -75,6 +75,32 @@ TEST_P(TransfersTest, WritesNotifiesAndReads) {
   EXPECT_EQ(data_, (Ints{1, 2, 2, 0}));
 }
 
+TEST_P(TransfersTest, ATransferFinishesThoughAllOfItsHandlesAreDestroyed) {
+  constexpr int64_t kBytes = 8 << 20;
+  std::string sent(kBytes, 's');
+  std::string landed(kBytes, 0);
+  local_.Reset();
+  target_.Reset();
+  ASSERT_MORI_OK(mori_region_register(ours_, nullptr, {sent.data(), kBytes}, 0, local_.out()));
+  ASSERT_MORI_OK(mori_region_register(theirs_, nullptr, {landed.data(), kBytes}, 0, target_.out()));
+  Attach();
+  {
+    const Offsets zero = {0};
+    const Offsets size = {kBytes};
+    const mori_pieces part{local_, remote_, In(zero), In(zero), In(size)};
+    Owned<mori_batch, mori_batch_destroy> batch;
+    Owned<mori_transfer, mori_transfer_destroy> transfer;
+    ASSERT_MORI_OK(
+        mori_batch_prepare(ours_, MORI_DIRECTION_WRITE, &part, 1, sizeof(part), batch.out()));
+    ASSERT_MORI_OK(mori_batch_post(batch, nullptr, transfer.out()));
+  }
+  remote_.Reset();
+  local_.Reset();
+  ours_.Reset();
+  target_.Reset();
+  EXPECT_TRUE(landed == sent);
+}
+
 TEST_P(TransfersTest, ARevokedPeerNeedsANewDescriptor) {
   ASSERT_MORI_OK(mori_agent_revoke(theirs_, name_));
   EXPECT_NE(Move(MORI_DIRECTION_WRITE, {0}, {0}), MORI_OK);

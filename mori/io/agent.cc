@@ -2,7 +2,9 @@
 
 #include "mori/base/log.h"
 #include "mori/io/agent_state.h"
+#include "mori/io/attachment.h"
 #include "mori/io/descriptor.h"
+#include "mori/io/transfer_state.h"
 
 namespace mori {
 namespace {
@@ -10,20 +12,27 @@ namespace {
 using transport::Initiator;
 using transport::Session;
 
-absl::StatusOr<std::shared_ptr<transport::RemoteBuffer>> AskFor(io::Peer& peer,
-                                                                const io::Descriptor& descriptor,
-                                                                absl::Duration timeout) {
+absl::StatusOr<std::shared_ptr<const io::Attachment>> AskFor(const std::shared_ptr<io::Peer>& peer,
+                                                             const io::Descriptor& descriptor,
+                                                             absl::Duration timeout) {
   std::shared_ptr<transport::RemoteBuffer> buffer;
-  MORI_RETURN_IF_ERROR(peer.Drive([&](Session& session) {
+  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& session) {
     buffer = static_cast<Initiator&>(session).Attach(descriptor.key, descriptor.epoch);
     return absl::OkStatus();
   }));
+  auto attachment = std::make_shared<const io::Attachment>(peer, buffer);
   MORI_ASSIGN_OR_RETURN(
       const bool answered,
-      peer.Await(Deadline(timeout), [&](Session& /*session*/) { return buffer->answered; }));
-  if (!answered) return peer.Blame(absl::DeadlineExceededError("it has not answered in time"));
-  MORI_RETURN_IF_ERROR(peer.Drive([&](Session& /*session*/) { return buffer->status; }));
-  return buffer;
+      peer->Await(Deadline(timeout), [&](Session& /*session*/) { return buffer->answered; }));
+  if (!answered) return peer->Blame(absl::DeadlineExceededError("it has not answered in time"));
+  absl::Status status;
+  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& /*session*/) {
+    status = buffer->status;
+    return absl::OkStatus();
+  }));
+  if (status.ok()) return attachment;
+  // A lack of descriptors is this process's own.
+  return absl::IsResourceExhausted(status) ? status : peer->Blame(status);
 }
 
 }  // namespace
@@ -40,6 +49,7 @@ Agent& Agent::operator=(Agent other) noexcept {
 
 Agent::~Agent() {
   if (state_ == nullptr) return;
+  state_->FinishTransfers();
   if (const absl::Status status = Close(); !status.ok()) Log(LogLevel::kWarning, status.message());
 }
 
@@ -70,13 +80,16 @@ absl::StatusOr<RemoteRegion> Agent::Attach(absl::string_view descriptor) const {
   if (parsed.agent_id.empty()) return InvalidArgument("the descriptor names no agent");
   RemoteRegion region;
   region.agent_ = state_;
-  // A connection that is there may be ending, as after the peer has revoked this agent.
+  // A connection that is there may be ending, as after the peer has revoked this agent. A peer that
+  // has been silent gets no second timeout.
   for (const bool last : {false, true}) {
     MORI_ASSIGN_OR_RETURN(region.peer_,
                           state_->Reach(parsed.address, parsed.token, parsed.agent_id));
-    auto buffer = AskFor(*region.peer_, parsed, state_->site.timeout);
-    if (!buffer.ok() && !last && region.peer_->closed()) continue;
-    MORI_ASSIGN_OR_RETURN(region.buffer_, std::move(buffer));
+    auto asked = AskFor(region.peer_, parsed, state_->site.timeout);
+    if (!asked.ok() && !last && region.peer_->closed() && !absl::IsDeadlineExceeded(asked.status()))
+      continue;
+    MORI_ASSIGN_OR_RETURN(region.attachment_, std::move(asked));
+    region.buffer_ = region.attachment_->buffer();
     break;
   }
   return region;
@@ -127,8 +140,14 @@ absl::StatusOr<Transfer> Agent::Read(const Pieces& pieces, const PostOptions& op
 
 absl::Status Agent::Notify(absl::string_view peer, absl::string_view message) const {
   MORI_RETURN_IF_ERROR(transport::CheckNotification(message));
-  MORI_ASSIGN_OR_RETURN(const auto found, state_->Find(peer));
-  return found->Drive([&](Session& session) { return session.Notify(message); });
+  const auto state = std::make_shared<io::TransferState>();
+  MORI_ASSIGN_OR_RETURN(state->peer, state_->Find(peer));
+  MORI_RETURN_IF_ERROR(state->peer->Drive([&](Session& session) {
+    state->EndWithNotification(session, message);
+    return absl::OkStatus();
+  }));
+  // The session's timeout ends the wait.
+  return Transfer(state).Wait(absl::InfiniteDuration()).status();
 }
 
 absl::StatusOr<std::vector<Notification>> Agent::Notifications(absl::Duration timeout) const {

@@ -12,6 +12,9 @@
 
 namespace mori {
 
+namespace io {
+class StagedPlan;
+}
 namespace transport {
 struct Plan;
 }
@@ -28,7 +31,8 @@ struct Pieces {
 };
 
 struct PostOptions {
-  // Reaches the peer once, after all of the bytes are in place, and only on success.
+  // Reaches the peer once, after all of the bytes are in place. The transfer succeeds only when the
+  // peer has it, and fails with kResourceExhausted if the peer has left too many unread.
   std::optional<std::string> notify;
   // It starts after what is on this stream now, or after this CUevent or hipEvent_t, which must
   // stay as it is until the transfer ends. Both are of `device`, by default the first GPU that a
@@ -52,6 +56,8 @@ class Batch {
 
   std::shared_ptr<io::Peer> peer_;
   std::shared_ptr<const transport::Plan> plan_;
+  std::shared_ptr<const io::StagedPlan> staged_;  // runs in its place, if there is one
+  std::vector<std::shared_ptr<const io::Attachment>> attachments_;
 };
 
 struct Notification {
@@ -95,12 +101,14 @@ class Agent {
   // goes by the socket as a whole.
   absl::StatusOr<LinkKind> LinkBetween(const LocalRegion& local, const RemoteRegion& remote) const;
 
-  // The remote regions are all of one peer. Pieces move in any order, and so do transfers.
+  // The remote regions are all of one peer. Pieces move in any order, and so do transfers. Within
+  // one process, a batch that overwrites its own sources reads them first.
   absl::StatusOr<Batch> Prepare(Direction direction, std::span<const Pieces> parts) const;
   absl::StatusOr<Transfer> Write(const Pieces& pieces, const PostOptions& options = {}) const;
   absl::StatusOr<Transfer> Read(const Pieces& pieces, const PostOptions& options = {}) const;
 
-  // Up to 1 MiB, to a peer that either side has connected to. It does not wait for the peer.
+  // Up to 1 MiB, to a peer that either side has connected to. It returns when the peer has it, and
+  // fails as a transfer with a notification does.
   absl::Status Notify(absl::string_view peer, absl::string_view message) const;
 
   // Each gives all that have come, once there is one, or after `timeout` none.
@@ -116,7 +124,8 @@ class Agent {
   // Of this agent's transfers with a peer that is connected, since it has been.
   absl::StatusOr<PeerCounters> Counters(absl::string_view peer) const;
 
-  // Fails all transfers, and ends all access to its regions. Destroying it does the same.
+  // Fails all transfers, and ends all access to its regions. Destroying the agent closes it once
+  // its transfers have ended.
   absl::Status Close() const;
 
  private:

@@ -19,6 +19,7 @@ absl::StatusOr<AgentQueue> AgentQueue::Create(const std::vector<const LocalRegio
                              " is null, or of another peer or connection than the first");
     }
     regions.remote.push_back(region->buffer_);
+    regions.attachments.push_back(region->attachment_);
   }
   const io::AgentState& agent = *remote[0]->agent_;
   for (const LocalRegion* region : local) {

@@ -23,6 +23,26 @@ absl::Status StillCopying(const Peer& peer) {
                                   "memory may still change; continue or end its process"));
 }
 
+absl::Status WithdrawFrom(const std::vector<std::shared_ptr<Peer>>& peers,
+                          transport::Buffer& buffer, absl::Duration timeout) {
+  for (const auto& peer : peers) {
+    peer->Drive([&](Session& session) {
+          session.Withdraw(buffer);
+          return absl::OkStatus();
+        })
+        .IgnoreError();
+  }
+  buffer.CloseSegments();
+  const Deadline deadline(timeout);
+  for (const auto& peer : peers) {
+    MORI_ASSIGN_OR_RETURN(const bool free, peer->Await(deadline, [&](Session& session) {
+      return !session.Uses(buffer);
+    }));
+    if (!free) return StillCopying(*peer);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Closed() { return absl::FailedPreconditionError("the agent is closed"); }
 
 }  // namespace
@@ -55,9 +75,15 @@ absl::Status AgentState::CheckOpen() const {
 
 Listen AgentState::listen() {
   return [this](const Identity& identity) {
-    return [this, name = identity.name](std::string message) {
+    return [this, name = identity.name](std::string message, absl::FunctionRef<void()> confirm) {
       const size_t bytes = name.size() + message.size();
-      return notifications.Put({name, std::move(message)}, bytes);
+      absl::Status status = notifications.Put({name, std::move(message)}, bytes, confirm);
+      // A sender that has dropped its transfer does not see the failure.
+      if (!inbox_is_full_.exchange(!status.ok()) && !status.ok()) {
+        Log(LogLevel::kWarning, absl::StrCat("agent ", Quoted(site.identity.name),
+                                             " refuses notifications: ", status.message()));
+      }
+      return status;
     };
   };
 }
@@ -82,10 +108,14 @@ void AgentState::NoteEnd(Peer& peer, const absl::Status& failure) {
   Member& member =
       *std::ranges::find(members_, &peer, [](const Member& each) { return each.peer.get(); });
   member.ended = true;
-  const bool has_other = std::ranges::any_of(members_, [&](const Member& other) {
-    return !other.ended && !other.dismissed && other.peer->identity().id == peer.identity().id;
-  });
-  if (!member.dismissed && !has_other)
+  const bool is_loss = !member.dismissed && (peer.has_begun() || member.inherits_loss);
+  bool has_other = false;
+  for (Member& other : members_) {
+    if (other.ended || other.dismissed || other.peer->identity().id != peer.identity().id) continue;
+    has_other = true;
+    other.inherits_loss |= is_loss;
+  }
+  if (is_loss && !has_other)
     losses.Put({peer.identity().name, peer.Blame(failure)}, failure.message().size()).IgnoreError();
   listener_->Wake();
 }
@@ -112,19 +142,28 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
   MORI_RETURN_IF_ERROR(CheckOpen());
   const std::string place = address.ToString();
   std::unique_lock lock(mutex_);
-  // Another thread's try has its own deadline.
-  MORI_RETURN_IF_ERROR(Await(changed_, lock, Deadline(kMaxTimeout), [&] {
-                         return !dialing_.contains(place);
-                       }).status());
+  // Another thread's attempt has its own deadline. If nobody answers it, this one would fare alike.
+  while (dialing_.contains(place)) {
+    const std::shared_ptr<Attempt> other = dialing_.at(place);
+    MORI_RETURN_IF_ERROR(
+        Await(changed_, lock, Deadline(kMaxTimeout), [&] { return other->ended; }).status());
+    if (absl::IsDeadlineExceeded(other->status) || absl::IsUnavailable(other->status))
+      return other->status;
+  }
   if (auto peer = Outbound(id)) return peer;
-  dialing_.insert(place);
+  const auto attempt = std::make_shared<Attempt>();
+  dialing_[place] = attempt;
   lock.unlock();
+  absl::Status outcome;
   const absl::Cleanup done = [&] {
     lock.lock();
+    *attempt = {true, outcome};
     dialing_.erase(place);
     changed_.notify_all();
   };
-  return DialAnew(address, token, id);
+  absl::StatusOr<std::shared_ptr<Peer>> peer = DialAnew(address, token, id);
+  outcome = peer.status();
+  return peer;
 }
 
 absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& address,
@@ -147,6 +186,7 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
   absl::StatusOr<bool> ready = peer->Blame(absl::UnavailableError("it has left at once"));
   const absl::StatusOr<bool> decided = peer->Await(Deadline(site.timeout), [&](Session& session) {
     ready = static_cast<transport::Initiator&>(session).Ready();
+    if (ready.value_or(false) && !session.has_begun()) session.Begin();
     return ready.value_or(true);
   });
   if (decided.value_or(false) && ready.value_or(false)) return peer;
@@ -191,30 +231,49 @@ absl::StatusOr<PeerCounters> AgentState::Counters(absl::string_view name) {
   return counters;
 }
 
+std::vector<std::shared_ptr<Peer>> AgentState::Peers(Side side) const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Peer>> peers;
+  for (const Member& member : members_) {
+    if (side == Side::kBoth || member.peer->outbound() == (side == Side::kOutbound))
+      peers.push_back(member.peer);
+  }
+  return peers;
+}
+
 absl::Status AgentState::Withdraw(transport::Buffer& buffer, absl::Duration timeout) {
   if (forked()) return absl::OkStatus();
   buffer.Withdraw();
   site.directory.Remove(buffer.key());
-  std::unique_lock lock(mutex_);
-  const std::vector<Member> members = members_;
-  lock.unlock();
-  for (const Member& member : members) {
-    member.peer
-        ->Drive([&](Session& session) {
-          session.Withdraw(buffer);
-          return absl::OkStatus();
-        })
-        .IgnoreError();
-  }
-  const Deadline deadline(timeout);
-  for (const Member& member : members) {
-    MORI_ASSIGN_OR_RETURN(const bool free, member.peer->Await(deadline, [&](Session& session) {
-      return !session.Uses(buffer);
-    }));
-    if (!free) return StillCopying(*member.peer);
-  }
+  MORI_RETURN_IF_ERROR(WithdrawFrom(Peers(Side::kBoth), buffer, timeout));
   buffer.LeaveNics();
   return absl::OkStatus();
+}
+
+absl::Status AgentState::Release(transport::Buffer& buffer) {
+  if (forked()) return absl::OkStatus();
+  if (buffer.owns_memory()) {
+    // Each plan keeps the buffer, and so the memory.
+    site.directory.Remove(buffer.key());
+    return WithdrawFrom(Peers(Side::kInbound), buffer, kLastWait);
+  }
+  for (const auto& peer : Peers(Side::kOutbound)) {
+    peer->Await(Deadline(kMaxTimeout), [&](Session& session) { return !session.Uses(buffer); })
+        .IgnoreError();
+  }
+  return Withdraw(buffer, kLastWait);
+}
+
+void AgentState::FinishTransfers() {
+  if (!CheckOpen().ok()) return;
+  for (const auto& peer : Peers(Side::kOutbound)) {
+    peer->Await(Deadline(kMaxTimeout),
+                [](Session& session) {
+                  return !static_cast<transport::Initiator&>(session).has_work() &&
+                         !session.awaits_receipt();
+                })
+        .IgnoreError();
+  }
 }
 
 absl::Status AgentState::Revoke(const std::string& name) {

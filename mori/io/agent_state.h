@@ -1,7 +1,7 @@
 // An agent's peers, from when they connect until they have gone. Its regions keep it alive.
 #pragma once
 
-#include <set>
+#include <map>
 
 #include "mori/io/agent.h"
 #include "mori/io/inbox.h"
@@ -28,7 +28,12 @@ class AgentState {
 
   absl::StatusOr<PeerCounters> Counters(absl::string_view name);
 
+  // Ends all transfers from and to the buffer.
   absl::Status Withdraw(transport::Buffer& buffer, absl::Duration timeout);
+  // For a region that is destroyed. It ends only peers' transfers.
+  absl::Status Release(transport::Buffer& buffer);
+  // Waits until this agent's own have ended, which a silent peer's do at the timeout.
+  void FinishTransfers();
   absl::Status Revoke(const std::string& name);
   absl::Status Close();
 
@@ -41,6 +46,14 @@ class AgentState {
     std::shared_ptr<Peer> peer;
     bool dismissed = false;  // by this side, so its end is no loss
     bool ended = false;
+    bool inherits_loss =
+        false;  // of an earlier connection, whose end was not reported for this one
+  };
+  enum class Side : uint8_t { kInbound, kOutbound, kBoth };
+  // To connect to an address.
+  struct Attempt {
+    bool ended = false;
+    absl::Status status;
   };
 
   Listen listen();
@@ -50,6 +63,7 @@ class AgentState {
   std::shared_ptr<Peer> Outbound(const std::string& id) const;
   absl::StatusOr<std::shared_ptr<Peer>> DialAnew(const Address& address, const std::string& token,
                                                  const std::string& id);
+  std::vector<std::shared_ptr<Peer>> Peers(Side side) const;
   void NoteEnd(Peer& peer, const absl::Status& failure);
   void Reap();
   // A forked child has none of the threads, and must leave the parent's sessions alone.
@@ -59,12 +73,13 @@ class AgentState {
   std::unique_ptr<Listener> listener_;
   std::mutex closing_;
   absl::Status close_result_;
+  std::atomic<bool> inbox_is_full_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   bool closed_ = false;
-  std::vector<Member> members_;    // the oldest first
-  std::set<std::string> dialing_;  // addresses
+  std::vector<Member> members_;                              // the oldest first
+  std::map<std::string, std::shared_ptr<Attempt>> dialing_;  // by address
 };
 
 }  // namespace mori::io

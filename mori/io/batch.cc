@@ -1,5 +1,6 @@
 // Preparing and posting batches.
 #include "mori/io/agent_state.h"
+#include "mori/io/overlap.h"
 #include "mori/io/transfer_state.h"
 
 namespace mori {
@@ -58,6 +59,24 @@ absl::Status SetStart(const PostOptions& options, transport::Work& work) {
   return absl::OkStatus();
 }
 
+// Runs `work`, then `next` if there is one, and then sends the notification.
+void Start(transport::Initiator& session, const std::shared_ptr<io::TransferState>& state,
+           const transport::WorkPtr& work, std::shared_ptr<const transport::Plan> next,
+           std::optional<std::string> notify) {
+  state->work = work;
+  work->finished = [&session, state, next = std::move(next),
+                    notify = std::move(notify)](transport::Work& done) {
+    if (done.status.ok() && next != nullptr) {
+      Start(session, state, std::make_shared<transport::Work>(next), nullptr, notify);
+    } else if (done.status.ok() && notify) {
+      state->EndWithNotification(session, *notify);
+    } else {
+      state->End(state->peer->Blame(done.status));
+    }
+  };
+  session.Start(work);
+}
+
 }  // namespace
 
 absl::StatusOr<Batch> Agent::Prepare(Direction direction, std::span<const Pieces> parts) const {
@@ -74,12 +93,14 @@ absl::StatusOr<Batch> Agent::Prepare(Direction direction, std::span<const Pieces
           "its remote region is of another peer than the first, or of an earlier connection");
     if (status.ok()) {
       plan->parts.push_back({pieces.local->buffer_, pieces.remote->buffer_});
+      batch.attachments_.push_back(pieces.remote->attachment_);
       status = AddPieces(pieces, *plan);
     }
     if (!status.ok())
       return parts.size() == 1 ? status
                                : Annotate(status, absl::StrCat("part ", &pieces - parts.data()));
   }
+  MORI_ASSIGN_OR_RETURN(batch.staged_, io::StagedPlan::Of(*plan));
   batch.peer_ = parts[0].remote->peer_;
   batch.plan_ = std::move(plan);
   return batch;
@@ -87,17 +108,17 @@ absl::StatusOr<Batch> Agent::Prepare(Direction direction, std::span<const Pieces
 
 absl::StatusOr<Transfer> Batch::Post(const PostOptions& options) const {
   if (options.notify) MORI_RETURN_IF_ERROR(transport::CheckNotification(*options.notify));
-  const auto work = std::make_shared<transport::Work>(plan_);
+  io::StagedPlan::Steps steps{plan_};
+  if (staged_ != nullptr) {
+    MORI_ASSIGN_OR_RETURN(steps, staged_->NewSteps());
+  }
+  const auto work = std::make_shared<transport::Work>(std::move(steps.first));
   MORI_RETURN_IF_ERROR(SetStart(options, *work));
   auto state = std::make_shared<io::TransferState>();
   state->peer = peer_;
-  state->work = work;
   const absl::Status started = peer_->Drive([&](transport::Session& session) {
-    work->finished = [state, &session, notify = options.notify](transport::Work& done) {
-      state->End(
-          state->peer->Blame(done.status.ok() && notify ? session.Notify(*notify) : done.status));
-    };
-    static_cast<transport::Initiator&>(session).Start(work);
+    Start(static_cast<transport::Initiator&>(session), state, work, std::move(steps.second),
+          options.notify);
     return absl::OkStatus();
   });
   if (!started.ok()) state->End(started);

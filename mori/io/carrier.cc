@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "mori/io/overlap.h"
 #include "mori/io/transfer.h"
 #include "mori/io/transfer_state.h"
 
@@ -168,6 +169,8 @@ class AgentCarrier final : public queue::Carrier {
       return report.Fail(QueueStatus::kLocalAccess, "");
     if (part.remote == nullptr || (request.op != QueueOp::kRead && !part.remote->writable))
       return report.Fail(QueueStatus::kRemoteAccess, "");
+    if (!request.is_atomic() && OverlapsItself(part, part.pieces[0]))
+      return report.Fail(QueueStatus::kBadRequest, "a request's source and destination overlap");
     if (is_inline) std::memcpy(part.local->data(), &request.operand, request.bytes);
     Run(request, part);
     report.moved = true;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "mori/io/peer.h"
+#include "mori/io/attachment.h"
 #include "mori/queue/carrier.h"
 
 namespace mori::io {
@@ -17,6 +17,7 @@ struct CarriedRegions {
 
   std::vector<std::shared_ptr<transport::Buffer>> local;
   std::vector<std::shared_ptr<transport::RemoteBuffer>> remote;
+  std::vector<std::shared_ptr<const Attachment>> attachments;
 };
 
 // `peer` is outbound, and has attached the remote regions. An abort waits up to `timeout` for the

@@ -76,6 +76,7 @@ class Dialer {
       for (const char* bound : {host.c_str(), ipv6 ? "::" : "0.0.0.0", "::"}) {
         std::string name = site_.LocalName({bound, address_.port});
         absl::StatusOr<Fd> socket = ConnectLocal(name);
+        if (absl::IsResourceExhausted(socket.status())) return socket.status();
         // Anyone can take such a name, and must not be told the token.
         if (!socket.ok() || !PeerIsThisUser(*socket)) continue;
         MORI_ASSIGN_OR_RETURN(Connection connection,
@@ -111,6 +112,9 @@ absl::StatusOr<Dialed> Dial(Site& site, const Address& address, std::string toke
   absl::StatusOr<Dialed> dialed = Dialer(site, address, std::move(token)).Run(listen, is_wanted);
   if (dialed.ok()) return dialed;
   if (Interrupt::Asked()) return absl::CancelledError("connecting was interrupted");
+  if (absl::IsResourceExhausted(dialed.status()))
+    return Annotate(dialed.status(),
+                    absl::StrCat("this process cannot connect to ", address.ToString()));
   return Annotate(dialed.status(), absl::StrCat("the agent at ", address.ToString()));
 }
 

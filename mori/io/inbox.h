@@ -14,14 +14,16 @@ class Inbox {
  public:
   static constexpr int64_t kMaxBytes = 256 << 20;
 
-  // Refuses it if the user has left too much unread.
-  absl::Status Put(T item, size_t bytes) {
+  // Refuses it if the user has left too much unread. Otherwise it calls `accepted`, which no Take()
+  // overlaps.
+  absl::Status Put(T item, size_t bytes, absl::FunctionRef<void()> accepted = [] {}) {
     const std::scoped_lock lock(mutex_);
     if (bytes_ > kMaxBytes)
       return absl::ResourceExhaustedError(
           absl::StrCat(bytes_, " bytes of notifications have not been taken"));
     bytes_ += static_cast<int64_t>(bytes + sizeof(T));
     items_.push_back(std::move(item));
+    accepted();
     changed_.notify_all();
     return absl::OkStatus();
   }

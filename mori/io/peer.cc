@@ -2,7 +2,6 @@
 
 #include <sys/eventfd.h>
 
-#include "mori/base/log.h"
 #include "mori/base/system.h"
 
 namespace mori::io {
@@ -46,7 +45,8 @@ Pace Peer::Step() {
 
 void Peer::HandBack() {
   watched_ = false;
-  eventfd_write(bell_.get(), 1);
+  const std::scoped_lock lock(bell_mutex_);
+  if (bell_.valid()) eventfd_write(bell_.get(), 1);
 }
 
 absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> action) {
@@ -82,6 +82,10 @@ bool Peer::Join(Deadline deadline) {
   }
   lock.unlock();
   thread_.join();
+  // The user's handles can keep this object for long.
+  lock.lock();
+  const std::scoped_lock bell_lock(bell_mutex_);
+  bell_ = Fd();
   return !abandoned_;
 }
 
@@ -138,9 +142,7 @@ void Peer::Run() {
   }
   abandoned_ = !session_->Settled();
   failure_ = session_->failure();
-  if (session_->has_unsent())
-    Log(LogLevel::kWarning,
-        Blame(absl::DataLossError("it has not taken the last notifications")).message());
+  has_begun_ = session_->has_begun();
   if (!abandoned_) session_.reset();
   changed_.notify_all();
 }

@@ -39,6 +39,8 @@ class Peer {
   absl::StatusOr<bool> Await(Deadline deadline, absl::FunctionRef<bool(transport::Session&)> done);
 
   bool closed() const { return closed_; }
+  // For `on_end`: whether the session was more than an attempt.
+  bool has_begun() const { return has_begun_; }
   // Ends the thread, at the latest at `deadline`. Returns false if the session had not settled,
   // and then keeps it.
   bool Join(Deadline deadline);
@@ -59,6 +61,7 @@ class Peer {
   Identity identity_;
   bool outbound_ = false;
   const pid_t process_ = getpid();
+  std::mutex bell_mutex_;  // Join() closes the bell under both mutexes
   Fd bell_;
   std::thread thread_;
   std::atomic<int> entering_ = 0;
@@ -70,6 +73,7 @@ class Peer {
   std::condition_variable_any changed_;
   std::unique_ptr<transport::Session> session_;
   absl::Status failure_;  // once that is gone
+  bool has_begun_ = false;
   bool asleep_ = false;
   bool abandoned_ = false;
   std::vector<pollfd> entries_;

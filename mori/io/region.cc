@@ -20,7 +20,7 @@ LocalRegion& LocalRegion::operator=(LocalRegion other) noexcept {
 
 LocalRegion::~LocalRegion() {
   if (buffer_ == nullptr) return;
-  const absl::Status status = agent_->Withdraw(*buffer_, io::AgentState::kLastWait);
+  const absl::Status status = agent_->Release(*buffer_);
   if (!status.ok()) Log(LogLevel::kWarning, status.message());
 }
 

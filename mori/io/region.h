@@ -12,6 +12,7 @@ namespace mori {
 class Device;
 namespace io {
 class AgentState;
+class Attachment;
 class Peer;
 }  // namespace io
 namespace transport {
@@ -24,7 +25,9 @@ struct RegionOptions {
   bool writable = true;      // by peers, and by this agent's reads
 };
 
-// Thread-safe. Destroying it deregisters it, but waits for a peer only for a few seconds.
+// Thread-safe. Destroying it ends peers' access, for which it waits only for a few seconds, and
+// lets its own agent's transfers finish. It waits for those if the memory is the user's. Allocated
+// memory stays until its transfers, batches and queues have gone.
 class LocalRegion {
  public:
   LocalRegion(LocalRegion&&) = default;
@@ -51,8 +54,8 @@ class LocalRegion {
   std::shared_ptr<transport::Buffer> buffer_;
 };
 
-// Copies share it. It is of no more use once the peer has deregistered it, revoked this agent or
-// been lost.
+// Copies share it, and it is unmapped once they, its batches and its transfers have gone. It is of
+// no more use once the peer has deregistered it, revoked this agent or been lost.
 class RemoteRegion {
  public:
   int64_t size() const;
@@ -67,6 +70,7 @@ class RemoteRegion {
   std::shared_ptr<io::AgentState> agent_;
   std::shared_ptr<io::Peer> peer_;
   std::shared_ptr<transport::RemoteBuffer> buffer_;
+  std::shared_ptr<const io::Attachment> attachment_;
 };
 
 }  // namespace mori

@@ -8,7 +8,7 @@
 namespace mori::io {
 namespace {
 
-constexpr Format kHello{"mori.agent", 1, "agent's greeting"};
+constexpr Format kHello{"mori.agent", 2, "agent's greeting"};
 constexpr int64_t kMaxNameBytes = 256;
 
 }  // namespace

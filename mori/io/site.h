@@ -67,6 +67,6 @@ struct Welcome {
 };
 
 // Makes the handler of a peer's notifications.
-using Listen = std::function<std::function<absl::Status(std::string)>(const Identity&)>;
+using Listen = std::function<transport::NotificationHandler(const Identity&)>;
 
 }  // namespace mori::io

@@ -46,6 +46,13 @@ void io::TransferState::End(absl::Status result) {
   TheEndings().changed.notify_all();
 }
 
+void io::TransferState::EndWithNotification(transport::Session& session,
+                                            absl::string_view message) {
+  notification = session.Notify(message, [self = shared_from_this()](const absl::Status& answer) {
+    self->End(self->peer->Blame(answer));
+  });
+}
+
 absl::StatusOr<bool> Transfer::Wait(absl::Duration timeout) const {
   return WaitAll({this, 1}, timeout);
 }
@@ -80,9 +87,12 @@ void Transfer::Cancel() const {
   if (state_->ended) return;
   state_->peer
       ->Drive([&](transport::Session& session) {
-        if (const transport::WorkPtr work = state_->work.lock())
+        if (state_->notification != 0) {
+          session.CancelNotification(state_->notification);
+        } else if (const transport::WorkPtr work = state_->work.lock()) {
           static_cast<transport::Initiator&>(session).Stop(
               work, absl::CancelledError("the transfer was cancelled"));
+        }
         return absl::OkStatus();
       })
       .IgnoreError();  // a session that is gone has ended all its work

@@ -17,7 +17,8 @@ struct TransferState;
 // Thread-safe. Copies share it, and it goes on without any.
 //
 // Once it has ended, in any way, its local memory is not touched again. Success means that the
-// bytes are readable at their destination. After anything else, they may be there in part.
+// bytes are readable at their destination, and that the peer has the notification, if there is one.
+// After anything else, the bytes may be there in part.
 class Transfer {
  public:
   explicit Transfer(std::shared_ptr<io::TransferState> state) : state_(std::move(state)) {}
@@ -33,7 +34,8 @@ class Transfer {
                                                        absl::Duration timeout);
 
   // Makes it end soon with kCancelled and no notification, unless it has ended. That needs nothing
-  // of the peer. Bytes that have been sent can still land there.
+  // of the peer. Bytes that have been sent can still land there. If its notification has been sent,
+  // it succeeds once the peer has that, or else is cancelled after a second.
   void Cancel() const;
 
  private:

@@ -57,6 +57,16 @@ absl::StatusOr<std::shared_ptr<Buffer>> Buffer::HostPageFor(Device& gpu) {
   return buffer;
 }
 
+SegmentList Buffer::segments() const {
+  const std::scoped_lock lock(mutex_);
+  return segments_;
+}
+
+void Buffer::CloseSegments() {
+  const std::scoped_lock lock(mutex_);
+  segments_ = {};
+}
+
 absl::StatusOr<std::span<const RdmaMemoryRegion>> Buffer::RegisteredWith(
     std::span<const Nic> nics) {
   const std::scoped_lock lock(mutex_);

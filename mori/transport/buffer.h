@@ -28,8 +28,10 @@ class Buffer {
   int64_t size() const { return size_; }
   Device* gpu() const { return gpu_; }
   bool writable() const { return writable_; }
-  // Empty unless it was allocated here.
-  const SegmentList& segments() const { return segments_; }
+  bool owns_memory() const { return owner_ != nullptr; }
+  // Empty unless it was allocated here, and once no peer is to map it any more.
+  SegmentList segments() const;
+  void CloseSegments();
 
   // A region for each of `nics`, which in all calls are the start of one list. It registers once
   // with each.
@@ -47,10 +49,10 @@ class Buffer {
   Device* gpu_ = nullptr;
   bool writable_ = false;
   Memory owner_;
-  SegmentList segments_;
   std::atomic<bool> withdrawn_ = false;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  SegmentList segments_;
   absl::Status refusal_;
   std::vector<RdmaMemoryRegion> registered_;
 };
@@ -77,7 +79,7 @@ class Directory {
 
 // A peer's buffer. Its session guards it.
 struct RemoteBuffer {
-  // What a direct link has made of the offer. It goes when the peer takes the buffer back.
+  // What a direct link has made of the offer. It goes when either side lets go of the buffer.
   struct Access {
     virtual ~Access() = default;
   };
@@ -88,11 +90,13 @@ struct RemoteBuffer {
   int64_t size = 0;
   bool writable = false;
   bool on_gpu = false;
+  uintptr_t own_address = 0;  // if the peer is in this process
 
   std::string offer;
   std::vector<std::shared_ptr<const Fd>> offered_fds;
   std::unique_ptr<Access> access;
-  int64_t users = 0;  // parts of work that has not finished
+  int64_t attachments = 0;  // that have not been detached
+  int64_t users = 0;        // parts of work that has not finished
 };
 
 }  // namespace mori::transport

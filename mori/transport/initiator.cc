@@ -2,6 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "mori/base/log.h"
+#include "mori/base/system.h"
 
 namespace mori::transport {
 namespace {
@@ -37,8 +38,12 @@ std::vector<LinkEnd*> Initiator::ends() {
 }
 
 std::shared_ptr<RemoteBuffer> Initiator::Attach(uint64_t key, int64_t epoch) {
-  if (const auto known = remotes_.find(key); known != remotes_.end()) return known->second;
+  if (const auto known = remotes_.find(key); known != remotes_.end()) {
+    ++known->second->attachments;
+    return known->second;
+  }
   auto remote = std::make_shared<RemoteBuffer>();
+  remote->attachments = 1;
   remote->key = key;
   remote->answered = !failure().ok();
   remote->status = failure();
@@ -49,10 +54,24 @@ std::shared_ptr<RemoteBuffer> Initiator::Attach(uint64_t key, int64_t epoch) {
   return remote;
 }
 
+void Initiator::Detach(RemoteBuffer& remote) {
+  --remote.attachments;
+  ForgetIfUnused(remote);
+}
+
+// The target is not told. It keeps nothing for a grant that outlasts the buffer.
+void Initiator::ForgetIfUnused(RemoteBuffer& remote) {
+  if (remote.attachments > 0 || remote.users > 0 || !remote.answered || !remote.status.ok()) return;
+  remote.status = absl::FailedPreconditionError("the remote region has been detached");
+  remote.access.reset();
+  remote.offered_fds.clear();
+  remotes_.erase(remote.key);
+}
+
 absl::Status Initiator::Take(Topic topic, WireReader& message, std::shared_ptr<const Fd> fd) {
   if (topic == Topic::kGrant) return TakeGrant(message);
   if (topic == Topic::kWithdraw) return TakeWithdrawal(message);
-  if (topic == Topic::kDescriptor && fd != nullptr) {
+  if (topic == Topic::kDescriptor && meeting_.same_node) {
     offered_fds_.push_back(std::move(fd));
     return absl::OkStatus();
   }
@@ -67,11 +86,15 @@ absl::Status Initiator::TakeGrant(WireReader& message) {
   const auto found = remotes_.find(static_cast<uint64_t>(message.Int()));
   if (found == remotes_.end() || found->second->answered)
     return InvalidArgument("it has granted a region unasked");
-  RemoteBuffer& remote = *found->second;
+  const std::shared_ptr<RemoteBuffer> kept = found->second;
+  RemoteBuffer& remote = *kept;
   const RankError error = message.Error();
   remote.size = message.Int<int64_t>(0, INT64_MAX);
   remote.writable = message.Int(0, 1) == 1;
   remote.on_gpu = message.Int(0, 1) == 1;
+  const bool same_process = message.String() == ProcessId().value_or("none");
+  const int64_t address = message.Int();
+  remote.own_address = same_process ? address : 0;
   remote.offer = message.String();
   MORI_RETURN_IF_ERROR(message.Finish("a grant"));
   remote.offered_fds = std::exchange(offered_fds_, {});
@@ -79,14 +102,30 @@ absl::Status Initiator::TakeGrant(WireReader& message) {
   if (error.code != absl::StatusCode::kOk) {
     remote.status =
         absl::PermissionDeniedError(absl::StrCat("it refuses, saying ", Quoted(error.message)));
-    remotes_.erase(found);
+  } else if (std::ranges::count(remote.offered_fds, nullptr) > 0) {
+    remote.status = absl::ResourceExhaustedError(
+        "this process has no file descriptor left to take the region with (raise `ulimit -n`)");
   }
+  if (!remote.status.ok()) {
+    remote.offered_fds.clear();
+    remotes_.erase(found);
+  } else if (direct_ != nullptr) {
+    MORI_RETURN_IF_ERROR(direct_->NoteGrant(remote));
+  }
+  ForgetIfUnused(remote);
   return absl::OkStatus();
 }
 
 absl::Status Initiator::TakeWithdrawal(WireReader& message) {
-  const auto entry = remotes_.extract(static_cast<uint64_t>(message.Int()));
-  if (entry.empty()) return InvalidArgument("it has withdrawn a region that it had not granted");
+  const int64_t key = message.Int();
+  const auto found = remotes_.find(static_cast<uint64_t>(key));
+  // This side has forgotten the grant. If it has asked again since, a refusal follows.
+  if (found == remotes_.end() || !found->second->answered) {
+    if (direct_ != nullptr) direct_->NoteWithdrawal();
+    Send(std::move(Compose(Topic::kWithdrawn).Int(key)));
+    return CheckBacklog();
+  }
+  const auto entry = remotes_.extract(found);
   RemoteBuffer& remote = *entry.mapped();
   remote.status = absl::PermissionDeniedError("the peer has deregistered the region");
   ++remote.users;
@@ -97,7 +136,8 @@ absl::Status Initiator::TakeWithdrawal(WireReader& message) {
 }
 
 void Initiator::LetGo(RemoteBuffer& remote) {
-  if (--remote.users > 0 || remote.status.ok()) return;
+  if (--remote.users > 0) return;
+  if (remote.status.ok()) return ForgetIfUnused(remote);
   remote.access.reset();
   remote.offered_fds.clear();
   if (failure().ok())
@@ -240,9 +280,10 @@ void Initiator::Finish(const WorkPtr& work) {
   works_.erase(std::exchange(work->number, 0));
   if (work->plan->op == Op::kAtomic) --atomics_;
   write_has_failed_ |= work->plan->op == Op::kWrite && !work->status.ok();
-  for (const Part& part : work->plan->parts) LetGo(*part.remote);
   Count(*work);
   std::exchange(work->finished, nullptr)(*work);
+  // Last, so that a work which has just been started takes the buffers over.
+  for (const Part& part : work->plan->parts) LetGo(*part.remote);
 }
 
 void Initiator::Count(const Work& work) {
@@ -267,6 +308,7 @@ absl::Status Initiator::CheckProgress() {
 }
 
 absl::StatusOr<Pace> Initiator::Advance(int64_t slice) {
+  const uint64_t last_before = last_number_;
   MORI_ASSIGN_OR_RETURN(Pace pace, OpenGates());
   Dispatch();
   if (direct_ != nullptr) {
@@ -283,6 +325,7 @@ absl::StatusOr<Pace> Initiator::Advance(int64_t slice) {
   Collect();
   MORI_RETURN_IF_ERROR(streaming.status());
   if (on_links_ > 0) MORI_RETURN_IF_ERROR(CheckProgress());
+  if (last_number_ != last_before) return Pace::kMoving;  // one work has started another
   return std::max({pace, *streaming, on_links_ > 0 ? Pace::kWaiting : Pace::kIdle});
 }
 

@@ -17,13 +17,17 @@ class Initiator final : public Session {
   void SetDirectLink(std::unique_ptr<Link> link, bool required);
   absl::StatusOr<bool> Ready();
 
-  // The result is answered later.
+  // The result is answered later. Its mappings and descriptors go once each Attach() has had its
+  // Detach(), and its works have finished.
   std::shared_ptr<RemoteBuffer> Attach(uint64_t key, int64_t epoch);
+  void Detach(RemoteBuffer& remote);
   absl::StatusOr<LinkKind> KindFor(Buffer& local, RemoteBuffer& remote);
 
-  // It may finish at once. If the session makes no progress for its timeout, that fails.
+  // It may finish at once. If the session makes no progress for its timeout, that fails. A work
+  // that succeeds can start another as it finishes.
   void Start(const WorkPtr& work);
   void Stop(const WorkPtr& work, const absl::Status& why);
+  bool has_work() const { return !works_.empty(); }
 
   // Of the works that have finished. `observer` sees each of those.
   const PeerCounters& counters() const { return counters_; }
@@ -51,6 +55,7 @@ class Initiator final : public Session {
   void Finish(const WorkPtr& work);
   void Count(const Work& work);
   void LetGo(RemoteBuffer& remote);
+  void ForgetIfUnused(RemoteBuffer& remote);
   absl::Status CheckProgress();
 
   StreamLink stream_;
@@ -59,7 +64,8 @@ class Initiator final : public Session {
   bool has_warned_ = false;
 
   std::map<uint64_t, std::shared_ptr<RemoteBuffer>> remotes_;
-  std::vector<std::shared_ptr<const Fd>> offered_fds_;
+  std::vector<std::shared_ptr<const Fd>>
+      offered_fds_;  // null for one that this process had no room for
 
   uint64_t last_number_ = 0;
   std::map<uint64_t, WorkPtr> works_;  // that have not finished

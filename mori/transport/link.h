@@ -53,6 +53,8 @@ class Link : public LinkEnd {
   // Whether it can take work yet. An error says why it never will.
   virtual absl::StatusOr<bool> Ready() { return true; }
 
+  // The target has granted the buffer.
+  virtual absl::Status NoteGrant(RemoteBuffer& /*remote*/) { return absl::OkStatus(); }
   // How it joins the two. kUnimplemented leaves them to the session's stream.
   virtual absl::StatusOr<LinkKind> Reach(Buffer& local, RemoteBuffer& remote) = 0;
 

@@ -31,8 +31,8 @@ char* NodeAccess::MappedFor(Device* gpu) {
     absl::StatusOr<Memory> mapped = Map(gpu);
     if (mapped.ok()) {
       entry->second = *std::move(mapped);
-      // There can be thousands, so they are not kept for a second GPU of this process.
-      if (entry->second != nullptr && segments_.fds.size() > 1) {
+      // Only a second GPU of this process could need the descriptors, and there can be thousands.
+      if (entry->second != nullptr && (gpu == nullptr || segments_.fds.size() > 1)) {
         segments_ = {};
         sharing_ = Sharing::kNone;
       }

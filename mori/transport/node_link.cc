@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<NodeLink>> NodeLink::Create(const Message& greeti
   link->same_process_ = reader.String() == own;
   void* const probe = reinterpret_cast<void*>(reader.Int());
   MORI_RETURN_IF_ERROR(reader.Finish("a peer's greeting"));
-  if (greeting.fd == nullptr) return InvalidArgument("a peer's greeting has no page");
+  if (greeting.fd == nullptr)
+    return absl::ResourceExhaustedError("no file descriptor is left (raise `ulimit -n`)");
   const int fd = greeting.fd->get();
   Device& cpu = CpuDevice::Instance();
   MORI_ASSIGN_OR_RETURN(link->page_, cpu.MapSegments({&fd, 1}, cpu.info().segment_alignment, {}));
@@ -41,6 +42,14 @@ absl::StatusOr<std::unique_ptr<NodeLink>> NodeLink::Create(const Message& greeti
     link->across_ = nullptr;
   }
   return link;
+}
+
+// Host memory is mapped at once, so that a region which waits for its first use has no descriptor.
+absl::Status NodeLink::NoteGrant(RemoteBuffer& remote) {
+  if (remote.on_gpu) return absl::OkStatus();
+  MORI_ASSIGN_OR_RETURN(NodeAccess* const access, NodeAccess::Of(remote, same_process_));
+  access->MappedFor(nullptr);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<LinkKind> NodeLink::Reach(Buffer& local, RemoteBuffer& remote) {

@@ -14,6 +14,7 @@ class NodeLink final : public Link {
   static absl::StatusOr<std::unique_ptr<NodeLink>> Create(const Message& greeting, pid_t process);
   ~NodeLink() override { Close(); }
 
+  absl::Status NoteGrant(RemoteBuffer& remote) override;
   absl::StatusOr<LinkKind> Reach(Buffer& local, RemoteBuffer& remote) override;
   absl::StatusOr<Pace> Progress(int64_t slice) override;
   void NoteWithdrawal() override { ++withdrawals_; }

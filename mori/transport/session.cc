@@ -24,8 +24,10 @@ void Session::Send(WireWriter message, std::shared_ptr<const Fd> fd) {
   meeting_.control.Send({std::move(bytes), std::move(fd)});
 }
 
-absl::Status Session::CheckBacklog() const {
-  if (unsent_bytes_ <= kMaxUnsentBytes || meeting_.control.flushed()) return absl::OkStatus();
+absl::Status Session::CheckBacklog() const { return CheckUnsent(2 * kMaxUnsentBytes); }
+
+absl::Status Session::CheckUnsent(int64_t most) const {
+  if (unsent_bytes_ <= most || meeting_.control.flushed()) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("it has not kept up with the last ", unsent_bytes_, " bytes of messages"));
 }
@@ -34,17 +36,48 @@ Mail Session::mail() {
   return [this](const std::string& bytes) { Send(std::move(Compose(Topic::kMail).String(bytes))); };
 }
 
-absl::Status Session::Notify(absl::string_view bytes) {
-  MORI_RETURN_IF_ERROR(failure_);
-  MORI_RETURN_IF_ERROR(CheckBacklog());
+void Session::Begin() {
+  has_begun_ = true;
+  Send(Compose(Topic::kBegin));
+}
+
+uint64_t Session::Notify(absl::string_view bytes, Receipts::Done done) {
+  if (const absl::Status status = failure_.ok() ? CheckUnsent(kMaxUnsentBytes) : failure_;
+      !status.ok()) {
+    done(status);
+    return 0;
+  }
   Send(std::move(Compose(Topic::kNotification).String(bytes)));
+  return receipts_.Expect(std::move(done));
+}
+
+absl::Status Session::TakeNotification(WireReader& message) {
+  std::string bytes = message.String();
+  MORI_RETURN_IF_ERROR(message.Finish("a notification"));
+  MORI_RETURN_IF_ERROR(CheckBacklog());
+  const auto answer = [&](const absl::Status& status) {
+    Send(std::move(
+        Compose(Topic::kReceipt).Error({status.code(), -1, std::string(status.message())})));
+  };
+  const absl::Status taken =
+      meeting_.on_notification(std::move(bytes), [&] { answer(absl::OkStatus()); });
+  if (!taken.ok()) answer(taken);
   return absl::OkStatus();
+}
+
+absl::Status Session::TakeReceipt(WireReader& message) {
+  const RankError refusal = message.Error();
+  MORI_RETURN_IF_ERROR(message.Finish("a receipt"));
+  if (refusal.code == absl::StatusCode::kOk) return receipts_.Take(absl::OkStatus());
+  return receipts_.Take(absl::ResourceExhaustedError(
+      absl::StrCat("it has refused the notification, saying ", Quoted(refusal.message))));
 }
 
 void Session::Close(absl::Status failure, const absl::Status& reason) {
   if (!failure_.ok()) return;
   failure_ = std::move(failure);
   StopAll();
+  receipts_.FailAll(failure_);
   Send(std::move(
       Compose(Topic::kGoodbye).Error({reason.code(), -1, std::string(reason.message())})));
   linger_ = Deadline(kLinger);
@@ -61,11 +94,9 @@ absl::StatusOr<bool> Session::TakeMessage() {
                         meeting_.control.Receive(2 * kMaxNotificationBytes));
   if (!message) return false;
   WireReader reader(message->bytes);
-  const auto topic = static_cast<Topic>(reader.Int(1, static_cast<int>(Topic::kWithdrawn)));
-  if (topic == Topic::kNotification) {
-    std::string bytes = reader.String();
-    MORI_RETURN_IF_ERROR(reader.Finish("a notification"));
-    MORI_RETURN_IF_ERROR(meeting_.on_notification(std::move(bytes)));
+  const auto topic = static_cast<Topic>(reader.Int(1, static_cast<int>(Topic::kBegin)));
+  if (topic == Topic::kBegin) {
+    has_begun_ = true;
   } else if (topic == Topic::kGoodbye) {
     const RankError reason = reader.Error();
     peer_has_stopped_ = true;
@@ -73,19 +104,17 @@ absl::StatusOr<bool> Session::TakeMessage() {
                                                                  : absl::StatusCode::kUnavailable,
               absl::StrCat("it has left, saying ", Quoted(reason.message))});
   } else if (failure_.ok()) {
-    MORI_RETURN_IF_ERROR(Take(topic, reader, std::move(message->fd)));
+    // After this side's goodbye, the peer fails each notification that has no receipt yet.
+    MORI_RETURN_IF_ERROR(topic == Topic::kNotification ? TakeNotification(reader)
+                         : topic == Topic::kReceipt    ? TakeReceipt(reader)
+                                                    : Take(topic, reader, std::move(message->fd)));
   }
   return true;
 }
 
-Pace Session::Progress(int64_t slice) {
-  if (process_.valid() && next_look_.passed()) {
-    pollfd entry{.fd = process_.get(), .events = POLLIN};
-    peer_has_stopped_ |= poll(&entry, 1, 0) == 1;
-    next_look_ = Deadline(absl::Milliseconds(20));
-  }
-  Pace pace = Pace::kIdle;
-  for (int taken = 0; !peer_is_silent_ && pace == Pace::kIdle; ++taken) {
+bool Session::TakeMessages() {
+  for (int taken = 0; !peer_is_silent_; ++taken) {
+    if (taken == 1000) return true;
     const absl::StatusOr<bool> came = TakeMessage();
     if (absl::IsUnavailable(came.status())) {
       peer_has_stopped_ |= !process_.valid();
@@ -99,14 +128,28 @@ Pace Session::Progress(int64_t slice) {
       if (peer_has_stopped_) PeerLeft(absl::UnavailableError("its process has ended"));
       break;
     }
-    if (taken == 1000) pace = Pace::kMoving;
   }
+  return false;
+}
+
+Pace Session::Progress(int64_t slice) {
+  if (process_.valid() && next_look_.passed()) {
+    pollfd entry{.fd = process_.get(), .events = POLLIN};
+    peer_has_stopped_ |= poll(&entry, 1, 0) == 1;
+    next_look_ = Deadline(absl::Milliseconds(20));
+  }
+  Pace pace = TakeMessages() ? Pace::kMoving : Pace::kIdle;
   if (failure_.ok()) {
     const absl::StatusOr<Pace> advanced = Advance(slice);
-    advanced.ok() ? void(pace = std::max(pace, *advanced)) : Fail(advanced.status());
+    const absl::Status status = advanced.ok() ? receipts_.CheckDeadlines() : advanced.status();
+    // A link can break before the last messages of a peer that has ended are read.
+    for (int round = 0; absl::IsUnavailable(status) && round < 1000 && TakeMessages(); ++round) {
+    }
+    status.ok() ? void(pace = std::max(pace, *advanced)) : Fail(status);
   }
   meeting_.control.Flush();
-  return failure_.ok() && meeting_.control.flushed() ? pace : std::max(pace, Pace::kWaiting);
+  const bool has_timer = !failure_.ok() || !meeting_.control.flushed() || awaits_receipt();
+  return has_timer ? std::max(pace, Pace::kWaiting) : pace;
 }
 
 void Session::AddPollEntries(std::vector<pollfd>& entries) {

@@ -2,7 +2,9 @@
 // has no thread or lock. Its owner calls Progress(), and sleeps on its descriptors.
 #pragma once
 
+#include "absl/functional/function_ref.h"
 #include "mori/transport/link.h"
+#include "mori/transport/receipts.h"
 
 namespace mori::transport {
 
@@ -11,6 +13,11 @@ inline absl::Status CheckNotification(absl::string_view bytes) {
   return CheckRange("the notification's size", std::ssize(bytes), 0, kMaxNotificationBytes);
 }
 
+// Takes a notification, or gives the reason that its sender is told. If it takes one, it calls
+// `confirm` before anybody can read that, so the receipt is out even if the reader ends at once.
+using NotificationHandler =
+    std::function<absl::Status(std::string, absl::FunctionRef<void()> confirm)>;
+
 // What the two sides have agreed on, once each knows who the other is.
 struct Meeting {
   Connection control;
@@ -18,8 +25,7 @@ struct Meeting {
   bool same_node = false;
   std::string peer_name;
   absl::Duration timeout = kDefaultTimeout;
-  // An error fails the session.
-  std::function<absl::Status(std::string)> on_notification;
+  NotificationHandler on_notification;
 };
 
 class Session {
@@ -31,8 +37,15 @@ class Session {
   void AddPollEntries(std::vector<pollfd>& entries);
   void NotePolled(std::span<const pollfd> entries);
 
-  // It arrives once, after those before it. The socket has it, or will before the session ends.
-  absl::Status Notify(absl::string_view bytes);
+  // The initiator says so once its user has the session. One that ends earlier was only an attempt.
+  void Begin();
+  bool has_begun() const { return has_begun_; }
+
+  // It arrives at most once, after those before it, and `done` gets OK once the peer has it. A peer
+  // that does not answer for the timeout fails the session. The result is for CancelNotification().
+  uint64_t Notify(absl::string_view bytes, Receipts::Done done);
+  void CancelNotification(uint64_t number) { receipts_.Cancel(number); }
+  bool awaits_receipt() const { return !receipts_.empty(); }
 
   // After Withdraw(), the buffer is not touched any more once Uses() is false.
   virtual void Withdraw(Buffer& buffer) = 0;
@@ -45,7 +58,6 @@ class Session {
   bool Settled();
   // That, and the peer has answered the goodbye, or has had a second for it.
   bool Ended();
-  bool has_unsent() const { return !meeting_.control.flushed(); }
 
  protected:
   enum class Topic : uint8_t {
@@ -56,7 +68,9 @@ class Session {
     kDescriptor,
     kGrant,
     kWithdraw,
-    kWithdrawn
+    kWithdrawn,
+    kReceipt,
+    kBegin
   };
 
   explicit Session(Meeting meeting);
@@ -65,6 +79,7 @@ class Session {
     return std::move(WireWriter().Int(static_cast<int>(topic)));
   }
   void Send(WireWriter message, std::shared_ptr<const Fd> fd = {});
+  // For answering the peer, which fails only if that asks and asks and reads nothing.
   absl::Status CheckBacklog() const;
   Mail mail();
   // Closes it for a failure of this side's.
@@ -85,10 +100,17 @@ class Session {
 
   // Returns whether there was a message.
   absl::StatusOr<bool> TakeMessage();
+  // Returns whether there may be more.
+  bool TakeMessages();
+  absl::Status TakeNotification(WireReader& message);
+  absl::Status TakeReceipt(WireReader& message);
+  absl::Status CheckUnsent(int64_t most) const;
   void PeerLeft(const absl::Status& reason);
 
   Fd process_;
   absl::Status failure_;
+  Receipts receipts_{meeting_.timeout};
+  bool has_begun_ = false;
   bool peer_is_silent_ = false;  // no more comes from it
   bool peer_has_stopped_ = false;
   int64_t unsent_bytes_ = 0;

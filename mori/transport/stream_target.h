@@ -17,6 +17,7 @@ class StreamTarget final : public LinkTarget {
   bool Fenced() const override { return true; }
 
   bool Has(const Buffer& buffer) const { return granted_.contains(buffer.key()); }
+  const std::map<uint64_t, std::shared_ptr<Buffer>>& granted() const { return granted_; }
 
  private:
   // A request that has been read, and not yet answered.

@@ -1,5 +1,7 @@
 #include "mori/transport/target.h"
 
+#include "mori/base/system.h"
+
 namespace mori::transport {
 namespace {
 
@@ -31,14 +33,16 @@ absl::Status Target::TakeAttach(WireReader& message) {
   WireWriter grant = Compose(Topic::kGrant);
   grant.Int(key).Error({found.status().code(), -1, std::string(found.status().message())});
   if (!found.ok()) {
-    Send(std::move(grant.Int(0).Int(0).Int(0).String("")));
+    Send(std::move(grant.Int(0).Int(0).Int(0).String("").Int(0).String("")));
     return absl::OkStatus();
   }
   const std::shared_ptr<Buffer>& buffer = *found;
+  MORI_ASSIGN_OR_RETURN(const std::string process, ProcessId());
   stream_.Grant(buffer);
   const LinkTarget::Offer offer = direct_ == nullptr ? LinkTarget::Offer() : direct_->Grant(buffer);
   for (const auto& fd : offer.fds) Send(Compose(Topic::kDescriptor), fd);
   grant.Int(buffer->size()).Int(buffer->writable() ? 1 : 0).Int(buffer->gpu() != nullptr ? 1 : 0);
+  grant.String(process).Int(reinterpret_cast<intptr_t>(buffer->data()));
   Send(std::move(grant.String(offer.bytes)));
   return absl::OkStatus();
 }
@@ -54,7 +58,7 @@ void Target::Withdraw(Buffer& buffer) {
 
 bool Target::Uses(const Buffer& buffer) {
   const auto unconfirmed = withdrawn_.find(buffer.key());
-  if (failure().ok() && unconfirmed == withdrawn_.end()) return false;
+  if (unconfirmed == withdrawn_.end()) return false;
   if (!Stopped()) return true;
   // A GPU's memory should not be freed while a peer has it mapped.
   if (failure().ok() && buffer.gpu() != nullptr && !unconfirmed->second.passed()) return true;
@@ -73,6 +77,8 @@ absl::StatusOr<Pace> Target::Advance(int64_t slice) {
 }
 
 void Target::StopAll() {
+  // A peer that is stopped in a copy holds up only the buffers that it was granted.
+  for (const auto& [key, buffer] : stream_.granted()) withdrawn_.emplace(key, Deadline(kGrace));
   stream_.Close();
   if (direct_ != nullptr) direct_->Close();
 }

@@ -61,7 +61,11 @@ class Conversation {
   transport::Meeting Meeting() {
     return {.control = Connection(std::move(control_.product)),
             .data = Connection(std::move(data_.product)),
-            .on_notification = [](const std::string&) { return absl::OkStatus(); }};
+            .on_notification = [](const std::string& bytes, absl::FunctionRef<void()> confirm) {
+              if (bytes.empty()) return absl::ResourceExhaustedError("the inbox is full");
+              confirm();
+              return absl::OkStatus();
+            }};
   }
 
   // Gives whether the session has put up with all of it.
@@ -120,10 +124,11 @@ Seeds Requests() {
           request(transport::Op::kWrite, kReadOnly, {0, 3}, "abc"),
           request(transport::Op::kRead, kReadOnly, {0, kBytes}, ""),
           request(transport::Op::kAtomic, kWritable, {8, 8}, ""),
-          Record('c', Int(1) + Int(2) + "hi") + Record('c', Int(8) + kWritable)};
+          Record('c', Int(1) + Int(2) + "hi") + Record('c', Int(8) + kWritable),
+          Record('c', Int(10)) + Record('c', Int(1) + Int(0))};
 }
 
-// Once a region is granted, it starts a read and a write.
+// Once a region is granted, it starts a read and a write, and sends a notification.
 bool TakeReplies(const std::string& input) {
   const Stock local(true);
   Conversation conversation;
@@ -140,18 +145,23 @@ bool TakeReplies(const std::string& input) {
       ++started;
       initiator.Start(work);
     }
+    ++started;
+    initiator.Notify("done", [&](const absl::Status& answer) { Accepted(answer), ++finished; });
     initiator.Progress();
   });
-  Require(finished == started, "each work ends once");
+  Require(finished == started, "each work and notification ends once");
   Require(std::ranges::count(local.bytes, 'x') >= kBytes - 4, "only the piece is written");
   return accepted;
 }
 
 Seeds Replies() {
-  const std::string grant =
-      Record('c', Int(6) + Int(1) + Int(0) + Int(-1) + Int(0) + Int(9) + Int(1) + Int(0) + Int(0));
+  const std::string grant = Record('c', Int(6) + Int(1) + Int(0) + Int(-1) + Int(0) + Int(9) +
+                                            Int(1) + Int(0) + Int(0) + Int(0) + Int(0));
   const std::string done = BytesOf(transport::Reply{});
-  return {grant + Record('d', done + "abcd" + done), grant + Record('c', Int(7) + Int(1))};
+  return {grant + Record('d', done + "abcd" + done), grant + Record('c', Int(7) + Int(1)),
+          grant + Record('c', Int(9) + Int(0) + Int(-1) + Int(0)),
+          grant + Record('c', Int(9) + Int(8) + Int(-1) + Int(4) + "full"),
+          Record('c', Int(7) + Int(1)) + grant};
 }
 
 constexpr uint64_t kAddress = 1 << 20;

@@ -131,6 +131,27 @@ TEST_P(AgentQueueTest, KeysBoundsAndRightsAreChecked) {
   EXPECT_THAT(peer.First(kWords), Each(0));
 }
 
+TEST_P(AgentQueueTest, ARequestThatOverlapsItselfIsRefused) {
+  own.words[0] = 1;
+  const AgentQueue queue = own.QueueTo(own);
+  EXPECT_EQ(Execute(queue, {kWrite, kOwn, kPeers.At(8), 8}), QueueStatus::kOk);
+  EXPECT_EQ(Execute(queue, {kWrite, kOwn, kPeers.At(8), 16}), QueueStatus::kBadRequest);
+  EXPECT_TRUE(Refused(queue.status(), "source and destination overlap"));
+  EXPECT_THAT(own.First(3), ElementsAre(1, 1, 0));
+}
+
+TEST_P(AgentQueueTest, ItKeepsAllocatedMemoryWhoseRegionIsDropped) {
+  peer.words[0] = 7;
+  const AgentQueue queue = [&] {
+    const LocalRegion local = own.agent.Allocate(8).value();
+    const RemoteRegion remote = own.agent.Attach(peer.region.Descriptor()).value();
+    return AgentQueue::Create({&local}, {&remote}).value();
+  }();
+  EXPECT_EQ(Execute(queue, {kRead, kOwn, kPeers, 8}), QueueStatus::kOk);
+  EXPECT_EQ(Execute(queue, {kWrite, kOwn, kPeers.At(8), 8}), QueueStatus::kOk);
+  EXPECT_EQ(peer.words[1], 7);
+}
+
 TEST_P(AgentQueueTest, NothingLandsInARegionThatWasTakenBack) {
   own.words[0] = 1;
   const AgentQueue queue = own.QueueTo(peer);

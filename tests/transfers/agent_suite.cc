@@ -2,11 +2,11 @@
 #include <malloc.h>
 #include <sys/prctl.h>
 
-#include <filesystem>
 #include <fstream>
 #include <thread>
 
 #include "tests/transfers/agents.h"
+#include "tests/transfers/resources.h"
 
 namespace mori::testing {
 namespace {
@@ -119,11 +119,8 @@ TEST_P(AgentTest, ABatchOfThreeHundredThousandPiecesRunsInBoundedMemory) {
 TEST_P(AgentTest, FiftyThousandSmallTransfersOpenNothing) {
   const int64_t count = Scaled(50'000);
   const Agents agents = Make(count);
-  const auto descriptors = [] {
-    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-  };
   ASSERT_OK(Done(Write(agents.a.agent, agents.a.region, agents.remote, 0, 1)));
-  const auto before = descriptors();
+  const int64_t before = OpenDescriptors();
   std::vector<Transfer> transfers;
   transfers.reserve(count);
   for (int64_t i = 0; i < count; ++i)
@@ -131,7 +128,7 @@ TEST_P(AgentTest, FiftyThousandSmallTransfersOpenNothing) {
   EXPECT_LT(Transfer::WaitAny(transfers, kLong).value().value(), count);
   EXPECT_TRUE(Transfer::WaitAll(transfers, kLong).value());
   EXPECT_TRUE(agents.a.memory == agents.b.memory);
-  EXPECT_LE(descriptors(), before + 4);  // a rail makes two when it first sleeps
+  EXPECT_LE(OpenDescriptors(), before + 4);  // a rail makes two when it first sleeps
 }
 
 // Each of the three comes while a long queue of writes is running.

@@ -172,26 +172,37 @@ TEST(NotificationTest, HasUpToAMebibyteOfAnyBytes) {
   }
 }
 
-TEST(NotificationTest, APeerIsDroppedWhen256MiBAreUnreadAndNoneOfThoseIsLost) {
+TEST(NotificationTest, IsThereAsSoonAsItsSenderHasSucceeded) {
+  for (const LinkChoice link : {LinkChoice::kAuto, LinkChoice::kTcp}) {
+    const Agents agents(8, {.link = link});
+    for (int i = 0; i < 100; ++i) {
+      ASSERT_OK(Done(agents.WriteAll({.notify = "written"})));
+      ASSERT_EQ(agents.Heard(absl::ZeroDuration()).size(), 1);
+      ASSERT_OK(Done(agents.a.agent.Write({&agents.a.region, &agents.remote}, {.notify = ""})));
+      ASSERT_EQ(agents.Heard(absl::ZeroDuration()).size(), 1);
+      ASSERT_OK(agents.b.agent.Notify("prefill", "thanks"));
+      ASSERT_EQ(agents.a.agent.Notifications(absl::ZeroDuration()).value().size(), 1);
+    }
+  }
+}
+
+TEST(NotificationTest, IsRefusedWhile256MiBAreUnreadAndNoneThatHasSucceededIsLost) {
 #ifdef MORI_SANITIZER
   GTEST_SKIP() << "its shadow would take gigabytes";
 #endif
   const Agents agents(1);
   const auto& [a, b, remote] = agents;
   const std::string message(1 << 20, 'n');
-  for (int sent = 0; sent < 257;) {
-    const absl::Status status = a.agent.Notify("decode", message);
-    ASSERT_TRUE(status.ok() || absl::IsResourceExhausted(status)) << status;
-    if (status.ok()) ++sent;
-    std::this_thread::yield();
-  }
-  EXPECT_TRUE(Fails(b.agent.LostPeers(kLong).value().at(0).reason, kResourceExhausted,
-                    "notifications have not been taken"));
-  EXPECT_TRUE(Fails(a.agent.LostPeers(kLong).value().at(0).reason, kUnavailable,
-                    "notifications have not been taken"));
+  for (int sent = 0; sent < 256; ++sent) ASSERT_OK(a.agent.Notify("decode", message));
+  for (const absl::Status& status :
+       {a.agent.Notify("decode", ""), Done(agents.WriteAll({.notify = ""}))})
+    EXPECT_TRUE(Fails(status, kResourceExhausted, "notifications have not been taken"));
+  EXPECT_OK(Done(agents.WriteAll()));
   EXPECT_EQ(b.agent.Notifications(kLong).value().size(), 256);
-  ASSERT_OK(a.agent.Notify(a.agent.Connect(b.agent.address()).value(), "again"));
+  ASSERT_OK(Done(agents.WriteAll({.notify = "again"})));
   EXPECT_EQ(agents.Heard(), std::vector<std::string>{"prefill: again"});
+  for (const Holder* side : {&a, &b})
+    EXPECT_TRUE(side->agent.LostPeers(absl::ZeroDuration()).value().empty());
 }
 
 // A long batch of mapped memory is copied in steps, which read ahead into the next piece.

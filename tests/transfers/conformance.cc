@@ -241,7 +241,7 @@ TEST_P(LinkTest, NothingLandsOnceTheTargetHasClosedAndNotificationsStillArrive) 
   Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto outcome = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   initiator_->Progress(transport::kShortSlice);
-  ASSERT_OK(target_->Notify(std::string("a\0b", 3)));
+  ASSERT_EQ(target_->Notify(std::string("a\0b", 3), [](const absl::Status& /*answer*/) {}), 1);
   target_->Close(absl::CancelledError(""), absl::PermissionDeniedError("go away"));
   ASSERT_TRUE(RunUntil([&] { return target_->Settled(); }));
   remote.Write(RandomBytes(Much()));

@@ -1,9 +1,12 @@
 // Agents in other processes, which are stopped, killed and restarted.
+#include <sys/resource.h>
+
 #include <future>
 
 #include "mori/device/device.h"
 #include "tests/support/flags.h"
 #include "tests/transfers/child.h"
+#include "tests/transfers/resources.h"
 
 namespace mori::testing {
 namespace {
@@ -106,14 +109,90 @@ TEST(StoppedPeerTest, CanBeCancelledOnAndTimesOut) {
 }
 
 TEST(StoppedPeerTest, IsOwedNoMoreThan64MiBOfNotifications) {
-  const Agent parent = Agent::Create("parent").value();
-  const Child child({.bytes = 8}, parent, "server");
+  const Holder parent("parent", 8);
+  const Child child({.allocated = true, .bytes = 8}, parent.agent, "server");
+  const RemoteRegion remote = parent.agent.Attach(child.descriptors[0]).value();
   child.Stop();
-  const std::string message(1 << 20, 'n');
-  for (int i = 0; i < 64; ++i) ASSERT_OK(parent.Notify("server", message));
-  EXPECT_TRUE(
-      Fails(parent.Notify("server", message), kResourceExhausted, "'server': it has not kept up"));
-  EXPECT_TRUE(parent.LostPeers(absl::ZeroDuration()).value().empty());
+  const PostOptions options{.notify = std::string(1 << 20, 'n')};
+  for (int i = 0; i < 64; ++i)
+    ASSERT_FALSE(Write(parent.agent, parent.region, remote, 0, 8, options)->Poll().value());
+  EXPECT_TRUE(Fails(Done(Write(parent.agent, parent.region, remote, 0, 8, options)),
+                    kResourceExhausted, "'server': it has not kept up"));
+  EXPECT_TRUE(parent.agent.LostPeers(absl::ZeroDuration()).value().empty());
+  EXPECT_OK(parent.agent.Close());
+}
+
+TEST(StoppedPeerTest, HasNoNotificationSoNoneSucceeds) {
+  const Holder parent("parent", 8, {.timeout = absl::Seconds(3)});
+  const Child child({.allocated = true, .bytes = 8}, parent.agent, "server");
+  const RemoteRegion remote = parent.agent.Attach(child.descriptors[0]).value();
+  child.Stop();
+  const auto cancelled = Write(parent.agent, parent.region, remote, 0, 8, {.notify = "one"});
+  const auto late = Write(parent.agent, parent.region, remote, 0, 8, {.notify = "two"});
+  cancelled->Cancel();
+  EXPECT_TRUE(Fails(parent.agent.Notify("server", "three"), kDeadlineExceeded,
+                    "peer 'server': it has not confirmed a notification for 3s"));
+  EXPECT_TRUE(Fails(Done(cancelled), kCancelled, "may still arrive"));
+  EXPECT_TRUE(Fails(Done(late), kDeadlineExceeded, "has not confirmed"));
+}
+
+// A thread that dialled in its turn would find the peer running again.
+TEST(StoppedPeerTest, FailsAllThreadsThatAreConnectingAtOneTimeoutAndHoldsUpNoOtherPeer) {
+  const Holder parent("parent", 8, {.timeout = absl::Seconds(3)});
+  const Holder other("other", 8);
+  const Child child({.bytes = 8}, parent.agent, "server");
+  child.Stop();
+  const auto attach = [&] {
+    absl::Status status = parent.agent.Attach(child.descriptors[0]).status();
+    child.Continue();
+    return status;
+  };
+  std::future<absl::Status> attempts[] = {std::async(std::launch::async, attach),
+                                          std::async(std::launch::async, attach)};
+  EXPECT_OK(parent.agent.Attach(other.region.Descriptor()));
+  EXPECT_EQ(attempts[0].wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  for (auto& attempt : attempts)
+    EXPECT_TRUE(Fails(attempt.get(), kDeadlineExceeded, "no answer came in time"));
+}
+
+TEST(DescriptorTest, ARemoteRegionHasNoneAndIsUnmappedWhenItAndItsTransfersHaveGone) {
+  const Holder parent("parent", kBytes);
+  const Child child({.allocated = true}, parent.agent, "server");
+  const RemoteRegion kept = parent.agent.Attach(child.descriptors[0]).value();
+  const int64_t descriptors = OpenDescriptors();
+  const int64_t mappings = SharedMappings();
+  absl::StatusOr<Transfer> transfer;
+  {
+    const RemoteRegion remote = parent.agent.Attach(child.descriptors[1]).value();
+    EXPECT_EQ(std::pair(OpenDescriptors(), SharedMappings()), std::pair(descriptors, mappings + 1));
+    transfer = Write(parent.agent, parent.region, remote, 0, kBytes);
+  }
+  EXPECT_OK(Done(transfer));
+  EXPECT_TRUE(Eventually([&] { return SharedMappings() == mappings; }));
+}
+
+TEST(DescriptorTest, RunningOutFailsOneAttachAndBlamesNobody) {
+  const Holder parent("parent", 8);
+  Child child({.allocated = true, .bytes = 8}, parent.agent, "server");
+  const RemoteRegion kept = parent.agent.Attach(child.descriptors[1]).value();
+  rlimit limit{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+  const rlimit low{static_cast<rlim_t>(OpenDescriptors() + 20), limit.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &low), 0);
+  std::vector<Fd> taken;
+  while (taken.emplace_back(dup(STDOUT_FILENO)).valid()) {
+  }
+  const absl::Status attached = parent.agent.Attach(child.descriptors[0]).status();
+  const absl::Status written = Done(Write(parent.agent, parent.region, kept, 0, 8));
+  taken.clear();
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  EXPECT_TRUE(Fails(attached, kResourceExhausted, "this process has no file descriptor left"));
+  EXPECT_THAT(std::string(attached.message()), ::testing::Not(HasSubstr("server")));
+  EXPECT_OK(written);
+  EXPECT_OK(parent.agent.Attach(child.descriptors[0]));
+  EXPECT_EQ(child.Deregister(), "OK");
+  EXPECT_OK(Done(Write(parent.agent, parent.region, kept, 0, 8)));
+  EXPECT_TRUE(parent.agent.LostPeers(absl::ZeroDuration()).value().empty());
 }
 
 // The child writes, and this process takes its memory back.
@@ -183,6 +262,7 @@ TEST_P(InitiatorTest, RevokingTimesOutOnOneThatIsStoppedOnlyInItsOwnCopy) {
     child_.Stop();
     first = agent_.Revoke("writer");
     if (!first.ok()) {
+      EXPECT_OK(agent_.Allocate(8)->Deregister());  // which the peer has never had
       child_.Continue();
       EXPECT_THAT(child_.Hear(), HasSubstr("revoked"));
       EXPECT_TRUE(Fails(first, kDeadlineExceeded, "'writer': it is in the middle of a copy"));

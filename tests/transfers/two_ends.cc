@@ -69,8 +69,9 @@ void TwoEnds::SetUp() {
                               local,
                               "peer",
                               absl::Seconds(60),
-                              [this](std::string bytes) {
+                              [this](std::string bytes, absl::FunctionRef<void()> confirm) {
                                 notifications_.push_back(std::move(bytes));
+                                confirm();
                                 return absl::OkStatus();
                               }};
   };
