@@ -15,6 +15,29 @@ TEST(QueueContextTest, TheSelfTestPassesOverTcp) {
   EXPECT_OK(QueueContext::WithoutNic().SelfTest());
 }
 
+TEST(QueueContextTest, OverTcpARequestWithinARegionGivesTheRightBytesOrIsRefused) {
+  constexpr int64_t kBytes = 1 << 20;
+  const QueueContext context = QueueContext::WithoutNic();
+  std::string memory(kBytes + 1, 0);
+  for (int64_t i = 0; i <= kBytes; ++i) memory[i] = static_cast<char>(i % 251);
+  ASSERT_OK_AND_ASSIGN(const QueueRegion region, context.Register(memory.data(), kBytes + 1));
+  for (const QueueOp op : {QueueOp::kWrite, QueueOp::kRead}) {
+    ASSERT_OK_AND_ASSIGN(const QueueEndpoint one, context.CreateEndpoint());
+    ASSERT_OK_AND_ASSIGN(const QueueEndpoint other, context.CreateEndpoint());
+    ASSERT_OK(one.Connect(other.Handle()));
+    const auto move = [&](int64_t from, int64_t to) {
+      if (op == QueueOp::kRead) std::swap(from, to);
+      const QueueRequest request{op, region.local.At(from), region.remote.At(to), kBytes};
+      return PollCq<kProxy>(one.view(), PostRequest<kProxy>(one.view(), request));
+    };
+    const std::string expected = memory.substr(1) + memory.back();
+    EXPECT_EQ(move(1, 0), QueueStatus::kOk);
+    EXPECT_EQ(move(0, 1), QueueStatus::kBadRequest);
+    EXPECT_TRUE(Refused(one.status(), "source and destination overlap"));
+    EXPECT_TRUE(memory == expected);
+  }
+}
+
 TEST(QueueContextTest, BadOptionsAreNamed) {
   const QueueContext context = QueueContext::WithoutNic();
   EXPECT_TRUE(Refused(context.CreateEndpoint({.send_depth = 0}), "send_depth"));

@@ -93,7 +93,10 @@ class TcpCarrier final : public Carrier {
     }
     // Last, as what the peer has done here came before its leaving, and may be the reason for that.
     responder_.Collect(report);
-    report.Fail(status == QueueStatus::kOk && sent_.empty() ? unreadable_ : status, "");
+    report.Fail(status, "");
+    if (!sent_.empty()) return;
+    const bool overlaps = unreadable_ == QueueStatus::kBadRequest;
+    report.Fail(unreadable_, overlaps ? "a request's source and destination overlap" : "");
   }
 
  private:
@@ -109,7 +112,20 @@ class TcpCarrier final : public Carrier {
     return socket;
   }
 
+  // Whether a piece would land on the source of a later one. Keys are random, so a request that has
+  // the same one on both sides stays within a region.
+  static bool OverwritesItsSource(const QueueRequest& request) {
+    if (request.bytes <= kPieceBytes || request.op == QueueOp::kSend ||
+        request.local.key != request.remote.key)
+      return false;
+    const uint64_t ahead = request.op == QueueOp::kRead
+                               ? request.local.address - request.remote.address
+                               : request.remote.address - request.local.address;
+    return ahead > 0 && std::cmp_less(ahead, request.bytes);
+  }
+
   QueueStatus Load(Piece& piece) const {
+    if (OverwritesItsSource(piece.request)) return QueueStatus::kBadRequest;
     if (piece.fetches()) return QueueStatus::kOk;
     const QueueRequest& request = piece.request;
     piece.payload.resize(piece.bytes());
