@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterable
 
-from mori import _core, _lingering
+from mori import _core, _in_flight, _lingering
 from mori._arguments import (
     INT64_MAX,
     Seconds,
@@ -85,6 +85,7 @@ class Agent(Closing):
         self._name, self._address, self._token = map(decoded, self._handle.info())
         # At exit, peers must be shut out before the interpreter frees the arrays.
         self._finalizer = weakref.finalize(self, self._handle.close)
+        _in_flight.finish_at_exit()
 
     @property
     def name(self) -> str:
@@ -136,7 +137,8 @@ class Agent(Closing):
     def prepare(self, direction: str, parts: Iterable[Pieces]) -> Batch:
         """A batch to "write" or "read", over any number of regions of this agent and of one peer.
 
-        Pieces move in any order, and so do transfers.
+        Pieces move in any order, and so do transfers. Within one process, a batch that overwrites
+        its own sources reads them first.
         """
         return Batch(self._handle, direction, parts)
 
@@ -171,7 +173,10 @@ class Agent(Closing):
         return self.prepare("read", [pieces]).post(notify=notify, after=after)
 
     def notify(self, peer: str | bytes, message: bytes | str) -> None:
-        """Sends up to 1 MiB to a peer that either side has connected to, and does not wait."""
+        """Sends up to 1 MiB to a peer that either side has connected to, and waits until it has it.
+
+        It raises ResourceExhaustedError if the peer has left too many unread.
+        """
         self._handle.notify(encoded("peer", peer), encoded("message", message))
 
     def notifications(self, timeout: Seconds = 0) -> list[Notification]:

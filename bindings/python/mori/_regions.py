@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Region(Closing):
     """An agent's memory, from `agent.register()` or `agent.allocate()`.
 
-    It is deregistered when it is closed or garbage. Until then it keeps a registered array alive,
-    whose memory must not be resized or replaced.
+    It is deregistered when it is closed, or when it is garbage and its agent's transfers on it have
+    ended. Until then it keeps the memory of a registered array.
     """
 
     def __init__(
@@ -78,7 +78,8 @@ class Region(Closing):
 class RemoteRegion:
     """A peer's memory, from `agent.attach()`.
 
-    It is of no more use once the peer has deregistered it, revoked this agent or been lost.
+    It is unmapped once it and its batches are garbage and its transfers have ended. It is of no
+    more use once the peer has deregistered it, revoked this agent or been lost.
     """
 
     def __init__(self, handle: _core.RemoteRegion) -> None:

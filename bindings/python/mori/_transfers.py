@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from mori import _core
+from mori import _core, _in_flight
 from mori._arguments import (
     INT64_MAX,
     Seconds,
@@ -20,15 +20,12 @@ from mori._arguments import (
 )
 from mori._arrays import Array
 from mori._devices import Device
-from mori._errors import Error, InvalidArgumentError, TimeoutError
+from mori._errors import InvalidArgumentError, TimeoutError
 from mori._regions import Region, RemoteRegion
 
 Integers = SupportsIndex | Sequence[SupportsIndex] | Array
 
 _DIRECTIONS = {"write": 1, "read": 2}
-
-# Events that transfers start after, which must stay even if the user drops both.
-_events: dict[_core.Transfer, object] = {}
 
 
 @dataclasses.dataclass(eq=False, frozen=True, slots=True)
@@ -42,7 +39,7 @@ class Pieces:
     sizes: Integers
 
 
-def _int64(name: str, values: Any) -> Any:
+def int64_array(name: str, values: Any) -> Any:
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -63,32 +60,45 @@ def _limit(timeout: Seconds | None) -> int:
     return INT64_MAX if timeout is None else wait_milliseconds(timeout)
 
 
+def _succeeded(transfers: list[_core.Transfer], timeout_ms: int) -> bool:
+    if done := _core.Transfer.wait_all(transfers, timeout_ms):
+        for transfer in transfers:
+            _in_flight.release(transfer)
+    return done
+
+
 class Transfer:
-    """A read or write that is under way. It keeps its regions alive.
+    """A read or write that is under way. It keeps its regions alive, and goes on if it is dropped.
 
     Once it has ended, in any way, its local memory is not touched again. Success means that the
-    bytes are readable at their destination. After a failure, they may be there in part.
+    bytes are readable at their destination, and that the peer has the notification, if there is
+    one. After a failure, the bytes may be there in part.
     """
 
     def __init__(self, handle: _core.Transfer, batch: "Batch") -> None:
         self._handle, self._batch = handle, batch
 
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            _in_flight.release_when_ended(self._handle)
+
     def poll(self) -> bool:
         """Whether it has succeeded. If it has failed, it raises that."""
-        return _core.Transfer.wait_all([self._handle], 0)
+        return _succeeded([self._handle], 0)
 
     def wait(self, timeout: Seconds | None = None) -> None:
         """Raises its failure, or after `timeout` a TimeoutError, which cancels nothing.
 
         Without one, the wait is bounded by the agent's timeout for a peer that makes no progress.
         """
-        if not _core.Transfer.wait_all([self._handle], _limit(timeout)):
+        if not _succeeded([self._handle], _limit(timeout)):
             raise TimeoutError(f"the transfer has not ended within timeout={timeout}, and goes on")
 
     def cancel(self) -> None:
         """Makes it end soon with AbortedError and no notification, unless it has ended.
 
-        Bytes that have been sent can still land at the peer.
+        Bytes that have been sent can still land at the peer. If its notification has been sent, it
+        succeeds once the peer has that, or else is cancelled after a second.
         """
         self._handle.cancel()
 
@@ -99,7 +109,7 @@ def _handles(transfers: Iterable[Transfer]) -> list[_core.Transfer]:
 
 def wait_all(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> None:
     """As `Transfer.wait()`. It raises the first failure among them once all have ended."""
-    if not _core.Transfer.wait_all(_handles(transfers), _limit(timeout)):
+    if not _succeeded(_handles(transfers), _limit(timeout)):
         raise TimeoutError(f"not all transfers have ended within timeout={timeout}; they go on")
 
 
@@ -109,17 +119,6 @@ def wait_any(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> i
     if index < 0:
         raise TimeoutError(f"no transfer has ended within timeout={timeout}; they go on")
     return index
-
-
-def _keep_event(transfer: _core.Transfer, event: object) -> None:
-    _events[transfer] = event
-    for earlier in list(_events):
-        try:
-            if not _core.Transfer.wait_all([earlier], 0):
-                continue
-        except Error:
-            pass  # which is for its own wait to raise
-        _events.pop(earlier, None)
 
 
 class Batch:
@@ -136,9 +135,9 @@ class Batch:
                 (
                     self._regions[-1]._handle,
                     instance("remote", part.remote, RemoteRegion)._handle,
-                    _int64("local_offsets", part.local_offsets),
-                    _int64("remote_offsets", part.remote_offsets),
-                    _int64("sizes", part.sizes),
+                    int64_array("local_offsets", part.local_offsets),
+                    int64_array("remote_offsets", part.remote_offsets),
+                    int64_array("sizes", part.sizes),
                 )
             )
         self._handle = _core.Batch.prepare(agent, code, checked)
@@ -156,15 +155,16 @@ class Batch:
     def post(self, *, notify: bytes | str | None = None, after: object = "current") -> Transfer:
         """Starts a transfer. It can be called any number of times, also at once.
 
-        `notify` reaches the peer once, after all of the bytes, and only on success. `after` is a
-        stream or a recorded event of PyTorch, or None to start at once. By default it is the
-        current stream of the first GPU that a local region is on.
+        `notify` reaches the peer once, after all of the bytes. The transfer succeeds only when the
+        peer has it, and fails with ResourceExhaustedError if the peer has left too many unread.
+
+        `after` is a stream or a recorded event of PyTorch, or None to start at once. By default it
+        is the current stream of the first GPU that a local region is on.
         """
         message = None if notify is None else encoded("notify", notify)
         device, stream, event = self._start(after)
         handle = self._handle.post(message, device, stream, event)
-        if event:
-            _keep_event(handle, after)
+        _in_flight.hold(handle, (self, after))
         return Transfer(handle, self)
 
     def _start(self, after: Any) -> tuple[str | None, int | None, int]:

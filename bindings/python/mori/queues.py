@@ -49,7 +49,7 @@ class Address:
 class Region(Closing):
     """A registered array, from `context.register()`. Keep it until its requests have completed.
 
-    It keeps the array alive, whose memory must not be resized or replaced meanwhile.
+    It keeps the array's memory. A request that names it once it is closed or garbage fails.
     """
 
     def __init__(self, handle: _core.QueueRegion) -> None:

@@ -58,11 +58,31 @@ Transfer Post(const Batch& batch, const std::optional<nb::bytes>& notification,
   });
 }
 
-template <class Result, auto kWait>
-Result Wait(const nb::list& transfers, int64_t timeout_ms) {
+std::vector<mori_transfer*> RawOf(const nb::list& transfers) {
   std::vector<mori_transfer*> all;
   all.reserve(transfers.size());
   for (const nb::handle each : transfers) all.push_back(nb::cast<const Transfer&>(each).owned->raw);
+  return all;
+}
+
+// Whether each has ended, in any way. It gives up the GIL once for all.
+nb::list Ended(const nb::list& transfers) {
+  const std::vector<mori_transfer*> all = RawOf(transfers);
+  std::vector<int64_t> indices(all.size());
+  Run([&] {
+    mori_status status = MORI_OK;
+    for (size_t i = 0; i < all.size() && status == MORI_OK; ++i)
+      status = mori_transfer_wait_any(&all[i], 1, 0, &indices[i]);
+    return status;
+  });
+  nb::list ended;
+  for (const int64_t index : indices) ended.append(index == 0);
+  return ended;
+}
+
+template <class Result, auto kWait>
+Result Wait(const nb::list& transfers, int64_t timeout_ms) {
+  const std::vector<mori_transfer*> all = RawOf(transfers);
   Result result = 0;
   Run([&] { return kWait(all.data(), std::ssize(all), timeout_ms, &result); });
   return result;
@@ -76,6 +96,7 @@ bool WaitAll(const nb::list& transfers, int64_t timeout_ms) {
 
 void DefineTransfers(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
+      .def_static("ended", Ended)
       .def_static("wait_all", WaitAll)
       .def_static("wait_any", Wait<int64_t, mori_transfer_wait_any>)
       .def("cancel", [](const Transfer& transfer) { transfer(mori_transfer_cancel); });

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -99,6 +100,90 @@ def test_a_region_keeps_its_array_and_a_view_its_memory(agents):
     view = ours.allocate(1 << 20).numpy("int32", (2, 2), offset=8)
     ours.close()
     assert view.tolist() == [[0, 0], [0, 0]]
+
+
+def test_a_transfer_that_is_dropped_with_its_agent_finishes_and_then_lets_go(agents):
+    _, theirs = agents
+    array = np.full(16 << 20, 7, np.uint8)
+    target, ours = theirs.allocate(array.nbytes), mori.Agent("brief")
+    remote = ours.attach(target.descriptor())
+    ours.write(ours.register(array), remote, 0, 0, array.nbytes, notify="done")
+    alive = weakref.ref(array)
+    del array, remote, ours
+    assert theirs.notifications(PATIENCE) == [mori.Notification("brief", b"done")]
+    assert (target.numpy() == 7).all()
+    assert [lost.peer for lost in theirs.lost_peers(PATIENCE)] == ["brief"]
+    end = time.monotonic() + PATIENCE
+    while alive() is not None:
+        assert time.monotonic() < end
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "kept = write()",
+        "write().wait(); os._exit(0)",
+        "ours.write(local, remote, 0, 0, size).wait(); ours.notify('theirs', told); os._exit(0)",
+    ],
+    ids=["exit", "wait and _exit", "notify and _exit"],
+)
+def test_a_sender_that_ends_at_once_loses_nothing(agents, program, run, ending):
+    _, theirs = agents
+    target = theirs.allocate(16 << 20)
+    source = f"""
+    import os
+    ours = mori.Agent("brief")
+    remote = ours.attach({target.descriptor()!r})
+    size, told = remote.nbytes, bytes(1 << 20)
+    local = ours.allocate(size)
+    local.numpy()[:] = 7
+    write = lambda: ours.write(local, remote, 0, 0, size, notify=told)
+    {ending}
+    """
+    run(program(source))
+    assert theirs.notifications() == [mori.Notification("brief", bytes(1 << 20))]
+    assert (target.numpy() == 7).all()
+
+
+def test_pages_move_within_a_tensor(agents, place):
+    ours, _ = agents
+    pages = torch.arange(1 << 20, dtype=torch.int32, device=place)
+    region = ours.register(pages)
+    itself = ours.attach(region.descriptor())
+    ours.write(region, itself, 0, 4096, region.nbytes - 4096).wait(PATIENCE)
+    assert pages.tolist() == [*range(1024), *range((1 << 20) - 1024)]
+    ours.read(region, itself, [0, 4], [4, 0], 4).wait(PATIENCE)
+    assert pages[:3].tolist() == [1, 0, 2]
+
+
+def test_running_out_of_descriptors_at_any_step_of_attaching_fails_only_that_call(serve):
+    with mori.Agent("theirs") as theirs:
+        target = theirs.allocate(1)
+        source = f"""
+        import contextlib, os, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        ours, taken = mori.Agent("ours"), []
+        local = ours.allocate(1)
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.dup(1))
+        refusals = 0
+        while True:
+            try:
+                remote = ours.attach({target.descriptor()!r})
+                break
+            except mori.ResourceExhaustedError as error:
+                assert "ulimit -n" in str(error) and "this process" in str(error), error
+                refusals += 1
+                os.close(taken.pop())
+        ours.write(local, remote, 0, 0, 1, notify="done").wait()
+        print(refusals > 2, ours.lost_peers(), flush=True)
+        input()
+        """
+        with serve(source) as peer:
+            assert peer.stdout.readline() == "True []\n"
+            assert (len(theirs.notifications()), theirs.lost_peers()) == (1, [])
 
 
 def test_read_only_memory_and_a_revoked_peer(agents):
