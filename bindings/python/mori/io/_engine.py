@@ -12,22 +12,35 @@ from mori._agent import Agent
 from mori._arguments import integer, text
 from mori._errors import Error, FailedPreconditionError, InvalidArgumentError
 from mori._regions import Region, RemoteRegion
-from mori._transfers import Pieces
+from mori._transfers import Pieces, int64_array
 from mori.io._config import BackendType, IOEngineConfig, RdmaBackendConfig, XgmiBackendConfig
 from mori.io._descriptors import EngineDesc, MemoryDesc, MemoryLocationType
-from mori.io._peers import Peers, notification_of
+from mori.io._inbound import Inbound, notification_of
+from mori.io._peers import Peer, Peers
 from mori.io._pointers import tensor_at
 from mori.io._session import IOEngineSession
-from mori.io._status import StatusCode, TransferStatus, status_of, wait_for
+from mori.io._status import (
+    StatusCode,
+    TransferStatus,
+    settle,
+    status_of,
+    unposted_status,
+    wait_for,
+    wait_until_posted,
+)
 
 T = TypeVar("T")
+
+# A call gives a connection this long before it returns. A busy caller would slow that thread down.
+_CONNECT_SECONDS = 0.05
 
 
 class IOEngine:
     """Reads and writes the memory of other engines, which know it by `key`. It is thread-safe.
 
     Offsets and sizes are in bytes. A transfer starts at once, whatever is queued on the GPU, and
-    its status reports any failure, also that of a bad range. The engine ends when it is garbage.
+    its status reports any failure, also that of a bad range. The engine ends when it is garbage
+    and its transfers have ended.
     """
 
     def __init__(self, key: str, config: IOEngineConfig) -> None:
@@ -36,7 +49,7 @@ class IOEngine:
         port = integer("port", config.port, 0, 65535)
         listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._agent = Agent(text("key", key), listen)
-        self._peers = Peers(self._agent)
+        self._peers, self._inbound = Peers(self._agent), Inbound(self._agent)
         self._regions: dict[str, Region] = {}
         self._notifies: dict[BackendType, bool] = {}
         self._memory_ids, self._transfer_uids = itertools.count(), itertools.count()
@@ -97,7 +110,7 @@ class IOEngine:
 
     def create_session(self, local_mem: MemoryDesc, remote_mem: MemoryDesc) -> IOEngineSession:
         """It connects to the remote engine, and raises if it cannot."""
-        self._pair(local_mem, remote_mem)
+        self._ends(local_mem, remote_mem)[1].attach(remote_mem)
         return IOEngineSession(self, local_mem, remote_mem)
 
     def read(
@@ -168,7 +181,7 @@ class IOEngine:
 
         That engine needs an RDMA backend with `enable_notification`.
         """
-        found = self._peers.pop_inbound(text("remote_key", remote_key), _uid(transfer_uid))
+        found = self._inbound.pop(text("remote_key", remote_key), _uid(transfer_uid))
         return status_of(None) if found else None
 
     def _own(self, name: str, desc: MemoryDesc) -> Region:
@@ -179,13 +192,27 @@ class IOEngine:
             )
         return region
 
-    def _pair(self, local: MemoryDesc, remote: MemoryDesc) -> tuple[Region, RemoteRegion]:
+    def _ends(self, local: MemoryDesc, remote: MemoryDesc) -> tuple[Region, Peer]:
         if not self._notifies:
             raise FailedPreconditionError("the engine has no backend; call create_backend() first")
         ours = self._own("local_mem", local)
-        return ours, self._peers.region(_typed("remote_mem", remote, MemoryDesc))
+        return ours, self._peers.owner_of(_typed("remote_mem", remote, MemoryDesc))
 
-    def _post(
+    def _post(self, direction: str, *arguments: Any) -> TransferStatus:
+        status, connects = self._submit(direction, *arguments)
+        if connects:
+            wait_until_posted([status], _CONNECT_SECONDS)
+        return status
+
+    def _post_each(self, direction: str, *lists: Sequence[Any]) -> list[TransferStatus]:
+        _require_one_length("the regions, offsets, sizes and uids", *lists)
+        submitted = [self._submit(direction, *each) for each in zip(*lists, strict=True)]
+        statuses = [status for status, _ in submitted]
+        if any(connects for _, connects in submitted):
+            wait_until_posted(statuses, _CONNECT_SECONDS)
+        return statuses
+
+    def _submit(
         self,
         direction: str,
         local: MemoryDesc,
@@ -194,22 +221,36 @@ class IOEngine:
         remote_offsets: Sequence[int],
         sizes: Sequence[int],
         transfer_uid: int,
-    ) -> TransferStatus:
+    ) -> tuple[TransferStatus, bool]:
+        """It waits for no peer. Also tells whether it has set a thread to attaching memory."""
         try:
             _require_one_length("the offsets and sizes", local_offsets, remote_offsets, sizes)
             message = notification_of(_uid(transfer_uid))
-            ours, theirs = self._pair(local, remote)
-            pieces = Pieces(ours, theirs, local_offsets, remote_offsets, sizes)
-            batch = self._agent.prepare(direction, [pieces])
-            notify = message if any(self._notifies.values()) else None
-            transfer = batch.post(notify=notify, after=None)
-            return status_of(transfer, lambda: self._peers.detach(remote, theirs))
+            ours, peer = self._ends(local, remote)
+            if (attached := peer.attached(remote)) is None:
+                # The caller can change its lists before the thread reads them.
+                local_offsets = int64_array("local_offsets", local_offsets).copy()
+                remote_offsets = int64_array("remote_offsets", remote_offsets).copy()
+                sizes = int64_array("sizes", sizes).copy()
         except Error as error:
-            return status_of(error)
+            return status_of(error), False
+        notify = message if any(self._notifies.values()) else None
+        status = unposted_status() if attached is None else TransferStatus()
 
-    def _post_each(self, direction: str, *lists: Sequence[Any]) -> list[TransferStatus]:
-        _require_one_length("the regions, offsets, sizes and uids", *lists)
-        return [self._post(direction, *each) for each in zip(*lists, strict=True)]
+        def post(theirs: RemoteRegion | Error) -> None:
+            if isinstance(theirs, Error):
+                return settle(status, theirs)
+            try:
+                pieces = Pieces(ours, theirs, local_offsets, remote_offsets, sizes)
+                transfer = self._agent.prepare(direction, [pieces]).post(notify=notify, after=None)
+            except Error as error:
+                return settle(status, error)
+            settle(status, transfer, lambda: peer.detach(remote, theirs))
+
+        if attached is None:
+            return status, peer.attach_later(remote, post)
+        post(attached)
+        return status, False
 
 
 def _typed(name: str, value: object, kind: type[T]) -> T:

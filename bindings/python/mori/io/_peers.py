@@ -1,67 +1,122 @@
-"""The remote engines that an engine knows: their attached memory, and their notifications."""
+"""The remote engines that an engine knows, and their attached memory."""
 
+import collections
 import threading
+from collections.abc import Callable
 
 from mori._agent import Agent
-from mori._errors import FailedPreconditionError, InvalidArgumentError
+from mori._errors import (
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PeerLostError,
+    TimeoutError,
+)
 from mori._regions import RemoteRegion
 from mori.io._descriptors import EngineDesc, MemoryDesc
 
+# Of one engine. Nothing tells when it deregisters memory, so the oldest attachments make room.
+_MAX_ATTACHED = 1 << 14
 
-def notification_of(transfer_uid: int) -> bytes:
-    return transfer_uid.to_bytes(8, "little")
+Continuation = Callable[[RemoteRegion | Error], None]
+
+
+class Peer:
+    """One remote engine. It is thread-safe, and holds its lock over nothing that waits."""
+
+    def __init__(self, agent: Agent, desc: EngineDesc | None) -> None:
+        self.desc = desc
+        self._agent = agent
+        self._lock = threading.Lock()
+        self._regions: dict[str, RemoteRegion] = {}
+        self._backlog: collections.deque[tuple[MemoryDesc, Continuation]] = collections.deque()
+        self._worker: threading.Thread | None = None
+
+    def attached(self, memory: MemoryDesc) -> RemoteRegion | None:
+        return self._regions.get(memory._region)
+
+    def attach(self, memory: MemoryDesc) -> RemoteRegion:
+        """It connects on first use, and again after a connection was lost."""
+        if (region := self.attached(memory)) is None:
+            try:
+                descriptor = bytes.fromhex(memory._region)
+            except ValueError:
+                raise InvalidArgumentError("the remote MemoryDesc is damaged") from None
+            region = self._agent.attach(descriptor)
+            with self._lock:
+                self._regions[memory._region] = region
+                if len(self._regions) > _MAX_ATTACHED:
+                    del self._regions[next(iter(self._regions))]
+        return region
+
+    def attach_later(self, memory: MemoryDesc, then: Continuation) -> bool:
+        """The same on a thread, which calls `then`. Returns whether nothing else was waiting."""
+        with self._lock:
+            self._backlog.append((memory, then))
+            if self._worker is not None and self._worker.is_alive():
+                return False
+            self._worker = threading.Thread(target=self._work, name="mori-attach", daemon=False)
+            try:
+                self._worker.start()
+                return True
+            except RuntimeError:  # The process has no thread to spare, or is ending.
+                self._worker = None
+        self._work()
+        return True
+
+    def detach(self, memory: MemoryDesc, region: RemoteRegion) -> None:
+        """For a region whose link has failed, which shows before the agent reports the loss."""
+        if self.attached(memory) is region:
+            self.detach_all()
+
+    def detach_all(self) -> None:
+        with self._lock:
+            regions, self._regions = self._regions, {}
+        del regions  # outside the lock
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._backlog:
+                    self._worker = None
+                    return
+                memory, then = self._backlog.popleft()
+            try:
+                region = self.attach(memory)
+            except (TimeoutError, PeerLostError) as error:
+                # All that have waited for this engine meanwhile would only fare alike, in turn.
+                with self._lock:
+                    waiting, self._backlog = self._backlog, collections.deque()
+                for each in then, *(later for _, later in waiting):
+                    each(error)
+            except Error as error:
+                then(error)
+            else:
+                then(region)
 
 
 class Peers:
-    """It is thread-safe, and holds its lock over nothing that waits for a peer."""
+    """By engine key. It is thread-safe."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._lock = threading.Lock()
-        self._attached: dict[str, dict[str, RemoteRegion]] = {agent.name: {}}  # by engine key
-        self._inbound: set[tuple[str, bytes]] = set()
+        self._peers = {agent.name: Peer(agent, None)}
 
     def add(self, engine: EngineDesc) -> None:
-        with self._lock:
-            self._attached.setdefault(engine.key, {})
+        """One that was restarted replaces the earlier one of its key."""
+        if (known := self._peers.get(engine.key)) is None or known.desc != engine:
+            self._peers[engine.key] = Peer(self._agent, engine)
 
     def remove(self, engine: EngineDesc) -> None:
-        with self._lock:
-            self._attached.pop(engine.key, None)
+        self._peers.pop(engine.key, None)
 
-    def region(self, memory: MemoryDesc) -> RemoteRegion:
-        """It connects on first use, and again after a connection was lost."""
-        with self._lock:
-            for lost in self._agent.lost_peers():
-                if lost.peer in self._attached:
-                    self._attached[lost.peer] = {}
-            regions = self._attached.get(memory.engine_key)
-        if regions is None:
+    def owner_of(self, memory: MemoryDesc) -> Peer:
+        for lost in self._agent.lost_peers():
+            if (peer := self._peers.get(lost.peer)) is not None:
+                peer.detach_all()
+        if (peer := self._peers.get(memory.engine_key)) is None:
             raise FailedPreconditionError(
                 f"the remote memory is of the engine {memory.engine_key!r}, which has not been "
                 "given to register_remote_engine()"
             )
-        if (region := regions.get(memory._region)) is None:
-            region = regions.setdefault(memory._region, self._attach(memory))
-        return region
-
-    def detach(self, memory: MemoryDesc, region: RemoteRegion) -> None:
-        """For a region whose link has failed, which shows before the agent reports the loss."""
-        with self._lock:
-            if self._attached.get(memory.engine_key, {}).get(memory._region) is region:
-                self._attached[memory.engine_key] = {}
-
-    def pop_inbound(self, key: str, transfer_uid: int) -> bool:
-        wanted = key, notification_of(transfer_uid)
-        with self._lock:
-            self._inbound.update((told.peer, told.message) for told in self._agent.notifications())
-            found = wanted in self._inbound
-            self._inbound.discard(wanted)
-        return found
-
-    def _attach(self, memory: MemoryDesc) -> RemoteRegion:
-        try:
-            descriptor = bytes.fromhex(memory._region)
-        except ValueError:
-            raise InvalidArgumentError("the remote MemoryDesc is damaged") from None
-        return self._agent.attach(descriptor)
+        return peer

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -31,8 +32,8 @@ class TransferStatus:
     """Success means that the bytes are readable at their destination. It is thread-safe."""
 
     def __init__(self) -> None:
-        # One attribute, so that no thread sees half of a change.
-        self._state: Transfer | tuple[StatusCode, str] = StatusCode.INIT, ""
+        # One attribute, so that no thread sees half of a change. An event is set when it is posted.
+        self._state: threading.Event | Transfer | tuple[StatusCode, str] = StatusCode.INIT, ""
         self._on_link_failure: Callable[[], None] | None = None
 
     def Code(self) -> StatusCode:
@@ -65,6 +66,8 @@ class TransferStatus:
 
     def _poll(self) -> tuple[StatusCode, str]:
         state = self._state
+        if isinstance(state, threading.Event):
+            return StatusCode.IN_PROGRESS, ""
         if isinstance(state, Transfer):
             try:
                 if not state.poll():
@@ -86,17 +89,39 @@ def _outcome_of(error: Error) -> tuple[StatusCode, str]:
     return StatusCode.ERR_RDMA_OP, str(error)
 
 
-def status_of(
-    what: Transfer | Error | None, on_link_failure: Callable[[], None] | None = None
-) -> TransferStatus:
-    """Of a transfer, of the error that kept one from starting, or with None, of a success."""
+def status_of(what: Error | None) -> TransferStatus:
+    """Of the error that kept a transfer from starting, or with None, of a success."""
     status = TransferStatus()
-    status._on_link_failure = on_link_failure
-    if isinstance(what, Error):
-        status._state = _outcome_of(what)
-    else:
-        status._state = what or (StatusCode.SUCCESS, "")
+    status._state = (StatusCode.SUCCESS, "") if what is None else _outcome_of(what)
     return status
+
+
+def unposted_status() -> TransferStatus:
+    """Of a transfer that another thread will post. It is in progress until `settle()`."""
+    status = TransferStatus()
+    status._state = threading.Event()
+    return status
+
+
+def settle(
+    status: TransferStatus,
+    what: Transfer | Error,
+    on_link_failure: Callable[[], None] | None = None,
+) -> None:
+    """Gives a status its transfer, or the error that kept that from starting."""
+    before, status._on_link_failure = status._state, on_link_failure
+    status._state = _outcome_of(what) if isinstance(what, Error) else what
+    if isinstance(before, threading.Event):
+        before.set()
+    # A program that drops its statuses would never see that it needs a new connection.
+    status._poll()
+
+
+def wait_until_posted(statuses: Iterable[TransferStatus], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    for status in statuses:
+        if isinstance(state := status._state, threading.Event):
+            state.wait(end - time.monotonic())
 
 
 def wait_for(statuses: Iterable[TransferStatus], timeout_ms: int) -> StatusCode:
@@ -110,6 +135,9 @@ def wait_for(statuses: Iterable[TransferStatus], timeout_ms: int) -> StatusCode:
         seconds = min(end - time.monotonic(), _SLICE_SECONDS)
         if StatusCode.IN_PROGRESS not in codes or seconds <= 0:
             return max(codes, default=StatusCode.SUCCESS)
+        if any(isinstance(status._state, threading.Event) for status in left):
+            wait_until_posted(left, seconds)
+            continue
         states = [status._state for status in left]
         with contextlib.suppress(Error):  # which the statuses then report
             wait_all([state for state in states if isinstance(state, Transfer)], seconds)

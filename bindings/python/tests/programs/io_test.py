@@ -169,6 +169,70 @@ def test_the_target_hears_of_each_transfer_once(place):
         assert theirs.pop_inbound_transfer_status("ours", uid) is None
 
 
+def test_statuses_that_are_not_popped_have_a_bound(monkeypatch):
+    monkeypatch.setattr("mori.io._inbound._MAX_BLOCKS", 2)
+    ours, theirs = engine_named("ours", notification=True), engine_named("theirs")
+    local, remote = (
+        ours.register_torch_tensor(zeros("cpu", 1)),
+        offer(theirs, zeros("cpu", 1), ours),
+    )
+
+    def write(uid):
+        assert ours.write(local, 0, remote, 0, 1, uid).WaitFor(PATIENCE_MS) == StatusCode.SUCCESS
+
+    for uid in *range(1000), 2**64 - 1:
+        write(uid)
+        assert theirs.pop_inbound_transfer_status("ours", 1000) is None
+    write(5000)
+    with pytest.raises(mori.ResourceExhaustedError, match="have not been popped"):
+        theirs.pop_inbound_transfer_status("ours", 5000)
+    for uid in 2**64 - 1, 5000, *range(1000):
+        assert theirs.pop_inbound_transfer_status("ours", uid).Succeeded()
+
+
+def test_a_transfer_finishes_though_its_status_session_and_engine_are_dropped(place):
+    ours, theirs = engine_named("ours", notification=True), engine_named("theirs")
+    source, target = random_bytes(place, 8 << 20), zeros(place, 8 << 20)
+    session = ours.create_session(ours.register_torch_tensor(source), offer(theirs, target, ours))
+    session.write(0, 0, source.nbytes, 7)
+    del session, ours
+    end = time.monotonic() + PATIENCE_MS / 1000
+    while theirs.pop_inbound_transfer_status("ours", 7) is None:
+        assert time.monotonic() < end
+        time.sleep(0.001)
+    assert torch.equal(target, source)
+
+
+def test_a_silent_peer_costs_all_layers_one_attempt_and_holds_up_no_other(serve, monkeypatch):
+    monkeypatch.setenv("MORI_TIMEOUT", "3")
+    engine, other, target = engine_named("prefill"), engine_named("other"), zeros("cpu", PAGE)
+    source = random_bytes("cpu", PAGE)
+    local, healthy = engine.register_torch_tensor(source), offer(other, target, engine)
+    attach, attached = mori.Agent.attach, []
+    monkeypatch.setattr(mori.Agent, "attach", lambda *given: attached.append(0) or attach(*given))
+    with serve(DECODE) as decode:
+        peer, *blobs = map(bytes.fromhex, json.loads(decode.stdout.readline()))
+        engine.register_remote_engine(EngineDesc.unpack(peer))
+        remotes = [*map(MemoryDesc.unpack, blobs), healthy]
+        decode.send_signal(signal.SIGSTOP)
+        os.waitpid(decode.pid, os.WUNTRACED)
+        zero, count = [[0]] * len(remotes), len(remotes)
+        *late, quick = engine.batch_write(
+            [local] * count, zero, remotes, zero, [[PAGE]] * count, range(count)
+        )
+        late.append(engine.write(local, 0, remotes[0], 0, PAGE, count))
+        assert quick.WaitFor() == StatusCode.SUCCESS and torch.equal(target, source)
+        assert all(status.InProgress() for status in late)
+        assert all(failure(status).startswith("ERR_RDMA_OP") for status in late)
+        assert len(attached) == 2
+
+        sizes = [PAGE]
+        again = engine.batch_write([local], [[0]], remotes[:1], [[0]], [sizes], [0])
+        sizes[0] = -1
+        decode.send_signal(signal.SIGCONT)
+        assert engine.wait_all(again) == StatusCode.SUCCESS
+
+
 def test_a_peer_that_is_restarted_and_an_engine_itself(place):
     engine, target = engine_named("ours"), zeros(place, PAGE)
     local = engine.register_torch_tensor(target)
