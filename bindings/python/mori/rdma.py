@@ -5,6 +5,8 @@ other its endpoint's handle and its regions' descriptors, by any means. Then it 
 polls for their completions. All objects are thread-safe, and can be closed in any order.
 """
 
+import threading
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,6 +28,7 @@ from mori._arrays import NUMPY, Array, adopt
 from mori._closing import Closing
 from mori._devices import Device
 from mori._errors import Error, error_of
+from mori._rdma_ledger import Ledger
 
 __all__ = [
     "Completion",
@@ -83,9 +86,9 @@ def ports(near: object = "cpu") -> list[Port]:
 
 
 class Region(Closing):
-    """A registered array, from `context.register()`. Keep it until its requests have completed.
+    """A registered array, from `context.register()`. It keeps the array's memory.
 
-    It keeps the array alive, whose memory must not be resized or replaced meanwhile.
+    It is deregistered when it is closed, or when it is garbage and its requests have completed.
     """
 
     def __init__(self, handle: _core.RdmaRegion) -> None:
@@ -153,7 +156,7 @@ class Request:
     atomics have completed.
     """
 
-    __slots__ = ("_fields",)
+    __slots__ = ("_entry", "_fields")
 
     def __init__(
         self,
@@ -195,6 +198,9 @@ class Request:
             _word("expected", expected),
             integer("immediate", immediate, 0, 2**32 - 1),
         )
+        receives = code == _OPS["receive"]
+        region = source if isinstance(local, Region) else None
+        self._entry = receives, self._fields[2] if signaled or receives else None, region
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +229,7 @@ class Queue(Closing):
         self._handle = _core.RdmaQueue(
             instance("context", context, Context)._handle, positive_or_default("entries", entries)
         )
+        self._ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
 
     def poll(self, timeout: Seconds = 0, limit: int = 64) -> list[Completion]:
         """Takes up to `limit` that are ready. If there is none, it waits up to `timeout` for one.
@@ -230,6 +237,9 @@ class Queue(Closing):
         Ctrl-C ends only the wait.
         """
         taken = self._handle.poll(integer("limit", limit, 1, 1 << 20), wait_milliseconds(timeout))
+        for id, op, endpoint, *_ in taken:
+            if (ledger := self._ledgers.get(endpoint)) is not None:
+                ledger.complete(op == _OPS["receive"], id)
         return [
             Completion(
                 id,
@@ -285,6 +295,8 @@ class Endpoint(Closing):
             integer("service_level", service_level),
             None if gid_index is None else integer("gid_index", gid_index),
         )
+        # After the handle, so that the NIC has stopped when garbage drops the regions.
+        self._ledger = queue._ledgers[self.number] = Ledger()
 
     @property
     def number(self) -> int:
@@ -311,11 +323,26 @@ class Endpoint(Closing):
         wait, and can be posted before connecting.
         """
         batch = [requests] if isinstance(requests, Request) else listed("requests", requests)
-        self._handle.post(tuple(instance("a request", one, Request)._fields for one in batch))
+        fields = tuple(instance("a request", one, Request)._fields for one in batch)
+        entries = self._ledger.enter([one._entry for one in batch])
+        try:
+            self._handle.post(fields)
+        except Error:
+            self._ledger.withdraw(entries)
+            raise
 
     def execute(self, request: Request) -> None:
         """Posts any request but a receive, and waits for it. It gives the queue no completion."""
-        self._handle.execute(instance("request", request, Request)._fields)
+        fields = instance("request", request, Request)._fields
+        # No request has a negative id. Its success stands for the unsignaled sends before it.
+        id = -threading.get_ident()
+        entries = self._ledger.enter([(False, id, None)])
+        try:
+            self._handle.execute(fields)
+        except BaseException:
+            self._ledger.withdraw(entries)
+            raise
+        self._ledger.complete(False, id)
 
     def check(self) -> None:
         """Raises its failure, and waits for nothing."""
@@ -328,3 +355,4 @@ class Endpoint(Closing):
     def close(self) -> None:
         """The NIC lets go of its requests' memory, and they give no more completions."""
         self._handle.close()
+        self._ledger.clear()

@@ -1,9 +1,12 @@
 """What mori.rdma does on any machine. tests/bindings has its traffic."""
 
+import weakref
+
 import pytest
 
 import mori
 from mori import rdma
+from mori._rdma_ledger import Ledger
 
 
 def test_there_is_a_port_or_a_reason():
@@ -15,6 +18,27 @@ def test_there_is_a_port_or_a_reason():
             rdma.Context()
     else:
         rdma.Context(first.device).close()
+
+
+def test_a_region_is_kept_until_its_request_or_a_later_signaled_send_has_completed():
+    class Region:
+        def __init__(self, name):
+            alive[name] = self
+
+    alive, ledger = weakref.WeakValueDictionary(), Ledger()
+    ledger.enter([(True, 0, Region("receive")), (False, None, Region("quiet"))])
+    ledger.enter([(False, None, Region("quiet too")), (False, 0, Region("first"))])
+    ledger.withdraw(ledger.enter([(False, 0, Region("refused"))]))
+    ledger.enter([(False, 0, Region("second")), (False, 5, Region("overtakes"))])
+    ledger.enter([(False, None, Region("last"))])
+    assert len(alive) == 7
+    ledger.complete(False, 0)
+    assert set(alive) == {"receive", "second", "overtakes", "last"}
+    ledger.complete(False, 5)
+    ledger.complete(True, 0)
+    assert set(alive) == {"second", "last"}
+    ledger.clear()
+    assert not alive
 
 
 @pytest.mark.parametrize(

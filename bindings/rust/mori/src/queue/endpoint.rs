@@ -1,5 +1,6 @@
 //! One end of a connection that kernels post to.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Address, Context};
@@ -82,7 +83,11 @@ pub struct RegionAddresses {
 /// One end of a reliable connection. Its first failure sticks. On a GPU, making or dropping it can
 /// wait for running kernels.
 #[derive(Debug)]
-pub struct Endpoint(Handle<sys::mori_queue_endpoint>);
+pub struct Endpoint {
+    handle: Handle<sys::mori_queue_endpoint>,
+    // After the handle, so that its requests have ended when these are dropped.
+    _regions: Vec<Arc<transfer::Registration>>,
+}
 
 impl Endpoint {
     /// For the kernels of the context's device.
@@ -105,11 +110,11 @@ impl Endpoint {
                 sys::mori_queue_endpoint_create(context.0.raw(), &options, to)
             })
         };
-        handle.map(Self)
+        Ok(Self { handle: handle?, _regions: Vec::new() })
     }
 
     /// Lets the kernels of `device` reach an agent's regions, and one or more of one peer's. It is
-    /// connected, and has no sends or receives. A request fails if its region has been dropped.
+    /// connected, and has no sends or receives. It keeps the regions, even if they are dropped.
     ///
     /// Of `options` it takes only `send_depth`, and `timeout`, which is by default the agent's.
     pub fn on_regions(
@@ -139,16 +144,17 @@ impl Endpoint {
                 )
             })
         }?;
+        let _regions = local.iter().map(|region| region.0.clone()).collect();
         let mut local: Vec<_> = raw.into_iter().map(Address::from_raw).collect();
         let remote = local.split_off(ours.len());
-        Ok((Self(handle), RegionAddresses { local, remote }))
+        Ok((Self { handle, _regions }, RegionAddresses { local, remote }))
     }
 
     /// For the peer's [`connect`](Self::connect). It is a secret. One on regions has no bytes.
     pub fn handle(&self) -> &[u8] {
         // SAFETY: Both pointers are valid, and the bytes live as long as the endpoint.
         unsafe {
-            let lent = ffi::get(|to| sys::mori_queue_endpoint_handle(self.0.raw(), to));
+            let lent = ffi::get(|to| sys::mori_queue_endpoint_handle(self.handle.raw(), to));
             ffi::lent(lent.expect("a valid endpoint"))
         }
     }
@@ -156,7 +162,7 @@ impl Endpoint {
     /// Both sides call it, each with the other's handle, before their kernels post.
     pub fn connect(&self, handle: &[u8]) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
-        check(unsafe { sys::mori_queue_endpoint_connect(self.0.raw(), ffi::host(handle)) })
+        check(unsafe { sys::mori_queue_endpoint_connect(self.handle.raw(), ffi::host(handle)) })
     }
 
     /// What your kernels take, if they are compiled with the headers of this crate's version. They
@@ -165,19 +171,19 @@ impl Endpoint {
         let mut view = QueueView([0; _]);
         let (version, to) = (sys::MORI_LAYOUT_VERSION as u32, ffi::host_mut(&mut view.0));
         // SAFETY: Both pointers are valid.
-        check(unsafe { sys::mori_queue_endpoint_get_view(self.0.raw(), version, to) })?;
+        check(unsafe { sys::mori_queue_endpoint_get_view(self.handle.raw(), version, to) })?;
         Ok(view)
     }
 
     /// Gives the first failure that a kernel has met, or an abort. It does not wait for kernels.
     pub fn check(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
-        check(unsafe { sys::mori_queue_endpoint_check(self.0.raw()) })
+        check(unsafe { sys::mori_queue_endpoint_check(self.handle.raw()) })
     }
 
     /// Fails it, so that kernels stop waiting.
     pub fn abort(&self) {
         // SAFETY: The pointer is valid.
-        unsafe { sys::mori_queue_endpoint_abort(self.0.raw()) };
+        unsafe { sys::mori_queue_endpoint_abort(self.handle.raw()) };
     }
 }

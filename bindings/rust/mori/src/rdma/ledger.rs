@@ -3,11 +3,15 @@
 //! Users' ids need not differ, so the library gets a ticket as each request's id.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::sys;
+
+/// What a request holds until it has ended.
+pub(super) type Held = Box<dyn Debug + Send + Sync>;
 
 #[derive(Debug)]
 struct Entry {
@@ -18,8 +22,7 @@ struct Entry {
     /// The first ticket that was given after its post had returned. Those before it, from other
     /// threads, may have reached the NIC sooner.
     followed_by: u64,
-    /// Its flight ends with this.
-    claim: Option<Arc<()>>,
+    claim: Option<Held>,
 }
 
 /// An endpoint's, by ticket.
@@ -89,7 +92,7 @@ impl Account {
     pub fn enter(
         &self,
         requests: &mut [sys::mori_rdma_request],
-        claims: Vec<Option<Arc<()>>>,
+        claims: Vec<Option<Held>>,
     ) -> Range<u64> {
         let first = self.next_ticket.fetch_add(requests.len() as u64, SeqCst);
         let post = first..first + requests.len() as u64;
@@ -142,7 +145,7 @@ mod tests {
             sys::mori_rdma_request { op: sys::MORI_RDMA_SEND, id, flags, ..Default::default() };
         let claim = Arc::new(());
         let watch = Arc::downgrade(&claim);
-        (account.enter(&mut [request], vec![Some(claim)]), watch)
+        (account.enter(&mut [request], vec![Some(Box::new(claim))]), watch)
     }
 
     #[test]

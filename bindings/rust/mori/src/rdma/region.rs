@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::{fmt, iter, ptr, slice};
 
 use super::Context;
+use super::ledger::Held;
 use crate::claims::{self, Follows, Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle};
@@ -29,20 +30,25 @@ pub enum Access {
 }
 
 /// A [`Buffer`] that is registered with a NIC. It keeps the memory until it has deregistered that,
-/// when it is dropped. A request that is then under way on it fails.
+/// when it has been dropped and its requests have completed, or their endpoints have been dropped.
 ///
 /// This side's [requests](super::Request) keep other calls from their bytes. A peer's are not known
 /// here, and a copy that races with one gets a mix of old and new bytes.
 pub struct Region {
-    raw: *mut sys::mori_rdma_region,
+    registration: Arc<Registration>,
     bytes: View<u8>,
+}
+
+#[derive(Debug)]
+struct Registration {
+    raw: *mut sys::mori_rdma_region,
     kept: ManuallyDrop<(Arc<Resource>, Holder)>,
 }
 
 // SAFETY: Every function of a region is thread-safe.
-unsafe impl Send for Region {}
+unsafe impl Send for Registration {}
 // SAFETY: The same.
-unsafe impl Sync for Region {}
+unsafe impl Sync for Registration {}
 
 impl Region {
     /// Registers a buffer, or a slice of one. If the NIC cannot reach a GPU's memory, it fails as
@@ -62,7 +68,8 @@ impl Region {
             sys::mori_rdma_region_register(context, device, span.output(), access as i32, to)
         })?;
         let kept = ManuallyDrop::new((span.resource.clone(), nic));
-        Ok(Self { raw, bytes: View::new(span.clone()), kept })
+        let registration = Arc::new(Registration { raw, kept });
+        Ok(Self { registration, bytes: View::new(span.clone()) })
     }
 
     /// Its size.
@@ -74,7 +81,7 @@ impl Region {
     pub fn descriptor(&self) -> &[u8] {
         // SAFETY: Both pointers are valid, and the bytes live as long as the region.
         unsafe {
-            let lent = ffi::get(|to| sys::mori_rdma_region_descriptor(self.raw, to));
+            let lent = ffi::get(|to| sys::mori_rdma_region_descriptor(self.registration.raw, to));
             let lent = lent.expect("a valid region");
             slice::from_raw_parts(lent.data.cast(), lent.bytes as usize)
         }
@@ -92,9 +99,9 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: The region is ours, and a call that used it would have borrowed `self`.
+        // SAFETY: The region is ours, and a call that used it would have shared `self`.
         if check(unsafe { sys::mori_rdma_region_deregister(self.raw) }).is_ok() {
             // SAFETY: It is not used again. After a failure it leaks, as the NIC may reach it.
             unsafe { ManuallyDrop::drop(&mut self.kept) };
@@ -122,19 +129,19 @@ impl Part<'_> {
         Self { bytes: size_of::<u64>(), ..self }
     }
 
-    /// Keeps other calls from its bytes until the result is dropped.
-    pub(super) fn claim(self, access: claims::Access) -> Result<Option<Arc<()>>> {
-        let Some(Region { bytes, .. }) = self.region else { return Ok(None) };
+    /// Keeps its bytes registered, and other calls from them, until the result is dropped.
+    pub(super) fn claim(self, access: claims::Access) -> Result<Option<Held>> {
+        let Some(Region { bytes, registration }) = self.region else { return Ok(None) };
         let (claim, start) = (Arc::new(()), bytes.span.data.addr() + self.offset);
         let ranges = iter::once(start..start + self.bytes).collect();
         let flight = Flight { ranges, access, work: Arc::new(Arc::downgrade(&claim)) };
         bytes.span.resource.admit(flight, Follows::Nothing)?;
-        Ok(Some(claim))
+        Ok(Some(Box::new((claim, registration.clone()))))
     }
 
     pub(super) fn request(self) -> sys::mori_rdma_request {
         sys::mori_rdma_request {
-            local: self.region.map_or(ptr::null_mut(), |region| region.raw),
+            local: self.region.map_or(ptr::null_mut(), |region| region.registration.raw),
             local_offset: self.offset as i64,
             bytes: self.bytes as i64,
             ..Default::default()

@@ -1,7 +1,6 @@
 //! What is posted to an endpoint.
 
-use std::sync::Arc;
-
+use super::ledger::Held;
 use super::{Part, RemotePlace};
 use crate::claims::Access;
 use crate::{Result, sys};
@@ -139,7 +138,7 @@ impl<'a> Request<'a> {
         self
     }
 
-    pub(super) fn claim(&self) -> Result<Option<Arc<()>>> {
+    pub(super) fn claim(&self) -> Result<Option<Held>> {
         match Op::from_raw(self.0.op) {
             Op::Send | Op::Write | Op::WriteWithImmediate => self.1.claim(Access::Read),
             Op::Receive | Op::Read => self.1.claim(Access::Write),

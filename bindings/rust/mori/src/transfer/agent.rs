@@ -24,7 +24,8 @@ pub enum Link {
     LocalSocket,
 }
 
-/// It listens for peers, and connects to them. Dropping it [closes](Self::close) it.
+/// It listens for peers, and connects to them. Dropping it waits for its transfers, and then
+/// [closes](Self::close) it.
 ///
 /// An [interrupt](crate::with_interrupt_check) ends only the call, and cancels no transfer.
 #[derive(Debug)]

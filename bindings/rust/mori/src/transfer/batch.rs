@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Weak};
 
-use super::wait::Ending;
+use super::wait::{Ending, Pending};
 use super::{Agent, Region, RemoteRegion, Transfer};
 use crate::claims::{Access, Follows, Resource};
 use crate::error::check;
@@ -52,7 +52,8 @@ impl<'a> Pieces<'a> {
         let pieces = self.local_offsets.iter().zip(self.sizes.iter().cycle());
         let base = span.data.addr();
         let ranges = pieces.map(|(offset, size)| base + offset..base + offset + size).collect();
-        LocalUse { resource: Arc::downgrade(&span.resource), ranges }
+        let pending = Arc::downgrade(&self.local.0.pending);
+        LocalUse { resource: Arc::downgrade(&span.resource), pending, ranges }
     }
 
     fn raw(&self) -> sys::mori_pieces {
@@ -74,8 +75,9 @@ impl<'a> Pieces<'a> {
 
 #[derive(Debug)]
 struct LocalUse {
-    /// A batch does not keep memory: once the region is dropped, its transfers fail.
+    /// A batch does not keep memory: once the region is dropped, its new transfers fail.
     resource: Weak<Resource>,
+    pending: Weak<Pending>,
     ranges: Arc<[Range<usize>]>,
 }
 
@@ -99,7 +101,8 @@ impl<'a> PostOptions<'a> {
         Self::default()
     }
 
-    /// It reaches the peer once, after all of the bytes are in place, and only on success.
+    /// It reaches the peer once, after all of the bytes are in place. The transfer succeeds only
+    /// when the peer has it, and fails if the peer has left too many unread.
     pub fn notify(self, message: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self { notification: Some(message.as_ref()), ..self }
     }
@@ -149,6 +152,7 @@ pub struct Batch {
 
 impl Agent {
     /// The remote regions are all of one peer. Pieces move in any order, and so do transfers.
+    /// Within one process, a batch that overwrites its own sources reads them first.
     pub fn prepare(&self, direction: Direction, parts: &[Pieces<'_>]) -> Result<Batch> {
         let raw: Vec<_> = parts.iter().map(Pieces::raw).collect();
         let (length, each) = (raw.len() as i64, size_of::<sys::mori_pieces>() as i64);
@@ -191,7 +195,11 @@ impl Batch {
             }
         });
         let handle = handle.inspect_err(|_| ending.note())?;
-        Ok(Transfer { handle: Arc::new(handle), ending })
+        let transfer = Transfer { handle: Arc::new(handle), ending };
+        for pending in self.local.iter().filter_map(|local| local.pending.upgrade()) {
+            pending.add(&transfer);
+        }
+        Ok(transfer)
     }
 
     fn claim(&self, ending: &Arc<Ending>, options: &PostOptions<'_>) -> Result<()> {
@@ -200,7 +208,7 @@ impl Batch {
             Some(After::Stream(stream)) => Follows::Holder(&stream.holder()?),
             Some(After::Event(..)) => Follows::All,
         };
-        for LocalUse { resource, ranges } in &self.local {
+        for LocalUse { resource, ranges, .. } in &self.local {
             let Some(resource) = resource.upgrade() else { continue };
             let flight =
                 Flight { ranges: ranges.clone(), access: self.access, work: ending.clone() };

@@ -16,5 +16,6 @@ pub use agent::{Agent, Link};
 pub use batch::{Batch, Direction, Pieces, PostOptions};
 pub use notices::{LostPeer, Notification};
 pub use options::{AgentOptions, LinkChoice};
+pub(crate) use region::Registration;
 pub use region::{Access, Region, RemoteRegion};
 pub use wait::Transfer;

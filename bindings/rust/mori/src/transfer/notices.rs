@@ -36,7 +36,8 @@ type Take = unsafe extern "C" fn(
 ) -> sys::mori_status;
 
 impl Agent {
-    /// Sends up to 1 MiB to a peer that either side has connected to. It does not wait for it.
+    /// Sends up to 1 MiB to a peer that either side has connected to, and waits until the peer has
+    /// it. It fails if the peer has left too many unread.
     pub fn notify(&self, peer: impl AsRef<[u8]>, message: impl AsRef<[u8]>) -> Result<()> {
         let (peer, message) = (peer.as_ref(), message.as_ref());
         // SAFETY: All pointers are valid for the call.

@@ -4,6 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Agent;
+use super::wait::Pending;
 use crate::claims::{self, Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle, sized};
@@ -23,16 +24,22 @@ pub enum Access {
     ReadOnly = sys::MORI_REGION_READ_ONLY,
 }
 
-/// An agent's memory. It keeps that until it has deregistered it, when it is dropped. A transfer
-/// that is then under way on it fails.
+/// An agent's memory. Dropping it waits for its agent's transfers on it, and then
+/// [deregisters](Self::deregister) it. It keeps the memory until then. A
+/// [queue's endpoint](crate::queue::Endpoint::on_regions) puts both off until it is dropped too.
 ///
 /// This agent's own [transfers](super::Transfer) keep other calls from their pieces. A peer's are
 /// not known here, so wait for their notification: an earlier copy gets a mix of old and new bytes.
 #[derive(Debug)]
-pub struct Region {
+pub struct Region(pub(crate) Arc<Registration>);
+
+/// A queue's endpoint shares it with the region.
+#[derive(Debug)]
+pub(crate) struct Registration {
     handle: Arc<Handle<sys::mori_region>>,
     buffer: Buffer<u8>,
     peers: Holder,
+    pub(super) pending: Arc<Pending>,
 }
 
 fn share(span: &Span) -> Result<Holder> {
@@ -54,7 +61,7 @@ impl Agent {
                 sys::mori_region_register(agent, device, span.output(), access as u64, to)
             })
         }?;
-        Ok(Region { handle: Arc::new(handle), buffer: Buffer::new(span.clone()), peers })
+        Ok(Region::new(Arc::new(handle), span.clone(), peers))
     }
 
     /// Zeroed memory, which [`Region::buffer`] gives. On the host, peers of this node copy it
@@ -71,7 +78,8 @@ impl Agent {
         // SAFETY: Both pointers are valid.
         let memory = ffi::get(|to| unsafe { sys::mori_region_buffer(handle.raw(), to) })?;
         let span = Span::new(Resource::new(handle.clone()), device, memory);
-        Ok(Region { handle, peers: share(&span)?, buffer: Buffer::new(span) })
+        let peers = share(&span)?;
+        Ok(Region::new(handle, span, peers))
     }
 
     /// Reads a peer's [`Region::descriptor`], and connects to that peer unless it is connected.
@@ -87,9 +95,14 @@ impl Agent {
 }
 
 impl Region {
+    fn new(handle: Arc<Handle<sys::mori_region>>, span: Span, peers: Holder) -> Self {
+        let buffer = Buffer::new(span);
+        Self(Arc::new(Registration { handle, buffer, peers, pending: Arc::default() }))
+    }
+
     /// Its memory. A clone keeps that alive, but not registered.
     pub fn buffer(&self) -> &Buffer<u8> {
-        &self.buffer
+        &self.0.buffer
     }
 
     /// For a peer's [`Agent::attach`]. It has the agent's token, so it is a secret.
@@ -104,17 +117,24 @@ impl Region {
     /// Ends all transfers from and to it. Once it has succeeded, the memory is not touched again.
     /// It can time out on a peer of this node that has stopped in a copy, and can be tried again.
     pub fn deregister(&self) -> Result<()> {
-        // SAFETY: The pointer is valid.
-        check(unsafe { sys::mori_region_deregister(self.raw()) })
+        self.0.deregister()
     }
 
     pub(crate) fn raw(&self) -> *mut sys::mori_region {
-        self.handle.raw()
+        self.0.handle.raw()
     }
 }
 
-impl Drop for Region {
+impl Registration {
+    fn deregister(&self) -> Result<()> {
+        // SAFETY: The pointer is valid.
+        check(unsafe { sys::mori_region_deregister(self.handle.raw()) })
+    }
+}
+
+impl Drop for Registration {
     fn drop(&mut self) {
+        self.pending.finish();
         if self.deregister().is_err() {
             // A peer may still reach the memory.
             mem::forget((self.buffer.clone(), self.peers.clone()));

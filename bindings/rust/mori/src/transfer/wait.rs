@@ -1,7 +1,8 @@
 //! Reads and writes that are under way.
 
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::error::check;
@@ -47,11 +48,43 @@ impl Underway for Ending {
     }
 }
 
-/// A read or write that is under way. It goes on if this is dropped.
+/// The transfers on a region that may not have ended.
+#[derive(Debug, Default)]
+pub(super) struct Pending(Mutex<PendingList>);
+
+#[derive(Debug, Default)]
+struct PendingList {
+    all: Vec<(Arc<Raw>, Arc<Ending>)>,
+    /// How many were left after the last sweep.
+    swept: usize,
+}
+
+impl Pending {
+    pub fn add(&self, transfer: &Transfer) {
+        let mut list = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Sweeping at each doubling keeps the cost of a post constant.
+        if list.all.len() > 2 * list.swept {
+            list.all.retain(|(raw, ending)| !ending.seen.load(Ordering::Acquire) && !is_over(raw));
+            list.swept = list.all.len();
+        }
+        list.all.push((transfer.handle.clone(), transfer.ending.clone()));
+    }
+
+    /// Waits until all have ended, which those of a silent peer do at the agent's timeout.
+    pub fn finish(&self) {
+        let list = mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        for (raw, _) in list.all {
+            let _ = with_interrupt_check(|| false, || first_ended(&[raw.raw()], Duration::MAX));
+        }
+    }
+}
+
+/// A read or write that is under way. It goes on if this is dropped, or its batch or regions are.
 ///
 /// Calls on a stream that would race with it are refused its local memory until a wait or a poll has
 /// seen it end, or if this is dropped, until it ends. Other transfers are not refused. Success means
-/// that the bytes are readable at their destination. After a failure, they may be there in part.
+/// that the bytes are readable at their destination, and that the peer has the notification, if
+/// there is one. After a failure, the bytes may be there in part.
 #[derive(Debug)]
 pub struct Transfer {
     pub(super) handle: Arc<Raw>,

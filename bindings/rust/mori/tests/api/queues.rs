@@ -52,5 +52,13 @@ fn each_region_of_an_agent_has_an_address() -> Result<()> {
     refused(endpoint.connect(endpoint.handle()), "already");
     invalid(Endpoint::on_regions(cpu(), &[&target], &[&remote], &options), "not this agent's");
     invalid(Endpoint::on_regions(cpu(), &[], &[], &options), "needs a remote region");
+
+    let (buffer, watch) = watched(&[7u8; 8]);
+    let region = ours.register(&buffer, transfer::Access::ReadWrite)?;
+    let (endpoint, _) = Endpoint::on_regions(cpu(), &[&region], &[&remote], &options)?;
+    drop((buffer, region));
+    assert!(watch.alive());
+    drop(endpoint);
+    assert!(!watch.alive());
     Ok(())
 }

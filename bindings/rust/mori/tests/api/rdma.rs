@@ -194,6 +194,21 @@ fn a_region_keeps_its_memory_and_is_then_closed_to_peers() -> Result<()> {
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
+fn a_request_keeps_its_region_until_it_has_completed() -> Result<()> {
+    let (a, b) = connected(&Stream::new(cpu())?)?;
+    let (buffer, watch) = watched(&[0u64]);
+    let region = Region::register(&b.context, &buffer, Access::ReadWrite)?;
+    b.endpoint.post(&[Request::receive(region.part(..))])?;
+    drop((buffer, region));
+    a.endpoint.execute(Request::send(a.region.part(..8)))?;
+    assert!(watch.alive());
+    b.take(1)?.remove(0).result?;
+    assert!(!watch.alive());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
 fn an_interrupt_ends_a_wait_and_an_abort_a_request() -> Result<()> {
     let (a, _b) = connected(&Stream::new(cpu())?)?;
     a.endpoint.post(&[Request::receive(a.region.part(..))])?;

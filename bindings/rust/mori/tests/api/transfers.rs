@@ -122,6 +122,26 @@ fn memory_outlives_its_users() -> Result<()> {
 }
 
 #[test]
+fn a_transfer_finishes_though_all_of_its_handles_are_dropped() -> Result<()> {
+    const BYTES: usize = 8 << 20;
+    for link in [LinkChoice::Auto, LinkChoice::Tcp] {
+        let ((ours, theirs), stream) = (agents(link)?, Stream::new(cpu())?);
+        let target = theirs.allocate(cpu(), BYTES, Access::ReadWrite)?;
+        let sent = vec![7u8; BYTES];
+        let (buffer, watch) = watched(&sent);
+        let region = ours.register(&buffer, Access::ReadOnly)?;
+        let remote = ours.attach(&target.descriptor())?;
+        let all = Pieces::new(&region, &remote, &[0], &[0], &[BYTES]);
+        drop(ours.write(all, &PostOptions::new().notify("done"))?);
+        drop((remote, buffer, region, ours));
+        assert!(!watch.alive());
+        assert_eq!(theirs.notifications(Duration::ZERO)?.len(), 1);
+        assert!(target.buffer().to_vec(&stream)? == sent);
+    }
+    Ok(())
+}
+
+#[test]
 fn peers_connect_by_address_and_are_lost() -> Result<()> {
     let (ours, theirs) = agents(LinkChoice::Tcp)?;
     assert_eq!(ours.connect(&theirs.address(), Some(&theirs.token()))?, b"theirs");
