@@ -761,7 +761,7 @@ mori_status mori_agent_get_info(mori_agent* agent, mori_agent_info* info);
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_agent_close(mori_agent* agent);
 
-/* It closes the agent first.
+/* It waits for the agent's transfers, and closes it.
  * [releases; thread-safe; local; not capturable] */
 mori_status mori_agent_destroy(mori_agent* agent);
 
@@ -772,8 +772,8 @@ mori_status mori_agent_destroy(mori_agent* agent);
 mori_status mori_region_register(mori_agent* agent, mori_device* device, mori_buffer buffer,
                                  uint64_t flags, mori_region** region);
 
-/* Zeroed memory, which lives until the region is destroyed. On the host, peers of this node copy
- * it fastest.
+/* Zeroed memory, which lives until the region is destroyed and no batch, transfer or queue has it.
+ * On the host, peers of this node copy it fastest.
  * [creates; thread-safe; local; not capturable] */
 mori_status mori_region_allocate(mori_agent* agent, mori_device* device, int64_t bytes,
                                  uint64_t flags, mori_region** region);
@@ -791,7 +791,8 @@ mori_status mori_region_descriptor(mori_region* region, mori_const_buffer* descr
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_region_deregister(mori_region* region);
 
-/* It deregisters the region first, but waits for a stopped peer only for a few seconds.
+/* It ends peers' access, but waits for a stopped one only for a few seconds. This agent's transfers
+ * go on: for registered memory, it waits for them and then deregisters it.
  * [releases; thread-safe; local; not capturable] */
 mori_status mori_region_destroy(mori_region* region);
 
@@ -810,7 +811,8 @@ typedef struct mori_remote_region_info {
 /* [lends; thread-safe; local; not capturable] */
 mori_status mori_remote_region_get_info(mori_remote_region* remote, mori_remote_region_info* info);
 
-/* [releases; thread-safe; local; not capturable] */
+/* It is unmapped once its batches and transfers have gone too.
+ * [releases; thread-safe; local; not capturable] */
 mori_status mori_remote_region_destroy(mori_remote_region* remote);
 
 /* For notifications. This user's agents on this node need no token. For others, a null `token`
@@ -847,6 +849,7 @@ typedef struct mori_pieces {
 
 /* `parts` has `length` elements, whose remote regions are all of one peer. `each` is the size of
  * one, and has the rules of a `struct_size`. Pieces move in any order, and so do transfers.
+ * Within one process, a batch that overwrites its own sources reads them first.
  * [creates; thread-safe; local; not capturable] */
 mori_status mori_batch_prepare(mori_agent* agent, mori_direction direction,
                                const mori_pieces* parts, int64_t length, int64_t each,
@@ -871,7 +874,8 @@ mori_status mori_batch_destroy(mori_batch* batch);
 typedef struct mori_post_options {
   uint64_t struct_size;
   uint64_t flags; /* MORI_POST_... */
-  /* It reaches the peer once, after all of the bytes are in place, and only on success. */
+  /* It reaches the peer once, after all of the bytes are in place. The transfer succeeds only when
+   * the peer has it, and fails if the peer has left too many unread. */
   mori_const_buffer notification;
   void* stream; /* the transfer starts after what is on it now, */
   void* event;  /* or after this CUevent or hipEvent_t, which must stay until the transfer ends */
@@ -900,7 +904,8 @@ mori_status mori_transfer_wait_any(mori_transfer* const* transfers, int64_t leng
                                    int64_t timeout_ms, int64_t* index);
 
 /* Makes it end soon with MORI_ERROR_ABORTED and no notification, unless it has ended. Bytes that
- * have been sent can still land at the peer.
+ * have been sent can still land at the peer. If its notification has been sent, it succeeds once
+ * the peer has that, or else is cancelled after a second.
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_transfer_cancel(mori_transfer* transfer);
 
@@ -908,7 +913,8 @@ mori_status mori_transfer_cancel(mori_transfer* transfer);
  * [releases; thread-safe; local; not capturable] */
 mori_status mori_transfer_destroy(mori_transfer* transfer);
 
-/* Sends up to 1 MiB to a peer that either side has connected to. It does not wait for the peer.
+/* Sends up to 1 MiB to a peer that either side has connected to, and waits until the peer has
+ * it. It fails with MORI_ERROR_RESOURCE_EXHAUSTED if the peer has left too many unread.
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_agent_notify(mori_agent* agent, mori_const_buffer peer, mori_const_buffer message);
 

@@ -90,6 +90,16 @@ class RdmaTest(unittest.TestCase):
         self.assertEqual(b.words.tolist(), [1, 2, 3, 9, 38, 51])
         self.assertEqual(a.queue.poll(), [])
 
+    def test_a_request_keeps_its_region_until_it_has_completed(self) -> None:
+        array = np.zeros(6, np.int64)
+        alive = weakref.ref(array)
+        self.b.endpoint.post(Request("receive", self.b.context.register(array), id=7))
+        del array
+        self.a.endpoint.execute(Request("send", self.a.region))
+        self.assertIsNotNone(alive())
+        self.assertEqual(self.b.take(1), [self.b.done(7, "receive", 48)])
+        self.assertIsNone(alive())
+
     def test_a_region_keeps_its_array_and_is_then_closed_to_peers(self) -> None:
         array = np.zeros(6, np.int64)
         region, alive = self.b.context.register(array), weakref.ref(array)
