@@ -9,14 +9,17 @@
 struct mori_agent {
   mori::Agent agent;
   std::string address;
+  mori::Origin origin = {};
 };
 
 struct mori_region {
   mori::LocalRegion region;
+  mori::Origin origin = {};
 };
 
 struct mori_remote_region {
   mori::RemoteRegion region;
+  mori::Origin origin = {};
 };
 
 namespace mori::capi {

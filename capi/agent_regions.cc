@@ -61,6 +61,7 @@ mori_status mori_region_descriptor(mori_region* region, mori_const_buffer* descr
 
 mori_status mori_region_deregister(mori_region* region) {
   return CallAndWait([&] {
+    if (mori::capi::IsInherited(region)) return absl::OkStatus();
     MORI_REQUIRE(region);
     return region->region.Deregister();
   });

@@ -9,10 +9,12 @@ using mori::capi::CallAndWait;
 
 struct mori_batch {
   mori::Batch batch;
+  mori::Origin origin = {};
 };
 
 struct mori_transfer {
   Transfer transfer;
+  mori::Origin origin = {};
 };
 
 namespace {
@@ -60,6 +62,7 @@ absl::StatusOr<std::vector<Transfer>> TransfersOf(mori_transfer* const* transfer
   all.reserve(length);
   for (int64_t i = 0; i < length; ++i) {
     if (transfers[i] == nullptr) return mori::InvalidArgument("transfer ", i, " is null");
+    MORI_RETURN_IF_ERROR(transfers[i]->origin.Check("a transfer"));
     all.push_back(transfers[i]->transfer);
   }
   return all;

@@ -49,6 +49,7 @@ mori_status mori_agent_get_info(mori_agent* agent, mori_agent_info* info) {
 
 mori_status mori_agent_close(mori_agent* agent) {
   return Call([&] {
+    if (mori::capi::IsInherited(agent)) return absl::OkStatus();
     MORI_REQUIRE(agent);
     return agent->agent.Close();
   });

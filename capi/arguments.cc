@@ -37,6 +37,10 @@ absl::StatusOr<uint64_t> StructSize(const char* name, const void* given) {
 
 }  // namespace
 
+absl::Status RefuseHandle(const char* name, bool is_null) {
+  return is_null ? InvalidArgument(name, " is null") : Origin::Refuse(name);
+}
+
 absl::Status CheckBuffer(const char* name, Bytes buffer) {
   if (buffer.bytes < 0 || buffer.bytes > kMostBytes)
     return InvalidArgument(name, " has ", buffer.bytes, " bytes, but must have from 0 to 2^48");

@@ -7,12 +7,24 @@
 #include "capi/mori.h"
 #include "mori/base/counters.h"
 #include "mori/base/dtype.h"
+#include "mori/base/fork.h"
 #include "mori/base/status.h"
 
-#define MORI_REQUIRE(pointer) \
-  if ((pointer) == nullptr) return ::mori::InvalidArgument(#pointer " is null")
+// Refuses a null pointer, and a handle that a forked child has inherited.
+#define MORI_REQUIRE(pointer)                                     \
+  if ((pointer) == nullptr || ::mori::capi::IsInherited(pointer)) \
+  return ::mori::capi::RefuseHandle(#pointer, (pointer) == nullptr)
 
 namespace mori::capi {
+
+// A handle that a child cannot use has a member `origin`.
+template <class T>
+bool IsInherited([[maybe_unused]] T* handle) {
+  if constexpr (requires { handle->origin; })
+    return handle != nullptr && handle->origin.inherited();
+  return false;
+}
+[[gnu::cold]] absl::Status RefuseHandle(const char* name, bool is_null);
 
 struct Bytes {
   // NOLINTBEGIN(google-explicit-constructor)

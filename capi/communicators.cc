@@ -135,7 +135,6 @@ mori_status mori_comm_synchronize(mori_comm* comm, void* stream) {
     MORI_REQUIRE(comm);
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
     mori::CommunicatorState& state = *comm->communicator.state();
-    MORI_RETURN_IF_ERROR(state.CheckOrigin());
     MORI_RETURN_IF_ERROR(state.device().Synchronize(stream));
     return state.Check();
   });
@@ -148,7 +147,7 @@ mori_status mori_comm_host_barrier(mori_comm* comm) {
 mori_status mori_comm_abort(mori_comm* comm) {
   return With(comm, [](Communicator& own) {
     own.Abort();
-    return own.state()->CheckOrigin();
+    return absl::OkStatus();
   });
 }
 

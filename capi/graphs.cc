@@ -18,6 +18,7 @@ struct mori_graph {
   mori::Graph graph;
   Communicators communicators;
   mori::capi::Turn turn;
+  mori::Origin origin = {};
 };
 
 void mori::capi::NoteForGraph(const std::shared_ptr<CommunicatorState>& communicator) {

@@ -9,6 +9,7 @@
 #include "capi/arguments.h"
 #include "capi/boundary.h"
 #include "mori/comm/communicator.h"
+#include "mori/comm/state.h"
 
 struct mori_device {
   // The one for `device`.
@@ -26,11 +27,13 @@ struct mori_device {
 struct mori_comm {
   mori::Communicator communicator;
   mori::capi::Turn turn;
+  mori::Origin origin = {};
 };
 
 struct mori_symmetric {
   mori::SymmetricMemory memory;
   int ranks;
+  mori::Origin origin = {};
 };
 
 namespace mori::capi {
@@ -55,15 +58,17 @@ template <class Handle>
 mori_status CallOn(const char* name, Handle* handle, Work work) {
   if (handle == nullptr) return Call([name] { return InvalidArgument(name, " is null"); });
   return CallAndWait(handle->communicator.get(), [&] {
+    MORI_RETURN_IF_ERROR(handle->communicator->CheckOrigin());
     NoteForGraph(handle->communicator);
     return work();
   });
 }
 
+// In a forked child, ending an inherited handle in any way succeeds and does nothing.
 template <class Handle>
 mori_status Destroy(Handle* handle) {
   return Call([handle] {
-    delete handle;
+    if (!IsInherited(handle)) delete handle;
     return absl::OkStatus();
   });
 }

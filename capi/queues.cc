@@ -14,11 +14,13 @@ using mori::capi::Destroy;
 struct mori_queue_context {
   mori::QueueContext context;
   mori::Device& device;
+  mori::Origin origin = {};
 };
 
 struct mori_queue_region {
   mori::QueueContext context;
   mori::QueueRegion region;
+  mori::Origin origin = {};
 };
 
 struct mori_queue_endpoint {
@@ -27,6 +29,7 @@ struct mori_queue_endpoint {
 
   mori::QueueEndpoint endpoint;
   std::string handle;
+  mori::Origin origin = {};
 };
 
 namespace {
@@ -115,7 +118,7 @@ mori_status mori_queue_region_addresses(mori_queue_region* region, mori_queue_ad
 
 mori_status mori_queue_region_deregister(mori_queue_region* region) {
   return Call([&] {
-    if (region == nullptr) return absl::OkStatus();
+    if (region == nullptr || mori::capi::IsInherited(region)) return absl::OkStatus();
     MORI_RETURN_IF_ERROR(region->context.Deregister(region->region));
     delete region;
     return absl::OkStatus();

@@ -10,23 +10,27 @@
 struct mori_rdma_context {
   mori::RdmaDeviceContext context;
   int port;  // its endpoints' by default, or zero for the first that is up
+  mori::Origin origin = {};
 };
 
 struct mori_rdma_queue {
   mori_rdma_context owner;
   mori::RdmaCompletionQueue queue;
+  mori::Origin origin = {};
 };
 
 struct mori_rdma_endpoint {
   mori::RdmaDeviceContext context;
   mori::RdmaEndpoint endpoint;
   std::string handle;
+  mori::Origin origin = {};
 };
 
 struct mori_rdma_region {
   mori::RdmaDeviceContext context;
   mori::RdmaMemoryRegion region;
   std::string descriptor;
+  mori::Origin origin = {};
 };
 
 struct mori_rdma_remote {

@@ -93,7 +93,7 @@ mori_status mori_rdma_region_descriptor(mori_rdma_region* region, mori_const_buf
 
 mori_status mori_rdma_region_deregister(mori_rdma_region* region) {
   return Call([&] {
-    if (region == nullptr) return absl::OkStatus();
+    if (region == nullptr || mori::capi::IsInherited(region)) return absl::OkStatus();
     MORI_RETURN_IF_ERROR(region->context.DeregisterRdmaMemoryRegion(region->region));
     delete region;
     return absl::OkStatus();

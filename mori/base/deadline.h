@@ -33,7 +33,6 @@ class Deadline {
 
   // When to look at it again: for a condition variable, and as poll() takes it.
   Clock::time_point NextLook() const { return Clock::now() + Slice(); }
-  Clock::time_point at() const { return Clock::now() + (at_ - RunningClock::Now()); }
   int PollMilliseconds() const {
     return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(Slice()).count());
   }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -20,11 +21,10 @@ class Origin {
   absl::Status Check(absl::string_view what) const {
     return inherited() ? Refuse(what) : absl::OkStatus();
   }
+  [[gnu::cold]] static absl::Status Refuse(absl::string_view what);
 
  private:
   friend class ForkGuard;
-
-  [[gnu::cold]] static absl::Status Refuse(absl::string_view what);
 
   static inline std::atomic<uint32_t> all_forks_ = 0;
   uint32_t forks_ = all_forks_.load(std::memory_order_relaxed);
@@ -52,6 +52,16 @@ class ForkGuard {
   static void AfterForkInChild();
   static const int kInstalled;
 };
+
+// Shares `owner`. A forked child that drops its last copy destroys nothing, since that would wait
+// for threads that it does not have, or undo what its parent still uses.
+template <class T>
+std::shared_ptr<T> LeftToParent(std::shared_ptr<T> owner) {
+  T* const object = owner.get();
+  return {object, [held = new std::shared_ptr<T>(std::move(owner)), origin = Origin()](T*) {
+            if (!origin.inherited()) delete held;
+          }};
+}
 
 // The process's one T. A forked child gets a new one, since the parent's may be locked by a thread
 // that the child does not have.

@@ -14,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "mori/base/status.h"
+#include "mori/base/system.h"
 
 namespace mori {
 namespace {
@@ -92,6 +93,12 @@ bool IsLoopbackOnlyHere(const std::string& host) {
       absl::StrContains(name, ':') || name.find_first_not_of("0123456789.") == std::string::npos;
   if (numeric || absl::StrContains(name, "localhost") || name == "ip6-loopback") return false;
   return std::ranges::any_of(Resolve(host).value_or(std::vector<std::string>()), IsLoopback);
+}
+
+Address ListeningAddress(Address wanted) {
+  if (IsLoopbackOnlyHere(wanted.host) || (wanted.host == HostName() && !Resolve(wanted.host).ok()))
+    wanted.host = "0.0.0.0";
+  return wanted;
 }
 
 absl::StatusOr<std::string> HostForPeers(const std::string& wildcard, const std::string& wanted) {

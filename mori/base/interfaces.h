@@ -23,6 +23,10 @@ bool IsOwn(const std::string& host);
 // Debian's 127.0.1.1 does. `localhost` and numbers mean the loopback everywhere, and are not.
 bool IsLoopbackOnlyHere(const std::string& host);
 
+// Where to listen so that other machines reach `wanted`. That is all interfaces for such a name,
+// and for the machine's own name if it does not resolve here.
+Address ListeningAddress(Address wanted);
+
 // What to tell peers of a socket that is bound to `wildcard`: an address of the first interface
 // whose name starts with one in `wanted`, a list with commas. Without that, of the one with the
 // default route, or else of any that is up.

@@ -68,7 +68,7 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
 }
 
 absl::Status AgentState::CheckOpen() const {
-  if (forked()) return absl::FailedPreconditionError("an agent cannot be used after a fork");
+  MORI_RETURN_IF_ERROR(origin_.Check("an agent"));
   const std::scoped_lock lock(mutex_);
   return closed_ ? Closed() : absl::OkStatus();
 }

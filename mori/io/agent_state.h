@@ -67,9 +67,9 @@ class AgentState {
   void NoteEnd(Peer& peer, const absl::Status& failure);
   void Reap();
   // A forked child has none of the threads, and must leave the parent's sessions alone.
-  bool forked() const { return getpid() != process_; }
+  bool forked() const { return origin_.inherited(); }
 
-  const pid_t process_ = getpid();
+  const Origin origin_;
   std::unique_ptr<Listener> listener_;
   std::mutex closing_;
   absl::Status close_result_;

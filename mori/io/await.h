@@ -19,7 +19,8 @@ absl::StatusOr<bool> Await(Condition& changed, Lock& lock, Deadline deadline,
                            std::chrono::milliseconds period = Interrupt::kInterval) {
   while (!done()) {
     if (deadline.passed()) return false;
-    if (changed.wait_until(lock, std::min(deadline.at(), Deadline::Clock::now() + period), done))
+    if (changed.wait_until(lock, std::min(deadline.NextLook(), Deadline::Clock::now() + period),
+                           done))
       break;
     lock.unlock();
     const bool interrupted = Interrupt::Asked();

@@ -15,7 +15,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Site& site, const std:
                                                           Hooks hooks) {
   std::unique_ptr<Listener> listener(new Listener(site, std::move(hooks)));
   MORI_ASSIGN_OR_RETURN(const Address wanted, Address::Parse(address));
-  MORI_ASSIGN_OR_RETURN(Fd tcp, ListenTcp(wanted));
+  MORI_ASSIGN_OR_RETURN(Fd tcp, ListenTcp(ListeningAddress(wanted)));
   MORI_ASSIGN_OR_RETURN(listener->address_, BoundAddress(tcp));
   listener->gates_.emplace_back(std::move(tcp), site.token, site.timeout);
   if (absl::StatusOr<Fd> local = ListenLocal(site.LocalName(listener->address_)); local.ok()) {

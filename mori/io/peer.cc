@@ -50,8 +50,7 @@ void Peer::HandBack() {
 }
 
 absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> action) {
-  if (getpid() != process_)
-    return absl::FailedPreconditionError("an agent cannot be used after a fork");
+  MORI_RETURN_IF_ERROR(CheckOrigin());
   const std::scoped_lock lock(entrance_);
   if (session_ == nullptr) return Blame(failure_);
   const absl::Status status = action(*session_);
@@ -61,7 +60,7 @@ absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> ac
 
 void Peer::Help() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock.owns_lock() || session_ == nullptr || getpid() != process_) return;
+  if (!lock.owns_lock() || session_ == nullptr) return;
   if (Step() == Pace::kPolling) watched_ = true;
 }
 
@@ -76,7 +75,8 @@ absl::StatusOr<bool> Peer::Await(Deadline deadline,
 
 bool Peer::Join(Deadline deadline) {
   std::unique_lock lock(entrance_);
-  if (!changed_.wait_until(lock, deadline.at(), [&] { return session_ == nullptr; })) {
+  while (session_ != nullptr && !deadline.passed()) changed_.wait_until(lock, deadline.NextLook());
+  if (session_ != nullptr) {
     abandoned_ = true;
     eventfd_write(bell_.get(), 1);
   }

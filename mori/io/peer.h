@@ -44,6 +44,7 @@ class Peer {
   // Ends the thread, at the latest at `deadline`. Returns false if the session had not settled,
   // and then keeps it.
   bool Join(Deadline deadline);
+  absl::Status CheckOrigin() const { return origin_.Check("an agent"); }
 
  private:
   // How callers take the mutex. The thread lets them in between two steps.
@@ -60,7 +61,7 @@ class Peer {
 
   Identity identity_;
   bool outbound_ = false;
-  const pid_t process_ = getpid();
+  const Origin origin_;
   std::mutex bell_mutex_;  // Join() closes the bell under both mutexes
   Fd bell_;
   std::thread thread_;

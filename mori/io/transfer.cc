@@ -13,10 +13,7 @@ struct Endings {
   std::mutex mutex;
   std::condition_variable changed;
 };
-Endings& TheEndings() {
-  static auto* const kEndings = new Endings;
-  return *kEndings;
-}
+Endings& TheEndings() { return PerProcess<Endings>(); }
 
 // `pending` gives a transfer to help along, or null once the wait is over.
 absl::StatusOr<bool> Await(absl::Duration timeout,
@@ -28,6 +25,7 @@ absl::StatusOr<bool> Await(absl::Duration timeout,
   do {
     state = pending();
     if (state == nullptr) return true;
+    MORI_RETURN_IF_ERROR(state->peer->CheckOrigin());
     state->peer->Help();
   } while (!spin.passed());
   if (timeout > kSpin) state->peer->HandBack();

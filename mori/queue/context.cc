@@ -101,6 +101,7 @@ struct QueueContext::State {
   std::shared_ptr<queue::Regions> regions = std::make_shared<queue::Regions>();  // without a NIC
   std::mutex mutex;
   std::set<const Device*> tested;
+  Origin origin;
 };
 
 absl::StatusOr<QueueContext> QueueContext::CreateNear(const Device& device) {
@@ -129,8 +130,12 @@ const std::optional<RdmaDeviceContext>& QueueContext::nic() const { return state
 
 absl::StatusOr<QueueRegion> QueueContext::Register(const void* data, int64_t bytes,
                                                    const RdmaRegionOptions& options) const {
+  MORI_RETURN_IF_ERROR(state_->origin.Check("a queue context"));
   if (nic()) return RegisterWith(*nic(), data, bytes, options);
-  return state_->regions->Add(data, bytes, options);
+  MORI_ASSIGN_OR_RETURN(QueueRegion region, state_->regions->Add(data, bytes, options));
+  if (region.registration != nullptr)
+    region.registration = LeftToParent(std::move(region.registration));
+  return region;
 }
 
 absl::Status QueueContext::Deregister(QueueRegion& region) const {
@@ -146,6 +151,7 @@ absl::Status QueueContext::Deregister(QueueRegion& region) const {
 
 absl::StatusOr<QueueEndpoint> QueueContext::CreateEndpoint(
     const QueueEndpointOptions& options) const {
+  MORI_RETURN_IF_ERROR(state_->origin.Check("a queue context"));
   MORI_ASSIGN_OR_RETURN(const QueueEndpointOptions settled, Settle(options));
   if (*settled.direct) {
     const std::scoped_lock lock(state_->mutex);

@@ -64,14 +64,18 @@ class Driver {
       return done || failed != 0;
     };
     uint64_t seen = UINT64_MAX;
-    uint64_t since = 0;
+    uint64_t waited = 0;
+    uint64_t before = 0;
     while (!Lane::SpinUntil(view_.failure, over, &view_.control->waiters)) {
       RunLateErrands<Lane>(view_.control->errand_bell);
       const uint64_t completed = Lane::Load(&progress_.completed);
-      const uint64_t now = Lane::Now();
-      if (completed != seen) since = now;
+      const uint64_t of_host = Lane::Load(&view_.control->running_ticks);
+      const uint64_t now = of_host != 0 ? of_host : Lane::Now();
+      // A lap takes milliseconds. In a much longer one, this waiter was itself stopped.
+      waited = completed != seen ? 0 : waited + Min(now - before, view_.timeout_ticks / 4 + 1);
+      before = now;
       seen = completed;
-      if (now - since > view_.timeout_ticks || Lane::Load(&view_.control->stop) != 0)
+      if (waited > view_.timeout_ticks || Lane::Load(&view_.control->stop) != 0)
         Fail(QueueStatus::kTimeout);
     }
     return done;

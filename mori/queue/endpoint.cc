@@ -1,6 +1,7 @@
 #include "mori/queue/endpoint.h"
 
 #include "absl/strings/str_cat.h"
+#include "mori/base/status.h"
 #include "mori/kernels/cpu_lane.h"
 #include "mori/queue/backend.h"
 
@@ -45,15 +46,20 @@ std::pair<absl::StatusCode, const char*> Describe(QueueStatus status) {
 
 }  // namespace
 
+QueueEndpoint::QueueEndpoint(std::shared_ptr<queue::Backend> backend)
+    : backend_(LeftToParent(std::move(backend))) {}
+
 const QueueView& QueueEndpoint::view() const { return backend_->view(); }
 
 std::string QueueEndpoint::Handle() const { return backend_->connection().Handle(); }
 
 absl::Status QueueEndpoint::Connect(absl::string_view peer) const {
+  MORI_RETURN_IF_ERROR(origin_.Check("an endpoint"));
   return backend_->connection().Connect(peer);
 }
 
 absl::Status QueueEndpoint::status() const {
+  MORI_RETURN_IF_ERROR(origin_.Check("an endpoint"));
   const queue::Control& control = *view().control;
   auto failure = static_cast<QueueStatus>(CpuLane::Load(&control.failure));
   if (failure == QueueStatus::kOk && CpuLane::Load(&control.stop) != 0)
@@ -66,6 +72,7 @@ absl::Status QueueEndpoint::status() const {
 }
 
 void QueueEndpoint::Abort() const {
+  if (origin_.inherited()) return;
   CpuLane::Store(&view().control->stop, 1);
   backend_->connection().Abort();
   CpuLane::Ring(&view().control->waiters);

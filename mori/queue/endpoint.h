@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "mori/base/fork.h"
 #include "mori/queue/view.h"
 
 namespace mori {
@@ -18,7 +19,7 @@ class Backend;
 // its requests end. On a GPU, that waits for all running kernels.
 class QueueEndpoint {
  public:
-  explicit QueueEndpoint(std::shared_ptr<queue::Backend> backend) : backend_(std::move(backend)) {}
+  explicit QueueEndpoint(std::shared_ptr<queue::Backend> backend);
 
   // For the calls of mori/queue/device.h.
   const QueueView& view() const;
@@ -36,6 +37,7 @@ class QueueEndpoint {
 
  private:
   std::shared_ptr<queue::Backend> backend_;
+  Origin origin_;
 };
 
 }  // namespace mori

@@ -122,6 +122,8 @@ class Proxy final : public Backend {
     MORI_ASSIGN_OR_RETURN(memory_, ViewMemory::Create(device, view, options.timeout));
     carrier_->WakeThrough(control());
     is_woken_ = device.info().kind == DeviceKind::kCpu;
+    ticks_per_ns_ = static_cast<double>(device.info().ticks_per_second) / 1e9;
+    ShowRunningTime();
     MORI_ASSIGN_OR_RETURN(thread_, StartThread("mori-queue", [this] { Run(); }));
     return absl::OkStatus();
   }
@@ -136,11 +138,20 @@ class Proxy final : public Backend {
  private:
   Control& control() const { return *memory_.view.control; }
 
+  // Only a GPU's proxy polls all the time, and a CPU's kernels stop with it.
+  void ShowRunningTime() {
+    if (is_woken_ || !next_showing_.passed()) return;
+    next_showing_ = Deadline(absl::Milliseconds(1));
+    const double ticks = ticks_per_ns_ * static_cast<double>(RunningClock::Now().count());
+    CpuLane::Store(&control().running_ticks, static_cast<uint64_t>(ticks));
+  }
+
   void Run() {
     const absl::Duration patience = is_woken_ ? kSpin : kSpinForGpu;
     Deadline spin(patience);
     absl::Duration nap = kShortestNap;
     while (!closing_) {
+      ShowRunningTime();
       if (Step()) {
         spin = Deadline(patience);
         nap = kShortestNap;
@@ -206,6 +217,8 @@ class Proxy final : public Backend {
   Intake receives_;
   ViewMemory memory_;
   bool is_woken_ = false;
+  double ticks_per_ns_ = 1;
+  Deadline next_showing_{absl::ZeroDuration()};
   std::vector<QueueRequest> requests_;
   Report report_;
 

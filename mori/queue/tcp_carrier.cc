@@ -21,7 +21,7 @@ class TcpCarrier final : public Carrier {
 
   absl::Status Listen(const std::string& address) {
     MORI_ASSIGN_OR_RETURN(const Address wanted, Address::Parse(address));
-    MORI_ASSIGN_OR_RETURN(Fd listener, ListenTcp(wanted));
+    MORI_ASSIGN_OR_RETURN(Fd listener, ListenTcp(ListeningAddress(wanted)));
     MORI_ASSIGN_OR_RETURN(Address bound, BoundAddress(listener));
     if (IsWildcard(bound.host)) {
       MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());

@@ -31,6 +31,8 @@ struct Control {
   uint64_t stop;     // the host sets it
   uint64_t ended;    // why a proxy's connection has, for a wait that no completion would tell
   const uint64_t* errand_bell;
+  // The RunningClock of a GPU's proxy, or zero. A GPU runs on while its process is stopped.
+  uint64_t running_ticks;
   alignas(128) Doorbell waiters;
   alignas(128) Doorbell proxy;
 };

@@ -1,6 +1,7 @@
 #include "mori/transport/buffer.h"
 
 #include "absl/strings/numbers.h"
+#include "mori/base/memory_claims.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
 #include "mori/transport/copy_kernels.h"
@@ -41,6 +42,9 @@ absl::StatusOr<std::shared_ptr<Buffer>> Buffer::Allocate(int64_t bytes, Device& 
   const int fd = segment.fd->get();
   MORI_ASSIGN_OR_RETURN(Memory memory, device.MapSegments({&fd, 1}, rounded, {&info.ordinal, 1}));
   MORI_RETURN_IF_ERROR(device.ClearSegment(memory.get(), rounded));
+  if (info.kind == DeviceKind::kCpu) {
+    MORI_ASSIGN_OR_RETURN(memory, ClaimMemory(memory, {{memory.get(), rounded}}));
+  }
   MORI_ASSIGN_OR_RETURN(
       auto buffer,
       Wrap(memory.get(), bytes, info.kind == DeviceKind::kCpu ? nullptr : &device, writable));

@@ -7,6 +7,7 @@ namespace mori {
 namespace {
 
 absl::Status CheckOwn(const char* what, const verbs::Domain& its, const verbs::Domain& own) {
+  MORI_RETURN_IF_ERROR(own.CheckOrigin());
   return &its == &own ? absl::OkStatus() : InvalidArgument(what, " is of another device context");
 }
 
@@ -33,7 +34,7 @@ absl::StatusOr<RdmaEndpoint> RdmaDeviceContext::CreateRdmaEndpoint(
   }
   MORI_ASSIGN_OR_RETURN(auto state,
                         verbs::EndpointState::Create(std::move(poller), std::move(pool), options));
-  return RdmaEndpoint(std::move(state));
+  return RdmaEndpoint(LeftToParent(std::move(state)));
 }
 
 absl::Status RdmaDeviceContext::ConnectEndpoint(const RdmaEndpoint& endpoint,
@@ -44,6 +45,7 @@ absl::Status RdmaDeviceContext::ConnectEndpoint(const RdmaEndpoint& endpoint,
 
 absl::StatusOr<RdmaMemoryRegion> RdmaDeviceContext::RegisterRdmaMemoryRegion(
     const void* data, int64_t bytes, const RdmaRegionOptions& options) const {
+  MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
   return verbs::Registration::Register(domain_, data, bytes, options);
 }
 
@@ -67,6 +69,7 @@ absl::StatusOr<RdmaSharedReceiveQueue> RdmaDeviceContext::CreateSharedReceiveQue
 
 absl::StatusOr<std::optional<RdmaEvent>> RdmaDeviceContext::NextEvent(
     absl::Duration timeout) const {
+  MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
   return domain_->NextEvent(timeout);
 }
 

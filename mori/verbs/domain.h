@@ -17,12 +17,14 @@ struct Domain {
   // Port zero is the first that is active.
   absl::StatusOr<RdmaPortInfo> ActivePort(int number) const;
   absl::StatusOr<std::optional<RdmaEvent>> NextEvent(absl::Duration timeout) const;
+  absl::Status CheckOrigin() const { return origin.Check("an RDMA device context"); }
 
   const Library& library;
   std::shared_ptr<ibv_context> context;
   std::shared_ptr<ibv_pd> pd;
   ibv_device_attr limits{};
   RdmaDeviceInfo info;
+  Origin origin = {};
 };
 
 }  // namespace mori::verbs

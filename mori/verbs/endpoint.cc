@@ -106,6 +106,7 @@ int RdmaEndpoint::inline_bytes() const {
 
 absl::Status RdmaEndpoint::Post(std::span<const RdmaRequest> requests) const {
   verbs::EndpointState& state = *state_;
+  MORI_RETURN_IF_ERROR(state.pair.domain().CheckOrigin());
   bool plain = true;
   for (const RdmaRequest& request : requests)
     plain &= verbs::IsPlainlyGood(request, state.pair.domain());
@@ -121,6 +122,7 @@ absl::Status RdmaEndpoint::Execute(const RdmaRequest& request) const {
   if (request.op == RdmaOp::kReceive)
     return InvalidArgument("a receive cannot be executed; post it, and wait on the queue");
   verbs::EndpointState& state = *state_;
+  MORI_RETURN_IF_ERROR(state.pair.domain().CheckOrigin());
   std::unique_lock lock(state.poller->mutex());
   MORI_RETURN_IF_ERROR(state.sends.AwaitTurn(lock));
   MORI_RETURN_IF_ERROR(state.Admit({&request, 1}));
@@ -141,6 +143,7 @@ absl::Status RdmaEndpoint::status() const {
 }
 
 void RdmaEndpoint::Abort() const {
+  if (state_->pair.domain().origin.inherited()) return;
   const std::scoped_lock lock(state_->poller->mutex());
   state_->pair.Fail(absl::AbortedError("the endpoint was aborted"));
   state_->receives.Flush();

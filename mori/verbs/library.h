@@ -5,9 +5,12 @@
 #include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
+#include <unistd.h>
 
 #include <memory>
+#include <vector>
 
+#include "mori/base/fork.h"
 #include "mori/base/status.h"
 
 namespace mori::verbs {
@@ -88,12 +91,28 @@ struct CmLibrary {
 // A verb's failure with `error` as its errno, and the fix where a limit may have caused it.
 absl::Status VerbsError(absl::string_view doing, int error);
 
-// Owns what a verb has just returned, or gives that verb's failure. `parents` outlive it.
+// Those that the library has opened for a device or a channel.
+template <class T>
+std::vector<int> DescriptorsOf([[maybe_unused]] const T* object) {
+  std::vector<int> fds;
+  if constexpr (requires { object->cmd_fd; }) fds = {object->cmd_fd, object->async_fd};
+  if constexpr (requires { object->fd; }) fds = {object->fd};
+  std::erase_if(fds, [](int fd) { return fd <= STDERR_FILENO; });
+  return fds;
+}
+
+// Owns what a verb has just returned, or gives that verb's failure. `parents` outlive it. A forked
+// child closes its descriptors, which would keep a dead parent's connections up, and destroys
+// nothing.
 template <class T, class Result, class... Parents>
 absl::StatusOr<std::shared_ptr<T>> Own(T* object, Result (*destroy)(T*), const char* doing,
                                        const Parents&... parents) {
   if (object == nullptr) return VerbsError(doing, errno);
-  return std::shared_ptr<T>(object, [destroy, parents...](T* owned) { destroy(owned); });
+  for (const int fd : DescriptorsOf(object)) ForkGuard().Withhold(fd);
+  return LeftToParent(std::shared_ptr<T>(object, [destroy, parents...](T* owned) {
+    for (const int fd : DescriptorsOf(owned)) ForkGuard().Forget(fd);
+    destroy(owned);
+  }));
 }
 
 // So that only poll() sleeps on it, with a deadline.

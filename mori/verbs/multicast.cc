@@ -43,6 +43,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
 
   absl::Status Send(absl::string_view message) {
     MORI_RETURN_IF_ERROR(CheckRange("the message's size", std::ssize(message), 0, max_bytes()));
+    MORI_RETURN_IF_ERROR(origin_.Check("a multicast group"));
     const std::scoped_lock turn(mutex_);
     if (!attached_) return absl::FailedPreconditionError("this member has left the group");
     std::unique_lock lock(sent_->mutex());
@@ -65,6 +66,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
   }
 
   void Leave() {
+    if (origin_.inherited()) return;
     const std::scoped_lock turn(mutex_);
     if (std::exchange(attached_, false)) {
       pool_->domain().library.detach_mcast(qp_.get(), &membership_.path.grh.dgid,
@@ -128,6 +130,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
 
   std::mutex mutex_;
   verbs::Membership membership_;
+  const Origin origin_;
   bool attached_ = false;
   bool sending_ = false;
   ibv_wc_status result_ = IBV_WC_SUCCESS;

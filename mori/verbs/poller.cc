@@ -16,6 +16,7 @@ constexpr Poller::Tag kTagUnit = uint64_t{1} << 32;
 
 absl::StatusOr<std::shared_ptr<Poller>> Poller::Create(std::shared_ptr<const Domain> domain,
                                                        int entries) {
+  MORI_RETURN_IF_ERROR(domain->CheckOrigin());
   const Library& library = domain->library;
   ibv_context* const context = domain->context.get();
   auto poller = std::make_shared<Poller>();
@@ -60,6 +61,7 @@ void Poller::Remove(Tag tag) {
 }
 
 absl::Status Poller::Drain() {
+  MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
   constexpr int kBatch = 32;
   ibv_wc entries[kBatch];
   Tag tag = 0;

@@ -151,6 +151,7 @@ absl::Status Registration::Deregister(const Domain& domain, RdmaMemoryRegion& re
 }
 
 absl::Status Registration::Release() {
+  if (!chunks.empty() && domain->origin.inherited()) return absl::OkStatus();
   for (; !chunks.empty(); chunks.pop_back()) {
     if (const int error = domain->library.dereg_mr(chunks.back()); error != 0)
       return VerbsError("deregistering memory", error);

@@ -86,9 +86,11 @@ struct RdmaTaskList::State {
   std::promise<absl::Status> promise;
   std::shared_future<absl::Status> result = promise.get_future();
   std::thread thread;
+  Origin origin;
 };
 
-RdmaTaskList::RdmaTaskList(std::unique_ptr<State> state) : state_(std::move(state)) {}
+RdmaTaskList::RdmaTaskList(std::unique_ptr<State> state)
+    : state_(LeftToParent<State>(std::move(state))) {}
 RdmaTaskList::RdmaTaskList(RdmaTaskList&&) noexcept = default;
 RdmaTaskList& RdmaTaskList::operator=(RdmaTaskList&&) noexcept = default;
 RdmaTaskList::~RdmaTaskList() = default;
@@ -111,7 +113,11 @@ absl::StatusOr<RdmaTaskList> RdmaTaskList::Start(std::vector<RdmaTask> tasks,
 
 absl::StatusOr<bool> RdmaTaskList::Wait(absl::Duration timeout) const {
   MORI_RETURN_IF_ERROR(CheckWait(timeout));
-  if (state_->result.wait_until(Deadline(timeout).at()) != std::future_status::ready) return false;
+  MORI_RETURN_IF_ERROR(state_->origin.Check("a task list"));
+  const Deadline deadline(timeout);
+  while (state_->result.wait_until(deadline.NextLook()) != std::future_status::ready) {
+    if (deadline.passed()) return false;
+  }
   MORI_RETURN_IF_ERROR(state_->result.get());
   return true;
 }

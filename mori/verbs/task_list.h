@@ -52,7 +52,7 @@ class RdmaTaskList {
   struct State;
   explicit RdmaTaskList(std::unique_ptr<State> state);
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace mori
