@@ -10,6 +10,7 @@ import numpy as np
 
 from mori import _core
 from mori._errors import InvalidArgumentError
+from mori._tensors import plain_values
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ INT64_MAX = 2**63 - 1
 
 def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
     try:
-        number = operator.index(value)
+        number = value if type(value) is int else operator.index(plain_values(name, value))
     except TypeError:
         raise InvalidArgumentError(f"{name} is {value!r}, but must be an integer") from None
     if not low <= number <= high:
@@ -37,7 +38,7 @@ def positive_or_default(name: str, value: Any, high: int = INT32_MAX) -> int:
 
 def listed(name: str, values: Any) -> list[Any]:
     if hasattr(values, "tolist"):
-        values = values.tolist()
+        values = plain_values(name, values).tolist()
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
         raise InvalidArgumentError(f"{name} is {values!r}, but must be a list")
     return list(values)

@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mori import _core, _lingering
+from mori import _core, _lingering, _pins, _tensors
 from mori._arguments import INT64_MAX, DType, dtype_name, integer, listed
 from mori._errors import FailedPreconditionError, InvalidArgumentError
+from mori._torch_internals import outside_modes
 
 
 class Array(Protocol):
@@ -39,6 +40,14 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
         """An array that keeps `memory` alive. It must fit there, and be aligned."""
+
+    @abc.abstractmethod
+    def aliases(self, views: list[Any]) -> list[Any]:
+        """For each of `views` that is not None, another object with the same elements."""
+
+    @abc.abstractmethod
+    def counted(self, view: Any, counters: list[Any], index: int) -> Any:
+        """`view`, with the version counter of `counters[index]`, which is made if it is None."""
 
 
 def _count(shape: Sequence[int]) -> int:
@@ -79,6 +88,12 @@ class NumPy(Library):
             return np.empty(shape, dtype)
         return np.asarray(_Exposed(memory))[offset:end].view(dtype).reshape(shape)
 
+    def aliases(self, views: list[Any]) -> list[Any]:
+        return [None if view is None else view.view() for view in views]
+
+    def counted(self, view: Any, counters: list[Any], index: int) -> Any:
+        return view
+
 
 class Torch(Library):
     def __init__(self) -> None:
@@ -96,21 +111,30 @@ class Torch(Library):
 
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
         end = offset + _count(shape) * dtype.itemsize
-        # A view may be kept, and used later outside inference mode.
-        with self._torch.inference_mode(False):
+        # A view may be kept, and used later outside the caller's modes.
+        with outside_modes():
             whole = self._torch.from_dlpack(memory.to_dlpack())
+            _pins.hold_for_good(whole)
             if whole.is_cuda:
                 _lingering.watch(whole, memory)
             return whole[offset:end].view(dtype).view(tuple(shape))
 
+    def aliases(self, views: list[Any]) -> list[Any]:
+        with outside_modes():
+            return [None if view is None else view.detach() for view in views]
+
+    def counted(self, view: Any, counters: list[Any], index: int) -> Any:
+        with outside_modes():
+            if counters[index] is None:
+                counters[index] = view.new_empty(0)
+            # detach() shares a tensor's version counter, and setting `data` keeps it.
+            counted = counters[index].detach()
+            counted.data = view
+            return counted
+
 
 NUMPY = NumPy()
 LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY}
-
-
-def _is_tensor(kind: type) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(kind, torch.Tensor)
 
 
 def torch_library() -> Library:
@@ -141,9 +165,13 @@ def layout_of_view(
 
 def adopt(name: str, array: Any) -> tuple[Library, Any]:
     """The library for the results of a call on `array`, and that as one of its arrays."""
-    if library := LIBRARIES.get(type(array)):
+    library = LIBRARIES.get(type(array))
+    if library is not None and (library is NUMPY or not array.is_nested):
         return library, array
-    if _is_tensor(type(array)):
+    if _tensors.is_tensor(type(array)):
+        # Callers go on to read its shape and device, which these may not have.
+        if _tensors.is_wrapper(type(array)) or array.is_nested:
+            _tensors.plain_tensor(name, array)
         return torch_library(), array
     return NUMPY, array if isinstance(array, np.ndarray) else _import_other(name, array)
 
@@ -181,14 +209,17 @@ def export_tensor(name: str, tensor: Any) -> object:
     try:
         return sys.modules["torch"].utils.dlpack.to_dlpack(tensor)
     except (BufferError, RuntimeError) as error:
+        _tensors.plain_tensor(name, tensor)
         raise InvalidArgumentError(f"{name} has no plain memory: {error}") from None
 
 
 def reader_of(kind: type) -> object:
     """Tells native/arrays.cc how to read the instances of a type."""
     if issubclass(kind, np.ndarray):
-        return _NUMPY_DTYPES
-    if _is_tensor(kind):
+        return _tensors.unmasked if _tensors.is_masked_array(kind) else _NUMPY_DTYPES
+    if _tensors.is_tensor(kind):
+        if _tensors.is_wrapper(kind):
+            return _tensors.plain_tensor
         table = getattr(kind, "__dlpack_c_exchange_api__", None)
         return table if type(table).__name__ == "PyCapsule" else export_tensor
     return _import_other

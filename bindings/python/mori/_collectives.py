@@ -52,6 +52,7 @@ class CollectiveCalls(Closing):
 
     _calls: _core.Collectives
     _device: Device
+    _rank: int
     _size: int
 
     def all_reduce(
@@ -97,7 +98,8 @@ class CollectiveCalls(Closing):
 
     def broadcast(self, x: A, root: int = 0) -> A:
         """Copies the root's `x` into every rank's, and returns that."""
-        self._calls.broadcast(x, integer("root", root, 0, self._size - 1), self._device.stream())
+        root = integer("root", root, 0, self._size - 1)
+        self._calls.broadcast(x, root, root == self._rank, self._device.stream())
         return x
 
     def all_to_all(self, x: A, *, out: A | None = None) -> A:
@@ -155,7 +157,7 @@ class Collectives(CollectiveCalls):
         from mori._communicator import Communicator
 
         self._comm = instance("comm", comm, Communicator)
-        self._device, self._size = comm._device, comm.size
+        self._device, self._rank, self._size = comm._device, comm.rank, comm.size
         self._calls = _core.Collectives(
             comm._handle,
             positive_or_default("blocks", blocks),

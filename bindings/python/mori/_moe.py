@@ -17,10 +17,10 @@ from mori._moe_placement import Placement
 from mori._moe_received import (
     ROW_ARRAYS,
     Arrival,
+    CombineBuffer,
     Received,
     Route,
     Rows,
-    fitting_bytes,
     route_words,
     rows_shape,
 )
@@ -107,7 +107,7 @@ class MoE(Closing):
         self._slots = self._plan.slots
         self._route_words = route_words(self._handle)
         self._dispatcher = _core.Dispatcher(self._handle, functools.partial(Arrival, self._handle))
-        self._combine_buffers: dict[object, Any] = {}
+        self._combine_buffers: dict[object, CombineBuffer] = {}
         # By slot: the kind of a send, what its receive gives, and what must stay until then.
         self._sent: dict[int, tuple[str, Any, Any]] = {}
         self._number = next(_numbers)
@@ -228,19 +228,13 @@ class MoE(Closing):
 
         After `combine_send()`, do not write to it until the slot has received its next dispatch.
         """
-        library, given = adopt("like", like)
+        _, given = adopt("like", like)
         slot = self._slot(slot)
         key = slot, given.dtype, given.shape[1:]
-        if key not in self._combine_buffers or getattr(
-            self._combine_buffers[key], "requires_grad", False
-        ):
+        if key not in self._combine_buffers:
             self._handle.check_rows("like", given)
-            memory, width = self._handle.combine_buffer(slot), given.shape[1]
-            fitting_bytes("like", width, given.dtype, memory, self.capacity)
-            self._combine_buffers[key] = library.view(
-                memory, given.dtype, (*self._rows_shape, width)
-            )
-        return cast(A, self._combine_buffers[key])
+            self._combine_buffers[key] = CombineBuffer(self._handle, slot, given)
+        return cast(A, self._combine_buffers[key].view())
 
     def dispatch_send(
         self,
@@ -319,8 +313,8 @@ class MoE(Closing):
     def combine_receive(self, *, slot: int = 0) -> Any:
         """The second half, which is the slot's next call. It returns the sums."""
         slot = self._slot(slot)
-        result, _ = self._pending("combine", slot)
-        self._handle.combine_receive(slot, self._device.stream())
+        result, (_, weights, gradients) = self._pending("combine", slot)
+        self._handle.combine_receive(slot, result, weights, gradients, self._device.stream())
         del self._sent[slot]
         return result
 
@@ -375,6 +369,8 @@ class MoE(Closing):
         arrays = arrival.allocate(kind == "replay") if copy else None
         self._handle.dispatch_receive(slot, arrays, self._device.stream())
         del self._sent[slot]
+        if not arrival.kept.intact():
+            arrival.renew_views()
         return arrival.views if arrays is None else arrival.present(arrays), route
 
     def _sum(
@@ -388,16 +384,18 @@ class MoE(Closing):
         unweighted: bool,
         only_send: bool,
     ) -> Any:
-        tokens = instance("route", route, Route).num_tokens
-        if out is None:
+        tokens = (route if type(route) is Route else instance("route", route, Route)).num_tokens
+        if own_out := out is None:
             library, rows = adopt("rows", rows)
             shape = rows.shape
             out = library.empty(rows, (tokens, shape[-1] if len(shape) > 1 else 0), rows.dtype)
         self._handle.combine(
-            self._slot(slot),
+            slot if type(slot) is int and 0 <= slot < self._slots else self._slot(slot),
             rows,
             route._array,
+            route._loan is not None,
             tokens,
+            own_out,
             out,
             weights,
             *gradients,

@@ -14,6 +14,12 @@ from mori._moe_options import LAYOUTS
 
 _SCALE_GROUP = 128
 
+# A slot's version counters, as in native/moe_slot.h: that of each array of `Received`, and that of
+# the combine buffer. Arrays that experts may write to have their own, so that autograd does not
+# take a write to one for a write to the others.
+_COUNTERS = 0, 1, 3, 3, 3, 3, 2, 3, 3
+_COMBINE_COUNTER = 4
+
 
 class Route:
     """Where a dispatch sent this rank's tokens: all that combine and a replay need.
@@ -97,15 +103,38 @@ def route_words(handle: _core.MoE) -> int:
     return -(-handle.route_bytes(handle.options().max_tokens) // 8)
 
 
+class CombineBuffer:
+    """A slot's room for expert output, with the dtype and width of `like`."""
+
+    def __init__(self, handle: _core.MoE, slot: int, like: Any) -> None:
+        self._library, like = adopt("like", like)
+        plan, memory = handle.options(), handle.combine_buffer(slot)
+        fitting_bytes("like", like.shape[1], like.dtype, memory, plan.max_received)
+        whole = self._library.view(memory, like.dtype, (*rows_shape(plan), like.shape[1]))
+        self._original = self._library.counted(whole, handle.counters(slot), _COMBINE_COUNTER)
+        self._kept = _core.KeptViews()
+        self._renew()
+
+    def view(self) -> Any:
+        """The same object each time, until a caller has changed that in place."""
+        if not self._kept.intact():
+            self._renew()
+        return self._view
+
+    def _renew(self) -> None:
+        [self._view] = self._library.aliases([self._original])
+        self._kept.keep([self._view])
+
+
 class Arrival:
     """The arrays that one kind of dispatch fills on one slot, in the order of `Received`."""
 
     __slots__ = (
         "_fields",
         "_library",
-        "_memory",
+        "_originals",
         "_route_words",
-        "differentiable",
+        "kept",
         "quantize",
         "views",
     )
@@ -157,33 +186,35 @@ class Arrival:
             Field(library.int32, rows),
             Field(library.int32, rows),
         ]
-        self._library, self._memory, self.quantize = library, memory, quantize
+        self._library, self.quantize = library, quantize
+        views = [
+            field and library.view(part, field.dtype, field.shape)
+            for field, part in zip(self._fields, memory, strict=True)
+        ]
+        counters = handle.counters(slot)
+        # No caller gets these, so they stay as they are.
+        self._originals = [
+            None if view is None else library.counted(view, counters, index)
+            for view, index in zip(self.present(views), _COUNTERS, strict=True)
+        ]
         self._route_words = route_words(handle)
-        # The dispatcher holds these two lists, so they change in place.
+        # The dispatcher holds these two, so they change in place.
         self.views: list[Any] = []
-        self.differentiable: list[Any] = []
+        self.kept = _core.KeptViews()
         self.renew_views()
 
     def renew_views(self) -> None:
-        """Views are kept from call to call, until autograd has attached something to one."""
-        self.views[:] = self.present(
-            [
-                field and self._library.view(part, field.dtype, field.shape)
-                for field, part in zip(self._fields, self._memory, strict=True)
-            ]
-        )
-        tokens, scales, *_, weights, _, _ = self.views
-        self.differentiable[:] = [
-            x for x in (tokens, scales, weights) if hasattr(x, "requires_grad")
-        ]
+        """Views are kept from call to call, until a caller or autograd has changed one in place."""
+        self.views[:] = self._library.aliases(self._originals)
+        self.kept.keep(self.views)
 
     def allocate_route(self) -> Any:
-        return self._library.empty(self.views[0], (self._route_words,), self._library.int64)
+        return self._library.empty(self._originals[0], (self._route_words,), self._library.int64)
 
     def allocate(self, replay: bool) -> list[Any]:
         """Arrays for a copy."""
         return [
-            field and self._library.empty(self.views[0], field.shape, field.dtype)
+            field and self._library.empty(self._originals[0], field.shape, field.dtype)
             for field in self._fields[: ROW_ARRAYS if replay else None]
         ]
 

@@ -8,6 +8,7 @@ from mori._arguments import DType, dtype_name, integer, keyword
 from mori._arrays import NUMPY, Library, layout_of_view, torch_library
 from mori._closing import Closing
 from mori._errors import FailedPreconditionError
+from mori._pins import Pin
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 WORDS = {"int32": 1, "uint32": 2, "int64": 3, "uint64": 4}
 
-# Registered arrays, for as long as a peer may write to them.
-_registered: dict[object, object] = {}
+# Of registered arrays, for as long as a peer may write to them.
+_pins: set[Pin] = set()
 
 
 class Place:
@@ -40,9 +41,10 @@ class SymmetricMemory(Closing):
     def __init__(self, comm: "Communicator", handle: _core.Symmetric, array: object = None) -> None:
         self._comm, self._handle = comm, handle
         self._nbytes = handle.part(-1).nbytes
-        self._key, self._closed = object(), False
-        if array is not None:
-            _registered[self._key] = array
+        self._closed = False
+        self._pin = None if array is None else Pin(array)  # native/shmem.cc checks it
+        if self._pin is not None:
+            _pins.add(self._pin)
 
     @property
     def nbytes(self) -> int:
@@ -100,7 +102,9 @@ class SymmetricMemory(Closing):
         """
         self._comm.synchronize()
         self._comm._handle.free(self._handle)
-        _registered.pop(self._key, None)
+        if self._pin is not None:
+            _pins.remove(self._pin)
+            self._pin = None
 
     def close(self) -> None:
         """Drops this rank's handle alone. Peers keep what they have mapped."""
@@ -110,7 +114,7 @@ class SymmetricMemory(Closing):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Frees a registration, unless an exception may keep other ranks from doing the same."""
         try:
-            if kind is None and self._key in _registered and not self._closed:
+            if kind is None and self._pin is not None and not self._closed:
                 self.free()
         finally:
             self.close()

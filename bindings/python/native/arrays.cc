@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "bindings/python/native/torch_api.h"
+
 namespace mori::python {
 namespace {
 
@@ -10,7 +12,7 @@ namespace {
 struct Reader {
   const DLPackExchangeAPI* exchange = nullptr;
   nb::handle dtypes;   // for NumPy: our code for each dtype
-  nb::handle convert;  // gives an ndarray or a DLPack capsule
+  nb::handle convert;  // gives another array, or a DLPack capsule
 };
 
 [[gnu::cold]] Reader ChooseReader(nb::handle type) {
@@ -98,6 +100,12 @@ void Array::ReadFor(DLDevice device, int use) {
     Refuse(Name() + " is on " + NameOf(device_) + ", but the communicator is on " + NameOf(device));
   if (read_only_ && (use & kWrite) != 0)
     Refuse(Name() + " is read-only, but the call writes to it");
+  const bool integers = dtype_ == MORI_INT32 || dtype_ == MORI_INT64;
+  if (of_numpy() || integers || (use & kNoAutograd) != 0) return;
+  if (TorchApi::Get().MayHaveGradient(object_)) {
+    CallPython(nb::module_::import_("mori._tensors").attr("refuse_gradient"),
+               nb::make_tuple(name_, object_, (use & kWrite) != 0));
+  }
 }
 
 void Array::Read(nb::handle object) {
@@ -107,15 +115,17 @@ void Array::Read(nb::handle object) {
     DLTensor tensor;
     if (reader.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
       const std::string cause = Text(nb::python_error().value());
+      RequirePlain(object);
       Refuse(Name() + " has no plain memory: " + cause.substr(0, cause.find('\n')));
     }
-    return ReadTensor(tensor);
+    return ReadTensor(object, tensor);
   }
+  const nb::object kept = nb::borrow(object);  // it may be `converted_`
   converted_ = CallPython(reader.convert, nb::make_tuple(name_, object));
   if (!PyCapsule_CheckExact(converted_.ptr())) return Read(converted_);
   const void* const managed = PyCapsule_GetPointer(converted_.ptr(), "dltensor");
   if (managed == nullptr) throw nb::python_error();
-  ReadTensor(static_cast<const DLManagedTensor*>(managed)->dl_tensor);
+  ReadTensor(kept, static_cast<const DLManagedTensor*>(managed)->dl_tensor);
 }
 
 // NumPy's DLPack refuses the types of ml_dtypes. So does its buffer, if asked for a format.
@@ -129,17 +139,32 @@ void Array::ReadNumPy(nb::handle array, nb::handle dtypes) {
   SetShape({buffer_.shape, static_cast<size_t>(buffer_.ndim)}, buffer_.strides, item_bytes_);
 }
 
-void Array::ReadTensor(const DLTensor& tensor) {
+void Array::ReadTensor(nb::handle object, const DLTensor& tensor) {
   data_ = static_cast<char*>(tensor.data) + tensor.byte_offset;
   const DLDeviceType type = tensor.device.device_type;
   if (type != kDLCUDAHost && type != kDLROCMHost) device_ = tensor.device;
   dtype_ = DTypeOf(tensor.dtype);
   const int bits = tensor.dtype.bits * tensor.dtype.lanes;
   if (bits % 8 != 0) RefuseDType("a type of whole bytes");
-  if (tensor.dtype.code == kDLComplex && nb::cast<bool>(object_.attr("is_conj")()))
-    Refuse(Name() + " is a conjugate view; call resolve_conj() on it");
   item_bytes_ = bits / 8;
   SetShape({tensor.shape, static_cast<size_t>(tensor.ndim)}, tensor.strides, 1);
+  // Only a complex tensor can be a conjugate view.
+  if (tensor.dtype.code == kDLComplex ||
+      (count_ != 0 && !TorchApi::Get().IsPlain(object, data_, count_ * item_bytes_, item_bytes_)))
+    RequirePlain(object);
+}
+
+void Array::RequirePlain(nb::handle tensor) const {
+  CallPython(nb::module_::import_("mori._tensors").attr("plain_tensor"),
+             nb::make_tuple(name_, tensor));
+}
+
+void Array::MarkWritten() const {
+  if (given() && !of_numpy() && count_ != 0) TorchApi::Get().IncrementVersion(object_);
+}
+
+nb::object Array::Pin() const {
+  return CallPython(nb::module_::import_("mori._pins").attr("Pin"), nb::make_tuple(object_));
 }
 
 void Array::SetShape(Shape shape, const int64_t* strides, int64_t unit) {
@@ -189,6 +214,11 @@ void Array::RequireDTypeOf(const Array& other) const {
 
 void Array::RefuseShape(const std::string& wanted) const {
   Refuse(Name() + " has shape " + Describe(shape()) + ", but must have " + wanted);
+}
+
+void CheckPin(nb::handle pin, bool written) {
+  static const nb::handle kName = Intern("check");
+  if (pin.is_valid()) CallPython(GetAttribute(pin, kName), nb::make_tuple(written));
 }
 
 }  // namespace mori::python

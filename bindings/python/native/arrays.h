@@ -19,10 +19,11 @@ std::string Describe(Shape shape);
 // Contiguous memory, which stays while this does.
 class Array {
  public:
-  enum Use : uint8_t { kRead = 0, kWrite = 1, kOptional = 2, kOrHost = 4 };
+  enum Use : uint8_t { kRead = 0, kWrite = 1, kOptional = 2, kOrHost = 4, kNoAutograd = 8 };
 
   // `use` is a sum of the above. An optional array that is None has no bytes, and passes all
-  // checks.
+  // checks. A tensor whose gradient the call would drop is refused; `kNoAutograd` is for one
+  // whose values the call does not take, such as one that is registered.
   Array(const char* name, nb::handle object, DLDevice device, int use = kRead)
       : name_(name), object_(object) {
     if (given() || (use & kOptional) == 0) ReadFor(device, use);
@@ -45,6 +46,11 @@ class Array {
   nb::object dtype_object() const;
   mori_const_buffer input() const { return {data_, count_ * item_bytes_}; }
   mori_buffer output() const { return {data_, count_ * item_bytes_}; }
+
+  // After a call that writes to the array, so that autograd refuses what it has saved of it.
+  void MarkWritten() const;
+  // A mori._pins.Pin, which keeps the memory in place after this has ended.
+  nb::object Pin() const;
 
   void RequireDType(std::initializer_list<mori_dtype> allowed) const {
     for (const mori_dtype dtype : allowed) {
@@ -76,7 +82,9 @@ class Array {
   void ReadFor(DLDevice device, int use);
   void Read(nb::handle object);
   void ReadNumPy(nb::handle array, nb::handle dtypes);
-  void ReadTensor(const DLTensor& tensor);
+  void ReadTensor(nb::handle object, const DLTensor& tensor);
+  // Raises the reason, if there is one, why the bytes of `tensor` are not its values.
+  [[gnu::cold]] void RequirePlain(nb::handle tensor) const;
   // Strides are in units of which an element has `unit`. Null ones are contiguous.
   void SetShape(Shape shape, const int64_t* strides, int64_t unit);
   [[noreturn]] void RefuseDType(std::initializer_list<mori_dtype> allowed) const;
@@ -97,5 +105,8 @@ class Array {
   std::array<int64_t, 64> shape_;  // NumPy's limit
   bool read_only_ = false;
 };
+
+// Raises if the tensor of `pin` has been given other memory. `pin` may be null.
+void CheckPin(nb::handle pin, bool written = false);
 
 }  // namespace mori::python

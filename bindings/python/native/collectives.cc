@@ -56,6 +56,7 @@ void AllReduce(const Collectives& own, nb::handle x, nb::handle out, mori_reduce
     return mori_all_reduce(raw, a.x.input(), a.out.output(), a.x.dtype(), op, algorithm,
                            StreamOf(stream));
   });
+  a.out.MarkWritten();
 }
 
 void ReduceScatter(const Collectives& own, nb::handle x, nb::handle out, mori_reduce_op op,
@@ -69,6 +70,7 @@ void ReduceScatter(const Collectives& own, nb::handle x, nb::handle out, mori_re
   own([&](mori_collectives* raw) {
     return mori_reduce_scatter(raw, a.x.input(), a.out.output(), a.x.dtype(), op, StreamOf(stream));
   });
+  a.out.MarkWritten();
 }
 
 void AllGather(const Collectives& own, nb::handle x, nb::handle out, uintptr_t stream) {
@@ -79,13 +81,16 @@ void AllGather(const Collectives& own, nb::handle x, nb::handle out, uintptr_t s
     return mori_all_gather(raw, a.x.input(), a.out.output(), a.x.dtype_or_bytes(),
                            StreamOf(stream));
   });
+  a.out.MarkWritten();
 }
 
-void Broadcast(const Collectives& own, nb::handle object, int32_t root, uintptr_t stream) {
+void Broadcast(const Collectives& own, nb::handle object, int32_t root, bool is_root,
+               uintptr_t stream) {
   const Array x("x", object, own.context->place, Array::kWrite);
   own([&](mori_collectives* raw) {
     return mori_broadcast(raw, x.output(), x.dtype_or_bytes(), root, StreamOf(stream));
   });
+  if (!is_root) x.MarkWritten();
 }
 
 void AllToAll(const Collectives& own, nb::handle x, nb::handle out, uintptr_t stream) {
@@ -97,6 +102,7 @@ void AllToAll(const Collectives& own, nb::handle x, nb::handle out, uintptr_t st
     return mori_all_to_all(raw, a.x.input(), a.out.output(), a.x.dtype_or_bytes(),
                            StreamOf(stream));
   });
+  a.out.MarkWritten();
 }
 
 // The caller has checked that counts and offsets, which are in rows, lie within the arrays.
@@ -117,6 +123,7 @@ void AllToAllV(const Collectives& own, nb::handle x, Numbers sent, Numbers sent_
                              {received.data(), received_at.data(), std::ssize(received)},
                              a.x.dtype_or_bytes(), StreamOf(stream));
   });
+  a.out.MarkWritten();
 }
 
 }  // namespace

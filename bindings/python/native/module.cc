@@ -1,5 +1,6 @@
 #include "bindings/python/native/module.h"
 
+#include "bindings/python/native/kept_views.h"
 #include "bindings/python/native/memory.h"
 
 namespace mori::python {
@@ -36,6 +37,7 @@ void DefineModule(nb::module_& module) {
   });
   module.attr("UNIQUE_ID_BYTES") = MORI_UNIQUE_ID_BYTES;
   DefineMemory(module);
+  DefineKeptViews(module);
   DefineCommunicator(module);
   DefineCollectives(module);
   DefineMoe(module);

@@ -2,9 +2,12 @@
 // moe_dispatcher.cc has what a dispatch keeps from call to call.
 #pragma once
 
+#include <vector>
+
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/handles.h"
 #include "bindings/python/native/memory.h"
+#include "bindings/python/native/moe_slot.h"
 
 namespace mori::python {
 
@@ -12,6 +15,7 @@ struct Moe : Handle<mori_moe> {
   using Handle::Handle;
 
   mori_moe_options options{.struct_size = sizeof(options)};
+  mutable std::vector<MoeSlot> slots;
 };
 
 // The arrays of what is received, in the order of the fields of mori.Received.

@@ -1,4 +1,5 @@
 // Dispatch and combine, on arrays.
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -23,7 +24,7 @@ std::optional<mori_moe_received> CopyOf(const Moe& moe, nb::handle arrays) {
 }
 
 void CheckRows(const Moe& moe, const char* name, nb::handle rows) {
-  RequireRows(Array(name, rows, moe.context->place));
+  RequireRows(Array(name, rows, moe.context->place, Array::kNoAutograd));
 }
 
 void ReceiveDispatch(const Moe& moe, int32_t slot, nb::handle copy_arrays, uintptr_t stream) {
@@ -31,12 +32,25 @@ void ReceiveDispatch(const Moe& moe, int32_t slot, nb::handle copy_arrays, uintp
   moe([&](mori_moe* raw) {
     return mori_moe_dispatch_receive(raw, slot, copy ? &*copy : nullptr, StreamOf(stream));
   });
+  moe.slots.at(slot).MarkReceivedWritten();
 }
 
+void RequireRowsOfRoute(const Moe& moe, const Array& rows, const Array& route) {
+  const auto other = std::ranges::find_if(moe.slots, [&](const MoeSlot& slot) {
+    return slot.HoldsOtherRows(rows.input().data, route.input().data);
+  });
+  if (other == moe.slots.end()) return;
+  Refuse("rows is a view of the tokens that slot " + std::to_string(other - moe.slots.begin()) +
+         " has received, but its last dispatch was not this route's; to keep rows past a slot's " +
+         "next dispatch, pass copy=True or use another slot");
+}
+
+// `dispatched` is false for a route that the caller has made. `own_out` is true for an `out` that
+// mori has just made.
 void Combine(const Moe& moe, int32_t slot, nb::handle row_array, nb::handle route_array,
-             int64_t tokens, nb::handle out_array, nb::handle weight_array,
-             nb::handle gradient_row_array, nb::handle gradient_array, bool unweighted,
-             bool only_send, uintptr_t stream) {
+             bool dispatched, int64_t tokens, bool own_out, nb::handle out_array,
+             nb::handle weight_array, nb::handle gradient_row_array, nb::handle gradient_array,
+             bool unweighted, bool only_send, uintptr_t stream) {
   const DLDevice place = moe.context->place;
   const mori_moe_options& plan = moe.options;
   const Array rows("rows", row_array, place);
@@ -49,6 +63,7 @@ void Combine(const Moe& moe, int32_t slot, nb::handle row_array, nb::handle rout
   }
   const int64_t hidden = rows.shape().back();
   const Array route("route", route_array, place);
+  if (dispatched) RequireRowsOfRoute(moe, rows, route);
   const Array out("out", out_array, place, Array::kWrite);
   out.RequireDTypeOf(rows);
   out.RequireShape({tokens, hidden});
@@ -85,10 +100,32 @@ void Combine(const Moe& moe, int32_t slot, nb::handle row_array, nb::handle rout
     return (only_send ? mori_moe_combine_send : mori_moe_combine)(raw, slot, &args,
                                                                   StreamOf(stream));
   });
+  MoeSlot& state = moe.slots.at(slot);
+  if (rows.input().data != state.combine_buffer.data) state.MarkCombineBufferWritten();
+  if (only_send) {
+    state.awaited = {args.out.data, args.weights.data, args.weight_gradients.data};
+    return;
+  }
+  if (!own_out) out.MarkWritten();
+  gradients.MarkWritten();
 }
 
-void ReceiveCombine(const Moe& moe, int32_t slot, uintptr_t stream) {
+// The arrays are those of the send, whose addresses the library has kept.
+void ReceiveCombine(const Moe& moe, int32_t slot, nb::handle out_array, nb::handle weight_array,
+                    nb::handle gradient_array, uintptr_t stream) {
+  const DLDevice place = moe.context->place;
+  constexpr int kUse = Array::kOptional | Array::kNoAutograd;
+  const Array out("out", out_array, place, kUse);
+  const Array weights("weights", weight_array, place, kUse);
+  const Array gradients("weight_gradients", gradient_array, place, kUse);
+  if (moe.slots.at(slot).awaited !=
+      std::array{out.input().data, weights.input().data, gradients.input().data}) {
+    Raise(MORI_ERROR_FAILED_PRECONDITION,
+          "out, weights or weight_gradients has been given other memory since combine_send()");
+  }
   moe([&](mori_moe* raw) { return mori_moe_combine_receive(raw, slot, StreamOf(stream)); });
+  out.MarkWritten();
+  gradients.MarkWritten();
 }
 
 }  // namespace
@@ -139,13 +176,15 @@ void Dispatch(const Moe& moe, const DispatchCall& call) {
                ? mori_moe_dispatch_send(raw, call.slot, &args, stream)
                : mori_moe_dispatch(raw, call.slot, &args, copy ? &*copy : nullptr, stream);
   });
+  moe.slots[call.slot].MarkReceivedWritten();
+  load.MarkWritten();
 }
 
 void DefineMoeCalls(nb::class_<Moe>& type) {
   Define<CheckRows>(type, "check_rows");
   Define<ReceiveDispatch>(type, "dispatch_receive");
   Define<Combine>(type, "combine");
-  type.def("combine_receive", ReceiveCombine);
+  Define<ReceiveCombine>(type, "combine_receive");
 }
 
 }  // namespace mori::python

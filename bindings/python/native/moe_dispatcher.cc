@@ -2,6 +2,7 @@
 // has been seen before runs no Python, unless it makes a copy.
 #include <map>
 
+#include "bindings/python/native/kept_views.h"
 #include "bindings/python/native/methods.h"
 #include "bindings/python/native/moe.h"
 #include "bindings/python/native/moe_routes.h"
@@ -54,22 +55,17 @@ struct Arrival {
       : kind(std::move(its_kind)),
         object(std::move(made)),
         views(object.attr("views")),
-        differentiable(object.attr("differentiable")),
+        kept(nb::cast<const KeptViews&>(object.attr("kept"))),
         quantize(nb::cast<mori_dtype>(object.attr("quantize"))) {}
 
-  void RenewViewsIfUsedByAutograd() const {
-    static const nb::handle kName = Intern("requires_grad");
-    for (size_t i = differentiable.size(); i-- > 0;) {
-      if (GetAttribute(differentiable[i], kName).ptr() != Py_True) continue;
-      CallPython(object.attr("renew_views"), nb::tuple());
-      return;
-    }
+  void RenewViewsIfChanged() const {
+    if (!kept.Intact()) CallPython(object.attr("renew_views"), nb::tuple());
   }
 
   Kind kind;
   nb::object object;
   nb::list views;
-  nb::list differentiable;
+  const KeptViews& kept;
   mori_dtype quantize;
   std::map<uintptr_t, std::shared_ptr<SpareRoutes>> spares;  // by stream
 };
@@ -100,12 +96,13 @@ class Dispatcher {
     RequireRows(tokens);
     const Array scales("scales", scale_array, place, Array::kOptional);
     const std::shared_ptr<Arrival> arrival = self.ArrivalOf(slot, tokens, scales, quantize, flags);
-    arrival->RenewViewsIfUsedByAutograd();
 
+    int32_t capturing = 0;
+    Check(mori_stream_is_capturing(self.moe_.context->device, StreamOf(stream), &capturing));
     const bool replay = (flags & MORI_DISPATCH_REPLAY) != 0;
     const int64_t count = tokens.shape()[0];
-    const Route route =
-        replay ? self.OldRoute(old_route, count) : self.NewRoute(*arrival, count, stream);
+    const Route route = replay ? self.OldRoute(old_route, count)
+                               : self.NewRoute(*arrival, count, stream, capturing != 0);
     const nb::object copied =
         copy.ptr() == Py_True ? CallPython(arrival->object.attr("allocate"), nb::make_tuple(replay))
                               : nb::none();
@@ -122,6 +119,11 @@ class Dispatcher {
                          .copy = copied,
                          .only_send = copy.is_none(),
                          .stream = stream});
+    MoeSlot& state = self.moe_.slots[slot];
+    state.last_route = route.dispatched ? route.buffer.data : nullptr;
+    state.captured = state.captured || capturing != 0;
+    // The kernel is on its way by now, so it does not wait for this.
+    arrival->RenewViewsIfChanged();
     if (copy.is_none()) return nb::make_tuple(arrival->object, route.object);
 
     const nb::object presented =
@@ -141,6 +143,7 @@ class Dispatcher {
   struct Route {
     nb::object object;
     mori_buffer buffer;
+    bool dispatched = true;  // false for one that the caller has made
   };
 
   std::shared_ptr<Arrival> ArrivalOf(int32_t slot, const Array& tokens, const Array& scales,
@@ -162,15 +165,14 @@ class Dispatcher {
              nb::str(routed).c_str());
     }
     const nb::object array = route.attr("_array");
-    return {nb::borrow(route), Array("route", array, moe_.context->place).output()};
+    return {nb::borrow(route), Array("route", array, moe_.context->place).output(),
+            !route.attr("_loan").is_none()};
   }
 
-  Route NewRoute(Arrival& arrival, int64_t count, uintptr_t stream) const {
-    int32_t capturing = 0;
-    Check(mori_stream_is_capturing(moe_.context->device, StreamOf(stream), &capturing));
+  Route NewRoute(Arrival& arrival, int64_t count, uintptr_t stream, bool capturing) const {
     // A graph keeps using the memory, so there the allocator must choose it.
     std::shared_ptr<SpareRoutes> spares;
-    if (capturing == 0) {
+    if (!capturing) {
       std::shared_ptr<SpareRoutes>& kept = arrival.spares[stream];
       if (kept == nullptr) kept = std::make_shared<SpareRoutes>();
       spares = kept;

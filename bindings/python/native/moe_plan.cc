@@ -39,6 +39,13 @@ Moe Create(const Comm& comm, const mori_moe_options& options) {
   comm([&](mori_comm* raw) { return mori_moe_create(raw, &options, &made); });
   Moe moe("the MoE plan", comm.context, made, mori_moe_destroy);
   Check(mori_moe_get_options(made, &moe.options));
+  for (int32_t i = 0; i < moe.options.slots; ++i) {
+    MoeSlot& slot = moe.slots.emplace_back();
+    mori_moe_received received{.struct_size = sizeof(received)};
+    Check(mori_moe_get_received(made, i, &received));
+    Check(mori_moe_combine_buffer(made, i, &slot.combine_buffer));
+    slot.tokens = received.tokens;
+  }
   return moe;
 }
 
@@ -88,6 +95,7 @@ void DefineMoe(nb::module_& module) {
       .def("options", [](const Moe& moe) { return moe.options; })
       .def("received", ReceivedMemory)
       .def("combine_buffer", CombineMemory)
+      .def("counters", [](const Moe& moe, int32_t slot) { return moe.slots.at(slot).counters; })
       .def("allocate_placement", AllocatePlacement)
       .def("write_placement", WritePlacement)
       .def("route_bytes",

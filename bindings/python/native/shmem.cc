@@ -14,7 +14,9 @@ struct Place {
   explicit Place(nb::handle place)
       : memory(nb::cast<const Symmetric&>(place.attr("_handle")).Use()),
         word{.place = {memory->raw, nb::cast<int64_t>(place.attr("_offset"))},
-             .type = nb::cast<mori_word_type>(place.attr("_word"))} {}
+             .type = nb::cast<mori_word_type>(place.attr("_word"))} {
+    if (const nb::object pin = place.attr("_memory").attr("_pin"); !pin.is_none()) CheckPin(pin);
+  }
 
   std::shared_ptr<Owned<mori_symmetric>> memory;
   mori_word word;
@@ -53,6 +55,7 @@ void Get(const Shmem& shmem, nb::handle object, nb::handle place, int32_t peer, 
   shmem([&](mori_shmem* raw) {
     return mori_shmem_get(raw, out.output(), from.word.place, peer, on);
   });
+  out.MarkWritten();
 }
 
 void PutSignal(const Shmem& shmem, nb::handle place, nb::handle object, nb::handle signal_place,
@@ -99,6 +102,7 @@ uint64_t Atomic(const Shmem& shmem, mori_atomic_op op, nb::handle place, uint64_
     return op == 0 ? mori_shmem_compare_swap(raw, at.word, expected, value, peer, fetched, on)
                    : mori_shmem_atomic(raw, op, at.word, value, peer, fetched, on);
   });
+  out.MarkWritten();
   return old;
 }
 

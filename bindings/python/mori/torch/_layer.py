@@ -21,11 +21,13 @@ with torch.inference_mode(False):
 class _Route(Route):
     """Also has the labels as they arrived, since the experts may change theirs."""
 
-    __slots__ = ("expert_ids", "version", "weights")
+    __slots__ = ("expert_ids", "link", "version", "weights")
 
-    def __init__(self, array: Tensor, num_tokens: int, expert_ids: Tensor, weights: Tensor) -> None:
+    def __init__(
+        self, array: Tensor, num_tokens: int, expert_ids: Tensor, weights: Tensor, link: Tensor
+    ) -> None:
         super().__init__(array, num_tokens)
-        self.expert_ids, self.weights = expert_ids, weights
+        self.expert_ids, self.weights, self.link = expert_ids, weights, link
         # The compiler cannot tell whether a tensor has been written.
         self.version = None if torch.compiler.is_compiling() else weights._version
 
@@ -84,7 +86,7 @@ def dispatch(
             f"tokens has dtype {tokens.dtype}, but must have float32, bfloat16 or float16"
         )
     groups = (options.local_experts or 0) if options.layout == "expert" else 0
-    rows, labels, ids, ranks, indices, count, counts, offsets, route = _operators.dispatch(
+    rows, labels, ids, ranks, indices, count, counts, offsets, link, route = _operators.dispatch(
         tokens,
         weights.float(),
         _ANCHOR,
@@ -108,14 +110,15 @@ def dispatch(
         weights=labels,
         source_ranks=ranks,
         source_indices=indices,
-        route=_Route(route, tokens.shape[0], ids, labels),
+        route=_Route(route, tokens.shape[0], ids, labels, link),
     )
 
 
 def combine(moe: MoE, rows: Tensor, received: Received[Tensor], *, slot: int = 0) -> Tensor:
     """`moe.combine()`, with gradients. `rows` has a row for each one of `received.tokens`.
 
-    In the expert layout it applies `received.weights`, which you may have changed.
+    In the expert layout it applies `received.weights`, which you may have changed. In the token
+    layout `rows` must depend on those, if the dispatched weights require a gradient.
     """
     _require_tensor("rows", rows)
     wanted = instance("received", received, Received).tokens.shape[:-1]
@@ -131,6 +134,7 @@ def combine(moe: MoE, rows: Tensor, received: Received[Tensor], *, slot: int = 0
     sums: Tensor = _operators.combine(
         rows,
         weights,
+        route.link if isinstance(route, _Route) else weights,
         route.expert_ids if isinstance(route, _Route) else received.expert_ids,
         route.array,
         route.num_tokens,

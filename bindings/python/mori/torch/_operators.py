@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mori._errors import FailedPreconditionError
+from mori._errors import FailedPreconditionError, InvalidArgumentError
 from mori._moe import PLANS, MoE
 from mori._moe_placement import PLACEMENTS
 from mori._moe_received import Route
@@ -50,7 +50,10 @@ def dispatch(
     route_words: int,
     trim: bool,
 ) -> Dispatched:
-    """`groups` is the number of local experts in the expert layout, and otherwise zero."""
+    """`groups` is the number of local experts in the expert layout, and otherwise zero.
+
+    The result before the route is an empty link, which ties a combine's gradient to this call's.
+    """
     got = _plan(plan).dispatch(
         tokens.contiguous(),
         expert_ids.contiguous(),
@@ -73,6 +76,7 @@ def dispatch(
         got.count.clone(),
         ids.new_empty(0) if got.expert_counts is None else got.expert_counts.clone(),
         ids.new_empty(0) if got.expert_offsets is None else got.expert_offsets.clone(),
+        weights.new_empty(0),
         route.clone() if route.is_inference() else route,  # its memory may be an earlier call's
     ]
 
@@ -106,6 +110,7 @@ def _(
         integers(1),
         integers(groups),
         integers(groups and groups + 1),
+        weights.new_empty(0),
         tokens.new_empty(route_words, dtype=torch.int64),
     ]
 
@@ -114,6 +119,7 @@ def _(
 def combine(
     rows: Tensor,
     weights: Tensor,
+    link: Tensor,
     ids: Tensor,
     route: Tensor,
     tokens: int,
@@ -121,7 +127,7 @@ def combine(
     slot: int,
     weighted: bool,
 ) -> Tensor:
-    """`weights` and `ids` are as they were received, and only for the gradient."""
+    """`weights`, `link` and `ids` are as they were received, and only for the gradient."""
     return _plan(plan).combine(
         rows.contiguous(), Route(route, tokens), unweighted=not weighted, slot=slot
     )
@@ -131,6 +137,7 @@ def combine(
 def _(
     rows: Tensor,
     weights: Tensor,
+    link: Tensor,
     ids: Tensor,
     route: Tensor,
     tokens: int,
@@ -155,10 +162,29 @@ def _(sums: Tensor, ids: Tensor, route: Tensor, axes: int, plan: int, slot: int)
     return sums.new_empty(*ids.shape[:axes], sums.shape[-1])
 
 
+def _require_no_rows(ids: Tensor) -> None:
+    """Experts need not use the weights if they got no rows. A capture cannot wait to find out."""
+    if not (ids.is_cuda and torch.cuda.is_current_stream_capturing()) and (ids >= 0).any():
+        raise InvalidArgumentError(
+            "weights requires a gradient, but the experts' rows do not depend on received.weights, "
+            "so the router would get zeros; in the token layout the experts apply the weights. "
+            "Multiply by them there, make the plan with layout='expert', or if no gradient is "
+            "wanted, pass weights.detach()"
+        )
+
+
 @torch.library.custom_op("mori::dispatch_backward", mutates_args=())
 def dispatch_backward(
-    rows: Tensor, weights: Tensor, route: Tensor, tokens: int, top_k: int, plan: int, slot: int
+    rows: Tensor,
+    weights: Tensor,
+    unweighted_ids: Tensor | None,
+    route: Tensor,
+    tokens: int,
+    top_k: int,
+    plan: int,
+    slot: int,
 ) -> tuple[Tensor, Tensor]:
+    """`unweighted_ids` are the received ids, if the experts have ignored their weights."""
     gradients = weights.new_empty(tokens, top_k)
     sums = _plan(plan).combine(
         rows.contiguous(),
@@ -168,44 +194,65 @@ def dispatch_backward(
         weight_gradients=gradients,
         slot=slot,
     )
+    # After the call, which other ranks wait for.
+    if unweighted_ids is not None:
+        _require_no_rows(unweighted_ids)
     return sums, gradients
 
 
 @dispatch_backward.register_fake
 def _(
-    rows: Tensor, weights: Tensor, route: Tensor, tokens: int, top_k: int, plan: int, slot: int
+    rows: Tensor,
+    weights: Tensor,
+    unweighted_ids: Tensor | None,
+    route: Tensor,
+    tokens: int,
+    top_k: int,
+    plan: int,
+    slot: int,
 ) -> tuple[Tensor, Tensor]:
     return rows.new_empty(tokens, rows.shape[-1]), weights.new_empty(tokens, top_k)
 
 
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Dispatched) -> None:
-    _, weights, _, _, plan, slot, *_ = inputs
+    _, weights, _, _, plan, slot, _, _, groups, *_ = inputs
+    rows, labels, ids, *_, route = output
     ctx.moe = _plan(plan)
     ctx.arguments = *weights.shape, plan, slot
-    ctx.save_for_backward(output[-1])
+    ctx.rows_shape, ctx.rows_dtype, ctx.labels_shape = rows.shape, rows.dtype, labels.shape
+    # A result that nothing has used then has None for its gradient.
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(route, ids if weights.requires_grad and not groups else None)
 
 
-def _dispatch_gradients(ctx: Any, gradients: Dispatched) -> tuple[Any, ...]:
-    rows, weights = gradients[:2]
-    return *dispatch_backward(rows, weights, *ctx.saved_tensors, *ctx.arguments), *[None] * 9
+def _dispatch_gradients(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
+    rows, weights, *_, link, _ = gradients
+    route, ids = ctx.saved_tensors
+    unweighted_ids = ids if weights is None and link is not None else None
+    if rows is None:
+        rows = route.new_zeros(ctx.rows_shape, dtype=ctx.rows_dtype)
+    if weights is None:
+        weights = route.new_zeros(ctx.labels_shape, dtype=torch.float32)
+    return *dispatch_backward(rows, weights, unweighted_ids, route, *ctx.arguments), *[None] * 9
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, ids, route, _, plan, slot, weighted = inputs
+    rows, weights, link, ids, route, _, plan, slot, weighted = inputs
     ctx.moe = _plan(plan)
-    ctx.arguments = rows.dim() - 1, plan, slot
+    ctx.arguments, ctx.link_shape = (rows.dim() - 1, plan, slot), link.shape
     ctx.save_for_backward(ids, route, *([rows, weights] if weighted else []))
 
 
 def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Any, ...]:
     ids, route, *weighted = ctx.saved_tensors
     arrived = combine_backward(sums, ids, route, *ctx.arguments)
+    # The link makes the dispatch's gradient wait for this one, whatever the experts did.
+    link = sums.new_zeros(ctx.link_shape, dtype=torch.float32)
     if not weighted:
-        # Even zeros make the dispatch's gradient wait for this one, whatever the experts did.
-        return arrived, torch.zeros_like(ids, dtype=torch.float32), *[None] * 6
+        return arrived, None, link, *[None] * 6
     rows, weights = weighted
     products = torch.where(ids >= 0, (arrived.float() * rows).sum(-1), 0)
-    return (arrived * weights.unsqueeze(-1)).to(arrived.dtype), products, *[None] * 6
+    return (arrived * weights.unsqueeze(-1)).to(arrived.dtype), products, link, *[None] * 6
 
 
 dispatch.register_autograd(_dispatch_gradients, setup_context=_save_dispatch)

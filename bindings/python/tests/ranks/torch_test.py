@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -201,6 +202,61 @@ def test_experts_may_change_their_labels(comm, compiling, mode, in_place):
     if mode != "inference":
         got, wanted = (torch.autograd.grad(each.sum(), (x, weights)) for each in (y, expected))
         torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("trim", [False, True])
+@pytest.mark.parametrize("mode", ["eager", "halves", "recomputed", "compiled"])
+def test_experts_of_the_token_layout_that_ignore_the_weights(comm, compiling, mode, trim):
+    case = Case(comm, {})
+    layer = mori.torch.ExpertParallel(case.moe, lambda got: 2 * got.tokens, trim=trim)
+
+    def halves(*arguments):
+        got = mori.torch.dispatch(case.moe, *arguments, trim=trim)
+        return mori.torch.combine(case.moe, 2 * got.tokens, got)
+
+    forward = {
+        "eager": layer,
+        "halves": halves,
+        "recomputed": functools.partial(checkpoint, layer, use_reentrant=False),
+        "compiled": torch.compile(layer, **compiling),
+    }[mode]
+    ids = torch.tensor([[0, 2], [4, 1]], device=comm.torch_device)
+    x, weights = case.normal(2, HIDDEN).requires_grad_(), case.normal(2, TOP_K).requires_grad_()
+    with pytest.raises(mori.InvalidArgumentError, match="do not depend on received.weights"):
+        forward(x, ids, weights).sum().backward()
+    (gradient,) = torch.autograd.grad(forward(x, ids, weights.detach()).sum(), x)
+    assert (gradient == 4).all()
+
+
+def test_experts_that_got_no_rows_may_ignore_the_weights(comm):
+    def experts(got):
+        if comm.rank != 0:
+            return torch.zeros_like(got.tokens)
+        return got.tokens * got.weights.sum(-1, keepdim=True)
+
+    case = Case(comm, {})
+    ids = torch.tensor([[0, 1]], device=comm.torch_device)
+    x, weights = case.normal(1, HIDDEN), case.normal(1, TOP_K).requires_grad_()
+    mori.torch.ExpertParallel(case.moe, experts)(x, ids, weights).sum().backward()
+    torch.testing.assert_close(weights.grad, x.sum().expand(1, TOP_K))
+
+
+def test_a_dispatch_that_is_never_combined_need_not_use_its_weights(comm):
+    case = Case(comm, {})
+    ids = torch.tensor([[0, 2], [4, 1]], device=comm.torch_device)
+    x, weights = case.normal(2, HIDDEN).requires_grad_(), case.normal(2, TOP_K).requires_grad_()
+    mori.torch.dispatch(case.moe, x, ids, weights).tokens.sum().backward()
+    assert (x.grad == 2).all() and not weights.grad.any()
+
+
+def test_the_layer_drops_no_forward_mode_tangent(comm):
+    case = Case(comm, LAYOUTS[1])
+    ids = torch.tensor([[0, 2]], device=comm.torch_device)
+    layer = mori.torch.ExpertParallel(case.moe, lambda got: got.tokens)
+    with forward_ad.dual_level(), torch.no_grad():
+        x = forward_ad.make_dual(case.normal(1, HIDDEN), case.normal(1, HIDDEN))
+        with pytest.raises(mori.InvalidArgumentError, match="^tokens has a forward-mode tangent"):
+            layer(x, ids, case.normal(1, TOP_K))
 
 
 def test_nothing_of_the_plan_is_saved(comm):

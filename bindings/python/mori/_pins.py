@@ -1,0 +1,154 @@
+"""Keeps an array's memory where it is, for as long as peers know its address."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from mori import _torch_internals
+from mori._errors import FailedPreconditionError, UnsupportedError
+from mori._tensors import bytes_reached, is_tensor, plain_tensor
+
+# The methods of a storage that replace its memory, whether or not it is resizable.
+_BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+_MOVES = _BY_DESCRIPTOR, _BY_NAME, "_swap_data_ptr_"
+
+# A finalizer can end one pin in the middle of making another, so the lock is reentrant.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _refuse_move(storage: "weakref.ref[Any]", method: str, pid: int, *arguments: object) -> Any:
+    if os.getpid() != pid:  # no peer reaches a forked child's copy
+        return getattr(type(storage()), method)(storage(), *arguments)
+    raise FailedPreconditionError(
+        "the tensor's memory is mori's or is registered with it, and cannot move, as it would for "
+        "share_memory_() or a multiprocessing queue; share a clone(), or share before registering"
+    )
+
+
+def _sharing_method(storage: Any) -> str | None:
+    """The one that has already put `storage` in shared memory, and so would leave it there."""
+    if storage.device.type != "cpu" or not storage.is_shared():
+        return None
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return _BY_NAME
+    return _BY_DESCRIPTOR
+
+
+class _Hold:
+    """Makes PyTorch refuse to reallocate a storage. All pins of that storage share one."""
+
+    def __init__(self, storage: Any) -> None:
+        self._count = 0
+        self._flag: ctypes.c_bool | None = None
+        if storage.resizable():
+            self._flag = _torch_internals.resizable_flag(storage)
+            if self._flag is None:
+                raise UnsupportedError(
+                    f"mori cannot keep PyTorch {sys.modules['torch'].__version__} from resizing "
+                    "the tensor; register torch.from_dlpack() of it, and never resize the tensor"
+                )
+            self._flag.value = False
+        harmless = _sharing_method(storage)
+        self._refused = [name for name in _MOVES if hasattr(storage, name) and name != harmless]
+        for name in self._refused:
+            refusal = functools.partial(_refuse_move, weakref.ref(storage), name, os.getpid())
+            setattr(storage, name, refusal)
+
+    @staticmethod
+    def take(storage: Any) -> None:
+        with _lock:
+            # PyTorch keeps a storage's Python object, and its attributes, as long as the storage.
+            storage._mori_hold = hold = vars(storage).get("_mori_hold") or _Hold(storage)
+            hold._count += 1
+
+    @staticmethod
+    def release(storage: Any) -> None:
+        with _lock:
+            hold = storage._mori_hold
+            hold._count -= 1
+            if hold._count == 0:
+                for name in "_mori_hold", *hold._refused:
+                    delattr(storage, name)
+                if hold._flag is not None:
+                    hold._flag.value = True
+
+
+def hold_for_good(tensor: Any) -> None:
+    """For a view of mori's own memory, which would silently stop being one if it moved."""
+    _Hold.take(tensor.untyped_storage())
+
+
+def _release(storage: Any, tensor: Any, as_pinned: Any) -> None:
+    _Hold.release(storage)
+    # A resize_() that PyTorch has refused leaves the new shape, which reaches past the storage.
+    if tensor.untyped_storage() is storage and bytes_reached(tensor) > storage.nbytes():
+        tensor.data = as_pinned
+
+
+class Pin:
+    """While it lives, the memory of `array` is not freed, and changes that would move it fail.
+
+    A tensor can still be pointed elsewhere, by `.data =` or `set_()`. `check()` tells of that.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._kept = [array]
+        self._tensor: Any = None
+        if is_tensor(type(array)):
+            self._tensor = plain_tensor("array", array)
+            self._address = self._tensor.data_ptr()
+            self._hold_tensor(self._tensor)
+        elif isinstance(array, np.ndarray):
+            self._hold_owners(array)
+        else:
+            self._kept.append(np.from_dlpack(array))
+
+    def check(self, written: bool = False) -> None:
+        """Before a use of the registration. Autograd is told if that overwrites the array."""
+        if (tensor := self._tensor) is None:
+            return
+        if tensor.data_ptr() != self._address:
+            raise FailedPreconditionError(
+                "the registered tensor has been given other memory, as by .data =, set_() or "
+                "Module.to(), so transfers no longer reach it; deregister it, and register it again"
+            )
+        if written:
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+    def _hold_tensor(self, tensor: Any) -> None:
+        storage, as_pinned = tensor.untyped_storage(), tensor.data
+        _Hold.take(storage)
+        watcher = weakref.finalize(self, _release, storage, tensor, as_pinned)
+        watcher.atexit = False  # type: ignore[misc]
+
+    def _hold_owners(self, owner: Any) -> None:
+        """Follows a NumPy array to whatever owns its memory."""
+        while owner is not None:
+            if is_tensor(type(owner)):
+                self._hold_tensor(owner)
+                return
+            if isinstance(owner, np.ndarray):
+                # Even with refcheck=False, NumPy resizes no array that has a weak reference.
+                self._kept += owner, weakref.ref(owner)
+            else:
+                # A bytearray or an mmap is neither resized nor closed while it exports a buffer.
+                with contextlib.suppress(TypeError, ValueError):
+                    self._kept.append(memoryview(owner))
+            owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
