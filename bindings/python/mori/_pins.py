@@ -55,7 +55,6 @@ class _Hold:
     """Makes PyTorch refuse to reallocate a storage. All pins of that storage share one."""
 
     def __init__(self, storage: Any) -> None:
-        self._count = 0
         self._flag: ctypes.c_bool | None = None
         if storage.resizable():
             self._flag = _torch_internals.resizable_flag(storage)
@@ -71,32 +70,42 @@ class _Hold:
             refusal = functools.partial(_refuse_move, weakref.ref(storage), name, os.getpid())
             setattr(storage, name, refusal)
 
-    @staticmethod
-    def take(storage: Any) -> None:
-        with _lock:
-            # PyTorch keeps a storage's Python object, and its attributes, as long as the storage.
-            storage._mori_hold = hold = vars(storage).get("_mori_hold") or _Hold(storage)
-            hold._count += 1
+    def undo(self, storage: Any) -> None:
+        for name in self._refused:
+            delattr(storage, name)
+        if self._flag is not None:
+            self._flag.value = True
 
-    @staticmethod
-    def release(storage: Any) -> None:
-        with _lock:
-            hold = storage._mori_hold
-            hold._count -= 1
-            if hold._count == 0:
-                for name in "_mori_hold", *hold._refused:
-                    delattr(storage, name)
-                if hold._flag is not None:
-                    hold._flag.value = True
+
+def _take_hold(storage: Any) -> None:
+    # PyTorch keeps a storage's Python object, and its attributes, as long as the storage.
+    state = vars(storage)
+    with _lock:
+        # This comes first, so that a finalizer that ends the only other pin leaves the hold.
+        state.setdefault("_mori_holders", []).append(None)
+        try:
+            if "_mori_hold" not in state:
+                state["_mori_hold"] = _Hold(storage)
+        except UnsupportedError:
+            state["_mori_holders"].pop()
+            raise
+
+
+def _release_hold(storage: Any) -> None:
+    state = vars(storage)
+    with _lock:
+        state["_mori_holders"].pop()
+        if not state["_mori_holders"]:
+            state.pop("_mori_hold").undo(storage)
 
 
 def hold_for_good(tensor: Any) -> None:
     """For a view of mori's own memory, which would silently stop being one if it moved."""
-    _Hold.take(tensor.untyped_storage())
+    _take_hold(tensor.untyped_storage())
 
 
 def _release(storage: Any, tensor: Any, as_pinned: Any) -> None:
-    _Hold.release(storage)
+    _release_hold(storage)
     # A resize_() that PyTorch has refused leaves the new shape, which reaches past the storage.
     if tensor.untyped_storage() is storage and bytes_reached(tensor) > storage.nbytes():
         tensor.data = as_pinned
@@ -134,7 +143,7 @@ class Pin:
 
     def _hold_tensor(self, tensor: Any) -> None:
         storage, as_pinned = tensor.untyped_storage(), tensor.data
-        _Hold.take(storage)
+        _take_hold(storage)
         watcher = weakref.finalize(self, _release, storage, tensor, as_pinned)
         watcher.atexit = False  # type: ignore[misc]
 

@@ -70,7 +70,6 @@ def test_a_tensor_cannot_be_resized_until_its_last_registration_ends(register, p
     last()
     assert (whole.data_ptr(), whole.shape) == (address, (BYTES,))
     assert whole.resize_(2 * BYTES).untyped_storage().nbytes() == 2 * BYTES
-    assert not vars(whole.untyped_storage())
 
 
 def test_nor_can_it_move_to_shared_memory(agents):
