@@ -83,6 +83,8 @@ class Agent(Closing):
             positive_or_default("queue_depth", queue_depth),
         )
         self._name, self._address, self._token = map(decoded, self._handle.info())
+        self._registered: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+        self._withheld: list[Notification] = []
         # At exit, peers must be shut out before the interpreter frees the arrays.
         self._finalizer = weakref.finalize(self, self._handle.close)
         _in_flight.finish_at_exit()
@@ -108,7 +110,10 @@ class Agent(Closing):
         library, own = adopt("array", array)
         device = Device("cpu" if library is NUMPY else own.device)
         handle = self._handle.register(own, device.name, bool(writable))
-        return Region(self, handle, device, allocated=False)
+        region = Region(self, handle, device, allocated=False)
+        if library is not NUMPY:
+            self._registered[id(region)] = region
+        return region
 
     def allocate(self, nbytes: int, *, device: object = "cpu", writable: bool = True) -> Region:
         """Zeroed memory. On the host, peers of this node copy it fastest."""
@@ -180,9 +185,22 @@ class Agent(Closing):
         self._handle.notify(encoded("peer", peer), encoded("message", message))
 
     def notifications(self, timeout: Seconds = 0) -> list[Notification]:
-        """Takes all that have come. If there is none, it waits up to `timeout` for one."""
-        taken = self._handle.notifications(wait_milliseconds(timeout))
-        return [Notification(decoded(peer), message) for peer, message, _ in taken]
+        """Takes all that have come. If there is none, it waits up to `timeout` for one.
+
+        While a registered tensor has other memory than peers write to, it raises, and keeps them.
+        """
+        limit = wait_milliseconds(timeout)
+        taken = self._handle.notifications(0 if self._withheld else limit)
+        earlier, self._withheld = self._withheld, []
+        told = earlier + [Notification(decoded(peer), message) for peer, message, _ in taken]
+        try:
+            for watch in self._registered.valuerefs() if told else ():
+                if (region := watch()) is not None:
+                    region._handle.check(False)
+        except Error:
+            self._withheld += told
+            raise
+        return told
 
     def lost_peers(self, timeout: Seconds = 0) -> list[LostPeer]:
         """The same for peers that have died or closed. Nothing more of theirs lands here."""

@@ -22,6 +22,7 @@ from mori._arrays import Array
 from mori._devices import Device
 from mori._errors import InvalidArgumentError, TimeoutError
 from mori._regions import Region, RemoteRegion
+from mori._tensors import plain_values
 
 Integers = SupportsIndex | Sequence[SupportsIndex] | Array
 
@@ -40,6 +41,7 @@ class Pieces:
 
 
 def int64_array(name: str, values: Any) -> Any:
+    values = plain_values(name, values)
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -141,6 +143,7 @@ class Batch:
                 )
             )
         self._handle = _core.Batch.prepare(agent, code, checked)
+        self._reads = code == _DIRECTIONS["read"]
         self._gpu = next((own._device for own in self._regions if own._device.on_gpu), None)
 
     @property
@@ -163,6 +166,8 @@ class Batch:
         """
         message = None if notify is None else encoded("notify", notify)
         device, stream, event = self._start(after)
+        for region in self._regions:
+            region._handle.check(self._reads)
         handle = self._handle.post(message, device, stream, event)
         _in_flight.hold(handle, (self, after))
         return Transfer(handle, self)

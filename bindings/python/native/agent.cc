@@ -34,11 +34,13 @@ LocalRegion Register(const Agent& agent, nb::handle object, const char* device_n
                      bool writable) {
   mori_device* const device = OpenDevice(device_name);
   const DLDevice place = PlaceOf(device);
-  const Array array("array", object, place, writable ? Array::kWrite : Array::kRead);
+  const Array array("array", object, place,
+                    Array::kNoAutograd | (writable ? Array::kWrite : Array::kRead));
+  nb::object pin = array.Pin();
   auto handle = Make("the region", mori_region_destroy, [&](mori_region** made) {
     return mori_region_register(agent.owned->raw, device, array.output(), FlagsOf(writable), made);
   });
-  return {std::move(handle), place, nb::borrow(object)};
+  return {std::move(handle), place, std::move(pin)};
 }
 
 LocalRegion Allocate(const Agent& agent, int64_t bytes, const char* device_name, bool writable) {
@@ -56,6 +58,7 @@ Memory MemoryOf(const LocalRegion& region) {
 }
 
 nb::bytes DescriptorOf(const LocalRegion& region) {
+  CheckPin(region.array);
   mori_const_buffer descriptor{};
   Check(mori_region_descriptor(region.raw(), &descriptor));
   return BytesOf(descriptor);
@@ -132,6 +135,7 @@ void DefineAgent(nb::module_& module) {
   nb::class_<LocalRegion>(module, "Region")
       .def("memory", MemoryOf)
       .def("descriptor", DescriptorOf)
+      .def("check", [](const LocalRegion& own, bool written) { CheckPin(own.array, written); })
       .def("deregister", Deregister);
   nb::class_<RemoteRegion>(module, "RemoteRegion").def("info", InfoOfRemote);
   nb::class_<Agent>(module, "Agent")

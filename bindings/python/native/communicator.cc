@@ -78,7 +78,7 @@ Symmetric Allocate(const Comm& comm, int64_t bytes) {
 }
 
 Symmetric Register(const Comm& comm, nb::handle object) {
-  const Array array("array", object, comm.context->place, Array::kWrite);
+  const Array array("array", object, comm.context->place, Array::kWrite | Array::kNoAutograd);
   mori_symmetric* memory = nullptr;
   comm([&](mori_comm* raw) { return mori_symmetric_register(raw, array.output(), &memory); });
   return Adopt(comm.context, memory);

@@ -35,9 +35,9 @@ struct NicRegion {
   static NicRegion Create(const Handle<Owner>& context, Call call, nb::handle object,
                           const char* device_name, mori_rdma_access access) {
     mori_device* const device = OpenDevice(device_name);
-    const Array array("array", object, PlaceOf(device),
-                      access == MORI_RDMA_ACCESS_READ_ONLY ? Array::kRead : Array::kWrite);
-    NicRegion region{std::make_shared<Registration>(object), array.output().bytes};
+    const int use = access == MORI_RDMA_ACCESS_READ_ONLY ? Array::kRead : Array::kWrite;
+    const Array array("array", object, PlaceOf(device), use | Array::kNoAutograd);
+    NicRegion region{std::make_shared<Registration>(array.Pin()), array.output().bytes};
     context([&](Owner* raw) {
       return call(raw, device, array.output(), access, &region.registration->raw);
     });
@@ -46,7 +46,9 @@ struct NicRegion {
 
   std::shared_ptr<Registration> Use() const {
     if (registration == nullptr) Raise(MORI_ERROR_FAILED_PRECONDITION, "the region is closed");
-    return registration;
+    std::shared_ptr<Registration> used = registration;
+    CheckPin(used->array);
+    return used;
   }
 
   void Close() {

@@ -212,7 +212,7 @@ def test_the_usual_calls_add_no_kernel(buffer, batch, hooks):
             seen.add(operator.overloadpacket.__name__)
             return operator(*args, **keywords or {})
 
-    made, _, handle, _, _ = dispatch(buffer, case)
+    made = dispatch(buffer, case)[0].clone()
     with Recorder():
         _, _, handle, _, hook = dispatch(buffer, case, use_fp8=True, return_recv_hook=hooks)
         hooks and hook()
