@@ -27,14 +27,14 @@ enum class Operation : uint8_t {
   kShmem,  // a call of the host's
 };
 
-// It has 56 bits.
+// It has 56 bits. A count of 2^33 or more is folded into 33 of them.
 class CallName {
  public:
   CallName() = default;
   explicit CallName(Operation operation, int64_t count = 0, DType dtype = {}, int detail = 0)
       : bits_(static_cast<uint64_t>(operation) | static_cast<uint64_t>(dtype) << 5 |
-              static_cast<uint64_t>(detail) << 9 |
-              ((count ^ count >> kCountBits) & ((uint64_t{1} << kCountBits) - 1)) << 19) {}
+              static_cast<uint64_t>(detail) << 13 |
+              ((count ^ count >> kCountBits) & ((uint64_t{1} << kCountBits) - 1)) << 23) {}
   static CallName FromBits(uint64_t bits) {
     CallName name;
     name.bits_ = bits;
@@ -47,12 +47,12 @@ class CallName {
 
   MORI_HOST_DEVICE uint64_t bits() const { return bits_; }
   Operation operation() const { return static_cast<Operation>(bits_ & 31); }
-  DType dtype() const { return static_cast<DType>(bits_ >> 5 & 15); }
-  int detail() const { return static_cast<int>(bits_ >> 9 & 1023); }
-  int64_t count() const { return static_cast<int64_t>(bits_ >> 19); }
+  DType dtype() const { return static_cast<DType>(bits_ >> 5 & 255); }
+  int detail() const { return static_cast<int>(bits_ >> 13 & 1023); }
+  int64_t count() const { return static_cast<int64_t>(bits_ >> 23); }
 
  private:
-  static constexpr int kCountBits = 37;
+  static constexpr int kCountBits = 33;
 
   uint64_t bits_ = 0;
 };

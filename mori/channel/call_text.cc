@@ -3,7 +3,7 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
-#include "mori/base/dtype_name.h"
+#include "mori/channel/opaque_dtype.h"
 
 namespace mori {
 namespace {
@@ -27,7 +27,7 @@ absl::string_view OperationName(CallName call) {
 
 std::string ArgumentsText(CallName call) {
   using enum Operation;
-  std::string elements = absl::StrCat(call.count(), " ", DTypeName(call.dtype()));
+  std::string elements = absl::StrCat(call.count(), " ", MovedDTypeName(call.dtype()));
   const absl::string_view reduction = Pick(kReductions, call.detail() % 8 - 1);
   switch (call.operation()) {
     case kAllReduce:
@@ -41,14 +41,14 @@ std::string ArgumentsText(CallName call) {
     case kBroadcast:
       return absl::StrCat(elements, ", root ", call.detail());
     case kAllToAllV:
-      return std::string(DTypeName(call.dtype()));
+      return MovedDTypeName(call.dtype());
     case kUsersKernel:
     case kBarrier:
     case kShmem:
       return "";
     default:
       return absl::StrCat(call.count(), call.count() == 1 ? " token of " : " tokens of ",
-                          DTypeName(call.dtype()), ", slot ", call.detail());
+                          MovedDTypeName(call.dtype()), ", slot ", call.detail());
   }
 }
 

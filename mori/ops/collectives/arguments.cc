@@ -4,6 +4,7 @@
 
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
+#include "mori/channel/opaque_dtype.h"
 
 namespace mori::collectives {
 namespace {
@@ -13,10 +14,10 @@ constexpr int64_t kMostBytes = int64_t{1} << 48;
 int64_t AddressOf(const void* data) { return reinterpret_cast<intptr_t>(data); }
 
 absl::StatusOr<int64_t> BytesOfNamed(absl::string_view name, int64_t count, DType dtype) {
-  if (SizeOf(dtype) == 0)
+  if (MovedSizeOf(dtype) == 0)
     return InvalidArgument("dtype is ", static_cast<int>(dtype), ", which is no element type");
-  MORI_RETURN_IF_ERROR(CheckRange(name, count, 0, kMostBytes / SizeOf(dtype)));
-  return count * SizeOf(dtype);
+  MORI_RETURN_IF_ERROR(CheckRange(name, count, 0, kMostBytes / MovedSizeOf(dtype)));
+  return count * MovedSizeOf(dtype);
 }
 
 }  // namespace
@@ -27,7 +28,7 @@ absl::StatusOr<int64_t> BytesOfCount(int64_t count, DType dtype) {
 
 absl::StatusOr<Reduction> ReductionOf(DType dtype, ReduceOp op, int ranks) {
   if (!IsReducible(dtype)) {
-    return InvalidArgument("dtype is ", DTypeName(dtype),
+    return InvalidArgument("dtype is ", MovedDTypeName(dtype),
                            ", but a reduction takes float16, bfloat16, float32, float64, int32 or "
                            "int64");
   }

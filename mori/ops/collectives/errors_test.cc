@@ -1,4 +1,5 @@
 // Bad arguments are refused, and ranks that disagree or go missing fail the communicator.
+#include "mori/channel/opaque_dtype.h"
 #include "mori/ops/collectives/testing/trial.h"
 #include "tests/support/ranks.h"
 
@@ -109,6 +110,49 @@ TEST_P(ErrorsTest, RanksThatMakeDifferentCallsAllFindOut) {
       rank.Meet();
     }
   });
+}
+
+TEST_P(ErrorsTest, DTypesOfOneSizeAreToldApartOnEveryRank) {
+  using enum DType;
+  struct Pair {
+    DType usual, odd;
+    const char* odd_name;
+  };
+  const Pair pairs[] = {{kFloat16, kBFloat16, "bfloat16"},
+                        {kF32, kInt32, "int32"},
+                        {kFloat8E4M3, kFloat8E5M2, "float8_e5m2"},
+                        {OpaqueDType("int16"), OpaqueDType("uint16"), "bytes of uint16"}};
+  Run({4}, [&](Rank& rank) {
+    char* const in = rank.Upload(Bytes(128));
+    char* const out = rank.Allocate(128);
+    const int64_t counts[] = {8, 8, 8, 8};
+    for (const Call call :
+         {Call::kAllGather, Call::kBroadcast, Call::kAllToAll, Call::kAllToAllV}) {
+      for (const Pair& pair : pairs) {
+        ASSERT_OK(rank.Reconnect());
+        ASSERT_OK_AND_ASSIGN(Collectives c, Collectives::Create(rank.comm()));
+        const auto start = [&](DType dtype) {
+          if (call == Call::kAllGather) return c.AllGather(in, out, 8, dtype, rank.stream());
+          if (call == Call::kBroadcast) return c.Broadcast(in, 8, dtype, 0, rank.stream());
+          if (call == Call::kAllToAll) return c.AllToAll(in, out, 8, dtype, rank.stream());
+          return c.AllToAllV(in, {counts}, out, {counts}, dtype, rank.stream());
+        };
+        ASSERT_OK(rank.Outcome(start(pair.odd)));
+        rank.Meet();
+        EXPECT_TRUE(
+            Refused(rank.Outcome(start(rank.rank() == 3 ? pair.odd : pair.usual)), pair.odd_name))
+            << static_cast<int>(call);
+        rank.Meet();
+      }
+    }
+  });
+}
+
+TEST(OpaqueDTypes, DifferByName) {
+  EXPECT_EQ(OpaqueDType("datetime64[s]"), OpaqueDType("datetime64[s]"));
+  EXPECT_NE(OpaqueDType("datetime64[s]"), OpaqueDType("datetime64[ms]"));
+  EXPECT_TRUE(IsOpaque(OpaqueDType("")));
+  EXPECT_EQ(MovedDTypeName(OpaqueDType("bool")), "bytes of bool");
 }
 
 TEST_P(ErrorsTest, CountsThatDoNotMatchAreNamed) {

@@ -1,0 +1,11 @@
+// The codes of types that the library can only move.
+#pragma once
+
+#include "bindings/python/native/boundary.h"
+
+namespace mori::python {
+
+// For a dtype of NumPy or PyTorch. Those of the same name get the same code.
+mori_dtype OpaqueDTypeOf(nb::handle dtype);
+
+}  // namespace mori::python
