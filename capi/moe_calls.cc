@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "capi/moe_plan.h"
+#include "capi/moved_dtype.h"
 #include "mori/comm/state.h"
 #include "mori/ops/moe/arguments.h"
 
@@ -21,14 +22,15 @@ absl::Status CheckOptional(const char* name, Bytes buffer, int64_t bytes) {
 
 absl::StatusOr<Rows> RowsOf(const char* name, Bytes buffer, int64_t hidden, DType dtype) {
   MORI_RETURN_IF_ERROR(CheckRange("hidden", hidden, 1, INT32_MAX));
-  MORI_ASSIGN_OR_RETURN(const int64_t count, CountOf(name, buffer, hidden * SizeOf(dtype), "rows"));
+  MORI_ASSIGN_OR_RETURN(const int64_t count,
+                        CountOf(name, buffer, hidden * MovedSizeOf(dtype), "rows"));
   return Rows{DataOf(buffer), count, hidden, dtype};
 }
 
 struct Dispatch {
   RowBytes arriving() const {
     const moe::ArrivingRow row = moe::ArrivingRowOf(input);
-    return {input.tokens.hidden * SizeOf(row.dtype), row.scale_bytes};
+    return {input.tokens.hidden * MovedSizeOf(row.dtype), row.scale_bytes};
   }
 
   DispatchInput input;
@@ -43,7 +45,8 @@ absl::StatusOr<Dispatch> DispatchOf(const MoeOptions& plan, const mori_dispatch_
   MORI_ASSIGN_OR_RETURN(const DType quantized, DTypeOr("quantize", args.quantize, {}));
   MORI_ASSIGN_OR_RETURN(
       const DType dtype,
-      DTypeOr("dtype", args.dtype, args.quantize == 0 ? plan.dtype : DType::kBFloat16));
+      MovedDTypeOr("dtype", args.dtype, args.quantize == 0 ? plan.dtype : DType::kBFloat16));
+  MORI_ASSIGN_OR_RETURN(const DType scale_dtype, MovedDTypeOr("scale_dtype", args.scale_dtype, {}));
   MORI_ASSIGN_OR_RETURN(
       const Rows tokens,
       RowsOf("tokens", args.tokens, args.hidden == 0 ? plan.hidden : args.hidden, dtype));
@@ -66,11 +69,13 @@ absl::StatusOr<Dispatch> DispatchOf(const MoeOptions& plan, const mori_dispatch_
                    .weights = DataOf<const float>(args.weights),
                    .scales = DataOf(args.scales),
                    .scale_bytes = args.scale_bytes,
+                   .scale_dtype = scale_dtype,
                    .quantize = {quantized, (args.flags & MORI_DISPATCH_POWER_OF_TWO) != 0},
                    .scale_layout = columns ? ScaleLayout::kColumnMajor : ScaleLayout::kRowMajor,
                    .placement = {const_cast<void*>(args.placement.data), args.placement.bytes},
                    .load = DataOf<int64_t>(args.load),
-                   .replay = replay},
+                   .replay = replay,
+                   .expert_capacity = args.expert_capacity},
                   {args.route.data, args.route.bytes}};
 }
 
@@ -134,6 +139,7 @@ mori_status OnSlot(mori_moe* moe, int32_t slot, void* stream,
   return CallOn("moe", moe, [&] {
     MORI_RETURN_IF_ERROR(moe->CheckSlot(slot));
     MORI_RETURN_IF_ERROR(CheckStream(stream));
+    moe->graphs.Note("mori_moe");
     return moe->slots[slot].turn.Take("this slot", [&] { return work(moe->plan, {stream, slot}); });
   });
 }

@@ -16,7 +16,8 @@ absl::StatusOr<MoeOptions> OptionsOf(const mori_moe_options* options) {
   MORI_ASSIGN_OR_RETURN(const DType combine_dtype,
                         mori::capi::DTypeOr("combine_dtype", given.combine_dtype, {}));
   MORI_RETURN_IF_ERROR(mori::CheckRange("layout", given.layout, 0, MORI_MOE_LAYOUT_EXPERT));
-  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(given.flags, MORI_MOE_SPLIT | MORI_MOE_ZERO_PADDING));
+  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(
+      given.flags, MORI_MOE_SPLIT | MORI_MOE_ZERO_PADDING | MORI_MOE_MERGE_REPEATS));
   return MoeOptions{
       .num_experts = given.num_experts,
       .top_k = given.top_k,
@@ -33,7 +34,8 @@ absl::StatusOr<MoeOptions> OptionsOf(const mori_moe_options* options) {
       .split = (given.flags & MORI_MOE_SPLIT) != 0,
       .alignment = given.alignment,
       .expert_capacity = given.expert_capacity,
-      .zero_padding = (given.flags & MORI_MOE_ZERO_PADDING) != 0};
+      .zero_padding = (given.flags & MORI_MOE_ZERO_PADDING) != 0,
+      .merge_repeats = (given.flags & MORI_MOE_MERGE_REPEATS) != 0};
 }
 
 mori_status With(mori_moe* moe, absl::FunctionRef<absl::Status(const MoePlan&)> work) {
@@ -81,7 +83,8 @@ mori_status mori_moe_get_options(mori_moe* moe, mori_moe_options* options) {
          .alignment = own.alignment,
          .expert_capacity = own.expert_capacity,
          .flags = static_cast<uint64_t>((own.split ? MORI_MOE_SPLIT : 0) |
-                                        (own.zero_padding ? MORI_MOE_ZERO_PADDING : 0))},
+                                        (own.zero_padding ? MORI_MOE_ZERO_PADDING : 0) |
+                                        (own.merge_repeats ? MORI_MOE_MERGE_REPEATS : 0))},
         options);
   });
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 
+#include "capi/graphs.h"
 #include "capi/handles.h"
 #include "mori/ops/moe/moe.h"
 
@@ -58,4 +59,5 @@ struct mori_moe {
   std::shared_ptr<mori::CommunicatorState> communicator;
   int ranks;
   std::deque<mori::capi::SlotCalls> slots;
+  mori::capi::GraphTie graphs;
 };

@@ -4,6 +4,7 @@
 
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
+#include "mori/channel/opaque_dtype.h"
 #include "mori/ops/moe/placement.h"
 
 namespace mori::moe {
@@ -39,10 +40,12 @@ absl::Status CheckApart(const Span& a, const Span& b) {
 // The bytes of a row, if they fit in those of the plan's.
 absl::StatusOr<int64_t> CheckRow(absl::string_view name, int64_t hidden, DType dtype,
                                  int64_t limit) {
-  if (SizeOf(dtype) == 0) return InvalidArgument("the dtype of ", name, " is ", DTypeName(dtype));
-  if (hidden >= 1 && hidden <= limit / SizeOf(dtype)) return hidden * SizeOf(dtype);
-  return InvalidArgument("a row of ", name, " has ", hidden, " elements of ", DTypeName(dtype),
-                         ", but must have from 1 to ", limit / SizeOf(dtype), " to fit the plan");
+  const int size = MovedSizeOf(dtype);
+  if (size == 0) return InvalidArgument("the dtype of ", name, " is ", DTypeName(dtype));
+  if (hidden >= 1 && hidden <= limit / size) return hidden * size;
+  return InvalidArgument("a row of ", name, " has ", hidden,
+                         IsOpaque(dtype) ? " " : " elements of ", MovedDTypeName(dtype),
+                         ", but must have from 1 to ", limit / size, " to fit the plan");
 }
 
 // Each of `spans` must be usable, and lie outside all of `others`.
@@ -105,6 +108,8 @@ absl::Status CheckQuantization(const MoeOptions& options, const DispatchInput& i
 absl::Status CheckScales(const MoeOptions& options, const DispatchInput& input) {
   MORI_RETURN_IF_ERROR(CheckRange("scale_bytes", input.scale_bytes, 0, options.scale_bytes));
   MORI_RETURN_IF_ERROR(CheckRange("scale_layout", static_cast<int>(input.scale_layout), 0, 1));
+  if (input.scale_dtype != DType{} && MovedSizeOf(input.scale_dtype) == 0)
+    return InvalidArgument("scale_dtype is ", DTypeName(input.scale_dtype));
   if (input.scales != nullptr && input.scale_bytes == 0) {
     return InvalidArgument("scales are given, but scale_bytes is 0");
   }
@@ -113,6 +118,13 @@ absl::Status CheckScales(const MoeOptions& options, const DispatchInput& input) 
                            ", but column-major scales need a multiple of 4");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckExpertCapacity(const MoeOptions& options, int64_t rows) {
+  MORI_RETURN_IF_ERROR(CheckRange("the call's expert_capacity", rows, 0, options.expert_capacity));
+  if (rows % options.alignment == 0) return absl::OkStatus();
+  return InvalidArgument("the call's expert_capacity is ", rows,
+                         ", but must be a multiple of the alignment, ", options.alignment);
 }
 
 absl::Status CheckRouting(const PlanState& plan, const DispatchInput& input) {
@@ -148,8 +160,15 @@ absl::Status CheckWeighting(const MoeOptions& plan, const CombineOptions& option
 }  // namespace
 
 ArrivingRow ArrivingRowOf(const DispatchInput& input) {
-  if (input.quantize.dtype == DType{}) return {input.tokens.dtype, input.scale_bytes};
-  return {input.quantize.dtype, 4 * DivideUp<int64_t>(input.tokens.hidden, kScaleGroup)};
+  if (input.quantize.dtype != DType{})
+    return {input.quantize.dtype, 4 * DivideUp<int64_t>(input.tokens.hidden, kScaleGroup)};
+  if (input.scale_bytes == 0 || input.scale_dtype == DType{})
+    return {input.tokens.dtype, input.scale_bytes};
+  return {input.tokens.dtype, input.scale_bytes, input.scale_dtype};
+}
+
+bool IsInViews(const Slot& slot, const Rows& rows) {
+  return rows.count > 0 && ReceivingSpan(slot).Overlaps({"", rows.data, 1});
 }
 
 absl::Status CheckPlacement(const PlanState& plan, Placement placement) {
@@ -166,6 +185,8 @@ absl::Status CheckDispatch(const PlanState& plan, const Slot& slot, const Dispat
   MORI_RETURN_IF_ERROR(CheckQuantization(plan.options, input));
   MORI_RETURN_IF_ERROR(CheckScales(plan.options, input));
   MORI_RETURN_IF_ERROR(CheckRouting(plan, input));
+  if (input.expert_capacity != 0)
+    MORI_RETURN_IF_ERROR(CheckExpertCapacity(plan.options, input.expert_capacity));
   MORI_ASSIGN_OR_RETURN(const Span route_span, CheckRouteSize(slot, route, tokens));
   const Span load{"load", input.load, int64_t{8} * plan.options.num_experts, 8, true};
   MORI_RETURN_IF_ERROR(CheckSpans({route_span, load}, {ReceivingSpan(slot)}));
@@ -174,7 +195,7 @@ absl::Status CheckDispatch(const PlanState& plan, const Slot& slot, const Dispat
   const int64_t cells = tokens * slot.top_k;
   const int id_bytes = SizeOf(input.id_dtype);
   return CheckSpans(
-      {{"tokens", input.tokens.data, tokens * input.tokens.hidden * SizeOf(input.tokens.dtype),
+      {{"tokens", input.tokens.data, tokens * input.tokens.hidden * MovedSizeOf(input.tokens.dtype),
         input.quantize.dtype == DType{} ? 1 : 2},
        {"expert_ids", input.expert_ids, cells * id_bytes, id_bytes, input.replay},
        {"weights", input.weights, cells * 4, 4, true},

@@ -9,9 +9,13 @@ namespace mori::moe {
 struct ArrivingRow {
   DType dtype;
   int64_t scale_bytes;
+  DType scale_dtype = DType::kFloat32;
 };
 // For an input whose rows have been checked.
 ArrivingRow ArrivingRowOf(const DispatchInput& input);
+
+// Whether the rows start in the arrays that the slot's dispatches fill.
+bool IsInViews(const Slot& slot, const Rows& rows);
 
 struct CombineRequest {
   Rows expert_output;

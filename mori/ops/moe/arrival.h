@@ -24,7 +24,31 @@ class Arrival {
   MORI_DEVICE void Prepare() {
     if (worker_.team() != 0 || worker_.index() != worker_.team_size() - 1) return;
     worker_.ForEach(own_bins(), [&](int bin) {
-      cleared_rows()[bin] = slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin];
+      const int32_t rows = slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin];
+      const bool moved = features_.by_expert && slot_.holding().fixed_rows != slot_.bins.fixed_rows;
+      cleared_rows()[bin] = moved ? 0 : rows;
+    });
+  }
+
+  // Callers remap the ids in place, also those that were left at -1. Reading all of them would take
+  // longer than a small dispatch, but a write to the array, or to its first or last rows, shows at
+  // one end of a gap. Finish() then clears all of that gap.
+  //
+  // Once the tally is settled, in a worker that seldom has a row to move. A barrier must follow.
+  MORI_DEVICE void ProbeOldIds() {
+    if (features_.replay || worker_.team() != 0 ||
+        worker_.index() != Max(0, worker_.team_size() - 2)) {
+      return;
+    }
+    const bool few = int64_t{slot_.capacity} * slot_.labels.value() <= kIdsAlwaysCleared;
+    // Either a rank has one bin, or a row has one id.
+    worker_.ForEach(features_.by_expert ? own_bins() : slot_.top_k, [&](int i) {
+      const int bin = features_.by_expert ? i : 0;
+      const int column = i - bin;
+      const Range gap = Gap(bin);
+      const int64_t first = Max(gap.begin, gap.end - cleared_rows()[bin]);
+      if (first < gap.end && (few || (ids(first)[column] & ids(gap.end - 1)[column]) != -1))
+        cleared_rows()[bin] = 0;
     });
   }
 
@@ -46,7 +70,8 @@ class Arrival {
     if (!features_.replay) ClearOldIds();
     worker_.TeamForEach(features_.replay ? own_bins() : slot_.bins.count, [&](int bin) {
       if (bin < own_bins()) Publish(bin, tally_.OwnBin(bin), tally_.received());
-      if (!features_.replay) Record(bin, dispatch, sent);
+      if (!features_.replay) return Record(bin, dispatch, sent);
+      if (bin == 0) slot_.holding().dispatch = args_.route.header->dispatch;
     });
   }
 
@@ -60,6 +85,9 @@ class Arrival {
   }
 
  private:
+  // A team writes this many in less time than it takes to read one.
+  static constexpr int kIdsAlwaysCleared = 1024;
+
   MORI_DEVICE int own_bins() const { return features_.own_bins(slot_); }
   MORI_DEVICE int32_t* cleared_rows() const {
     return ScratchAt(worker_, args_.scratch.cleared_rows);
@@ -73,7 +101,7 @@ class Arrival {
     slot_.Local<int32_t>(slot_.areas.expert_offsets)[bin] = run.first;
     if (bin != 0) return;
     slot_.Local<int32_t>(slot_.areas.expert_offsets)[own_bins()] = received;
-    *slot_.Local<int32_t>(slot_.areas.count) = received;
+    slot_.holding().count = received;
   }
 
   MORI_DEVICE void Record(int bin, uint64_t dispatch, const int32_t* sent) const {
@@ -87,8 +115,11 @@ class Arrival {
       slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin] = static_cast<int32_t>(Gap(bin).size());
     }
     if (bin != 0) return;
+    const uint32_t number = static_cast<uint32_t>(dispatch) * kMaxSlots + slot_.index;
+    slot_.holding().dispatch = number;
+    if (features_.by_expert) slot_.holding().fixed_rows = slot_.bins.fixed_rows;
     *route.header = {.plan_id = slot_.plan_id,
-                     .dispatch = static_cast<uint32_t>(dispatch) * kMaxSlots + slot_.index,
+                     .dispatch = number,
                      .tokens = args_.tokens,
                      .received = tally_.received()};
   }

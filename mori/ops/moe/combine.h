@@ -87,11 +87,13 @@ class Combiner {
       if (!kPlain && task % split.tasks == split.pieces) return ReturnWeightGradients(token);
       const Range piece = split.Piece(task % split.tasks);
       if (kPlain || args_.weights == nullptr) {
-        return Sum<const void*>(token, piece, [&](int cell) { return Source(cell, piece.begin); });
+        return Sum<const void*>(token, piece,
+                                [&](int cell) { return Source(hops()[cell], cell, piece.begin); });
       }
+      // Slots that share a row each add it, with their own weight.
       Sum<WeightedRow>(token, piece, [&](int cell) {
         const float weight = IsFar(hops()[cell]) ? 1.0F : args_.weights[cell];
-        return WeightedRow{Source(cell, piece.begin), weight};
+        return WeightedRow{Source(hops()[cell].Maker(), cell, piece.begin), weight};
       });
     });
   }
@@ -107,8 +109,7 @@ class Combiner {
   }
 
   // This rank's own rows are read where the caller has them.
-  MORI_DEVICE const void* Source(int cell, int64_t offset) const {
-    const Hop hop = hops()[cell];
+  MORI_DEVICE const void* Source(Hop hop, int cell, int64_t offset) const {
     const int64_t row = hop.makes_row() ? RowOf(hop) : -1;
     if (row < 0) return nullptr;
     if (IsFar(hop)) return FarSource(cell, offset);
@@ -146,8 +147,7 @@ class Combiner {
   MORI_DEVICE void ReturnWeightGradients(int token) {
     worker_.ForEach(slot_.top_k, [&](int k) {
       const Hop hop = hops()[token * slot_.top_k + k];
-      const int64_t row =
-          hop.bin == -1 ? -1 : RowOf({hop.bin, hop.makes_row() ? hop.index : ~hop.index});
+      const int64_t row = hop.bin == -1 ? -1 : RowOf(hop.Maker());
       float gradient = 0;
       if (IsFar(hop)) {
         gradient = reinterpret_cast<const float*>(SumsFrom(NodeOf(hop)))[token * slot_.top_k + k];

@@ -49,6 +49,7 @@ absl::StatusOr<CombineArgs> Offer(PlanState& plan, const CombineRequest& request
       .slot = args.slot,
       .sends = sends,
       .lends_own = !whole,
+      .views = IsInViews(state->slot, request.expert_output),
       .output = args.output,
       .row_bytes = in_place ? 0 : args.split.row_bytes,
       .weight_gradients = request.options.weight_gradients.value_or(WeightGradients{}).rows,

@@ -74,6 +74,16 @@ class Courier {
             batch.weights == nullptr ? 1.0F : batch.weights[cell]};
   }
 
+  // The weights of the token's later slots that share the row of `cell`.
+  MORI_DEVICE float RepeatedWeight(const Batch& batch, int token, int cell) const {
+    float sum = 0;
+    MORI_NO_UNROLL
+    for (int later = cell + 1; later < (token + 1) * slot_.top_k; ++later) {
+      if (batch.hops[later].bin == batch.hops[cell].bin) sum += LabelsOf(batch, later).weight;
+    }
+    return sum;
+  }
+
   MORI_DEVICE W& worker() const { return channels_.worker(); }
 
   // A piece of the row, or its scales, to spot(i) for every i below `spots`.
@@ -144,6 +154,8 @@ class Courier {
       // A rank that has a replica must not also run a slot that went to another one.
       const bool shared = features_.placed && !features_.by_expert;
       if (shared && batch.hops[cell].bin != at.rank) labels.id = -1;
+      if (features_.by_expert && slot_.bins.merges)
+        labels.weight += RepeatedWeight(batch, token, cell);
       const int64_t offset = 4 * (int64_t{at.row} * slot_.labels.value() + column);
       const Target id{at.rank, areas.received.expert_ids + offset};
       WriteId<W>(channels_.template PeerPointer<int32_t>(id), labels.id);

@@ -81,9 +81,13 @@ class Departure {
              (hop.bin >= 0 && hop.bin < slot_.bins.count && hop.index < sent()[hop.bin]) ||
              RefuseRoute<Lane>(slot_);
     };
-    return worker_.TeamAll(
-               1, [&](int) { return CheckRoute<Lane>(slot_, *route.header, args_.tokens); }) &&
-           worker_.TeamAll(slot_.bins.count, take_count) && AllOwnCells(check_hop);
+    const auto check_header = [&](int) {
+      const int32_t received = route.header->received;
+      return CheckRoute<Lane>(slot_, *route.header, args_.tokens) &&
+             (slot_.bins.fixed_rows == 0 || received == slot_.capacity || RefuseRoute<Lane>(slot_));
+    };
+    return worker_.TeamAll(1, check_header) && worker_.TeamAll(slot_.bins.count, take_count) &&
+           AllOwnCells(check_hop);
   }
 
   W& worker_;

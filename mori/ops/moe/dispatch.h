@@ -34,6 +34,7 @@ class Dispatcher {
 
   MORI_DEVICE void RunWhole() {
     if (Depart(CallPart::kWhole) && AwaitCounts()) {
+      arrival_.ProbeOldIds();
       Batch batch = args_.batch;
       batch.hops = near_hops().hops();
       ForTasks(own(), [&](int token, int task) {
@@ -78,6 +79,7 @@ class Dispatcher {
     tally_.Clear();
     arrival_.Prepare();
     if (handshake_.Begin(slot_.pair) && AwaitSends() && Fetch()) {
+      arrival_.ProbeOldIds();
       handshake_.GiveReceipts();
       arrival_.ZeroPadding();
       if (worker_.team() == 0) arrival_.Finish(2 * handshake_.call() + 1, nullptr);

@@ -1,4 +1,5 @@
 // The host's side of a dispatch: from its arguments to its launches.
+#include "mori/channel/opaque_dtype.h"
 #include "mori/ops/moe/arguments.h"
 #include "mori/ops/moe/courier.h"
 #include "mori/ops/moe/keep.h"
@@ -22,6 +23,9 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
   const Rows& tokens = input.tokens;
   const ArrivingRow arriving = ArrivingRowOf(input);
   const bool columns = input.scale_layout == ScaleLayout::kColumnMajor;
+  const int32_t fixed_rows = input.expert_capacity == 0
+                                 ? slot.bins.fixed_rows
+                                 : static_cast<int32_t>(input.expert_capacity);
   DispatchArgs args{
       .slot = slot,
       .features = {.by_expert = slot.bins.by_expert,
@@ -37,12 +41,17 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
       .route = RouteView::At(route.data, slot, tokens.count),
       .tokens = static_cast<int32_t>(tokens.count),
       .load = reinterpret_cast<uint64_t*>(input.load),
-      .split = SplitRows({tokens.count, tokens.hidden * SizeOf(tokens.dtype), plan.options.blocks,
-                          plan.workers(), kOtherDispatchTasks}),
-      .row_bytes = tokens.hidden * SizeOf(arriving.dtype),
-      .scales = OrderOf(arriving.scale_bytes, columns, slot.bins, slot.capacity),
+      .split = SplitRows({tokens.count, tokens.hidden * MovedSizeOf(tokens.dtype),
+                          plan.options.blocks, plan.workers(), kOtherDispatchTasks}),
+      .row_bytes = tokens.hidden * MovedSizeOf(arriving.dtype),
       .signature = Signature(input.replay ? 3 : 1, tokens.hidden, static_cast<int>(arriving.dtype),
-                             arriving.scale_bytes, columns, input.quantize.power_of_two)};
+                             arriving.scale_bytes, static_cast<int>(arriving.scale_dtype), columns,
+                             input.quantize.power_of_two, fixed_rows)};
+  if (fixed_rows != slot.bins.fixed_rows) {
+    args.slot.bins.fixed_rows = fixed_rows;
+    args.slot.capacity = fixed_rows * slot.bins.per_rank.value();
+  }
+  args.scales = OrderOf(arriving.scale_bytes, columns, args.slot.bins, args.slot.capacity);
   args.slot.context.call = CallName(Operation::kDispatch, tokens.count, arriving.dtype, slot.index);
   args.seating.ids = {input.expert_ids, input.id_dtype == DType::kInt64};
   args.seating.table = static_cast<const PlacementHeader*>(input.placement.data);
@@ -99,7 +108,7 @@ Received Filled(Received all, const DispatchArgs& args) {
 Received ViewsOf(const Slot& slot) {
   const Areas& areas = slot.areas;
   return {.capacity = slot.capacity,
-          .count = slot.Local<int32_t>(areas.count),
+          .count = &slot.holding().count,
           .tokens = slot.Local(areas.received.tokens),
           .scales = slot.Local(areas.received.scales),
           .expert_ids = slot.Local<int32_t>(areas.received.expert_ids),

@@ -33,36 +33,55 @@ class ExpertRouter {
     if (!Count(leads ? tokens * slot_.top_k : begin, leads ? counts : before()) || !counted()) {
       return false;
     }
-    for (int first = begin; first < end; first += kRouterChunk) {
-      if (!Place(first, Min(kRouterChunk, end - first), hops)) return false;
+    // A chunk has whole tokens, so that a slot is in the same one as the slot that it repeats.
+    const int step = kRouterChunk / slot_.by_top_k * slot_.top_k;
+    for (int first = begin; first < end; first += step) {
+      if (!Place(first, Min(step, end - first), hops)) return false;
     }
     return true;
   }
 
  private:
+  // In a chunk, this minus i stands for a slot that shares the row of the `i`th.
+  static constexpr int kRepeats = Seating::kBadId - 1;
+
   MORI_DEVICE int32_t* chunk() const { return reinterpret_cast<int32_t*>(worker_.scratch()); }
   MORI_DEVICE int32_t* before() const { return chunk() + kRouterChunk; }
+
+  // The slot that makes the row of a used one. It is an earlier one only if repeats are merged.
+  MORI_DEVICE int MakerOf(int cell) const {
+    if (!slot_.bins.merges) return cell;
+    const int64_t id = seating_.ids[cell];
+    int maker = cell / slot_.by_top_k * slot_.top_k;
+    MORI_NO_UNROLL
+    while (maker < cell && seating_.ids[maker] != id) ++maker;
+    return maker;
+  }
 
   MORI_DEVICE bool Count(int cells, int32_t* counts) {
     return worker_.TeamAll(cells, [&](int i) {
       const int bin = seating_.BinOf(slot_, features_, i);
-      if (bin >= 0) Lane::ScratchAdd(&counts[bin], 1);
+      if (bin >= 0 && MakerOf(i) == i) Lane::ScratchAdd(&counts[bin], 1);
       return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, i);
     });
   }
 
   MORI_DEVICE bool Place(int first, int cells, Hop* hops) {
     if (!worker_.TeamAll(cells, [&](int i) {
-          chunk()[i] = seating_.BinOf(slot_, features_, first + i);
-          return chunk()[i] != Seating::kBadId || seating_.RefuseId<Lane>(slot_, first + i);
+          const int bin = seating_.BinOf(slot_, features_, first + i);
+          const int maker = bin < 0 ? i : MakerOf(first + i) - first;
+          chunk()[i] = maker == i ? bin : kRepeats - maker;
+          return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, first + i);
         })) {
       return false;
     }
     worker_.TeamForEach(cells, [&](int i) {
-      const int32_t bin = chunk()[i];
+      const int maker = chunk()[i] <= kRepeats ? kRepeats - chunk()[i] : i;
+      const int32_t bin = chunk()[maker];
       int32_t same = 0;
-      for (int earlier = 0; earlier < i; ++earlier) same += chunk()[earlier] == bin ? 1 : 0;
-      hops[first + i] = {bin, bin < 0 ? -1 : before()[bin] + same};
+      for (int earlier = 0; earlier < maker; ++earlier) same += chunk()[earlier] == bin ? 1 : 0;
+      const int32_t index = bin < 0 ? -1 : before()[bin] + same;
+      hops[first + i] = {bin, maker == i ? index : ~index};
     });
     worker_.TeamForEach(cells, [&](int i) {
       if (chunk()[i] >= 0) Lane::ScratchAdd(&before()[chunk()[i]], 1);

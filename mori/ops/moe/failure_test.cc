@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "mori/base/deadline.h"
+#include "mori/channel/opaque_dtype.h"
 #include "mori/ops/moe/testing/round.h"
 #include "tests/support/ranks.h"
 
@@ -175,6 +176,35 @@ TEST_P(FailureTest, DifferentCallsAreNoticed) {
       const absl::Status outcome = rank.Outcome(call);
       EXPECT_TRUE(at_deadline ? Fails(outcome, StatusCode::kDeadlineExceeded, "different calls")
                               : Refused(outcome, "ranks 0 and 1 made different calls"));
+    });
+  }
+}
+
+TEST_P(FailureTest, DTypesOfOneSizeAreToldApart) {
+  enum Of : uint8_t { kTokens, kReplay, kScales, kCombine };
+  struct Case {
+    Of of;
+    DType usual, odd;
+  };
+  using enum DType;
+  for (const Case c :
+       {Case{kTokens, kFloat16, kBFloat16}, Case{kTokens, kUInt8, OpaqueDType("int8")},
+        Case{kReplay, kFloat8E4M3, kFloat8E4M3Fnuz}, Case{kScales, DType{}, kInt32},
+        Case{kCombine, kFloat16, kBFloat16}}) {
+    RunRound({3}, [c](Rank& rank, MoePlan& plan, Round& round) {
+      ASSERT_OK(rank.Outcome(round.Dispatch()));
+      rank.Meet();
+      const DType dtype = rank.rank() == 2 ? c.odd : c.usual;
+      DispatchInput input = round.input();
+      if (c.of == kReplay) input = {.tokens = input.tokens, .replay = true};
+      (c.of == kScales ? input.scale_dtype : input.tokens.dtype) = dtype;
+      Rows rows = round.expert_output();
+      MutableRows out = round.out();
+      rows.dtype = out.dtype = dtype;
+      const absl::Status call = c.of == kCombine
+                                    ? plan.Combine(rows, round.route(), out, round.call())
+                                    : plan.Dispatch(input, round.route(), round.call()).status();
+      EXPECT_TRUE(Refused(rank.Outcome(call), "made different calls")) << int{c.of};
     });
   }
 }

@@ -44,7 +44,7 @@ class Keeper {
       : worker_(worker), args_(args), slot_(args.slot) {}
 
   MORI_DEVICE void Run() {
-    const int32_t received = *slot_.Local<int32_t>(slot_.areas.count);
+    const int32_t received = slot_.holding().count;
     const bool fits = received <= args_.capacity;
     if (worker_.team() == 0) KeepCounts(received, fits);
     if (args_.expert_ids != nullptr) KeepIds(fits ? received : 0);

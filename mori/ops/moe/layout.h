@@ -20,6 +20,7 @@ inline constexpr int kMaxBins = 1536;
 // local expert's rows in the expert layout. Bins are numbered by rank, and then by local expert.
 struct Bins {
   bool by_expert = false;
+  bool merges = false;  // a token has one row in a bin, however many of its slots name that expert
   int32_t count = 0;
   Divisor per_rank;
   Divisor alignment;
@@ -50,12 +51,19 @@ struct FarAreas {
   int64_t gradients_bytes = 0;
   int64_t returned = 0;  // a word for each other node and team: the last combine that it has summed
 };
+// What a slot remembers of the rows that it holds.
+struct Holding {
+  int32_t count;
+  uint32_t dispatch;   // as in the header of their route
+  int32_t fixed_rows;  // of the last dispatch that wrote ids
+};
+
 struct Areas {
   // Only their own rank uses these four.
-  int64_t count = 0;
+  int64_t holding = 0;
   int64_t expert_counts = 0;
   int64_t expert_offsets = 0;
-  // For each bin, the rows at the end of its room whose ids read -1 already. A new slot has none.
+  // For each bin, the rows at the end of its room whose ids were left at -1. A new slot has none.
   int64_t cleared_rows = 0;
 
   int64_t source_ranks = 0;
@@ -93,6 +101,7 @@ struct Slot {
   MORI_HOST_DEVICE T* Local(int64_t offset) const {
     return region.At<T>(context.rank, offset);
   }
+  MORI_HOST_DEVICE Holding& holding() const { return *Local<Holding>(areas.holding); }
 };
 
 // What a dispatch does beyond sending plain rows in the token layout. The kernels take this by

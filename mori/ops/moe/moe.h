@@ -62,8 +62,8 @@ class MoePlan {
   // Sends each token to its experts' ranks.
   //
   // Returns views of the slot, which are valid until this rank's stream reaches the slot's next
-  // Dispatch() or DispatchReceive(). Counts, offsets and ids are read-only there. With `out`, it
-  // also copies the rows to those of its arrays that are not null, and returns `*out`.
+  // Dispatch() or DispatchReceive(), and can be written to. With `out`, it also copies the rows to
+  // those of its arrays that are not null, and returns `*out`.
   absl::StatusOr<Received> Dispatch(const DispatchInput& input, Route route,
                                     const MoeCall& call = {}, const Received* out = nullptr);
 
@@ -80,6 +80,7 @@ class MoePlan {
   //
   // Row i of `expert_output` answers received row i. It starts at CombineBuffer(), or is any other
   // device memory, which costs a copy and overwrites that buffer. It needs only the received rows.
+  // If it lies in the slot's views, the slot's last dispatch or replay must be of `route`.
   absl::Status Combine(Rows expert_output, Route route, MutableRows out, const MoeCall& call = {},
                        const CombineOptions& options = {});
 

@@ -46,6 +46,9 @@ struct MoeOptions {
   int64_t expert_capacity = 0;
   // Whether the rows that fill up an expert's to the alignment are zeros, and not stale.
   bool zero_padding = false;
+  // Whether the slots of a token that name the same expert share one row, whose weight is the sum
+  // of theirs. Then no expert gets more rows than there are tokens.
+  bool merge_repeats = false;
 };
 
 // A dense matrix on the communicator's device. `data` may be null if there are no rows.
@@ -94,6 +97,7 @@ struct DispatchInput {
   // [tokens, scale_bytes], which travel as they are.
   const void* scales = nullptr;
   int64_t scale_bytes = 0;
+  DType scale_dtype{};  // only for the ranks to compare; by default float32
 
   Quantization quantize;
   ScaleLayout scale_layout = ScaleLayout::kRowMajor;  // of those that arrive
@@ -106,6 +110,10 @@ struct DispatchInput {
   // Sends the tokens to the rows that the route was filled with, and leaves it as it is. Such a
   // call takes no ids, weights, placement or load, and only rows, scales and counts arrive.
   bool replay = false;
+
+  // At most the plan's, which is the default. The rows then arrive at the start of the slot's
+  // arrays, as in a plan with this capacity. A replay gives that of its route's dispatch.
+  int64_t expert_capacity = 0;
 };
 
 // The rows that a rank has received, on its device: by source rank and then by token, and in the

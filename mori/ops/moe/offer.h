@@ -14,6 +14,7 @@ struct OfferArgs {
   Slot slot;  // with the handshake of split combines
   bool sends = false;
   bool lends_own = false;  // whether the rows of this rank's own tokens must be copied too
+  bool views = false;      // whether the rows are in the slot's views, which a dispatch overwrites
   ExpertOutput output;
   int64_t row_bytes = 0;  // zero if the rows are in place
   const float* weight_gradients = nullptr;
@@ -23,7 +24,7 @@ struct OfferArgs {
   // Two for each of this rank's bins.
   MORI_HOST_DEVICE int runs() const { return 2 * slot.bins.per_rank.value(); }
   MORI_HOST_DEVICE bool copies() const {
-    return row_bytes > 0 || weight_gradients != nullptr || slot.context.network != nullptr;
+    return row_bytes > 0 || views || weight_gradients != nullptr || slot.context.network != nullptr;
   }
 };
 
@@ -47,9 +48,10 @@ class Offerer {
   // Peers may still be reading the buffer after a failure, or until they have received.
   MORI_DEVICE void Run() {
     const RouteHeader header = *args_.output.route.header;
+    const uint32_t held = args_.views ? slot_.holding().dispatch : 0;
     if (!handshake_.AwaitReceipts() || !handshake_.Begin(slot_.pair)) return;
     // A send that copies nothing leaves checking the route to its receive.
-    if (args_.copies() && !FindRuns(header)) return;
+    if (args_.copies() && !FindRuns(header, held)) return;
     if (args_.sends) {
       const uint32_t signature = args_.signature + header.signature();
       handshake_.Announce(signature, 0, [](int) { return 0; }, args_.copies());
@@ -71,7 +73,7 @@ class Offerer {
   MORI_DEVICE RunCopier<W> copier() const { return {worker_, args_.runs()}; }
 
   // A whole combine reads this rank's own rows in place, so the runs leave them out.
-  MORI_DEVICE bool FindRuns(const RouteHeader& header) {
+  MORI_DEVICE bool FindRuns(const RouteHeader& header, uint32_t held) {
     const RouteView& route = args_.output.route;
     return worker_.TeamAll(slot_.bins.per_rank.value(), [&](int local) {
       const RowRun all = route.own_bins[local];
@@ -79,6 +81,8 @@ class Offerer {
                              ? RowRun{all.first, 0}
                              : route.sent[slot_.context.rank * slot_.bins.per_rank.value() + local];
       if (!args_.output.Check<Lane>(slot_, header)) return false;
+      if (args_.views && held != header.dispatch)
+        return !HasFailed<Lane>(slot_.context) && Raise<Lane>(slot_.context, FaultKind::kOtherRows);
       const int64_t own_end = int64_t{own.first} + own.rows;
       const int64_t end = int64_t{all.first} + all.rows;
       if (all.first < 0 || own.first < all.first || own.rows < 0 || end < own_end ||

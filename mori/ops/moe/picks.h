@@ -9,7 +9,8 @@
 
 namespace mori::moe {
 
-// The row of one top-k slot. As in a Hop, it is ~row if an earlier slot of the token shares it.
+// The row of one top-k slot. It is ~row if the slot adds nothing to the sum, since it has no weight
+// of its own and an earlier slot of the token shares the row.
 struct Pick {
   int32_t rank;  // negative if the slot is unused
   int32_t row;
@@ -54,11 +55,10 @@ MORI_DEVICE bool SendPicks(const Channels<W>& channels, const Slot& slot, const 
         picks[cell] = {-1, -1, 0};
         if (hop.bin == -1) return true;
         if (hop.bin < 0 || hop.bin >= slot.bins.count) return RefuseRoute<typename W::Lane>(slot);
-        const int64_t row =
-            int64_t{route.sent[hop.bin].first} + (hop.makes_row() ? hop.index : ~hop.index);
+        const int64_t row = int64_t{route.sent[hop.bin].first} + hop.Maker().index;
         if (row < 0 || row >= slot.capacity) return RefuseRoute<typename W::Lane>(slot);
         picks[cell] = {hop.bin / slot.bins.per_rank,
-                       static_cast<int32_t>(hop.makes_row() ? row : ~row),
+                       static_cast<int32_t>(hop.makes_row() || weights != nullptr ? row : ~row),
                        weights == nullptr ? 1.0F : weights[cell]};
         return true;
       })) {

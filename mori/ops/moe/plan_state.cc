@@ -29,6 +29,7 @@ std::vector<Group::Field> SharedFields(const MoeOptions& options) {
           {"alignment", options.alignment},
           {"expert_capacity", options.expert_capacity},
           {"zero_padding", yes(options.zero_padding)},
+          {"merge_repeats", yes(options.merge_repeats)},
           {"max_received", options.max_received}};
 }
 

@@ -31,7 +31,8 @@ int64_t WorstRows(const MoeOptions& options, int ranks) {
 absl::Status CompleteTokenLayout(MoeOptions& options, int ranks) {
   for (const auto& [name, given] : {std::pair("alignment", options.alignment > 1),
                                     std::pair("expert_capacity", options.expert_capacity > 0),
-                                    std::pair("zero_padding", options.zero_padding)}) {
+                                    std::pair("zero_padding", options.zero_padding),
+                                    std::pair("merge_repeats", options.merge_repeats)}) {
     if (given) return InvalidArgument(name, " is for the expert layout, but layout is token");
   }
   if (options.max_received == 0) options.max_received = WorstRows(options, ranks);
@@ -107,6 +108,7 @@ Bins BinsOf(const MoeOptions& options, int ranks) {
   const bool by_expert = options.layout == MoeLayout::kExpert;
   const int per_rank = by_expert ? options.local_experts : 1;
   return {.by_expert = by_expert,
+          .merges = options.merge_repeats,
           .count = ranks * per_rank,
           .per_rank = Divisor(per_rank),
           .alignment = Divisor(static_cast<int32_t>(options.alignment)),
@@ -149,7 +151,7 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topo
       .whole_calls = handshake(bins.count, options.max_tokens, true),
       .split_dispatches = handshake(split ? bins.count + 1 : 0, posted * ranks, split),
       .split_combines = handshake(0, posted * ranks, split),
-      .areas = {.count = take(4),
+      .areas = {.holding = take(sizeof(Holding)),
                 .expert_counts = take(own_bins * 4),
                 .expert_offsets = take(own_bins * 4 + 4),
                 .cleared_rows = take(own_bins * 4),

@@ -159,7 +159,8 @@ DispatchInput Round::input() const {
       .scale_layout = recipe.scale_layout,
       .placement = {At("placement"), areas_.contains("placement") ? plan_->PlacementBytes() : 0},
       .load = At<int64_t>("load"),
-      .replay = style_.replay_of != nullptr};
+      .replay = style_.replay_of != nullptr,
+      .expert_capacity = shape_.expert_capacity};
 }
 
 Route Round::route() const {

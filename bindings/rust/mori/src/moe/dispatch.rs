@@ -1,5 +1,6 @@
 //! The arguments of a dispatch.
 
+use super::scales::ScaleType;
 use super::{Placement, Route, flag, optional_input, optional_output};
 use crate::claims::{Access, Use};
 use crate::ffi::{int, sized};
@@ -27,11 +28,13 @@ pub struct Dispatch<'a> {
     weights: Option<&'a Span>,
     scales: Option<&'a Span>,
     scale_bytes: usize,
+    scale_type: Option<ScaleType>,
     column_scales: bool,
     quantize: Option<DType>,
     power_of_two: bool,
     placement: Option<&'a Placement>,
     load: Option<&'a Span>,
+    expert_capacity: usize,
 }
 
 impl<'a> Dispatch<'a> {
@@ -57,11 +60,13 @@ impl<'a> Dispatch<'a> {
             weights: None,
             scales: None,
             scale_bytes: 0,
+            scale_type: None,
             column_scales: false,
             quantize: None,
             power_of_two: false,
             placement: None,
             load: None,
+            expert_capacity: 0,
         }
     }
 
@@ -75,10 +80,11 @@ impl<'a> Dispatch<'a> {
         Self { weights: Some(&weights.span), ..self }
     }
 
-    /// `[tokens, per_token]`, which travel as they are.
+    /// `[tokens, per_token]`, which travel as they are. All ranks give the same type.
     pub fn scales<S: Plain>(self, scales: &'a View<S>, per_token: usize) -> Self {
         let scale_bytes = per_token.saturating_mul(size_of::<S>());
-        Self { scales: Some(&scales.span), scale_bytes, ..self }
+        let scale_type = Some(ScaleType::of::<S>());
+        Self { scales: Some(&scales.span), scale_bytes, scale_type, ..self }
     }
 
     /// Whether scales arrive as `[32-bit words of a row, rows]`.
@@ -106,6 +112,12 @@ impl<'a> Dispatch<'a> {
         Self { load: Some(&load.span), ..self }
     }
 
+    /// At most the plan's, which is the default. The rows then arrive at the start of the slot's
+    /// arrays, as in a plan with this capacity. A replay gives that of its route's dispatch.
+    pub fn expert_capacity(self, expert_capacity: usize) -> Self {
+        Self { expert_capacity, ..self }
+    }
+
     pub(super) fn raw(&self, work: &mut Work) -> Result<sys::mori_dispatch_args> {
         if let Some((ids, _)) = self.expert_ids {
             work.uses("expert_ids", ids, Access::Index)?;
@@ -126,6 +138,8 @@ impl<'a> Dispatch<'a> {
             flags: flag(self.expert_ids.is_none(), sys::MORI_DISPATCH_REPLAY)
                 | flag(self.power_of_two, sys::MORI_DISPATCH_POWER_OF_TWO)
                 | flag(self.column_scales, sys::MORI_DISPATCH_COLUMN_SCALES),
+            scale_dtype: self.scale_type.map_or(Ok(0), ScaleType::raw)?,
+            expert_capacity: int("expert_capacity", self.expert_capacity)?,
         }))
     }
 

@@ -11,6 +11,7 @@ mod placement;
 mod plan;
 mod received;
 mod route;
+mod scales;
 mod slot;
 
 pub use combine::Combine;

@@ -57,6 +57,8 @@ pub struct PlanOptions {
     pub split: bool,
     /// Whether the rows that only fill up an expert's are zeros, and not stale.
     pub zero_padding: bool,
+    /// Whether a token's slots that name the same expert share one row, in the expert layout.
+    pub merge_repeats: bool,
 }
 
 impl PlanOptions {
@@ -85,6 +87,7 @@ impl PlanOptions {
             expert_capacity: 0,
             split: false,
             zero_padding: false,
+            merge_repeats: false,
         }
     }
 
@@ -100,6 +103,7 @@ impl PlanOptions {
         expert_capacity: usize,
         split: bool,
         zero_padding: bool,
+        merge_repeats: bool,
     }
 
     /// The device memory that each slot of such a plan would take on each of `ranks` ranks.
@@ -111,7 +115,8 @@ impl PlanOptions {
 
     pub(super) fn raw(&self) -> Result<sys::mori_moe_options> {
         let flags = flag(self.split, sys::MORI_MOE_SPLIT)
-            | flag(self.zero_padding, sys::MORI_MOE_ZERO_PADDING);
+            | flag(self.zero_padding, sys::MORI_MOE_ZERO_PADDING)
+            | flag(self.merge_repeats, sys::MORI_MOE_MERGE_REPEATS);
         Ok(sized!(mori_moe_options {
             num_experts: int("num_experts", self.num_experts)?,
             top_k: int("top_k", self.top_k)?,

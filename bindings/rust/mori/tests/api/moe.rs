@@ -254,3 +254,38 @@ fn peers_cannot_change_the_ids_of_a_dispatch() {
         comm.synchronize(stream)
     });
 }
+
+#[test]
+fn repeats_share_a_row_in_a_call_with_a_smaller_capacity() {
+    ranks(2, |comm, stream| {
+        let options = Layer::options(Layout::Expert).expert_capacity(8).merge_repeats(true);
+        let layer = Layer::new(comm, &options, stream)?;
+        layer.ids.write(&[0; 4], stream)?;
+        let (slot, rank) = (layer.plan.slot(0), comm.rank());
+        slot.dispatch(&layer.dispatch().expert_capacity(4), stream)?;
+        let (got, rows) = (slot.received(), slot.received().tokens::<f32>());
+        assert_eq!(got.expert_offsets.to_vec(stream)?, [0, 4, 8]);
+        assert_eq!(got.expert_counts.to_vec(stream)?, [[4, 0], [0, 0]][rank]);
+        slot.combine(&Combine::new(&rows, &layer.route, &layer.out), stream)?;
+        assert_eq!(layer.out.to_vec(stream)?, [[2.5, 24.0], [7.5, 48.0]][rank]);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_whose_scales_differ_in_type_are_told() {
+    ranks(2, |comm, stream| {
+        let layer = Layer::new(comm, &Layer::options(Layout::Token).scale_bytes(4), stream)?;
+        let (floats, words) = (Buffer::<f32>::zeros(2, stream)?, Buffer::<u32>::zeros(2, stream)?);
+        let slot = layer.plan.slot(0);
+        slot.dispatch(&layer.dispatch().scales(&words, 1), stream)?;
+        comm.host_barrier()?;
+        let own = match comm.rank() {
+            0 => layer.dispatch().scales(&floats, 1),
+            _ => layer.dispatch().scales(&words, 1),
+        };
+        let error = slot.dispatch(&own, stream).unwrap_err();
+        assert!(error.to_string().contains("made different calls"), "{error}");
+        Ok(())
+    });
+}
