@@ -1,7 +1,9 @@
 // All-reduce and the other collectives.
 #include "mori/ops/collectives/collectives.h"
 
+#include "capi/graphs.h"
 #include "capi/handles.h"
+#include "capi/moved_dtype.h"
 
 using mori::Collectives;
 using mori::DType;
@@ -14,6 +16,7 @@ struct mori_collectives {
   std::shared_ptr<mori::CommunicatorState> communicator;
   int64_t ranks;
   mori::capi::Turn turn;
+  mori::capi::GraphTie graphs;
 };
 
 namespace {
@@ -21,6 +24,7 @@ namespace {
 mori_status Enqueue(mori_collectives* collectives, void* stream, mori::capi::Work work) {
   return mori::capi::CallOn("collectives", collectives, [&] {
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
+    collectives->graphs.Note("mori_collectives");
     return collectives->turn.Take("these collectives", work);
   });
 }
@@ -30,9 +34,9 @@ mori_status Enqueue(mori_collectives* collectives, void* stream, mori_dtype dtyp
                     Bytes buffer,
                     absl::FunctionRef<absl::Status(Collectives&, DType, int64_t)> work) {
   return Enqueue(collectives, stream, [&] {
-    MORI_ASSIGN_OR_RETURN(const DType type, mori::capi::DTypeOf("dtype", dtype));
+    MORI_ASSIGN_OR_RETURN(const DType type, mori::capi::MovedDTypeOf("dtype", dtype));
     MORI_ASSIGN_OR_RETURN(const int64_t count,
-                          mori::capi::CountOf(name, buffer, SizeOf(type), "elements"));
+                          mori::capi::CountOf(name, buffer, MovedSizeOf(type), "elements"));
     return work(collectives->collectives, type, count);
   });
 }
@@ -64,6 +68,13 @@ absl::StatusOr<mori::Portions> PortionsOf(const char* name, mori_portions given,
 }
 
 }  // namespace
+
+mori_status mori_opaque_dtype(const char* name, mori_dtype* dtype) {
+  return Call([&] {
+    MORI_REQUIRE(name);
+    return mori::capi::Give("dtype", dtype, static_cast<mori_dtype>(mori::OpaqueDType(name)));
+  });
+}
 
 mori_status mori_collectives_create(mori_comm* comm, const mori_collectives_options* options,
                                     mori_collectives** collectives) {
@@ -169,7 +180,7 @@ mori_status mori_all_to_all_v(mori_collectives* collectives, mori_const_buffer i
       collectives, stream, dtype, "input", input, [&](Collectives& own, DType type, int64_t count) {
         const int64_t ranks = collectives->ranks;
         MORI_ASSIGN_OR_RETURN(const int64_t room,
-                              mori::capi::CountOf("output", output, SizeOf(type), "elements"));
+                              mori::capi::CountOf("output", output, MovedSizeOf(type), "elements"));
         MORI_ASSIGN_OR_RETURN(const mori::Portions from, PortionsOf("sent", sent, ranks, count));
         MORI_ASSIGN_OR_RETURN(const mori::Portions to,
                               PortionsOf("received", received, ranks, room));

@@ -1,27 +1,38 @@
 // Graphs, which know the communicators of their calls so that a launch can be interrupted.
+#include "capi/graphs.h"
+
+#include <map>
 #include <set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "capi/handles.h"
 #include "mori/comm/state.h"
 
 namespace {
 
-using Communicators = std::set<std::shared_ptr<mori::CommunicatorState>>;
+struct Uses {
+  std::set<std::shared_ptr<mori::CommunicatorState>> communicators;
+  std::map<std::weak_ptr<const void>, const char*, std::owner_less<>> handles;  // with their kinds
+};
 
-thread_local Communicators* capturing = nullptr;
+thread_local Uses* capturing = nullptr;
 
 }  // namespace
 
 struct mori_graph {
   mori::Graph graph;
-  Communicators communicators;
+  Uses uses;
   mori::capi::Turn turn;
 };
 
 void mori::capi::NoteForGraph(const std::shared_ptr<CommunicatorState>& communicator) {
-  if (capturing != nullptr) capturing->insert(communicator);
+  if (capturing != nullptr) capturing->communicators.insert(communicator);
+}
+
+void mori::capi::GraphTie::Note(const char* kind) const {
+  if (capturing != nullptr) capturing->handles.emplace(alive_, kind);
 }
 
 mori_status mori_graph_capture(mori_device* device, void* stream, mori_enqueue enqueue, void* user,
@@ -32,7 +43,7 @@ mori_status mori_graph_capture(mori_device* device, void* stream, mori_enqueue e
     MORI_REQUIRE(enqueue);
     MORI_REQUIRE(graph);
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
-    Communicators used;
+    Uses used;
     absl::StatusOr<mori::Graph> captured = device->device.Capture(stream, [&] {
       const absl::Cleanup end = [outer = std::exchange(capturing, &used)] { capturing = outer; };
       enqueued = enqueue(user);
@@ -51,11 +62,16 @@ mori_status mori_graph_launch(mori_graph* graph, void* stream) {
   bool interrupted = false;
   const auto end_waits = [&] {
     interrupted = true;
-    for (const auto& communicator : graph->communicators) communicator->Abort();
+    for (const auto& communicator : graph->uses.communicators) communicator->Abort();
   };
   return mori::capi::CallInterruptibly(end_waits, [&] {
     MORI_REQUIRE(graph);
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
+    for (const auto& [alive, kind] : graph->uses.handles) {
+      if (!alive.expired()) continue;
+      return absl::FailedPreconditionError(
+          absl::StrCat("the graph has calls on a ", kind, " that has been destroyed"));
+    }
     MORI_RETURN_IF_ERROR(graph->turn.Take("the graph", [&] { return graph->graph(stream); }));
     return interrupted ? absl::CancelledError() : absl::OkStatus();
   });

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "capi/graphs.h"
 #include "capi/handles.h"
 #include "capi/layouts.h"
 
@@ -17,6 +18,7 @@ struct mori_shmem {
   Shmem shmem;
   std::shared_ptr<mori::CommunicatorState> communicator;
   mori::capi::Turn barrier_turn;
+  mori::capi::GraphTie graphs;
 };
 
 namespace {
@@ -29,7 +31,10 @@ absl::StatusOr<SymmetricPtr<void>> PointerOf(const char* name, mori_place place)
 }
 
 mori_status With(mori_shmem* shmem, absl::FunctionRef<absl::Status(Shmem&)> work) {
-  return mori::capi::CallOn("shmem", shmem, [&] { return work(shmem->shmem); });
+  return mori::capi::CallOn("shmem", shmem, [&] {
+    shmem->graphs.Note("mori_shmem");
+    return work(shmem->shmem);
+  });
 }
 
 // `work` gets a SymmetricPtr of the word's type, and a value of it.

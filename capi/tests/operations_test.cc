@@ -1,6 +1,8 @@
 // Collectives, graphs and SHMEM through the C interface, with their results.
 #include <mori_device.h>
 
+#include <barrier>
+
 #include "capi/tests/ranks.h"
 
 namespace mori::testing {
@@ -71,6 +73,25 @@ TEST(CollectivesTest, MovePortions) {
   });
 }
 
+TEST(CollectivesTest, MoveOpaqueTypesAndTellThemApart) {
+  std::barrier gathered(kRanks);
+  OnRanks(kRanks, [&](mori_comm* comm, int rank) {
+    OwnedCollectives own;
+    ASSERT_MORI_OK(mori_collectives_create(comm, nullptr, own.out()));
+    mori_dtype dtype = 0;
+    ASSERT_MORI_OK(mori_opaque_dtype("uint32", &dtype));
+    const Ints mine = {rank};
+    Ints got(kRanks);
+    EXPECT_EQ(mori_all_reduce(own, In(got), Out(got), dtype, MORI_SUM, 0, nullptr),
+              MORI_ERROR_INVALID_ARGUMENT);
+    EXPECT_MORI_OK(mori_all_gather(own, In(mine), Out(got), dtype, nullptr));
+    EXPECT_EQ(got, (Ints{0, 1, 2}));
+    gathered.arrive_and_wait();
+    EXPECT_EQ(mori_all_gather(own, In(mine), Out(got), rank == 1 ? MORI_UINT8 : dtype, nullptr),
+              MORI_ERROR_INVALID_ARGUMENT);
+  });
+}
+
 TEST(GraphsTest, RunOnlyWhenLaunched) {
   WithCollectives([](mori_collectives* own, int rank) {
     Ints value = {1 + rank};
@@ -86,6 +107,32 @@ TEST(GraphsTest, RunOnlyWhenLaunched) {
       ASSERT_MORI_OK(mori_graph_launch(graph, nullptr));
       EXPECT_EQ(copy[0], wanted);
     }
+  });
+}
+
+TEST(GraphsTest, AreRefusedOnceAHandleOfTheirCallsIsDestroyed) {
+  OnRanks(1, [](mori_comm* comm, int) {
+    const mori_moe_options options{sizeof(options), 1, 1, 1, 1, MORI_FLOAT32};
+    std::vector<int64_t> route(16);
+    const mori_dispatch_args args{.struct_size = sizeof(args), .route = Out(route)};
+    OwnedCollectives collectives;
+    OwnedMoe moe;
+    OwnedShmem shmem;
+    ASSERT_MORI_OK(mori_collectives_create(comm, nullptr, collectives.out()));
+    ASSERT_MORI_OK(mori_moe_create(comm, &options, moe.out()));
+    ASSERT_MORI_OK(mori_shmem_create(comm, shmem.out()));
+    const auto check = [](auto& handle, const std::function<mori_status()>& call,
+                          const char* kind) {
+      OwnedGraph graph;
+      ASSERT_MORI_OK(Capture(call, graph.out()));
+      EXPECT_MORI_OK(mori_graph_launch(graph, nullptr));
+      handle.Reset();
+      EXPECT_EQ(mori_graph_launch(graph, nullptr), MORI_ERROR_FAILED_PRECONDITION);
+      EXPECT_NE(std::string_view(mori_error_message()).find(kind), std::string_view::npos);
+    };
+    check(collectives, [&] { return mori_barrier(collectives, nullptr); }, "mori_collectives");
+    check(moe, [&] { return mori_moe_dispatch(moe, 0, &args, nullptr, nullptr); }, "mori_moe");
+    check(shmem, [&] { return mori_shmem_barrier(shmem, nullptr); }, "mori_shmem");
   });
 }
 

@@ -82,6 +82,7 @@ absl::Status Runner::Enqueue(Port& port, Command command, bool last, StreamHandl
     const SymmetricMemory memory = communicator_->catalog().WithKey(command.at.view().region.key);
     if (char* part = static_cast<char*>(memory.PeerPointer(command.peer))) {
       void* const remote = part + command.at.offset();
+      if (remote == command.local) return absl::OkStatus();
       return communicator_->device().Copy(puts ? remote : command.local,
                                           puts ? command.local : remote, command.bytes, stream);
     }

@@ -35,6 +35,22 @@ absl::Status CheckOperation(const Command& command) {
   }
 }
 
+// A copy onto itself changes nothing, and is what a loop over all ranks does in place.
+absl::Status CheckLocalBuffer(const Command& command, const SymmetricMemory& memory) {
+  if (command.bytes == 0) return absl::OkStatus();
+  if (command.local == nullptr)
+    return InvalidArgument("the local buffer is null, but must hold ", command.bytes, " bytes");
+  const auto part = reinterpret_cast<uintptr_t>(memory.PeerPointer(command.peer));
+  const auto local = reinterpret_cast<uintptr_t>(command.local);
+  const uintptr_t remote = part + command.at.offset();
+  const uintptr_t apart = Max(local, remote) - Min(local, remote);
+  if (part == 0 || apart == 0 || apart >= static_cast<uintptr_t>(command.bytes))
+    return absl::OkStatus();
+  return InvalidArgument("the local buffer overlaps the ", command.bytes, " bytes at offset ",
+                         command.at.offset(), " of rank ", command.peer,
+                         "'s memory; copy through another buffer");
+}
+
 absl::Status Check(CommunicatorState& communicator, const Command& command) {
   using enum Command::Kind;
   if (command.kind == kQuiet || command.kind == kBarrier) return absl::OkStatus();
@@ -53,8 +69,7 @@ absl::Status Check(CommunicatorState& communicator, const Command& command) {
                            " of symmetric memory that has ", memory.bytes());
   }
   if (command.kind == kPut || command.kind == kGet) {
-    if (command.local != nullptr || command.bytes == 0) return absl::OkStatus();
-    return InvalidArgument("the local buffer is null, but must hold ", command.bytes, " bytes");
+    return CheckLocalBuffer(command, memory);
   }
   const int owner = own ? context.rank : command.peer;
   const void* part = memory.PeerPointer(owner);

@@ -195,6 +195,20 @@ TEST_P(ShmemTest, BadArgumentsAreRefusedAndChangeNothing) {
   });
 }
 
+TEST_P(ShmemTest, ACopyWhoseSidesOverlapIsRefused) {
+  Run({1}, [](Rank& rank) {
+    User user(rank);
+    ASSERT_OK_AND_ASSIGN(const SymmetricMemory memory, rank.comm().Allocate(8));
+    const SymmetricPtr<uint8_t> data = memory.At<uint8_t>();
+    rank.Write(data.local(), {1, 2, 3, 4, 5, 6, 7, 8});
+    EXPECT_TRUE(Refused(user.shmem().Put(data + 3, data.local(), 4, 0), "overlaps the 4 bytes"));
+    EXPECT_TRUE(Refused(user.shmem().Get(data.local() + 1, data, 2, 0), "overlaps the 2 bytes"));
+    EXPECT_OK(user.shmem().Put(data, data.local(), 8, 0));
+    EXPECT_OK(user.shmem().Put(data + 4, data.local(), 4, 0));
+    EXPECT_EQ(rank.Read(data.local(), 8), (Bytes{1, 2, 3, 4, 1, 2, 3, 4}));
+  });
+}
+
 TEST_P(ShmemTest, AMisalignedWordIsFoundInWhicheverRankItIs) {
   Run({2}, [](Rank& rank) {
     User user(rank);
