@@ -91,7 +91,10 @@ class Communicator(CollectiveCalls):
     def from_torch(
         group: Any = None, *, device: object = "cpu", timeout: Seconds | None = None
     ) -> "Communicator":
-        """Among the ranks of a `torch.distributed` group with any backend, by default all."""
+        """Among the ranks of a `torch.distributed` group with any backend, by default all.
+
+        Without `timeout` and MORI_TIMEOUT, it has the group's timeout.
+        """
         return Communicator._through(_meeting.through_torch, group, device, timeout)
 
     @staticmethod
@@ -105,12 +108,8 @@ class Communicator(CollectiveCalls):
     def _through(
         meet: Callable[..., _core.Comm], group: Any, device: object, timeout: Seconds | None
     ) -> "Communicator":
-        own, limit = Device(device), _milliseconds(timeout)
-
-        def join(id: str, rank: int, size: int) -> _core.Comm:
-            return _core.Comm.from_id(id, rank, size, own.handle, limit)
-
-        return Communicator._adopt(meet(group, limit, join), own)
+        own = Device(device)
+        return Communicator._adopt(meet(group, own, _milliseconds(timeout)), own)
 
     @property
     def rank(self) -> int:

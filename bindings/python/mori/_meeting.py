@@ -4,12 +4,21 @@ import contextlib
 import dataclasses
 import importlib
 import os
+import secrets
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any
 
-from mori import _core
+from mori import _core, _process_groups
+from mori._arguments import milliseconds
+from mori._devices import Device
 from mori._errors import InvalidArgumentError, TimeoutError
+
+_LONGEST_TIMEOUT = timedelta(days=365)
+_POLL_SECONDS = 0.002
 
 # MPI cannot cancel a broadcast, and may still write to its buffer.
 _abandoned: list[object] = []
@@ -41,49 +50,103 @@ def unique_id() -> str:
 def _poll(done: Callable[[], bool], timeout_ms: int, late: str, rank: int | None) -> None:
     """The frameworks' own waits would not end on Ctrl-C, or at mori's timeout."""
     seconds = (timeout_ms or _core.job_info()[3]) / 1000
-    end = time.monotonic() + seconds
+    left, then = seconds, time.monotonic()
     while not done():
-        if time.monotonic() > end:
+        # A longer step means that this process was stopped, which is no fault of its peers.
+        now = time.monotonic()
+        left, then = left - min(now - then, 1.0), now
+        if left < 0:
             error = TimeoutError(f"{late} did not come to make the communicator in {seconds:g} s")
             error.rank = rank
             raise error
-        time.sleep(0.002)
+        time.sleep(_POLL_SECONDS)
 
 
-def through_torch(
-    group: Any, timeout_ms: int, join: Callable[[str, int, int], _core.Comm]
-) -> _core.Comm:
-    """It uses the group's store, and so no collective of its backend, which may need a GPU."""
-    distributed = importlib.import_module("torch.distributed")
-    if group is None:
-        if not distributed.is_initialized():
-            raise InvalidArgumentError(
-                "there is no default group: call torch.distributed.init_process_group() first"
-            )
-        group = distributed.group.WORLD
-    if not isinstance(group, distributed.ProcessGroup):
-        raise InvalidArgumentError(
-            f"group is {group!r}, but must be a ProcessGroup that has this process"
-        )
+def through_torch(group: Any, device: Device, timeout_ms: int) -> _core.Comm:
+    """It prefers the group's store to a collective of its backend, which may need a GPU."""
+    group = _process_groups.checked(group)
     rank, size = group.rank(), group.size()
-    store = distributed.distributed_c10d._get_process_group_store(group)
-    # torchrun's store outlives a restart of the ranks.
-    stem = f"mori/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    key = f"{stem}/id/{store.add(f'{stem}/calls/{rank}', 1)}"
-    if rank != 0:
-        _poll(lambda: store.check([key]), timeout_ms, "rank 0", 0)
-        return join(store.get(key).decode(), rank, size)
-    store.set(key, id := unique_id())
-    try:
-        return join(id, rank, size)
-    finally:
-        with contextlib.suppress(RuntimeError):  # some stores cannot delete
-            store.delete_key(key)
+    if timeout_ms == 0 and not os.environ.get("MORI_TIMEOUT", "").strip():
+        timeout = _process_groups.timeout_of(group, device.torch_device.partition(":")[0])
+        timeout_ms = 0 if timeout is None else milliseconds(min(timeout, _LONGEST_TIMEOUT))
+    with contextlib.ExitStack() as meeting:
+        if (store := _process_groups.store_of(group)) is None:
+            id = _gather_id(group, device)
+        elif rank == 0:
+            id = meeting.enter_context(_giving_id(store, size))
+        else:
+            id = _take_id(store, rank, timeout_ms)
+        return _core.Comm.from_id(id, rank, size, device.handle, timeout_ms)
 
 
-def through_mpi(
-    comm: Any, timeout_ms: int, join: Callable[[str, int, int], _core.Comm]
-) -> _core.Comm:
+def _gather_id(group: Any, device: Device) -> str:
+    """Frameworks that have proxies replace this call with one that unwraps them."""
+    torch = importlib.import_module("torch")
+    ids = [""] * group.size()
+    # A backend for GPUs uses the current one.
+    with torch.cuda.device(device.torch_device) if device.on_gpu else contextlib.nullcontext():
+        torch.distributed.all_gather_object(ids, unique_id() if group.rank() == 0 else "", group)
+    return ids[0]
+
+
+# A store can outlive its ranks, and then holds whatever they left of a meeting. So no key is
+# trusted unless it has a random word that its reader has just made: rank 0 posts its word, each
+# rank answers under that with its own, and rank 0 puts the id under those.
+_POSTED = "mori/meeting"
+
+
+@contextlib.contextmanager
+def _giving_id(store: Any, size: int) -> Iterator[str]:
+    """Rank 0 joins meanwhile, so that an error names the rank that is really missing."""
+    store.set(_POSTED, word := secrets.token_hex(8))
+    id, ended = unique_id(), threading.Event()
+
+    def serve() -> None:
+        answers = {f"mori/{word}/{rank}" for rank in range(1, size)}
+        while answers and not ended.wait(_POLL_SECONDS):
+            for key in [key for key in answers if store.check([key])]:
+                store.set(f"mori/{_pop(store, key)}", id)
+                answers.remove(key)
+
+    with ThreadPoolExecutor(1, "mori-meeting") as thread:
+        served = thread.submit(serve)
+        try:
+            yield id
+        finally:
+            ended.set()
+            served.result()
+
+
+def _take_id(store: Any, rank: int, timeout_ms: int) -> str:
+    word, answered = secrets.token_hex(8), ""
+
+    def given() -> bool:
+        nonlocal answered
+        if store.check([f"mori/{word}"]):
+            return True
+        if store.check([_POSTED]) and (posted := store.get(_POSTED).decode()) != answered:
+            if answered:
+                _delete(store, f"mori/{answered}/{rank}")
+            store.set(f"mori/{posted}/{rank}", word)
+            answered = posted
+        return False
+
+    _poll(given, timeout_ms, "rank 0", 0)
+    return _pop(store, f"mori/{word}")
+
+
+def _pop(store: Any, key: str) -> str:
+    value: str = store.get(key).decode()
+    _delete(store, key)
+    return value
+
+
+def _delete(store: Any, key: str) -> None:
+    with contextlib.suppress(RuntimeError):  # some stores cannot
+        store.delete_key(key)
+
+
+def through_mpi(comm: Any, device: Device, timeout_ms: int) -> _core.Comm:
     mpi = importlib.import_module("mpi4py.MPI")
     comm = mpi.COMM_WORLD if comm is None else comm
     if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
@@ -99,4 +162,4 @@ def through_mpi(
     except BaseException:
         _abandoned.append((request, id))
         raise
-    return join(id.decode().rstrip(), comm.rank, comm.size)
+    return _core.Comm.from_id(id.decode().rstrip(), comm.rank, comm.size, device.handle, timeout_ms)

@@ -8,6 +8,7 @@ import dataclasses
 import torch
 import torch.distributed
 
+from mori import _process_groups
 from mori._arguments import text
 from mori._communicator import Communicator
 from mori._devices import Device
@@ -25,7 +26,8 @@ __all__ = [
 @dataclasses.dataclass(frozen=True)
 class _Job:
     comm: Communicator
-    global_ranks: list[int]
+    members: object
+    """The group's global ranks, or the group itself if PyTorch has no record of those."""
 
 
 _job: _Job | None = None
@@ -39,14 +41,14 @@ def shmem_torch_process_group_init(group_name: str, *, device: object = None) ->
     """
     global _job
     group = _group_named(text("group_name", group_name))
-    ranks = torch.distributed.get_process_group_ranks(group)
+    members = _process_groups.global_ranks_of(group) or group
     if _job is None:
         comm = Communicator.from_torch(group, device=_usual_device() if device is None else device)
-        _job = _Job(comm, ranks)
-    elif ranks != _job.global_ranks:
+        _job = _Job(comm, members)
+    elif members != _job.members:
         raise FailedPreconditionError(
-            f"the group {group_name!r} has ranks {ranks}, but mori.shmem is set up for "
-            f"{_job.global_ranks}; call shmem_finalize() first"
+            f"the group {group_name!r} is {members}, but mori.shmem is set up for "
+            f"{_job.members}; call shmem_finalize() first"
         )
     elif device is not None and Device(device).name != _job.comm.device:
         raise FailedPreconditionError(

@@ -50,6 +50,86 @@ def test_torchrun_with_gloo(program, run):
     assert run(torchrun(3, program(SUM + source)), env=LOOPBACK).stdout.count("done") == 3
 
 
+def test_groups_that_pytorch_has_no_record_of(program, run, tmp_path):
+    source = f"""
+    import datetime, torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank, second = dist.get_rank(), datetime.timedelta(seconds=1)
+
+    class Proxy(dist.ProcessGroup):
+        def __init__(self, group):
+            super().__init__(group.rank(), group.size())
+            self.group = group
+
+    class Opaque:
+        rank, size = staticmethod(dist.get_rank), staticmethod(dist.get_world_size)
+
+    gather = dist.all_gather_object
+    dist.all_gather_object = lambda all, own, group: gather(
+        all, own, None if isinstance(group, Opaque) else group
+    )
+    store = dist.FileStore({str(tmp_path / "store")!r}, 2)
+    backend = dist.ProcessGroupGloo(store, rank, 2, 60 * second)
+    built = dist.ProcessGroup(store, rank, 2)
+    built._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    proxy = Proxy(dist.new_group())
+    for group in proxy, built, backend, Opaque():
+        check(mori.Communicator.from_torch(group, device=DEVICE), 3)
+    for name, group in ("proxy", proxy), ("built", built):
+        torch._C._distributed_c10d._register_process_group(name, group)
+        for _ in range(2):
+            mori.shmem.shmem_torch_process_group_init(name, device=DEVICE)
+        mori.shmem.shmem_barrier_all()
+        mori.shmem.shmem_finalize()
+    dist.barrier()
+    done()
+    """
+    assert run(torchrun(2, program(SUM + source)), env=LOOPBACK).stdout.count("done") == 2
+
+
+def test_the_timeout_is_the_argument_or_the_variable_or_that_of_the_group(program, run):
+    source = """
+    import datetime, torch.distributed as dist
+    class Proxy:
+        def __init__(self, group):
+            self.group, self.rank, self.size = group, group.rank, group.size
+    def waits(text, group, **keywords):
+        try:
+            mori.Communicator.from_torch(group, **keywords)
+        except mori.TimeoutError as error:
+            assert error.rank == 1 and f"within {text}" in str(error), error
+            done()
+    os.environ.pop("MORI_TIMEOUT", None)
+    dist.init_process_group("gloo")
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3), group)
+    if dist.get_rank() == 0:
+        waits("300ms", group)
+        waits("300ms", Proxy(group))
+        os.environ["MORI_TIMEOUT"] = "0.2"
+        waits("200ms", group)
+        waits("100ms", group, timeout=0.1)
+        del os.environ["MORI_TIMEOUT"]
+    dist.barrier()
+
+    # The store now holds what those meetings have left, as it does after a restart.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(dist.get_rank())
+    check(mori.Communicator.from_torch(group, device=DEVICE, timeout=60), 3)
+
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3), group)
+    dist.barrier()
+    with mori.Communicator.from_torch(group) as comm:
+        if comm.rank == 0:
+            try:
+                comm.barrier()
+            except mori.TimeoutError as error:
+                assert error.rank == 1 and "within 3s" in str(error), error
+                done()
+        dist.barrier()
+    """
+    assert run(torchrun(2, program(SUM + source)), env=LOOPBACK).stdout.count("done") == 5
+
+
 def test_torchrun_with_nccl(program, run, device):
     if device == "cpu":
         pytest.skip("needs a GPU")
