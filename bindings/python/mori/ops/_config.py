@@ -26,10 +26,12 @@ class EpDispatchCombineKernelType(enum.IntEnum):
 class EpDispatchCombineConfig:
     """What an `EpDispatchCombineOp` has room for. All ranks give the same, but for `rank`.
 
-    These are ignored: `data_type`, since each call's tensor has one, and `warp_num_per_block`,
-    `block_num`, `gpu_per_node`, `rdma_block_num` and `num_qp_per_pe`, which mori works out.
+    These are ignored: `warp_num_per_block`, `block_num`, `gpu_per_node`, `rdma_block_num` and
+    `num_qp_per_pe`, which mori works out.
 
     Args:
+        data_type: Each call's tensor has its own. This stands in until the first, for an empty
+            input that has no width.
         hidden_dim, max_token_type_size: A row, in either direction, has up to their product in
             bytes.
         scale_dim, scale_type_size: The number of a token's scales, and the bytes of each.

@@ -6,14 +6,18 @@ import torch
 
 from mori import shmem
 from mori._arguments import integer
+from mori._engine_tensors import readable
 from mori._errors import FailedPreconditionError, InvalidArgumentError
 from mori._moe_received import Received
 from mori.ops._config import EpDispatchCombineConfig, make_plan
+from mori.ops._indices import SentIndices
 from mori.ops._tensors import checked_rows, checked_scales, checked_slots
 
 Tensor = torch.Tensor
 Dispatched = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]
 Combined = tuple[Tensor, Tensor | None]
+
+_MOST_OUTPUTS = 16
 
 
 class EpDispatchCombineOp:
@@ -35,6 +39,7 @@ class EpDispatchCombineOp:
         self._options = options = self._moe.options
         self._experts = self._moe.experts_of(comm.rank)
         self._got: Received[Tensor] | None = None
+        self._indices = SentIndices(options.num_experts)
         self._sent: str | None = None  # the kind of a send that awaits its receive
         self._count_at_receive = False
         self._weights_at_receive: Tensor | None = None
@@ -48,6 +53,16 @@ class EpDispatchCombineOp:
             # The first bin and the last are for the experts before and after this rank's.
             self._bins = self._unused.new_zeros(len(self._experts) + 2)
             self.local_expert_count = self._bins[1:-1]
+            # What a rank with shapeless arrays takes the others' to be like: as in the last call.
+            dtype = (
+                config.data_type if isinstance(config.data_type, torch.dtype) else torch.bfloat16
+            )
+            summed = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16
+            self._usual_rows = empty((0, config.hidden_dim), dtype=dtype)
+            self._usual_answers = empty((0, config.hidden_dim), dtype=summed)
+            self._usual_scales = (
+                torch.float32 if config.scale_type_size >= 4 else torch.float8_e8m0fnu
+            )
 
     def dispatch(
         self,
@@ -70,6 +85,7 @@ class EpDispatchCombineOp:
         """
         rows, ids, weights, scales = self._outgoing(input, weights, scales, indices)
         self._got = self._moe.dispatch(rows, ids, weights, scales=scales)
+        self._remember(rows, scales, indices, ids)
         if call_local_expert_count:
             self._count_experts()
         return self._dispatched()
@@ -91,6 +107,7 @@ class EpDispatchCombineOp:
             )
         rows, ids, weights, scales = self._outgoing(input, weights, scales, indices)
         self._moe.dispatch_send(rows, ids, weights, scales=scales)
+        self._remember(rows, scales, indices, ids)
         arrival, route = self._moe._pending("dispatch", 0)
         self._got = Received(*arrival.views, route)  # type: ignore[call-arg]
         self._sent, self._count_at_receive = "dispatch", call_local_expert_count
@@ -125,7 +142,7 @@ class EpDispatchCombineOp:
         Args:
             input: Row i answers received row i. Those past the count can be left out.
             weights: Shaped like those received. They are summed too, and multiply nothing.
-            indices: Ignored, since the operator has kept the route.
+            indices: None, or those that the last dispatch sent or received. They are only checked.
             use_external_inp_buf: If 0, the rows are in the registered buffer, and `input` gives
                 only their type and width. If negative, the configuration decides.
 
@@ -133,7 +150,7 @@ class EpDispatchCombineOp:
             The sums, and those of `weights` or None. Both have `max_num_inp_token_per_rank` rows,
             and those past the dispatched tokens hold anything.
         """
-        rows, weights, out = self._returning(input, weights, use_external_inp_buf)
+        rows, weights, out = self._returning(input, weights, indices, use_external_inp_buf)
         route = self._last_dispatch("combine").route
         self._moe.combine(rows, route, out=out[: route.num_tokens])
         if weights is None:
@@ -152,7 +169,7 @@ class EpDispatchCombineOp:
         """The first half of `combine()`. What it returns is filled by `combine_recv()`."""
         if not self._options.split:
             return self.combine(input, weights, indices)
-        rows, weights, out = self._returning(input, weights, -1)
+        rows, weights, out = self._returning(input, weights, indices, -1)
         route = self._last_dispatch("combine").route
         self._moe.combine_send(rows, route, out=out[: route.num_tokens])
         self._sent = "combine"
@@ -210,23 +227,30 @@ class EpDispatchCombineOp:
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         self._require_no_send("dispatch")
         limits = self._limits
-        rows = checked_rows(limits, input)
+        rows = checked_rows(limits, input, self._usual_rows)
         if (count := len(rows)) > limits.max_num_inp_token_per_rank:
             raise InvalidArgumentError(
                 f"input has {count} rows, but max_num_inp_token_per_rank is "
                 f"{limits.max_num_inp_token_per_rank}"
             )
-        ids = checked_slots(limits, "indices", indices, count, torch.int32, torch.int64)
+        ids = checked_slots(limits, "indices", indices, rows, torch.int32, torch.int64)
         if weights is not None:
-            weights = checked_slots(limits, "weights", weights, count, torch.float32)
+            weights = checked_slots(limits, "weights", weights, rows, torch.float32)
         if ids.device != self._unused.device:
             raise InvalidArgumentError(
                 f"indices is on {ids.device}, but mori.shmem was set up with "
                 f"device={self._moe.comm.device!r}"
             )
+        self._moe._handle.check_rows("indices", ids)  # before PyTorch reads them
         # For a plan, an id past the last expert is an error.
         ids = torch.where(ids < self._options.num_experts, ids, self._unused)
-        return rows, ids, weights, checked_scales(limits, scales, count)
+        return rows, ids, weights, checked_scales(limits, scales, rows, self._usual_scales)
+
+    def _remember(self, rows: Tensor, scales: Tensor | None, indices: Tensor, ids: Tensor) -> None:
+        self._indices.record(indices, ids)
+        self._usual_rows = _like(rows, self._usual_rows)
+        if scales is not None:
+            self._usual_scales = scales.dtype
 
     def _dispatched(self) -> Dispatched:
         got = self._last_dispatch("dispatch")
@@ -239,21 +263,26 @@ class EpDispatchCombineOp:
         self._bins.zero_().index_add_(0, bins, torch.ones_like(bins))
 
     def _returning(
-        self, input: Tensor, weights: Tensor | None, external: int
+        self, input: Tensor, weights: Tensor | None, indices: Tensor | None, external: int
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """The rows and weights to sum, and where the rows' sums go."""
         self._require_no_send("combine")
-        rows = checked_rows(self._limits, input)
+        rows = checked_rows(self._limits, input, self._usual_answers)
+        self._indices.check(indices, self._last_dispatch("combine").expert_ids, len(rows))
+        if isinstance(weights, Tensor) and weights.dim():
+            # They are summed after the rows, when it is too late to refuse the call.
+            weights = readable("weights", weights)[: len(rows)]
+        if weights is not None:
+            weights = checked_slots(self._limits, "weights", weights, rows, torch.float32)
+        self._usual_answers = _like(rows, self._usual_answers)
         if not (self._limits.use_external_inp_buf if external < 0 else external):
             rows = self._moe.combine_buffer(rows)
-        if weights is not None:
-            count = len(input)
-            given = weights[:count] if isinstance(weights, Tensor) and weights.dim() else weights
-            weights = checked_slots(self._limits, "weights", given, count, torch.float32)
         return rows, weights, self._output(rows.dtype, rows.shape[1])
 
     def _output(self, dtype: torch.dtype, width: int) -> Tensor:
         if (dtype, width) not in self._outputs:
+            if len(self._outputs) >= _MOST_OUTPUTS:
+                self._outputs.clear()
             tokens = self._options.max_tokens
             with torch.inference_mode(False):
                 used = self._sums[: tokens * width * dtype.itemsize]
@@ -274,3 +303,10 @@ class EpDispatchCombineOp:
             raise FailedPreconditionError(
                 f"{call}() follows {self._sent}_send(), so call {self._sent}_recv() first"
             )
+
+
+def _like(rows: Tensor, empty: Tensor) -> Tensor:
+    """An array with no rows, and the width and dtype of `rows`. It is `empty` if that has them."""
+    if empty.dtype == rows.dtype and empty.shape[1] == rows.shape[1]:
+        return empty
+    return empty.new_empty((0, rows.shape[1]), dtype=rows.dtype)

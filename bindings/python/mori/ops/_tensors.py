@@ -2,6 +2,7 @@
 
 import torch
 
+from mori._engine_tensors import contiguous, has_no_rows, width_of
 from mori._errors import InvalidArgumentError
 from mori.ops._config import EpDispatchCombineConfig
 
@@ -11,11 +12,19 @@ def _matrix(name: str, tensor: object) -> torch.Tensor:
         raise InvalidArgumentError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
     if tensor.dim() != 2:
         raise InvalidArgumentError(f"{name} has shape {tuple(tensor.shape)}, but needs two axes")
-    return tensor.contiguous()
+    return contiguous(name, tensor)
 
 
-def checked_rows(config: EpDispatchCombineConfig, input: object) -> torch.Tensor:
-    rows = _matrix("input", input)
+def _says_nothing(tensor: object) -> bool:
+    """Whether it has no rows and no width, as `torch.empty(0)`, whose dtype is a default too."""
+    return isinstance(tensor, torch.Tensor) and has_no_rows(tensor) and width_of(tensor) == 0
+
+
+def checked_rows(
+    config: EpDispatchCombineConfig, input: object, usual: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`usual` has no rows, and stands in for an input that does not say what rows are like."""
+    rows = usual if usual is not None and _says_nothing(input) else _matrix("input", input)
     needed, room = rows.shape[1] * rows.itemsize, config.hidden_dim * config.max_token_type_size
     if needed > room:
         raise InvalidArgumentError(
@@ -25,12 +34,17 @@ def checked_rows(config: EpDispatchCombineConfig, input: object) -> torch.Tensor
 
 
 def checked_slots(
-    config: EpDispatchCombineConfig, name: str, tensor: object, rows: int, *dtypes: torch.dtype
+    config: EpDispatchCombineConfig,
+    name: str,
+    tensor: object,
+    rows: torch.Tensor,
+    *dtypes: torch.dtype,
 ) -> torch.Tensor:
     """A value for each top-k slot of each row."""
-    slots, shape = _matrix(name, tensor), (rows, config.num_experts_per_token)
-    if rows == len(slots) == 0:  # frameworks give an idle rank any width and type
-        return slots.new_empty(shape, dtype=dtypes[0])
+    shape = len(rows), config.num_experts_per_token
+    if len(rows) == 0 and has_no_rows(tensor):
+        return rows.new_empty(shape, dtype=dtypes[0])
+    slots = _matrix(name, tensor)
     if slots.shape != shape:
         raise InvalidArgumentError(
             f"{name} has shape {tuple(slots.shape)}, but the rows of input and "
@@ -44,11 +58,15 @@ def checked_slots(
 
 
 def checked_scales(
-    config: EpDispatchCombineConfig, tensor: object, rows: int
+    config: EpDispatchCombineConfig, tensor: object, rows: torch.Tensor, usual: torch.dtype
 ) -> torch.Tensor | None:
+    """`usual` is the dtype of empty scales that do not have the configuration's width."""
     if tensor is None:
         return None
-    scales, shape = _matrix("scales", tensor), (rows, config.scale_dim)
+    shape = len(rows), config.scale_dim
+    if len(rows) == 0 and isinstance(tensor, torch.Tensor) and has_no_rows(tensor):
+        tensor = rows.new_empty(shape, dtype=tensor.dtype if tensor.shape == shape else usual)
+    scales = _matrix("scales", tensor)
     if scales.shape != shape:
         raise InvalidArgumentError(
             f"scales has shape {tuple(scales.shape)}, but the rows of input and scale_dim "

@@ -1,6 +1,7 @@
 """mori.shmem and mori.ops, called as vLLM and SGLang call them."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -244,6 +245,67 @@ def test_a_graph_follows_its_inputs(world, make):
         graph.replay()
         other.check_combine(result)
         other.check_counts(op)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 0), (0, 7)], ids=str)
+@pytest.mark.parametrize("kernel", [Kernel.AsyncLL, Kernel.IntraNode], ids=["halves", "whole"])
+def test_an_idle_rank_passes_any_empty_arrays(world, make, kernel, shape):
+    op = make(kernel_type=kernel, scale_dim=TOP_K, scale_type_size=4)
+    for seed, counts in enumerate([(8, 0, 5), (0, 0, 0), (0, 2, 0)]):
+        step = Step(world, counts, seed)
+        x, weights, ids = step.x, step.weights, step.ids
+        if len(x) == 0:
+            weights = ids = torch.empty(shape, device=step.device)
+            x = x if any(shape) else ids
+        got = op.dispatch_send(x, weights, weights, ids)
+        op.dispatch_recv()
+        step.check_dispatch(got, scales=step.all_weights)
+        answers = step.experts(got) if step.here.any() else torch.empty(0, device=step.device)
+        step.check_combine(op.combine(answers, None, ids)[0])
+
+
+def test_padding_names_one_expert_in_every_slot(world, make):
+    op, step = make(), Step(world, (MAX_TOKENS,) * RANKS)
+    got = op.dispatch(step.x, step.weights, None, torch.zeros_like(step.ids))
+    result = op.combine(step.experts(got), None, None)[0]
+    assert torch.equal(result.float(), step.x * step.weights.sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize("limit", [MAX_TOKENS, 512])
+def test_ids_that_are_remapped_in_place_spoil_no_later_dispatch(world, make, limit):
+    op = make(max_num_inp_token_per_rank=limit)
+    for seed, counts in enumerate([(1, 0, 2), (8, 8, 8), (0, 1, 0)]):
+        step = Step(world, counts, seed)
+        got = op.dispatch(step.x, step.weights, None, step.ids, call_local_expert_count=True)
+        step.check_dispatch(got, capacity=RANKS * limit)
+        step.check_counts(op)
+        assert (got[3][int(got[4]) :] == -1).all()
+        answers = step.experts(got)
+        got[3].add_(1 + world.rank * LOCAL)
+        got[4].zero_()
+        step.check_combine(op.combine(answers, None, got[3][:30])[0][:MAX_TOKENS])
+
+
+def test_a_combine_of_an_earlier_dispatch_is_refused(world, make):
+    op, first, last = make(), Step(world, (5, 5, 5), 1), Step(world, (5, 5, 5), 2)
+    early = first.experts(op.dispatch(first.x, first.weights, None, first.ids))
+    got = op.dispatch(last.x, last.weights, None, last.ids)
+    for indices in first.ids, last.ids[:4]:
+        with pytest.raises(mori.InvalidArgumentError, match="not those that the last dispatch"):
+            op.combine(early, None, indices)
+    for indices in last.ids, last.ids.long(), got[3].clone(), None:
+        last.check_combine(op.combine(last.experts(got), None, indices)[0])
+
+
+def test_an_operator_keeps_the_views_of_few_widths(world, make):
+    op, step, views = make(), Step(world, (2, 0, 1)), []
+    for width in range(1, 50):
+        got = op.dispatch(step.x[:, :width], step.weights, None, step.ids)
+        result = op.combine(got[0], None, step.ids)[0]
+        assert torch.equal(result[: len(step.x)], step.x[:, :width] * step.copies())
+        buffer = op.get_registered_combine_input_buffer(torch.bfloat16, width)
+        views += map(weakref.ref, (got[0], result, buffer))
+    assert sum(view() is not None for view in views) <= 3 * 16
 
 
 def test_configurations_that_are_refused(world, make):

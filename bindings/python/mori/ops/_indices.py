@@ -1,0 +1,54 @@
+"""Tells whether the `indices` of a combine are those of the operator's last dispatch."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from mori._engine_tensors import has_no_rows, readable
+from mori._errors import InvalidArgumentError
+
+
+class SentIndices:
+    """Engines pass the ids that they sent, or those that they received, or the first of those."""
+
+    def __init__(self, num_experts: int) -> None:
+        self._num_experts = num_experts
+        self._last: weakref.ref[Tensor] | None = None
+        self._previous: weakref.ref[Tensor] | None = None
+        self._sent = torch.empty(0)
+
+    def record(self, given: Tensor, sent: Tensor) -> None:
+        """`sent` is a copy of `given`, in which ids past the last expert are negative."""
+        self._previous, self._last, self._sent = self._last, weakref.ref(given), sent
+
+    def check(self, indices: object, received: Tensor, rows: int) -> None:
+        """`rows` is the length of the combine's input."""
+        if indices is None or indices is received or (self._last and indices is self._last()):
+            return
+        if not isinstance(indices, Tensor):
+            raise InvalidArgumentError(
+                f"indices is a {type(indices).__name__}, but must be a tensor or None"
+            )
+        if has_no_rows(indices) and 0 in (len(self._sent), rows):
+            return
+        if not self._match(readable("indices", indices), received, rows):
+            raise InvalidArgumentError(
+                "indices are not those that the last dispatch sent or received, and an operator "
+                "combines only its last dispatch: use an operator for each batch in flight"
+            )
+
+    def _match(self, indices: Tensor, received: Tensor, rows: int) -> bool:
+        if indices.dim() != 2 or indices.shape[1] != received.shape[1]:
+            return False
+        if indices.data_ptr() == received.data_ptr():
+            return True
+        known = [self._sent, received, received[:rows]]
+        known = [ids for ids in known if len(ids) == len(indices)]
+        if indices.is_cpu and received.is_cpu:
+            return any(torch.equal(self._used(indices), self._used(ids)) for ids in known)
+        # Comparing a GPU's values would have to wait for it.
+        return bool(known) and not (self._previous and indices is self._previous())
+
+    def _used(self, ids: Tensor) -> Tensor:
+        return torch.where((ids >= 0) & (ids < self._num_experts), ids.long(), -1)
