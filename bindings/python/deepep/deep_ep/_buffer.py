@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 import mori
-from deep_ep import _checks, _layout, _low_latency, _normal, _streams, _survey
+from deep_ep import _checks, _layout, _low_latency, _normal, _streams
 from deep_ep._config import Config
+from deep_ep._low_latency_plans import LowLatencyPlans
+from deep_ep._normal_plans import NormalPlans
+from deep_ep._widths import Widths
 from deep_ep.utils import EventHandle, EventOverlap
+from mori._engine_tensors import has_no_rows, readable
+from mori._process_groups import is_group
 
 # Rows, or rows and their scales.
 Tokens = Tensor | tuple[Tensor, Tensor]
@@ -49,7 +54,7 @@ class Buffer:
         if enable_shrink:
             _checks.unsupported("enable_shrink", "a lost rank fails the buffer on all ranks")
         self.group: Any = comm if group is None else group
-        if isinstance(group, torch.distributed.ProcessGroup):
+        if group is not None and is_group(group):
             self.rank, self.group_size = group.rank(), group.size()
         elif group is None and hasattr(comm, "Get_rank"):
             self.rank, self.group_size = comm.Get_rank(), comm.Get_size()
@@ -65,8 +70,8 @@ class Buffer:
         self._device: torch.device | None = None
         self._destroyed = False
         self._side = _streams.SideStream()
-        self._normal: dict[tuple[int, int], _normal.Normal] = {}
-        self._low_latency: dict[tuple[int, int, int, int], _low_latency.LowLatency] = {}
+        self._normal = NormalPlans()
+        self._low_latency = LowLatencyPlans()
 
     def destroy(self) -> None:
         """Waits for the GPU, and frees the memory. Without it, that happens with the garbage."""
@@ -75,9 +80,8 @@ class Buffer:
             if self._comm is not None:
                 self._comm.close()
         finally:
-            for modes in self._normal, self._low_latency:
-                while modes:
-                    modes.popitem()[1].close()
+            self._normal.close()
+            self._low_latency.close()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -106,10 +110,10 @@ class Buffer:
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The most that low-latency calls of this shape take on each rank of one node."""
+        """The most that low-latency calls up to this shape take on each rank of one node."""
         tokens = _most_tokens(num_max_dispatch_tokens_per_rank)
         _checks.experts_per_rank(num_experts, _checks.at_least("num_ranks", num_ranks, 1))
-        plan = _low_latency.options(tokens, hidden, num_ranks, num_experts, _MOST_TOP_K)
+        plan = _low_latency.Shape(tokens, hidden, _MOST_TOP_K, num_experts).options(num_ranks)
         return plan.slots * plan.slot_bytes(num_ranks)
 
     def get_comm_stream(self) -> torch.cuda.Stream:
@@ -134,7 +138,7 @@ class Buffer:
         Returns the tokens for each rank, None in place of those for each node, the tokens for each
         expert, `[tokens, ranks]` marks of where each goes, and the event.
         """
-        _checks.tensor("topk_idx", topk_idx, (None, None), _checks.IDS, self._device)
+        topk_idx = _checks.operand("topk_idx", topk_idx, (None, None), _checks.IDS, self._device)
         _checks.experts_per_rank(num_experts, self.group_size)
         with self._side.call(topk_idx.device, [topk_idx], previous_event, async_finish) as call:
             in_rank = _layout.tokens_in_ranks(topk_idx, num_experts, self.group_size)
@@ -179,17 +183,19 @@ class Buffer:
                     "a dispatch with a handle takes no topk_idx and no topk_weights"
                 )
             old = self._own(handle, _normal.Handle, "dispatch")
-            _checks.tensor("x", rows, (old.ids.shape[0], None))
+            if _checks.tensor("x", rows, (old.ids.shape[0], None)).shape[0] == 0:
+                rows, scales = Widths.of(rows, scales, 0).completed(old.widths).no_rows(rows.device)
             with self._side.call(rows.device, [rows, scales], previous_event, async_finish) as call:
                 kept, call.results = _keep(old.mode.replay(rows, scales, old), old.rows, x)
             return kept, None, None, None, None, call.event
 
         device, tokens = rows.device, rows.shape[0]
-        in_rank = _checks.tensor(
+        in_rank = _checks.operand(
             "is_token_in_rank", is_token_in_rank, (tokens, self.group_size), [torch.bool], device
         )
-        per_expert = _checks.tensor(
-            "num_tokens_per_expert", num_tokens_per_expert, (None,), _checks.IDS, device
+        name = "num_tokens_per_expert"
+        per_expert = readable(
+            name, _checks.tensor(name, num_tokens_per_expert, (None,), _checks.IDS, device)
         )
         num_experts = per_expert.shape[0]
         local = _checks.experts_per_rank(num_experts, self.group_size)
@@ -200,9 +206,12 @@ class Buffer:
                 f"num_worst_tokens is {worst}, but must be at least the {tokens} tokens of x"
             )
         if topk_idx is not None or topk_weights is not None:
-            ids = _checks.tensor("topk_idx", topk_idx, (tokens, None), _checks.IDS, device)
+            topk_idx = _checks.operand("topk_idx", topk_idx, (tokens, None), _checks.IDS, device)
             if topk_weights is not None:
-                _checks.tensor("topk_weights", topk_weights, ids.shape, _FLOAT32, device)
+                shape = tokens, topk_idx.shape[1]
+                topk_weights = _checks.operand(
+                    "topk_weights", topk_weights, shape, _FLOAT32, device
+                )
         elif self.group_size > _MOST_TOP_K:
             _checks.unsupported("a dispatch without topk_idx", f"it takes {_MOST_TOP_K} ranks")
 
@@ -210,16 +219,14 @@ class Buffer:
         inputs = rows, scales, in_rank, per_expert, topk_idx, topk_weights
         with self._side.call(device, inputs, previous_event, async_finish) as call:
             ids = _layout.ids_for_ranks(in_rank, num_experts) if topk_idx is None else topk_idx
-            if worst:
-                survey = _survey.Survey(worst, [worst] * comm.size, [])
-            else:
-                survey = _survey.take(comm, ids, in_rank, per_expert, _widths(rows, scales, ids))
-            key = num_experts, ids.shape[1]
-            if key not in self._normal:
-                self._normal[key] = _normal.Normal(comm, *key)
-            mode = self._normal[key]
+            own_widths = Widths.of(rows, scales, ids.shape[1])
+            mode, survey = self._normal.find(comm, own_widths, ids, in_rank, per_expert, worst)
+            sent_weights = topk_weights
+            if tokens == 0:
+                rows, scales = survey.widths.no_rows(device)
+                ids, sent_weights = ids.new_empty((0, mode.top_k)), None
             got, new = mode.dispatch(
-                rows, scales, ids, topk_weights, survey.most_tokens, survey.rows
+                rows, scales, ids, sent_weights, survey.most_tokens, survey.rows
             )
             kept, copies = _keep(got, new.rows, x)
             local_ids, weights = (None, None) if topk_idx is None else mode.localize(got, new)
@@ -244,11 +251,19 @@ class Buffer:
         Returns the sums, those of the rows of `topk_weights` if there are any, and the event.
         """
         way = self._own(handle, _normal.Handle, "dispatch")
-        _checks.tensor("x", x, (way.rows, None), _checks.FLOATS, self._device)
+        x = _checks.operand("x", x, (way.rows, None), _checks.FLOATS, self._device)
+        if x.shape == (0, 0):  # the others' rows are then taken to be like those that were sent
+            sent = way.widths.dtype
+            x = x.new_empty(
+                (0, way.widths.hidden), dtype=sent if sent in _checks.FLOATS else _BFLOAT16[0]
+            )
         if topk_weights is not None:
-            _checks.tensor("topk_weights", topk_weights, (way.rows, None), _FLOAT32, x.device)
+            shape = way.rows, None
+            topk_weights = _checks.operand("topk_weights", topk_weights, shape, _FLOAT32, x.device)
+            if topk_weights.shape == (0, 0):
+                topk_weights = topk_weights.new_empty((0, way.widths.top_k))
         biases = [
-            _checks.tensor("bias", each, (way.ids.shape[0], x.shape[1]), _checks.FLOATS, x.device)
+            _checks.operand("bias", each, (way.ids.shape[0], x.shape[1]), _checks.FLOATS, x.device)
             for each in (bias if isinstance(bias, tuple) else [bias])
             if each is not None
         ]
@@ -288,7 +303,7 @@ class Buffer:
         Returns `[local experts, ranks * num_max_dispatch_tokens_per_rank, hidden]` rows, with their
         scales if `use_fp8`; each expert's count; a handle; the event; and the hook or None. Rows,
         scales and counts are views. Two dispatches can await their combines, and after its combine
-        one lasts until the next dispatch.
+        one lasts until the next dispatch. Slots of a token that name the same expert share a row.
 
         Args:
             cumulative_local_expert_recv_stats: Grows by the counts.
@@ -300,9 +315,11 @@ class Buffer:
             _checks.unsupported("use_nvfp4", "mori quantizes only to FP8")
         if dispatch_wait_recv_cost_stats is not None:
             _checks.unsupported("dispatch_wait_recv_cost_stats", _NO_CLOCKS)
-        tokens, hidden = _checks.tensor("x", x, (None, None), _BFLOAT16, self._device).shape
-        device = x.device
-        _checks.tensor("topk_idx", topk_idx, (tokens, None), _checks.IDS, device)
+        tokens, hidden = _checks.per_token("x", x, (None, None), _BFLOAT16, self._device).shape
+        device = self._device or x.device
+        top_k = _checks.per_token("topk_idx", topk_idx, (tokens, None), _checks.IDS, device).shape[
+            1
+        ]
         most = _most_tokens(num_max_dispatch_tokens_per_rank)
         if tokens > most:
             raise mori.InvalidArgumentError(
@@ -311,21 +328,24 @@ class Buffer:
         local = _checks.experts_per_rank(num_experts, self.group_size)
         if (totals := cumulative_local_expert_recv_stats) is not None:
             name = "cumulative_local_expert_recv_stats"
-            _checks.tensor(name, totals, (local,), _checks.IDS, device)
+            totals = readable(name, _checks.tensor(name, totals, (local,), _checks.IDS, device))
         if use_fp8 and use_ue8m0 and (not round_scale or hidden % (4 * _low_latency.SCALE_GROUP)):
             raise mori.InvalidArgumentError(
                 "use_ue8m0 needs round_scale and a hidden size that is a multiple of 512, "
                 f"but they are {round_scale} and {hidden}"
             )
 
-        key = most, hidden, num_experts, topk_idx.shape[1]
-        if (mode := self._low_latency.get(key)) is None:
-            plan = _low_latency.options(most, hidden, self.group_size, *key[2:])
-            mode = _low_latency.LowLatency(self._communicator(device), plan)
-            self._low_latency[key] = mode
+        asked = _low_latency.Shape(most, hidden, top_k, local * self.group_size)
+        if tokens and not (hidden and top_k):
+            raise mori.InvalidArgumentError(
+                f"x has shape {tuple(x.shape)} and topk_idx has {tuple(topk_idx.shape)}, "
+                "but their rows must not be empty"
+            )
+        mode, shape = self._low_latency.find(self._communicator(device), asked, tokens == 0)
         rows, counts, handle, hook = mode.dispatch(
-            x.contiguous(),
-            topk_idx.contiguous(),
+            x,
+            topk_idx,
+            shape,
             totals,
             fp8=use_fp8,
             round_scale=round_scale,
@@ -361,7 +381,7 @@ class Buffer:
         Returns the sums, the event, and the hook or None.
 
         Args:
-            topk_idx: Must be what was dispatched. On a GPU, only its shape is checked.
+            topk_idx: Must be what was dispatched. On a GPU, its values are not compared.
             zero_copy: Whether the rows are in `get_next_low_latency_combine_buffer()`, not in `x`.
             overlap: Not supported. Without it, the keywords that follow mean nothing.
         """
@@ -380,16 +400,14 @@ class Buffer:
                     "which has not been called for this combine"
                 )
             x = way.offered
-        _checks.tensor("x", x, mode.rows_shape, _BFLOAT16, mode.device)
-        _checks.tensor("topk_idx", topk_idx, way.ids_shape)
-        if way.host_ids is not None and topk_idx.tolist() != way.host_ids:
-            _checks.unsupported(
-                "a topk_idx other than the dispatched one", "give a slot the weight 0 to drop it"
-            )
-        _checks.tensor("topk_weights", topk_weights, way.ids_shape, _FLOAT32, mode.device)
-        if out is None:
-            out = x.new_empty((way.ids_shape[0], mode.rows_shape[2]))
-        hook = mode.combine(x.contiguous(), topk_weights.contiguous(), way, out, return_recv_hook)
+        _checks.tensor("x", x, way.rows_shape, _BFLOAT16, mode.device)
+        ids = _checks.per_token("topk_idx", topk_idx, way.ids_shape)
+        weights = _checks.per_token("topk_weights", topk_weights, way.ids_shape, _FLOAT32, x.device)
+        tokens, sums = way.ids_shape[0], out
+        if sums is None or (tokens == 0 and has_no_rows(sums)):
+            sums = x.new_empty((tokens, way.rows_shape[2]))
+        hook = mode.combine(x, ids, weights, way, sums, return_recv_hook)
+        out = sums if out is None else out
         return out, self.capture() if async_finish else EventOverlap(), hook
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> Tensor:
@@ -416,26 +434,17 @@ class Buffer:
 
     def _rows_and_scales(self, x: Tokens) -> tuple[Tensor, Tensor | None]:
         if not isinstance(x, tuple):
-            return _checks.tensor("x", x, (None, None), device=self._device), None
+            return _checks.operand("x", x, (None, None), device=self._device), None
         if len(x) != 2:
             raise mori.InvalidArgumentError(f"x has {len(x)} parts, but must be rows and scales")
-        rows, scales = _checks.tensor("x[0]", x[0], (None, None), device=self._device), x[1]
-        if isinstance(scales, Tensor) and scales.dim() == 1:
+        rows, scales = _checks.operand("x[0]", x[0], (None, None), device=self._device), x[1]
+        if isinstance(scales, Tensor) and scales.dim() == 1 and len(scales) > 0:
             scales = scales.unsqueeze(1)
-        return rows, _checks.tensor("x[1]", scales, (rows.shape[0], None), device=rows.device)
+        return rows, _checks.operand("x[1]", scales, (rows.shape[0], None), device=rows.device)
 
 
 def _most_tokens(value: int) -> int:
     return _checks.at_least("num_max_dispatch_tokens_per_rank", value, 1)
-
-
-def _widths(rows: Tensor, scales: Tensor | None, ids: Tensor) -> dict[str, int]:
-    return {
-        "the hidden size of x": rows.shape[1],
-        "the bytes of an element of x": rows.element_size(),
-        "the bytes of a token's scales": _normal.row_bytes(scales),
-        "the width of topk_idx": ids.shape[1],
-    }
 
 
 def _keep(got: mori.Rows[Tensor], count: int, sent: Tokens) -> tuple[Tokens, list[Tensor]]:
@@ -443,5 +452,7 @@ def _keep(got: mori.Rows[Tensor], count: int, sent: Tokens) -> tuple[Tokens, lis
     rows = got.tokens[:count].clone()
     if got.scales is None:
         return rows, [rows]
-    scales = got.scales[:count].clone().view(count, *sent[1].shape[1:])
+    scales = got.scales[:count].clone()
+    if sent[1].dim() == 1:
+        scales = scales.squeeze(1)
     return (rows, scales), [rows, scales]

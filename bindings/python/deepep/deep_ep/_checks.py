@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import mori
+from mori._engine_tensors import has_no_rows, readable, width_of
 
 IDS = (torch.int64, torch.int32)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,6 +34,37 @@ def tensor(
     if device is not None and value.device != device:
         raise mori.InvalidArgumentError(f"{name} is on {value.device}, but must be on {device}")
     return value
+
+
+def per_token(
+    name: str,
+    value: object,
+    shape: tuple[int | None, int | None],
+    dtypes: Sequence[torch.dtype] = (),
+    device: torch.device | None = None,
+) -> Tensor:
+    """As `tensor()`. But if there are no tokens, any array with no rows stands for one that suits.
+
+    A free width is then its own, or zero.
+    """
+    if not shape[0] and isinstance(value, Tensor) and has_no_rows(value):
+        value = value.new_empty(
+            (0, width_of(value) if shape[1] is None else shape[1]),
+            dtype=value.dtype if not dtypes or value.dtype in dtypes else dtypes[0],
+            device=device,
+        )
+    return tensor(name, value, shape, dtypes, device)
+
+
+def operand(
+    name: str,
+    value: object,
+    shape: tuple[int | None, int | None],
+    dtypes: Sequence[torch.dtype] = (),
+    device: torch.device | None = None,
+) -> Tensor:
+    """As `per_token()`, for one that PyTorch's operators read, with gradients turned off."""
+    return readable(name, per_token(name, value, shape, dtypes, device))
 
 
 def _fits(actual: Sequence[int], shape: Sequence[int | None]) -> bool:

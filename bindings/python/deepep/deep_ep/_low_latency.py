@@ -1,33 +1,55 @@
 """The low-latency mode: mori's expert layout, with fixed rows for each expert and two slots."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import mori
-from deep_ep import _streams
+from deep_ep import _checks, _streams
+from deep_ep._widths import widened
+from mori._engine_tensors import contiguous, readable
 
 SCALE_GROUP = 128
 SLOTS = 2
 _FP8 = "float8_e4m3fn"
 
 
-def options(max_tokens: int, hidden: int, ranks: int, experts: int, top_k: int) -> mori.MoEOptions:
-    """With room for both bfloat16 and FP8, between which a caller may change at any time."""
-    return mori.MoEOptions(
-        num_experts=experts,
-        top_k=top_k,
-        hidden=hidden,
-        max_tokens=max_tokens,
-        dtype="bfloat16",
-        layout="expert",
-        expert_capacity=ranks * max_tokens,
-        scale_bytes=4 * -(-hidden // SCALE_GROUP),
-        slots=SLOTS,
-        split=True,
-    )
+class Shape(NamedTuple):
+    """That of a call, or the largest that a plan has room for."""
+
+    tokens: int
+    """The limit for each rank."""
+    hidden: int
+    top_k: int
+    experts: int
+
+    def holds(self, other: "Shape") -> bool:
+        return (
+            self.experts == other.experts
+            and self.tokens >= other.tokens
+            and self.hidden >= other.hidden > 0
+            and self.top_k >= other.top_k > 0
+        )
+
+    def options(self, ranks: int) -> mori.MoEOptions:
+        """With room for both bfloat16 and FP8, between which a caller may change at any time."""
+        return mori.MoEOptions(
+            num_experts=self.experts,
+            top_k=self.top_k,
+            hidden=self.hidden,
+            max_tokens=self.tokens,
+            dtype="bfloat16",
+            layout="expert",
+            expert_capacity=ranks * self.tokens,
+            scale_bytes=4 * _groups(self.hidden),
+            slots=SLOTS,
+            split=True,
+            merge_repeats=True,
+        )
 
 
 class Hook:
@@ -48,12 +70,28 @@ class Hook:
                 receive()
 
 
+class _Sent(NamedTuple):
+    """Tells a dispatch from the plan's others, and keeps nothing alive."""
+
+    number: int
+    x: "weakref.ref[Tensor]"
+    ids: "weakref.ref[Tensor]"
+
+    def repeats(self, other: "_Sent") -> bool:
+        """Whether both were given the same tensors."""
+        return self.x is other.x and self.ids is other.ids
+
+
 @dataclasses.dataclass(eq=False)
 class _Slot:
     index: int
     plain: mori.Received[Tensor]
     quantized: mori.Received[Tensor]
     combine_buffer: Tensor
+    last: _Sent | None = None
+    """The dispatch whose rows are in the views."""
+    handle: "weakref.ref[Handle] | None" = None
+    """Of that dispatch, until its combine. A captured one has none: replays fill the views."""
     holds: int = 0
     """The number of the dispatch whose rows await their combine here, or zero."""
     lent: bool = False
@@ -61,16 +99,21 @@ class _Slot:
     hook: Hook | None = None
     stream: torch.cuda.Stream | None = None
 
+    def awaited(self) -> "Handle | None":
+        """The handle with which the caller can still combine the rows that are here."""
+        return None if self.handle is None else self.handle()
 
-@dataclasses.dataclass(eq=False, slots=True)
+
+@dataclasses.dataclass(eq=False)
 class Handle:
     """A dispatch's way back."""
 
     mode: "LowLatency"
     slot: _Slot
-    number: int
-    ids_shape: tuple[int, ...]
-    host_ids: list[list[int]] | None
+    sent: _Sent
+    rows_shape: tuple[int, int, int]
+    ids_shape: tuple[int, int]
+    host_ids: list[list[int]] | None = None
     """None on a GPU, where comparing them would take kernels."""
     route: mori.Route | None = None
     """None until the dispatch has been received."""
@@ -79,11 +122,13 @@ class Handle:
 
 
 class LowLatency:
-    """The calls of one shape. They go on the current stream."""
+    """The calls whose shapes fit in `room`. They go on the current stream."""
 
-    def __init__(self, comm: mori.Communicator, plan: mori.MoEOptions) -> None:
+    def __init__(self, comm: mori.Communicator, room: Shape) -> None:
         self.comm, self.device = comm, torch.device(comm.torch_device)
-        _streams.refuse_capture(self.device, "the first of each shape allocates, so make it before")
+        self.room = self.last = room
+        self.in_graph = self.carried_tokens = False
+        plan = room.options(comm.size)
         self._moe = moe = mori.MoE(comm, **vars(plan))
         self._dispatches = 0
 
@@ -100,13 +145,17 @@ class LowLatency:
             )
             for index in range(SLOTS)
         ]
-        self.rows_shape = tuple(self._slots[0].combine_buffer.shape)
         comm.synchronize()
+
+    def settled(self) -> bool:
+        """Whether calls use it unasked. Ranks that all had no tokens may have guessed its shape."""
+        return self.carried_tokens or self.in_graph or _streams.capturing(self.device)
 
     def dispatch(
         self,
         x: Tensor,
         ids: Tensor,
+        shape: Shape,
         totals: Tensor | None,
         *,
         fp8: bool,
@@ -114,50 +163,67 @@ class LowLatency:
         ue8m0: bool,
         split: bool,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Handle, Hook | None]:
-        # The choice must not depend on the number of earlier round trips: ranks may replay
-        # different graphs together, whose calls must meet in one slot.
-        first, second = self._slots
-        slot = self._enter(first if first.holds <= second.holds else second)
-        host_ids = ids.tolist() if ids.is_cpu else None
-        handle = Handle(self, slot, self._dispatches + 1, ids.shape, host_ids)
+        captured = _streams.capturing(self.device)
+        slot = self._enter(self._free_slot(captured))
+        rows_shape = shape.experts // self.comm.size, self.comm.size * shape.tokens, shape.hidden
+        sent = _Sent(self._dispatches + 1, weakref.ref(x), weakref.ref(ids))
+        if x.shape[0] == 0:
+            x = x.new_empty((0, shape.hidden), dtype=torch.bfloat16, device=self.device)
+            ids = x.new_empty((0, self.room.top_k), dtype=torch.int64)
+        tokens, top_k = ids.shape
+        handle = Handle(self, slot, sent, rows_shape, (tokens, top_k))
+        owner = weakref.ref(handle)  # which a hook that is never called must not keep
         views = slot.quantized if fp8 else slot.plain
-        scales, counts = views.scales, views.expert_counts
+        rows, counts = _rows_in(views.tokens, rows_shape), views.expert_counts
+        scales = None if views.scales is None else _scales_in(views.scales, rows_shape)
         assert counts is not None
         packed = _room_for_exponents(scales) if ue8m0 and scales is not None else None
 
         def arrive(got: mori.Received[Tensor]) -> None:
-            handle.route, slot.lent = got.route, False
+            slot.lent = False
+            if (alive := owner()) is not None:
+                alive.route = got.route
             if packed is not None and scales is not None:
                 _pack_exponents(scales, packed)
             if totals is not None:
                 totals.add_(counts)
 
+        slots = self._slots_of("topk_idx", ids, -1)
+        self._moe._handle.call_capacity = rows_shape[1]
         got = (self._moe.dispatch_send if split else self._moe.dispatch)(
-            x,
-            ids,
+            contiguous("x", x),
+            slots,
             quantize=_FP8 if fp8 else None,
             power_of_two=fp8 and round_scale,
             column_scales=fp8,
             slot=slot.index,
         )
-        self._dispatches = slot.holds = handle.number
+        if slots.is_cpu:  # the plan has checked that they can be read
+            handle.host_ids = (slots if top_k == self.room.top_k else slots[:, :top_k]).tolist()
+        self._dispatches = slot.holds = sent.number
+        slot.last, slot.handle = sent, None if captured else owner
+        self.in_graph = self.in_graph or captured
         if got is None:
-            slot.hook = Hook(
-                lambda: arrive(self._moe.dispatch_receive(slot=slot.index)), slot.stream
-            )
+            moe = self._moe
+            slot.hook = Hook(lambda: arrive(moe.dispatch_receive(slot=slot.index)), slot.stream)
         else:
             arrive(got)
 
         # Callers get tensors of their own for these bytes, since SGLang empties them with set_().
-        rows = views.tokens.detach()
         if scales is None:
             return rows, counts.detach(), handle, slot.hook
         both = rows, (scales if packed is None else packed).detach()
         return both, counts.detach(), handle, slot.hook
 
     def combine(
-        self, rows: Tensor, weights: Tensor, handle: Handle, out: Tensor, split: bool
+        self, rows: Tensor, ids: Tensor, weights: Tensor, handle: Handle, out: Tensor, split: bool
     ) -> Hook | None:
+        rows = contiguous("x", rows)
+        self._check_ids(ids, handle)
+        self._check_rows(rows, handle)
+        if handle.rows_shape[1] != self.comm.size * self.room.tokens:
+            rows = rows.view(-1, rows.shape[2])
+        weights = self._slots_of("topk_weights", weights, 0)
         slot = self._enter(handle.slot)
         if handle.route is None:
             self.comm.check()
@@ -168,20 +234,70 @@ class LowLatency:
             slot.lent = True
         else:
             self._moe.combine(rows, handle.route, out=out, weights=weights, slot=slot.index)
-        if slot.holds == handle.number:
-            slot.holds = 0
+        if slot.holds == handle.sent.number:
+            slot.holds, slot.handle = 0, None
+        self.in_graph = self.in_graph or _streams.capturing(self.device)
         handle.offered = None
         return slot.hook
 
     def offer_buffer(self, handle: Handle) -> Tensor:
         """Memory that combine need not copy, unless peers may still be reading that."""
         slot = handle.slot
-        buffer = torch.empty_like(slot.combine_buffer) if slot.lent else slot.combine_buffer
+        buffer = _rows_in(slot.combine_buffer, handle.rows_shape)
+        if slot.lent:
+            buffer = torch.empty_like(buffer)
         handle.offered = buffer
         return buffer.detach()
 
     def close(self) -> None:
         self._moe.close()
+
+    def _free_slot(self, captured: bool) -> _Slot:
+        # The choice must not depend on the number of earlier round trips: ranks may replay
+        # different graphs together, whose calls must meet in one slot.
+        first, second = self._slots
+        older, newer = (first, second) if first.holds <= second.holds else (second, first)
+        if captured or older.awaited() is None:
+            return older
+        if newer.awaited() is None:
+            return newer
+        raise mori.FailedPreconditionError(
+            "two low-latency dispatches await their combines, and a third would overwrite the rows "
+            "of the first: combine one, or drop its handle"
+        )
+
+    def _slots_of(self, name: str, given: Tensor, unused: int) -> Tensor:
+        """With a value for each of the plan's top-k slots."""
+        if given.shape[1] == self.room.top_k:
+            return contiguous(name, given)
+        return widened(readable(name, given), self.room.top_k, unused).contiguous()
+
+    def _check_ids(self, ids: Tensor, handle: Handle) -> None:
+        if handle.host_ids is not None:
+            ids = contiguous("topk_idx", ids)
+            self._moe._handle.check_rows("topk_idx", ids)  # before PyTorch reads them
+            differs = ids.tolist() != handle.host_ids
+        else:
+            other = self._slots[1 - handle.slot.index].awaited()
+            differs = other is not None and other.sent.ids() is ids is not handle.sent.ids()
+        if differs:
+            _checks.unsupported(
+                "a topk_idx other than the one that was dispatched with this handle",
+                "give a slot the weight 0 to drop it",
+            )
+
+    def _check_rows(self, rows: Tensor, handle: Handle) -> None:
+        """With graphs, the order of the calls does not tell what the views hold."""
+        for slot in () if self.in_graph else self._slots:
+            if slot.last is None or slot.last is handle.sent:
+                continue
+            if rows.data_ptr() == slot.plain.tokens.data_ptr() and (
+                slot is handle.slot or not handle.sent.repeats(slot.last)
+            ):
+                raise mori.InvalidArgumentError(
+                    "x holds the rows of another dispatch than the handle's: after its combine, a "
+                    "dispatch's rows last only until the next one"
+                )
 
     def _enter(self, slot: _Slot) -> _Slot:
         """A receive must be its slot's next call, so one that is still owed is made now."""
@@ -190,6 +306,24 @@ class LowLatency:
             hook()
         slot.stream = _streams.follow(slot.stream, self.device)
         return slot
+
+
+def _groups(hidden: int) -> int:
+    return -(-hidden // SCALE_GROUP)
+
+
+def _rows_in(view: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    """A new tensor for the start of a plan's array, where a smaller call has its rows."""
+    _, rows, hidden = shape
+    if view.shape == shape:
+        return view.detach()
+    return view.as_strided(shape, (rows * hidden, hidden, 1))
+
+
+def _scales_in(view: Tensor, rows_shape: tuple[int, int, int]) -> Tensor:
+    experts, rows, hidden = rows_shape
+    shape = experts, rows, _groups(hidden)
+    return view if view.shape == shape else view.as_strided(shape, (rows * shape[2], 1, rows))
 
 
 def _room_for_exponents(scales: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import mori
 from deep_ep import _streams
+from deep_ep._widths import Widths, widened
 
 # Smaller plans would only be outgrown sooner.
 _FEWEST_TOKENS = 256
@@ -61,6 +62,9 @@ class Handle:
     """A dispatch's way back. It has the ids too, since a route ends with its outgrown plan."""
 
     mode: "Normal"
+    number: int
+    """Of the dispatch, which is the same on all ranks."""
+    widths: Widths
     ids: Tensor
     rows: int
     """That this rank has received."""
@@ -73,7 +77,11 @@ class Normal:
     """The calls for one number of experts and one top-k. They go on the current stream."""
 
     def __init__(self, comm: mori.Communicator, num_experts: int, top_k: int) -> None:
-        self.comm, self._num_experts, self._top_k = comm, num_experts, top_k
+        self.comm, self.num_experts, self.top_k = comm, num_experts, top_k
+        self.in_graph = False
+        self.widths: Widths | None = None
+        """Of the last dispatch, once a rank has had tokens."""
+        self._dispatches = 0
         self._device = torch.device(comm.torch_device)
         self._room = _NO_ROOM
         self._moe: mori.MoE | None = None
@@ -94,9 +102,13 @@ class Normal:
         # FP8 comes back as bfloat16.
         widest = max(row_bytes(x), 2 * x.shape[1])
         moe = self._plan(Room(most_tokens, max(rows), widest, row_bytes(scales)))
-        ids = ids.clone(memory_format=torch.contiguous_format)
+        widths = Widths.of(x, scales, ids.shape[1])
+        ids = widened(ids, self.top_k, -1).clone(memory_format=torch.contiguous_format)
+        weights = None if weights is None else widened(weights, self.top_k, 0)
         got = moe.dispatch(x.contiguous(), ids, _contiguous(weights), scales=_contiguous(scales))
-        return got, Handle(self, ids, rows[self.comm.rank], self._room, got.route)
+        self._dispatches += 1
+        own = rows[self.comm.rank]
+        return got, Handle(self, self._dispatches, widths, ids, own, self._room, got.route)
 
     def replay(self, x: Tensor, scales: Tensor | None, handle: Handle) -> mori.Rows[Tensor]:
         moe = self._plan_for(handle, x, scales)
@@ -108,10 +120,11 @@ class Normal:
 
     def localize(self, got: mori.Received[Tensor], handle: Handle) -> tuple[Tensor, Tensor]:
         """Ids that count from this rank's first expert, and weights; -1 and 0 for other experts."""
-        local_experts = self._num_experts // self.comm.size
-        ids = got.expert_ids[: handle.rows].to(handle.ids.dtype) - self.comm.rank * local_experts
+        local_experts = self.num_experts // self.comm.size
+        used = slice(handle.rows), slice(handle.widths.top_k)
+        ids = got.expert_ids[used].to(handle.ids.dtype) - self.comm.rank * local_experts
         here = (ids >= 0) & (ids < local_experts)
-        return torch.where(here, ids, -1), torch.where(here, got.weights[: handle.rows], 0)
+        return torch.where(here, ids, -1), torch.where(here, got.weights[used], 0)
 
     def close(self) -> None:
         for moe in self._moe, *self._in_graphs:
@@ -122,7 +135,7 @@ class Normal:
         if self._moe is None or not self._room.holds(need):
             _streams.refuse_capture(self._device, "it allocates, so make it once before")
             room = self._room.grown(need)
-            options = room.options(self._num_experts, self._top_k)
+            options = room.options(self.num_experts, self.top_k)
             options.slot_bytes(self.comm.size)  # which refuses bad ones while the old plan stands
             self.comm.synchronize()
             if self._moe is not None and self._moe not in self._in_graphs:
@@ -131,6 +144,7 @@ class Normal:
             self._moe, self._room = mori.MoE(self.comm, **vars(options)), room
         if _streams.capturing(self._device):
             self._in_graphs.add(self._moe)
+            self.in_graph = True
         return self._moe
 
     def _plan_for(self, handle: Handle, rows: Tensor, scales: Tensor | None) -> mori.MoE:
@@ -140,8 +154,10 @@ class Normal:
             _streams.refuse_capture(
                 self._device, "its handle is out of date, so make it once before"
             )
-            # The same ids give the same order of rows.
-            blanks = handle.ids.new_zeros((handle.ids.shape[0], 1), dtype=torch.uint8)
+            # The same ids give the same order of rows. The ranks compare their width, and so are
+            # told if their handles are of different dispatches.
+            width = 1 + handle.number % self._room.row_bytes
+            blanks = handle.ids.new_zeros((handle.ids.shape[0], width), dtype=torch.uint8)
             handle.route, handle.room = moe.dispatch(blanks, handle.ids).route, self._room
         if _streams.capturing(self._device):
             self._routes_in_graphs.add(handle.route)
