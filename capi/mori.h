@@ -96,6 +96,11 @@ typedef int32_t mori_dtype;
 #define MORI_UINT8 9 /* also for the bytes of any other type */
 #define MORI_FLOAT64 10
 
+/* A dtype for moving the bytes of any other type, such as "int8". Unlike with MORI_UINT8, ranks
+ * that name different types are told. Dispatch and the collectives that do not reduce take it.
+ * [borrows; thread-safe; local; not capturable] */
+mori_status mori_opaque_dtype(const char* name, mori_dtype* dtype);
+
 /* Reads a name such as "bfloat16" or "BF16".
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_dtype_parse(const char* name, mori_dtype* dtype);
@@ -171,7 +176,8 @@ typedef struct mori_graph mori_graph;
 typedef mori_status (*mori_enqueue)(void* user);
 
 /* Records the calls that `enqueue` makes on `stream`, without running them, and passes its failure
- * on. Their buffers and handles must outlive the graph's launches.
+ * on. Their buffers must outlive the graph's launches. Once the plan, collectives or SHMEM
+ * handle of one is destroyed, a launch is refused.
  * [creates; thread-safe; local; not capturable] */
 mori_status mori_graph_capture(mori_device* device, void* stream, mori_enqueue enqueue, void* user,
                                mori_graph** graph);
@@ -427,6 +433,8 @@ typedef int32_t mori_moe_layout;
 
 #define MORI_MOE_SPLIT 1        /* calls can be made as a send and a receive */
 #define MORI_MOE_ZERO_PADDING 2 /* rows that only fill up an expert's are zeros, and not stale */
+/* In the expert layout, the slots of a token that name the same expert share one row. */
+#define MORI_MOE_MERGE_REPEATS 4
 
 /* All ranks give the same, except for `blocks`. The five after `struct_size` have no default. */
 typedef struct mori_moe_options {
@@ -446,7 +454,7 @@ typedef struct mori_moe_options {
   int64_t max_received;     /* the rows that a rank has room for; by default the worst case */
   int64_t alignment;        /* in the expert layout, of each expert's first row */
   int64_t expert_capacity;  /* in the expert layout, a fixed number of rows for each expert */
-  uint64_t flags;           /* MORI_MOE_SPLIT and MORI_MOE_ZERO_PADDING */
+  uint64_t flags;           /* MORI_MOE_SPLIT, MORI_MOE_ZERO_PADDING and MORI_MOE_MERGE_REPEATS */
 } mori_moe_options;
 
 /* The rows that a rank has received: by source rank and token, and in the expert layout first by
@@ -487,6 +495,9 @@ typedef struct mori_dispatch_args {
   mori_buffer load;            /* int64 [num_experts]: each grows by its expert's slots */
   mori_dtype quantize;         /* an FP8 e4m3 type, with a float32 scale for every 128 values */
   uint32_t flags;              /* MORI_DISPATCH_... */
+  mori_dtype scale_dtype;      /* only for the ranks to compare; by default float32 */
+  /* At most the plan's, which is the default. Rows arrive as in a plan with this capacity. */
+  int32_t expert_capacity;
 } mori_dispatch_args;
 
 #define MORI_COMBINE_UNWEIGHTED 1       /* the expert layout multiplies by no weights */
@@ -540,7 +551,7 @@ mori_status mori_moe_write_placement(mori_moe* moe, const int32_t* experts, int6
                                      mori_buffer placement, void* stream);
 
 /* Where a slot's dispatches put their rows. These stay until this rank's stream reaches the slot's
- * next dispatch or receive of one. Do not write to the counts, offsets or ids.
+ * next dispatch or receive of one. A combine from there must have that dispatch's route.
  * [lends; thread-safe; local; not capturable] */
 mori_status mori_moe_get_received(mori_moe* moe, int32_t slot, mori_moe_received* received);
 

@@ -214,6 +214,7 @@ void Refusals::Devices() {
   TRY(mori_set_interrupt_check, {nullptr, {}}, Optional<void>(nullptr));
   TRY(mori_dtype_parse, {"bf16", {nullptr, "", "bf17"}}, &out_.number);
   TRY(mori_dtype_name, dtype_, &out_.text);
+  TRY(mori_opaque_dtype, {"int8", {nullptr}}, &out_.number);
   TRY(mori_device_count, Between(MORI_DEVICE_CPU, MORI_DEVICE_HIP), &out_.number);
   TRY(mori_device_open, {"cpu", {nullptr, "", "abacus", "cuda:x"}}, &out_.device);
   TRY(mori_device_get_info, Cpu(), &out_.device_info);
@@ -311,7 +312,7 @@ void Refusals::Plans() {
                          &options.alignment, &options.expert_capacity}) {
     TryField("an int64 option", options, *field, Size(0), create);
   }
-  TryField("flags", options, options.flags, {0, {4, uint64_t{1} << 63}}, create);
+  TryField("flags", options, options.flags, {0, {8, uint64_t{1} << 63}}, create);
 
   TRY(mori_moe_create, comm_, &plan_, &out_.moe);
   mori_moe* const moe = out_.moe;

@@ -76,6 +76,7 @@ struct LauncherVariables {
 struct Launched {
   LauncherVariables variables;
   std::string local_job;  // empty unless all ranks are known to be here
+  bool complete = true;   // or else only one of the rank and the size is set
 };
 
 bool IsSet(const char* name) { return !Variable(name).empty(); }
@@ -129,12 +130,14 @@ std::optional<Launched> FindOtherLauncher() {
       {"PALS_RANKID", "MORI_WORLD_SIZE", "PALS_LOCAL_RANKID"},
       {"PMIX_RANK", "MORI_WORLD_SIZE", "LOCAL_RANK"},
   };
+  std::optional<Launched> found;
   for (const LauncherVariables& variables : kLaunchers) {
-    if (IsAbove(variables.rank, 0) || IsAbove(variables.size, 1)) return Launched{variables};
+    if (!IsAbove(variables.rank, 0) && !IsAbove(variables.size, 1)) continue;
+    if (IsSet(variables.rank) && IsSet(variables.size)) return Launched{variables};
+    if (!found) found = Launched{variables, "", /*complete=*/false};
   }
-  return IsAbove("SLURM_PROCID", 0)
-             ? std::optional(Launched{{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"}})
-             : std::nullopt;
+  if (!IsAbove("SLURM_PROCID", 0)) return found;
+  return Launched{{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"}, "", IsSet("SLURM_NTASKS")};
 }
 
 // The innermost one: mpirun and PyTorch's launchers often run inside Slurm, torchrun inside mpirun
@@ -219,7 +222,7 @@ absl::StatusOr<Settings> ReadSettings() {
 
 absl::StatusOr<std::optional<JobPlace>> ReadJobPlace() {
   const std::optional<Launched> launched = FindLauncher();
-  if (!launched) return std::nullopt;
+  if (!launched || !launched->complete) return std::nullopt;
   return ReadPlace(launched->variables);
 }
 

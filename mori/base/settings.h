@@ -57,7 +57,7 @@ struct JobSettings {
 absl::StatusOr<Settings> ReadSettings();
 
 // Both are empty if no launcher started this process. Ranks that meet through a framework need only
-// the first.
+// the first, which takes a lone variable such as WORLD_SIZE for no launcher.
 absl::StatusOr<std::optional<JobPlace>> ReadJobPlace();
 absl::StatusOr<std::optional<JobSettings>> ReadJobSettings();
 

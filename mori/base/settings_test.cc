@@ -160,6 +160,7 @@ TEST(SettingsTest, OneOfSeveralNeverRunsAlone) {
   for (const char* name : {"RANK", "WORLD_SIZE", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID"}) {
     SetOnly({{name, "2"}});
     EXPECT_TRUE(Refused(ReadJobSettings(), absl::StrCat(name, " is '2', but the launcher")));
+    EXPECT_FALSE(ReadJobPlace().value().has_value()) << name;
   }
   SetOnly({{"RANK", "0"}, {"WORLD_SIZE", "1"}});
   EXPECT_FALSE(ReadJobSettings().value().has_value());

@@ -23,6 +23,7 @@ enum class FaultKind : uint8_t {
   kForeignRoute,      //
   kRouteTokens,       // the tokens of the call; the tokens of the route
   kTooFewRows,        // the rows given; the rows received
+  kOtherRows,         //
   kUnpaired,          //
   kForeignPlacement,  //
   kUnplacedExpert,    // the id

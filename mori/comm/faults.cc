@@ -63,7 +63,7 @@ RankError DescribeFault(FaultKind kind, int rank, CallName call, int64_t first, 
     case FaultKind::kOtherCall:
       return disagreement(
           " made different calls on a plan's slot: the operation, the row width, the dtype, the "
-          "scales, the placement or the route differs. Rank ",
+          "scales or their dtype, the expert capacity, the placement or the route differs. Rank ",
           rank, " was in ", CallText(call));
     case FaultKind::kOtherCollective:
       return disagreement(" made different collective calls: rank ", rank, " called ",
@@ -95,6 +95,10 @@ RankError DescribeFault(FaultKind kind, int rank, CallName call, int64_t first, 
       return own("the call has ", first, " tokens, but the route is for ", second, " tokens");
     case FaultKind::kTooFewRows:
       return own("a buffer has ", first, " rows, but ", second, " were received");
+    case FaultKind::kOtherRows:
+      return own(
+          "the rows to combine are in the slot's views, which hold another dispatch than the "
+          "route's: copy rows that must outlast the slot's next dispatch");
     case FaultKind::kUnpaired:
       return own(
           "each send must be followed by its own receive: replay graphs in the pairs in which they "

@@ -44,6 +44,8 @@ class GpuLauncher final : public Launcher {
   absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
                       StreamHandle stream) override {
     const Current driver(context_);
+    if (last_stream_.value_or(stream) != stream) [[unlikely]]
+      MORI_RETURN_IF_ERROR(FollowLastLaunch(driver, stream));
     const unsigned teams = grid.teams;
     const unsigned lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
     const unsigned scratch = grid.scratch_bytes;
@@ -58,6 +60,7 @@ class GpuLauncher final : public Launcher {
     int capturing = 0;
     driver->is_capturing(stream, &capturing);
     if (capturing != 0) return absl::OkStatus();
+    last_stream_ = stream;
     return driver->Check(driver->record_event(last_launch_.get(), stream), "recording an event");
   }
 
@@ -66,9 +69,18 @@ class GpuLauncher final : public Launcher {
   }
 
  private:
+  // A graph cannot wait for work outside it, so its replays are the caller's to order.
+  absl::Status FollowLastLaunch(const Current& driver, StreamHandle stream) {
+    int capturing = 0;
+    driver->is_capturing(stream, &capturing);
+    if (capturing != 0) return absl::OkStatus();
+    return driver->Check(driver->wait_event(stream, last_launch_.get(), 0), "ordering two streams");
+  }
+
   Context context_;
   int worker_lanes_;
   std::shared_ptr<void> last_launch_;
+  std::optional<StreamHandle> last_stream_;
 };
 
 class GpuDevice final : public Device {

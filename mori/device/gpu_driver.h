@@ -123,6 +123,7 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
   X(create_event, cuEventCreate, hipEventCreateWithFlags, (Handle*, unsigned))                     \
   X(destroy_event, cuEventDestroy_v2, hipEventDestroy, (Handle))                                   \
   X(record_event, cuEventRecord, hipEventRecord, (Handle, Handle))                                 \
+  X(wait_event, cuStreamWaitEvent, hipStreamWaitEvent, (Handle, Handle, unsigned))                 \
   X(query_event, cuEventQuery, hipEventQuery, (Handle))                                            \
   X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode,      \
     (int*))                                                                                        \
@@ -195,7 +196,8 @@ struct Context {
 };
 
 // Makes a GPU current on this thread while it lives. That is enough for what any thread may do
-// during a graph capture: to launch, to record an event, and to ask whether a stream is captured.
+// during a graph capture: to launch, to record or wait for an event, and to ask whether a stream is
+// captured.
 class Current {
  public:
   explicit Current(const Context& context) : Current(context, false) {}

@@ -15,6 +15,8 @@ SUITES = [
     "//mori/ops/moe:options_test",
     "//mori/ops/moe:ordering_test",
     "//mori/ops/moe:overlap_test",
+    "//mori/ops/moe:repeats_test",
+    "//mori/ops/moe:reuse_test",
     "//mori/ops/moe:shrink_test",
     "//mori/shmem:device_test",
     "//mori/shmem:shmem_test",

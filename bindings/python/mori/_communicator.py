@@ -1,5 +1,6 @@
 """Communicators: making them, watching them and ending them."""
 
+import contextlib
 import os
 import sys
 import weakref
@@ -12,6 +13,14 @@ from mori._arrays import Array
 from mori._collectives import CollectiveCalls
 from mori._counters import Counters
 from mori._devices import Device
+from mori._errors import (
+    AbortedError,
+    Error,
+    PeerLostError,
+    ResourceExhaustedError,
+    TimeoutError,
+    renumber,
+)
 from mori._symmetric import SymmetricMemory
 
 
@@ -20,7 +29,7 @@ def _end(handle: _core.Comm, calls: _core.Collectives, device: Device, wait: boo
         if wait and device.on_gpu and not handle.reported():
             handle.synchronize(device.stream())  # which, unlike the next, ends on Ctrl-C
             device.wait_for_all_streams()
-            handle.check()
+            handle.synchronize(device.stream())  # unlike check(), silent about ranks that finished
     finally:
         calls.close()
         handle.close()
@@ -48,6 +57,7 @@ class Communicator(CollectiveCalls):
     _handle: _core.Comm
     _rank: int
     _pid: int
+    _regrouped: tuple[_core.Comm, list[int]] | None = None  # by a shrink() that is to be repeated
     _finalizer: "weakref.finalize[..., Communicator]"
 
     def __init__(self) -> None:
@@ -144,9 +154,26 @@ class Communicator(CollectiveCalls):
         return None if part is None else Communicator._adopt(part, self._device)
 
     def shrink(self) -> "tuple[Communicator, list[int]]":
-        """After a failure, gives a communicator of the ranks that call it, and their old ranks."""
-        left, old_ranks = self._handle.shrink()
-        return Communicator._adopt(left, self._device), old_ranks
+        """After a failure, gives a communicator of the ranks that call it, and their old ranks.
+
+        After a `ResourceExhaustedError`, which all of them get, they can call it again.
+        """
+        # Setting up the new communicator's collectives can meet another fault, which fails that
+        # communicator. It is then shrunk in turn.
+        left, old_ranks = self._regrouped or self._handle.shrink()
+        while True:
+            self._regrouped = None
+            try:
+                with contextlib.suppress(PeerLostError, TimeoutError, AbortedError):
+                    return Communicator._adopt(left, self._device), old_ranks
+                fewer, kept = left.shrink()
+            except Error as error:
+                if isinstance(error, ResourceExhaustedError):
+                    self._regrouped = left, old_ranks
+                renumber(error, old_ranks)
+                raise
+            left.close()
+            left, old_ranks = fewer, [old_ranks[rank] for rank in kept]
 
     def allocate(self, nbytes: int) -> SymmetricMemory:
         """Collective. Memory of that size on every rank, which reads as zeros."""

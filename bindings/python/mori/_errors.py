@@ -1,6 +1,7 @@
 """The exceptions, one for each status of the C interface."""
 
 import builtins
+import re
 
 
 class Error(Exception):
@@ -58,3 +59,15 @@ def error_of(status: int, message: bytes, rank: int) -> Error:
     error = _BY_STATUS.get(status, Error)(message.decode(errors="backslashreplace"))
     error.rank = rank if rank >= 0 else None
     return error
+
+
+def renumber(error: Error, old_ranks: list[int]) -> None:
+    """Puts an error of a communicator that the caller has not seen into its parent's numbers."""
+
+    def old(number: re.Match[str]) -> str:
+        return str(old_ranks[rank]) if (rank := int(number[0])) < len(old_ranks) else number[0]
+
+    names = r"\b(?:[Rr]ank \d+|ranks \d+(?:(?:, | and )\d+\b(?! more))*)"
+    error.args = (re.sub(names, lambda found: re.sub(r"\d+", old, found[0]), str(error)),)
+    if error.rank is not None:
+        error.rank = old_ranks[error.rank]

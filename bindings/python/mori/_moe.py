@@ -56,6 +56,8 @@ class MoE(Closing):
         expert_capacity: In the expert layout, a fixed number of rows for each expert.
         split: Whether calls can be made as a send and a receive.
         zero_padding: Whether rows that only fill up an expert's are zeros, and not stale.
+        merge_repeats: In the expert layout, whether a token's slots that name the same expert share
+            one row, whose weight is the sum of theirs.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class MoE(Closing):
         expert_capacity: int | None = None,
         split: bool = False,
         zero_padding: bool = False,
+        merge_repeats: bool = False,
     ) -> None:
         self._comm = instance("comm", comm, Communicator)
         self._device = comm._device
@@ -98,6 +101,7 @@ class MoE(Closing):
             expert_capacity=expert_capacity,
             split=split,
             zero_padding=zero_padding,
+            merge_repeats=merge_repeats,
         )
         _lingering.release_idle()
         self._handle = _core.MoE(comm._handle, to_native(asked))
@@ -233,6 +237,8 @@ class MoE(Closing):
         key = slot, given.dtype, given.shape[1:]
         if key not in self._combine_buffers:
             self._handle.check_rows("like", given)
+            if len(self._combine_buffers) >= 16 * self._slots:
+                self._combine_buffers.clear()
             self._combine_buffers[key] = CombineBuffer(self._handle, slot, given)
         return cast(A, self._combine_buffers[key].view())
 

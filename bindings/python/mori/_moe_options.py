@@ -8,6 +8,7 @@ from mori._arguments import INT64_MAX, DType, dtype_code, integer, keyword, posi
 LAYOUTS = {"token": 1, "expert": 2}
 _SPLIT = 1
 _ZERO_PADDING = 2
+_MERGE_REPEATS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class MoEOptions:
     expert_capacity: int | None = None
     split: bool = False
     zero_padding: bool = False
+    merge_repeats: bool = False
 
     def slot_bytes(self, ranks: int) -> int:
         """The device memory that each slot of such a plan would take on each rank."""
@@ -48,6 +50,7 @@ def to_native(options: MoEOptions) -> _core.MoEOptions:
         native.combine_dtype = dtype_code("combine_dtype", options.combine_dtype)
     native.layout = keyword("layout", options.layout, LAYOUTS)
     native.flags = (_SPLIT if options.split else 0) | (_ZERO_PADDING if options.zero_padding else 0)
+    native.flags |= _MERGE_REPEATS if options.merge_repeats else 0
     return native
 
 
@@ -70,4 +73,5 @@ def from_native(native: _core.MoEOptions) -> MoEOptions:
         expert_capacity=native.expert_capacity or None,
         split=bool(native.flags & _SPLIT),
         zero_padding=bool(native.flags & _ZERO_PADDING),
+        merge_repeats=bool(native.flags & _MERGE_REPEATS),
     )

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "bindings/python/native/opaque_dtypes.h"
 #include "bindings/python/native/torch_api.h"
 
 namespace mori::python {
@@ -94,6 +95,7 @@ std::string Describe(Shape shape) {
 void Array::ReadFor(DLDevice device, int use) {
   Read(object_);
   if (count_ == 0) data_ = nullptr;
+  if (dtype_ == 0) opaque_dtype_ = OpaqueDTypeOf(dtype_object());
   const bool there = device_.device_type == device.device_type &&
                      (on_host() || device_.device_id == device.device_id);
   if (!there && !(on_host() && (use & kOrHost) != 0))

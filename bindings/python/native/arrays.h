@@ -39,7 +39,7 @@ class Array {
   int64_t count() const { return count_; }
   // Zero for a type that the library can only move as bytes.
   mori_dtype dtype() const { return dtype_; }
-  mori_dtype dtype_or_bytes() const { return dtype_ == 0 ? MORI_UINT8 : dtype_; }
+  mori_dtype dtype_or_bytes() const { return dtype_ == 0 ? opaque_dtype_ : dtype_; }
   // False for a PyTorch tensor.
   bool of_numpy() const { return buffer_.obj != nullptr; }
   // NumPy's or PyTorch's own.
@@ -99,6 +99,7 @@ class Array {
   void* data_ = nullptr;
   DLDevice device_{kDLCPU, 0};
   mori_dtype dtype_ = 0;
+  mori_dtype opaque_dtype_ = 0;
   int64_t item_bytes_ = 0;
   int64_t count_ = 0;
   size_t dimensions_ = 0;

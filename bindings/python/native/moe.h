@@ -16,6 +16,8 @@ struct Moe : Handle<mori_moe> {
 
   mori_moe_options options{.struct_size = sizeof(options)};
   mutable std::vector<MoeSlot> slots;
+  // For the dispatches from now on, or zero for the plan's. Views keep the plan's shape.
+  int32_t call_capacity = 0;
 };
 
 // The arrays of what is received, in the order of the fields of mori.Received.

@@ -168,7 +168,9 @@ void Dispatch(const Moe& moe, const DispatchCall& call) {
       .placement = {placed.data, placed.bytes},
       .load = load.output(),
       .quantize = call.quantize,
-      .flags = call.flags};
+      .flags = call.flags,
+      .scale_dtype = scales.given() ? scales.dtype_or_bytes() : 0,
+      .expert_capacity = moe.call_capacity};
   const std::optional<mori_moe_received> copy = CopyOf(moe, call.copy);
   void* const stream = StreamOf(call.stream);
   moe([&](mori_moe* raw) {

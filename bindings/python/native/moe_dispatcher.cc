@@ -140,6 +140,8 @@ class Dispatcher {
   void Clear() { const auto dropped = std::exchange(arrivals_, {}); }
 
  private:
+  static constexpr int64_t kMostKindsPerSlot = 16;
+
   struct Route {
     nb::object object;
     mori_buffer buffer;
@@ -155,6 +157,12 @@ class Dispatcher {
     }
     nb::object made = CallPython(
         make_arrival_, nb::make_tuple(slot, tokens.object(), scales.object(), quantize, by_column));
+    // Dropping a view can let other threads in, so the oldest goes only when the list is whole.
+    std::shared_ptr<Arrival> oldest;
+    if (std::ssize(arrivals_) >= kMostKindsPerSlot * moe_.options.slots) {
+      oldest = std::move(arrivals_.front());
+      arrivals_.erase(arrivals_.begin());
+    }
     return arrivals_.emplace_back(std::make_shared<Arrival>(std::move(kind), std::move(made)));
   }
 

@@ -93,6 +93,7 @@ void DefineMoe(nb::module_& module) {
   DefineDispatcher(module);
   type.def(nb::new_(&Create))
       .def("options", [](const Moe& moe) { return moe.options; })
+      .def_rw("call_capacity", &Moe::call_capacity)
       .def("received", ReceivedMemory)
       .def("combine_buffer", CombineMemory)
       .def("counters", [](const Moe& moe, int32_t slot) { return moe.slots.at(slot).counters; })

@@ -40,6 +40,7 @@ pub const MORI_MOE_LAYOUT_TOKEN: i32 = 1;
 pub const MORI_MOE_LAYOUT_EXPERT: i32 = 2;
 pub const MORI_MOE_SPLIT: i32 = 1;
 pub const MORI_MOE_ZERO_PADDING: i32 = 2;
+pub const MORI_MOE_MERGE_REPEATS: i32 = 4;
 pub const MORI_DISPATCH_REPLAY: i32 = 1;
 pub const MORI_DISPATCH_POWER_OF_TWO: i32 = 2;
 pub const MORI_DISPATCH_COLUMN_SCALES: i32 = 4;
@@ -166,6 +167,12 @@ impl Default for mori_const_buffer {
     }
 }
 pub type mori_dtype = i32;
+unsafe extern "C" {
+    pub fn mori_opaque_dtype(
+        name: *const ::core::ffi::c_char,
+        dtype: *mut mori_dtype,
+    ) -> mori_status;
+}
 unsafe extern "C" {
     pub fn mori_dtype_parse(
         name: *const ::core::ffi::c_char,
@@ -800,10 +807,12 @@ pub struct mori_dispatch_args {
     pub load: mori_buffer,
     pub quantize: mori_dtype,
     pub flags: u32,
+    pub scale_dtype: mori_dtype,
+    pub expert_capacity: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of mori_dispatch_args"][::core::mem::size_of::<mori_dispatch_args>() - 152usize];
+    ["Size of mori_dispatch_args"][::core::mem::size_of::<mori_dispatch_args>() - 160usize];
     ["Alignment of mori_dispatch_args"][::core::mem::align_of::<mori_dispatch_args>() - 8usize];
     ["Offset of field: mori_dispatch_args::struct_size"]
         [::core::mem::offset_of!(mori_dispatch_args, struct_size) - 0usize];
@@ -833,6 +842,10 @@ const _: () = {
         [::core::mem::offset_of!(mori_dispatch_args, quantize) - 144usize];
     ["Offset of field: mori_dispatch_args::flags"]
         [::core::mem::offset_of!(mori_dispatch_args, flags) - 148usize];
+    ["Offset of field: mori_dispatch_args::scale_dtype"]
+        [::core::mem::offset_of!(mori_dispatch_args, scale_dtype) - 152usize];
+    ["Offset of field: mori_dispatch_args::expert_capacity"]
+        [::core::mem::offset_of!(mori_dispatch_args, expert_capacity) - 156usize];
 };
 impl Default for mori_dispatch_args {
     fn default() -> Self {
