@@ -10,6 +10,8 @@
  * - A stream is a CUstream, a cudaStream_t or a hipStream_t, and null is the default one. The CPU
  *   ignores streams: its calls are complete when they return.
  * - Handles can be destroyed in any order, but not while a call uses them. Null is ignored.
+ * - A forked child can destroy, close or deregister what it has inherited, which does nothing. Its
+ *   other calls on those handles fail.
  *
  * The last line of a function's comment says, in this order:
  *
@@ -245,13 +247,14 @@ mori_status mori_comm_from_callback(mori_all_gather_callback all_gather, void* u
 mori_status mori_comm_split(mori_comm* comm, int32_t color, int32_t key, mori_comm** part);
 
 /* After a failure, makes a communicator of the ranks that call this, in their old order. It writes
- * each one's old rank to `old_ranks`, whose `length` is at least the old size. It works only once.
+ * each one's old rank to `old_ranks`, whose `length` is at least the old size. It works only once,
+ * but can be repeated after MORI_ERROR_RESOURCE_EXHAUSTED, which all of them get.
  * [creates; one thread; collective; not capturable] */
 mori_status mori_comm_shrink(mori_comm* comm, int32_t* old_ranks, int64_t length,
                              mori_comm** smaller);
 
-/* Kernels that have not finished give up, so synchronize first. Peers take a process that ends
- * without this call for dead.
+/* Kernels that have not finished give up, so synchronize first. A process may also end without
+ * this call, once its last one has run.
  * [releases; thread-safe; local; not capturable] */
 mori_status mori_comm_destroy(mori_comm* comm);
 
@@ -264,12 +267,13 @@ mori_status mori_comm_size(mori_comm* comm, int32_t* size);
 /* [lends; thread-safe; local; not capturable] */
 mori_status mori_comm_device(mori_comm* comm, mori_device** device);
 
-/* Gives the communicator's error, and waits for nothing.
+/* Gives the communicator's error, and waits for nothing. After a second without a call, that is
+ * also a rank that has ended without closing and that no call has missed.
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_check(mori_comm* comm);
 
-/* Waits for a stream, and then checks. MORI_OK means that the stream's results are good.
- * [borrows; thread-safe; local; not capturable] */
+/* Waits for a stream, and gives any error of its work. MORI_OK means that the stream's results are
+ * good. [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_synchronize(mori_comm* comm, void* stream);
 
 /* Waits for the other ranks' hosts, and for no stream.

@@ -123,3 +123,19 @@ def test_work_goes_on_the_current_stream(comm, tensors):
         x += 1
         comm.all_reduce(x)
         assert x.tolist() == [3] * 1000
+
+
+def test_a_call_on_another_stream_follows_the_last(comm):
+    if comm.device == "cpu":
+        pytest.skip("needs a GPU")
+    first, second = (torch.full([8], value, device=comm.torch_device) for value in (1.0, 10.0))
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        if comm.rank == 0:
+            torch.cuda._sleep(200_000_000)
+        comm.all_reduce(first)
+    with torch.cuda.stream(streams[1]):
+        comm.all_reduce(second)
+        comm.synchronize()
+    assert (first[0].item(), second[0].item()) == (comm.size, 10 * comm.size)

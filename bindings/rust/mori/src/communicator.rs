@@ -106,7 +106,8 @@ impl Communicator {
         (!part.raw().is_null()).then(|| Self::new(part)).transpose()
     }
 
-    /// After a failure, makes a communicator of the ranks that call this. It works only once.
+    /// After a failure, makes a communicator of the ranks that call this. It works only once,
+    /// but can be repeated after a lack of memory or descriptors, which all of them are told of.
     pub fn shrink(&self) -> Result<Survivors> {
         let mut old = vec![0; self.size];
         // SAFETY: The array has that length.
