@@ -1,4 +1,7 @@
 // What posting asks of the provider, and of the allocator.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "mori/verbs/testing/allocations.h"
 #include "mori/verbs/testing/fake_nic.h"
 #include "tests/support/matchers.h"
@@ -43,6 +46,29 @@ TEST_F(PostingTest, AllocatesNothing) {
   EXPECT_EQ(completed, 100 * 98);
   const std::string counted(100, ' ');
   EXPECT_GT(Allocations(), before) << counted;
+}
+
+TEST_F(PostingTest, AForkedChildIsRefusedAndAsksNothingOfTheNic) {
+  bool posted = false;
+  nic_.on_send = [&](const ibv_send_wr& /*work*/) {
+    posted = true;
+    return 0;
+  };
+  const pid_t child = fork();
+  if (child == 0) {
+    bool refused = true;
+    for (const absl::Status& call : {end_.Post(Write(8)), end_.Execute(Write(8)), end_.status(),
+                                     end_.completion_queue().Poll(completions_).status(),
+                                     context_.CreateRdmaEndpoint({}).status(),
+                                     context_.RegisterRdmaMemoryRegion(&nic_, 8).status()})
+      refused = refused && Fails(call, absl::StatusCode::kFailedPrecondition, "after a fork");
+    _exit(refused && !posted ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_OK(end_.Post(Write(8)));
+  EXPECT_TRUE(posted);
 }
 
 TEST_F(PostingTest, FourGibibytesAndOneByteAreFiveWorkRequestsAndOneCompletion) {
