@@ -105,9 +105,14 @@ Launched TorchJob() {
   // A script around each task of srun often copies Slurm's numbers into PyTorch's variables.
   if (!IsSet("TORCHELASTIC_RUN_ID") && !IsSet("LOCAL_WORLD_SIZE") &&
       Same("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) {
-    if (!IsSet("LOCAL_RANK")) job.variables.local_rank = "SLURM_LOCALID";
-    job.local_job = LocalSlurmStep();
-    if (!job.local_job.empty()) return job;
+    if (!IsSet("LOCAL_RANK") && Same("RANK", "SLURM_PROCID"))
+      job.variables.local_rank = "SLURM_LOCALID";
+    // Each task may as well start a job of that size, so the port stays in the name.
+    if (const std::string step = LocalSlurmStep(); !step.empty()) {
+      job.local_job = absl::StrCat(step, " ", Variable("MASTER_PORT"));
+      if (IsSet("MASTER_PORT") || Same("RANK", "SLURM_PROCID")) return job;
+      job.local_job.clear();
+    }
   }
   const bool one_agent = Same("LOCAL_WORLD_SIZE", "WORLD_SIZE");
   const absl::string_view master = Variable("MASTER_ADDR");
@@ -119,14 +124,11 @@ Launched TorchJob() {
   return job;
 }
 
-// Launchers that say nothing of where the other ranks are, or have left their variables half set.
+// Variables that srun sets too, or that are only half set.
 std::optional<Launched> FindOtherLauncher() {
   static constexpr LauncherVariables kLaunchers[] = {
       {"RANK", "WORLD_SIZE", "LOCAL_RANK"},
-      {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
       {"PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK"},
-      {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
-      {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"},
       {"PALS_RANKID", "MORI_WORLD_SIZE", "PALS_LOCAL_RANKID"},
       {"PMIX_RANK", "MORI_WORLD_SIZE", "LOCAL_RANK"},
   };
@@ -158,9 +160,17 @@ std::optional<Launched> FindLauncher() {
                     Same("MPI_LOCALNRANKS", "PMI_SIZE") ? HydraJob() : ""};
   }
   // Other launchers for PyTorch set only what its init_process_group() reads. An image's default of
-  // one rank comes without a port, and is no launcher.
-  if (IsSet("RANK") && IsSet("WORLD_SIZE") && (IsSet("MASTER_PORT") || IsAbove("WORLD_SIZE", 1)))
+  // one rank comes without a local rank, and is no launcher.
+  if (IsSet("RANK") && IsSet("WORLD_SIZE") &&
+      (IsAbove("WORLD_SIZE", 1) || (IsSet("MASTER_PORT") && IsSet("LOCAL_RANK"))))
     return TorchJob();
+  static constexpr LauncherVariables kInsideSlurm[] = {
+      {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
+      {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
+      {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"}};
+  for (const LauncherVariables& variables : kInsideSlurm) {
+    if (IsSet(variables.rank) && IsSet(variables.size)) return Launched{variables};
+  }
   // A batch script is in no step, and a step of one task is often a shell to start ranks from.
   if (IsAbove("SLURM_STEP_NUM_TASKS", 1))
     return Launched{{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}, LocalSlurmStep()};

@@ -144,9 +144,18 @@ TEST(SettingsTest, ALauncherInsideSrunWins) {
                      {"MORI_ADDRESS", "a:1"},
                      {"MORI_TOKEN", "t"}}),
             std::tuple(11, 16, 3, ""));
-  EXPECT_EQ(in_srun({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), std::tuple(1, 2, 1, "slurm 7.0"));
+  EXPECT_EQ(in_srun({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), std::tuple(1, 2, 1, "slurm 7.0 "));
+  EXPECT_EQ(in_srun({{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_PORT", "9"}}),
+            std::tuple(0, 2, 0, "slurm 7.0 9"))
+      << "each task starts a job";
+  EXPECT_EQ(in_srun({{"MV2_COMM_WORLD_RANK", "5"},
+                     {"MV2_COMM_WORLD_SIZE", "8"},
+                     {"MORI_ADDRESS", "a:1"},
+                     {"MORI_TOKEN", "t"}}),
+            std::tuple(5, 8, 5, ""));
   EXPECT_EQ(in_srun({{"WORLD_SIZE", "2"}, {"MASTER_PORT", "9"}}), std::tuple(1, 2, 1, "slurm 7.0"));
-  EXPECT_EQ(in_srun({{"RANK", "0"}, {"WORLD_SIZE", "1"}}), std::tuple(1, 2, 1, "slurm 7.0"))
+  EXPECT_EQ(in_srun({{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"MASTER_PORT", "9"}}),
+            std::tuple(1, 2, 1, "slurm 7.0"))
       << "an image's defaults";
 }
 

@@ -10,11 +10,13 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
+#include <future>
 #include <memory>
 
 #include "absl/functional/function_ref.h"
 #include "mori/base/interrupt.h"
 #include "mori/base/status.h"
+#include "mori/base/system.h"
 
 namespace mori {
 namespace {
@@ -32,18 +34,42 @@ Fd NewSocket(int family) {
   return Fd(socket(family, SOCK_STREAM | kSocketFlags, 0));
 }
 
-// Returns a socket for the first of the host's addresses on which `use` succeeds.
-absl::StatusOr<Fd> OpenTcp(const Address& address, absl::string_view doing,
-                           absl::FunctionRef<bool(const Fd&, const addrinfo&)> use) {
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+using Addresses = absl::StatusOr<std::shared_ptr<addrinfo>>;
+
+Addresses LookUp(const Address& address, int flags = 0) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   const std::string port = absl::StrCat(address.port);
   if (const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &list)) {
     return InvalidArgument("cannot resolve ", Quoted(address.host), ": ", gai_strerror(error));
   }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  return std::shared_ptr<addrinfo>(list, freeaddrinfo);
+}
+
+// A name service can take any time, so a thread of its own asks it.
+Addresses LookUpBy(const Address& address, Deadline deadline) {
+  if (Addresses numeric = LookUp(address, AI_NUMERICHOST); numeric.ok()) return numeric;
+  const auto promise = std::make_shared<std::promise<Addresses>>();
+  std::future<Addresses> answer = promise->get_future();
+  MORI_ASSIGN_OR_RETURN(std::thread thread, StartThread("mori-resolve", [address, promise] {
+                          promise->set_value(LookUp(address));
+                        }));
+  while (answer.wait_for(RunningClock::kLookInterval) != std::future_status::ready) {
+    if (!deadline.passed() && !Interrupt::Asked()) continue;
+    thread.detach();
+    return absl::DeadlineExceededError(absl::StrCat("cannot resolve ", Quoted(address.host),
+                                                    ": the name service does not answer"));
+  }
+  thread.join();
+  return answer.get();
+}
+
+// Returns a socket for the first of the host's addresses on which `use` succeeds.
+absl::StatusOr<Fd> OpenTcp(const Address& address, const Addresses& found, absl::string_view doing,
+                           absl::FunctionRef<bool(const Fd&, const addrinfo&)> use) {
+  MORI_RETURN_IF_ERROR(found.status());
   absl::Status status;
-  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+  for (const addrinfo* entry = found->get(); entry != nullptr; entry = entry->ai_next) {
     Fd fd = NewSocket(entry->ai_family);
     if (fd.valid() && use(fd, *entry)) return fd;
     const absl::Status failure = SystemError(absl::StrCat(doing, " ", address.ToString()));
@@ -85,24 +111,25 @@ absl::StatusOr<Fd> Listen(absl::StatusOr<Fd> bound) {
 
 // Only sockets of one user can share a port by SO_REUSEPORT.
 absl::StatusOr<Fd> ReserveTcp(const Address& address) {
-  return OpenTcp(address, "reserving", [](const Fd& fd, const addrinfo& entry) {
+  return OpenTcp(address, LookUp(address), "reserving", [](const Fd& fd, const addrinfo& entry) {
     Enable(fd, SOL_SOCKET, SO_REUSEPORT);
     return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
   });
 }
 
 absl::StatusOr<Fd> ListenTcp(const Address& address) {
-  return Listen(OpenTcp(address, "listening on", [](const Fd& fd, const addrinfo& entry) {
-    Enable(fd, SOL_SOCKET, SO_REUSEADDR);
-    Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
-    const int off = 0;
-    if (entry.ai_family == AF_INET6)
-      setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-    if (bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0) return true;
-    // Only a reserved port is shared, so a second listener on an ordinary one is still refused.
-    Enable(fd, SOL_SOCKET, SO_REUSEPORT);
-    return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
-  }));
+  return Listen(
+      OpenTcp(address, LookUp(address), "listening on", [](const Fd& fd, const addrinfo& entry) {
+        Enable(fd, SOL_SOCKET, SO_REUSEADDR);
+        Enable(fd, IPPROTO_TCP, TCP_NODELAY);  // accepted sockets inherit it
+        const int off = 0;
+        if (entry.ai_family == AF_INET6)
+          setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
+        if (bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0) return true;
+        // Only a reserved port is shared, so a second listener on an ordinary one is still refused.
+        Enable(fd, SOL_SOCKET, SO_REUSEPORT);
+        return bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0;
+      }));
 }
 
 absl::StatusOr<Fd> ListenOnAllInterfaces(uint16_t port) {
@@ -120,7 +147,8 @@ absl::StatusOr<uint16_t> PortOf(const Fd& socket) {
 }
 
 absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline) {
-  return OpenTcp(address, "connecting to", [deadline](const Fd& fd, const addrinfo& entry) {
+  const Addresses found = LookUpBy(address, deadline);
+  return OpenTcp(address, found, "connecting to", [deadline](const Fd& fd, const addrinfo& entry) {
     Enable(fd, IPPROTO_TCP, TCP_NODELAY);
     if (connect(fd.get(), entry.ai_addr, entry.ai_addrlen) != 0 && errno != EINPROGRESS) {
       return false;
@@ -148,10 +176,14 @@ void KeepAlive(const Fd& socket, absl::Duration timeout) {
     setsockopt(socket.get(), IPPROTO_TCP, option, &number, sizeof(number));
   };
   Enable(socket, SOL_SOCKET, SO_KEEPALIVE);
-  const int64_t seconds = std::clamp<int64_t>(absl::ToInt64Seconds(timeout) / 4, 1, 10);
+  // TCP_USER_TIMEOUT would also end a connection whose receiver is only stopped, with a full
+  // buffer.
+  const int64_t total = std::max<int64_t>(absl::ToInt64Seconds(timeout), 2);
+  const int64_t seconds =
+      std::clamp<int64_t>(std::max(std::min<int64_t>(total / 4, 10), total / 100), 1, INT16_MAX);
   set(TCP_KEEPIDLE, seconds);
   set(TCP_KEEPINTVL, seconds);
-  set(TCP_USER_TIMEOUT, std::max<int64_t>(absl::ToInt64Milliseconds(timeout), 2000));
+  set(TCP_KEEPCNT, std::clamp<int64_t>(total / seconds - 1, 1, INT8_MAX));
 }
 
 absl::StatusOr<Fd> Accept(const Fd& listener) {

@@ -27,7 +27,8 @@ absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline);
 absl::StatusOr<Fd> ListenLocal(absl::string_view name);
 absl::StatusOr<Fd> ConnectLocal(absl::string_view name);
 
-// Makes a TCP socket fail if the other machine answers nothing for `timeout`, also while idle.
+// Makes an idle TCP socket fail if the other machine answers nothing for `timeout`. A wait for
+// bytes that were sent has its own deadline.
 void KeepAlive(const Fd& socket, absl::Duration timeout);
 
 // The next waiting connection, or an invalid Fd if there is none.

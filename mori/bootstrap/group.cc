@@ -172,6 +172,25 @@ std::vector<Group::Note> Group::AwaitNotes(absl::Duration time) {
   return std::exchange(notes_, {});
 }
 
+void Group::CatchUp() {
+  std::unique_lock lock(mutex_);
+  ++catching_up_;
+  // The pass that is under way may have begun too early.
+  for (const int64_t wanted = passes_ + 2; passes_ < wanted && !closing_;) {
+    mesh_->Interrupt();
+    changed_.wait_for(lock, RunningClock::kLookInterval);
+  }
+  --catching_up_;
+}
+
+void Group::TellDrained(int rank) {
+  Parcel parcel{WireWriter().Int(rank).Take()};
+  parcel.bytes.push_back(static_cast<char>(Kind::kDrained));
+  for (const int peer : nodes().RanksOf(nodes().NodeOf(this->rank()))) {
+    if (peer != this->rank()) mesh_->Send(peer, parcel);
+  }
+}
+
 absl::Status Group::status() const {
   if (!failed()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
@@ -213,6 +232,10 @@ void Group::Watch() {
   Deadline tick(kTick);
   while (!closing_) {
     for (Delivery& delivery : mesh_->Receive(tick)) Handle(std::move(delivery));
+    if (const std::scoped_lock lock(mutex_); catching_up_ > 0) {
+      ++passes_;
+      changed_.notify_all();
+    }
     if (!tick.passed()) continue;
     ReportWaiting();
     tick = Deadline(kTick);
@@ -256,6 +279,10 @@ void Group::Handle(Delivery delivery) {
     case Kind::kNote:
       notes_.push_back({from, false, std::move(parcel.bytes)});
       changed_.notify_all();
+      return;
+    case Kind::kDrained:
+      lock.unlock();
+      if (Observer* observer = observer_) observer->OnDrained(reader.Int(0, size() - 1));
       return;
     case Kind::kGoodbye:
       lock.unlock();

@@ -30,6 +30,7 @@ class Group {
     virtual void OnFailure(const RankError& error) = 0;
     // A rank has closed, or has `ended` without that. The group fails only if it waits for it.
     virtual void OnLeft(int rank, bool ended) = 0;
+    virtual void OnDrained(int rank) = 0;
   };
 
   // How often the observer is polled.
@@ -82,6 +83,11 @@ class Group {
   // those that have come, after waiting up to `time` for one.
   void SendNote(std::string bytes) { Tell(Kind::kNote, {std::move(bytes)}); }
   std::vector<Note> AwaitNotes(absl::Duration time);
+  // Waits until the watcher has read what is in the sockets now, as after this process was stopped.
+  void CatchUp();
+
+  // Tells this node's ranks that all bytes of `rank`, which has ended, have landed here.
+  void TellDrained(int rank);
 
   absl::Status status() const;
   bool failed() const { return failed_.load(std::memory_order_acquire); }
@@ -98,7 +104,7 @@ class Group {
   void Close();
 
  private:
-  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kNote };
+  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kNote, kDrained };
   struct Waiting {
     int rank = -1;
     Deadline stale{absl::ZeroDuration()};
@@ -128,6 +134,8 @@ class Group {
   Rounds<Parcel> rounds_;
   std::vector<bool> ended_;  // of the ranks that have left, those that did not close
   bool gathering_ = false;
+  int64_t passes_ = 0;  // of the watcher over the sockets
+  int catching_up_ = 0;
   std::vector<Waiting> waiting_;
   std::vector<Note> notes_;
   std::optional<RankError> error_;

@@ -78,7 +78,11 @@ absl::Status Regrouping::Run(Successor& successor) {
     if (group_.closed()) return absl::AbortedError("it was aborted");
     const std::optional<RankError> error = Attempt(successor);
     if (!error) continue;
-    if (error->code == absl::StatusCode::kOk) break;
+    if (error->code == absl::StatusCode::kOk) {
+      CatchUp();
+      gone_on_ |= lost_[own] == 0;
+      continue;
+    }
     if (!IsLostOrLate(*error) || error->rank < 0) {
       successor.Discard();
       set_up_.clear();
@@ -130,11 +134,17 @@ absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view by
   letters_[group_.rank()] = {{lost_, std::string(bytes)}};
   const std::vector<int> ranks = survivors();
   for (Listen(absl::ZeroDuration()); !outdated();) {
+    std::vector<int> overdue;
+    std::ranges::copy_if(ranks, std::back_inserter(overdue),
+                         [&](int rank) { return !Hear(rank) && silent_[rank].passed(); });
+    if (!overdue.empty()) CatchUp();
+    if (outdated()) break;
     int heard = 0;
     for (const int rank : ranks) {
       if (Hear(rank)) {
         ++heard;
-      } else if (gone_[rank] || silent_[rank].passed()) {
+      } else if (gone_[rank] ||
+                 (std::ranges::binary_search(overdue, rank) && silent_[rank].passed())) {
         lost_[rank] = 1;
       }
     }
@@ -168,13 +178,25 @@ void Regrouping::Listen(absl::Duration time) {
   for (const Group::Note& note : group_.AwaitNotes(time)) Read(note);
 }
 
+void Regrouping::CatchUp() {
+  group_.CatchUp();
+  Listen(absl::ZeroDuration());
+}
+
 void Regrouping::Read(const Group::Note& note) {
-  if (lost_[note.from] != 0 || gone_on_) return;
+  if (gone_on_) return;
   WireReader reader(note.bytes);
   const auto kind = static_cast<Kind>(reader.Int(0, static_cast<int>(Kind::kGoneOn)));
   Letter letter{reader.String(), reader.String()};
   if (note.gone || !reader.Finish("").ok() || letter.lost.size() != lost_.size()) {
     gone_[note.from] = true;
+    return;
+  }
+  if (lost_[note.from] != 0) {
+    // Two ranks have given each other up, and the other has been first to go on, with no fewer.
+    if (kind == Kind::kGoneOn && letter.lost[group_.rank()] != 0 &&
+        std::ranges::count(letter.lost, 0) >= std::ranges::count(lost_, 0))
+      lost_[group_.rank()] = 1;
     return;
   }
   silent_[note.from] = Deadline(group_.timeout());

@@ -69,6 +69,8 @@ class Regrouping {
   bool Hear(int rank);
   // Reads what has come within `time`, and shows the others that this rank is running.
   void Listen(absl::Duration time);
+  // The same, for all that has reached this machine.
+  void CatchUp();
   void Read(const Group::Note& note);
   static void Send(Group& group, Kind kind, const std::string& lost, absl::string_view bytes = "");
 

@@ -16,9 +16,9 @@ namespace mori {
 // What a team has done to its peers' memory since it last signalled.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// The last step of a call across nodes: once it returns in all teams, the process may end and its
-// peers still finish. The teams share the channels, since an earlier kernel may have had more
-// teams.
+// For a call across nodes, after the last of what its peers need has been posted. Once it returns
+// in all teams, the process may end and they still finish. The teams share the channels, since an
+// earlier kernel may have had more teams.
 template <Worker W>
 MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   using Far = FarChannel<typename W::Lane>;
@@ -35,18 +35,24 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   });
 }
 
-// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace. A kernel
-// that only sends waits for no rank, and so is not one that `kEndsCall`.
-template <class K, bool kEndsCall, Worker W>
+// When FlushToOtherNodes() is called around a kernel. One that only sends must wait for no rank.
+// Before a wait for the peers' bytes, which have as far to go, a flush costs no time.
+enum class Flushes : uint8_t { kNot, kFirst, kLast };
+
+// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
+template <class K, Flushes kFlushes, Worker W>
 MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
                                 const ChannelContext& context) {
+  const auto run = [&](auto& own) {
+    if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
+    K::Run(own, args);
+    if constexpr (kFlushes == Flushes::kLast) FlushToOtherNodes(own, context);
+  };
   if constexpr (kOnGpu) {
     FarWorker<W> far{worker};
-    K::Run(far, args);
-    if constexpr (kEndsCall) FlushToOtherNodes(far, context);
+    run(far);
   } else {
-    K::Run(worker, args);
-    if constexpr (kEndsCall) FlushToOtherNodes(worker, context);
+    run(worker);
     FarChannel<typename W::Lane>(context, 0).Leave();
   }
 }

@@ -65,9 +65,6 @@ struct Missing {
   uint16_t rounds;  // that are done
 };
 
-// How a rank has left.
-enum class Departure : uint8_t { kNone, kClosed, kEnded };
-
 // In host memory, so that the host reads and writes it without synchronizing. Kernels read it only
 // when they have been waiting for a while.
 struct Health {
@@ -77,7 +74,7 @@ struct Health {
   uint64_t fault_kind;   // written after the next two
   uint64_t fault_call;
   uint64_t fault_values[3];
-  uint32_t closed[kMaxRanks];   // each is a Departure, written after that rank's last bytes
+  uint32_t closed[kMaxRanks];   // not zero once a rank has left, and its last bytes have come
   uint32_t missing[kMaxRanks];  // each is a Missing
   const uint64_t* errand_bell;
   // The host's RunningClock, by which waits are timed. A GPU runs on while its process is stopped.

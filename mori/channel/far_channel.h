@@ -134,7 +134,7 @@ class FarChannel {
     return !HasFailed<Lane>(context);  // a command may have found no slot
   }
 
-  // Returns when what was posted to this channel's ring would arrive even if the process ended.
+  // Returns when what was posted to this channel's ring has left this machine.
   MORI_DEVICE_COLD void Flush() const {
     const uint64_t end = Post({Op::kFlush}, {context_.rank, 0});
     Push();

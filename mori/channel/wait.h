@@ -139,7 +139,9 @@ MORI_DEVICE_COLD int FindDeparted(const ChannelContext& context, Survey survey) 
     if (Lane::LoadAcquire(&health.closed[peer]) == 0) continue;
     Lane::Store(&health.missing[peer], 0);
     survey();
-    if (Lane::Load(&health.missing[peer]) != 0) return peer;
+    // A wait for the proxy marks its peer too, and may do without one that has left.
+    const Step step = BitCast<Missing>(Lane::Load(&health.missing[peer])).step;
+    if (step != Step::kNone && step != Step::kAnswer) return peer;
     for (int other = 0; other < context.size; ++other) Lane::Store(&health.missing[other], 0);
   }
   return -1;

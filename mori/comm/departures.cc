@@ -2,10 +2,15 @@
 
 namespace mori {
 
-void Departures::Add(int rank, bool relayed) {
+void Departures::Add(int rank, int gateway) {
   const std::scoped_lock lock(mutex_);
   if (ended_.empty()) idle_ = Deadline(kGrace);
-  ended_.push_back({rank, Deadline(relayed ? kGrace / 2 : absl::ZeroDuration())});
+  ended_.push_back({rank, gateway});
+}
+
+void Departures::NoteDrained(int rank) {
+  const std::scoped_lock lock(mutex_);
+  drained_.insert(rank);
 }
 
 std::optional<int> Departures::first() const {
@@ -13,17 +18,22 @@ std::optional<int> Departures::first() const {
   return ended_.empty() ? std::nullopt : std::optional(ended_[0].rank);
 }
 
-std::optional<int> Departures::Poll(Health& health, absl::FunctionRef<bool(int)> may_come) {
+std::optional<int> Departures::Poll(Health& health, absl::FunctionRef<bool(int)> may_come,
+                                    absl::FunctionRef<void(int)> drained) {
   const std::scoped_lock lock(mutex_);
   if (ended_.empty()) return std::nullopt;
   // Only a check tells that an asynchronous call has run.
   if (!asynchronous_ && called_.exchange(false)) idle_ = Deadline(kGrace);
   for (Ended& ended : ended_) {
-    if (!ended.marked && ended.relayed.passed() && !may_come(ended.rank)) {
-      std::atomic_ref(health.closed[ended.rank]) = static_cast<uint32_t>(Departure::kEnded);
+    const bool coming = !ended.marked && may_come(ended.rank);
+    if (!ended.marked && !coming &&
+        (ended.gateway < 0 || drained_.contains(ended.rank) ||
+         std::atomic_ref(health.closed[ended.gateway]) != 0)) {
+      std::atomic_ref(health.closed[ended.rank]) = 1;
       ended.marked = true;
+      if (ended.gateway < 0) drained(ended.rank);
     }
-    if ((one_sided_ || !ended.marked) && ended.grace.passed()) return ended.rank;
+    if ((one_sided_ || coming) && ended.grace.passed()) return ended.rank;
   }
   return std::nullopt;
 }

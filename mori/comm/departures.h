@@ -8,6 +8,7 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -22,8 +23,10 @@ class Departures {
   // With `asynchronous` calls, which run after they have returned, as a GPU's do.
   explicit Departures(bool asynchronous) : asynchronous_(asynchronous) {}
 
-  // A `relayed` rank's bytes come through another rank of this node, whose progress is not known.
-  void Add(int rank, bool relayed);
+  // The rank's bytes come to this node through `gateway`, which is negative if that is this rank.
+  void Add(int rank, int gateway);
+  // The gateway has all bytes of `rank`.
+  void NoteDrained(int rank);
   std::optional<int> first() const;
 
   // Before and after a call is enqueued.
@@ -31,8 +34,10 @@ class Departures {
   // The program may wait for any rank in ways that the library cannot see, as with SHMEM.
   void NoteOneSidedUse() { one_sided_ = true; }
 
-  // For the watcher. Marks a rank in `health` once no more of its bytes `may_come`.
-  std::optional<int> Poll(Health& health, absl::FunctionRef<bool(int rank)> may_come);
+  // For the watcher. Marks a rank in `health` once no more of its bytes `may_come`, to this rank or
+  // to its gateway. As the gateway, it then calls `drained`.
+  std::optional<int> Poll(Health& health, absl::FunctionRef<bool(int rank)> may_come,
+                          absl::FunctionRef<void(int rank)> drained);
 
   // For a program that asks. Right after a call, the answer is about that call's results alone.
   std::optional<int> Report();
@@ -43,7 +48,7 @@ class Departures {
 
   struct Ended {
     int rank;
-    Deadline relayed;
+    int gateway;
     Deadline grace{kGrace};
     bool marked = false;
   };
@@ -53,6 +58,7 @@ class Departures {
   std::atomic<bool> one_sided_ = false;
   mutable std::mutex mutex_;  // guards what follows
   std::vector<Ended> ended_;
+  std::set<int> drained_;
   Deadline idle_{kGrace};  // since the first rank ended, and since the last call
 };
 

@@ -243,7 +243,10 @@ void CommunicatorState::ReportLateness(int rank, CallName call) {
 
 void CommunicatorState::PollDepartures() {
   const auto may_come = [&](int rank) { return proxy_ != nullptr && proxy_->HasLineTo(rank); };
-  if (const std::optional<int> ended = departures_.Poll(*context_.health, may_come))
+  const auto drained = [&](int rank) {
+    if (!group_->OnThisNode(rank)) group_->TellDrained(rank);
+  };
+  if (const std::optional<int> ended = departures_.Poll(*context_.health, may_come, drained))
     group_->Fail(DepartedRank(*ended, /*ended=*/true));
 }
 
@@ -270,12 +273,15 @@ void CommunicatorState::OnFailure(const RankError& error) {
 
 void CommunicatorState::OnLeft(int rank, bool ended) {
   if (!ended) {
-    Shared(context_.health->closed[rank]) = static_cast<uint32_t>(Departure::kClosed);
+    Shared(context_.health->closed[rank]) = 1;
     return;
   }
-  const Topology nodes = topology();
-  departures_.Add(rank,
-                  !group_->OnThisNode(rank) && nodes.Gateway(rank, nodes.node) != context_.rank);
+  if (group_->OnThisNode(rank)) return departures_.Add(rank, -1);
+  proxy_->NoteEnded(rank);
+  const int gateway = topology().HomeOf(rank);
+  departures_.Add(rank, gateway == context_.rank ? -1 : gateway);
 }
+
+void CommunicatorState::OnDrained(int rank) { departures_.NoteDrained(rank); }
 
 }  // namespace mori

@@ -110,6 +110,7 @@ class CommunicatorState final : private Group::Observer {
   std::optional<int> Poll() override;
   void OnFailure(const RankError& error) override;
   void OnLeft(int rank, bool ended) override;
+  void OnDrained(int rank) override;
   void PollDepartures();
   uint64_t TicksOf(absl::Duration time) const;
   absl::Status Failure();

@@ -23,7 +23,8 @@ Engine::Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots
       porter_(std::move(porter)),
       fabric_(std::move(fabric)),
       by_line_(static_cast<size_t>(context.size) * lines),
-      unbroken_(context.size) {
+      unbroken_(context.size),
+      ended_(context.size) {
   rings_.reserve(slots.size());
   for (queue::ProxySlots& ring : slots) rings_.emplace_back(ring);
 }
@@ -124,11 +125,10 @@ absl::Status Engine::Connect(Path& path, absl::StatusOr<Connection> connection) 
 
 absl::Status Engine::JudgeUnconnected(End& end) const {
   const int peer = end.line.peer;
-  const auto departure =
-      static_cast<Departure>(CpuLane::LoadAcquire(&context_.health->closed[peer]));
-  if (departure != Departure::kNone) {
-    return end.path.Abandon() ? absl::OkStatus()
-                              : DepartedRank(peer, departure == Departure::kEnded).ToStatus();
+  const bool ended = ended_[peer];
+  // A line that is still being connected may have the peer's last bytes in its socket.
+  if ((ended && end.grace) || CpuLane::LoadAcquire(&context_.health->closed[peer]) != 0) {
+    return end.path.Abandon() ? absl::OkStatus() : DepartedRank(peer, ended).ToStatus();
   }
   if (absl::IsResourceExhausted(end.problem)) return end.problem;
   if (!end.grace || !end.grace->passed()) return absl::OkStatus();

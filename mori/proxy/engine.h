@@ -47,7 +47,9 @@ class Engine {
   // To one peer, or to all.
   Traffic traffic(std::optional<int> peer) const;
   int64_t connections() const { return std::ssize(ends_); }
-  // Whether a line to `peer` is connected or being connected. Any thread can ask.
+  // Any thread can call these two. The first explains why the lines to `peer` break. The second
+  // tells whether one is connected or being connected, so that more of its bytes may come.
+  void NoteEnded(int peer) { ended_[peer] = true; }
   bool HasLineTo(int peer) const { return unbroken_[peer] > 0; }
   void Interpose(Interposer interposer) { interposer_ = std::move(interposer); }
 
@@ -81,6 +83,7 @@ class Engine {
   std::deque<End> ends_;
   std::vector<End*> by_line_;
   std::vector<std::atomic<int>> unbroken_;  // how many lines each peer has
+  std::vector<std::atomic<bool>> ended_;
   std::vector<pollfd> entries_;
   bool has_news_ = false;
 };

@@ -49,7 +49,8 @@ class Proxy final : public ProxyDriver {
   // To one peer, or to all.
   Traffic traffic(std::optional<int> peer = {});
   int64_t connections();
-  // Whether more of that peer's bytes may come. It takes no lock, and is for before Close().
+  // These two take no lock, and are for before Close(); see Engine.
+  void NoteEnded(int peer) { engine_->NoteEnded(peer); }
   bool HasLineTo(int peer) const { return engine_->HasLineTo(peer); }
   // For the connections that are made from now on.
   void Interpose(Interposer interposer);

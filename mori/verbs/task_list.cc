@@ -5,6 +5,7 @@
 
 #include "mori/base/deadline.h"
 #include "mori/base/dtype_name.h"
+#include "mori/base/fork.h"
 #include "mori/base/interrupt.h"
 #include "mori/base/system.h"
 #include "mori/base/wait_limit.h"

@@ -16,6 +16,7 @@ from mori._devices import Device
 from mori._errors import (
     AbortedError,
     Error,
+    FailedPreconditionError,
     PeerLostError,
     ResourceExhaustedError,
     TimeoutError,
@@ -57,7 +58,8 @@ class Communicator(CollectiveCalls):
     _handle: _core.Comm
     _rank: int
     _pid: int
-    _regrouped: tuple[_core.Comm, list[int]] | None = None  # by a shrink() that is to be repeated
+    _regrouped: tuple[_core.Comm, list[int]] | None = None  # by a shrink() that has not returned it
+    _aborts = 0
     _finalizer: "weakref.finalize[..., Communicator]"
 
     def __init__(self) -> None:
@@ -160,20 +162,30 @@ class Communicator(CollectiveCalls):
         """
         # Setting up the new communicator's collectives can meet another fault, which fails that
         # communicator. It is then shrunk in turn.
-        left, old_ranks = self._regrouped or self._handle.shrink()
+        aborts = self._aborts
+        self._regrouped = self._regrouped or self._handle.shrink()
         while True:
-            self._regrouped = None
+            left, old_ranks = self._regrouped
             try:
                 with contextlib.suppress(PeerLostError, TimeoutError, AbortedError):
-                    return Communicator._adopt(left, self._device), old_ranks
+                    if self._aborts == aborts:
+                        adopted = Communicator._adopt(left, self._device)
+                        self._regrouped = None
+                        return adopted, old_ranks
+                if self._aborts != aborts:
+                    raise AbortedError("shrinking the communicator: it was aborted")
                 fewer, kept = left.shrink()
-            except Error as error:
-                if isinstance(error, ResourceExhaustedError):
-                    self._regrouped = left, old_ranks
+            except ResourceExhaustedError as error:
                 renumber(error, old_ranks)
                 raise
+            except BaseException as error:
+                self._regrouped = None
+                left.close()
+                if isinstance(error, Error):
+                    renumber(error, old_ranks)
+                raise
+            self._regrouped = fewer, [old_ranks[rank] for rank in kept]
             left.close()
-            left, old_ranks = fewer, [old_ranks[rank] for rank in kept]
 
     def allocate(self, nbytes: int) -> SymmetricMemory:
         """Collective. Memory of that size on every rank, which reads as zeros."""
@@ -207,7 +219,11 @@ class Communicator(CollectiveCalls):
 
     def abort(self) -> None:
         """Fails the communicator on all ranks. Any thread can call it."""
+        self._aborts += 1
         self._handle.abort()
+        if regrouped := self._regrouped:
+            with contextlib.suppress(FailedPreconditionError):  # shrink() has just closed it
+                regrouped[0].abort()
 
     def set_timeout(self, timeout: Seconds) -> None:
         """It also reaches kernels that are running, and graphs."""
@@ -225,5 +241,6 @@ class Communicator(CollectiveCalls):
         self._close(wait=kind is None)
 
     def _close(self, wait: bool) -> None:
+        self._regrouped = None
         if self._finalizer.detach():
             _end(self._handle, self._calls, self._device, wait and os.getpid() == self._pid)

@@ -16,7 +16,7 @@ struct Far {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    RunAcrossNodes<K, /*kEndsCall=*/true>(worker, args, args.call.context);
+    RunAcrossNodes<K, Flushes::kLast>(worker, args, args.call.context);
   }
 };
 

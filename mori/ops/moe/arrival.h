@@ -26,7 +26,7 @@ class Arrival {
     worker_.ForEach(own_bins(), [&](int bin) {
       const int32_t rows = slot_.Local<int32_t>(slot_.areas.cleared_rows)[bin];
       const bool moved = features_.by_expert && slot_.holding().fixed_rows != slot_.bins.fixed_rows;
-      cleared_rows()[bin] = moved ? 0 : rows;
+      cleared_rows()[bin] = moved || has_few_ids() ? 0 : rows;
     });
   }
 
@@ -36,18 +36,17 @@ class Arrival {
   //
   // Once the tally is settled, in a worker that seldom has a row to move. A barrier must follow.
   MORI_DEVICE void ProbeOldIds() {
-    if (features_.replay || worker_.team() != 0 ||
+    if (features_.replay || has_few_ids() || worker_.team() != 0 ||
         worker_.index() != Max(0, worker_.team_size() - 2)) {
       return;
     }
-    const bool few = int64_t{slot_.capacity} * slot_.labels.value() <= kIdsAlwaysCleared;
     // Either a rank has one bin, or a row has one id.
     worker_.ForEach(features_.by_expert ? own_bins() : slot_.top_k, [&](int i) {
       const int bin = features_.by_expert ? i : 0;
       const int column = i - bin;
       const Range gap = Gap(bin);
       const int64_t first = Max(gap.begin, gap.end - cleared_rows()[bin]);
-      if (first < gap.end && (few || (ids(first)[column] & ids(gap.end - 1)[column]) != -1))
+      if (first < gap.end && (ids(first)[column] & ids(gap.end - 1)[column]) != -1)
         cleared_rows()[bin] = 0;
     });
   }
@@ -88,6 +87,9 @@ class Arrival {
   // A team writes this many in less time than it takes to read one.
   static constexpr int kIdsAlwaysCleared = 1024;
 
+  MORI_DEVICE bool has_few_ids() const {
+    return int64_t{slot_.capacity} * slot_.labels.value() <= kIdsAlwaysCleared;
+  }
   MORI_DEVICE int own_bins() const { return features_.own_bins(slot_); }
   MORI_DEVICE int32_t* cleared_rows() const {
     return ScratchAt(worker_, args_.scratch.cleared_rows);

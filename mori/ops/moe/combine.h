@@ -31,6 +31,7 @@ class Combiner {
     if (!channels_.MapsAll()) {
       const Gateway<W> gateway(channels_, args_, handshake_.call());
       gateway.Serve();
+      FlushToOtherNodes(worker_, slot_.context);  // the receipts that follow serve only later calls
       if (!gateway.AwaitSums()) return;
     }
     SumRows();

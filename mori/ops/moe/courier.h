@@ -154,7 +154,7 @@ class Courier {
       // A rank that has a replica must not also run a slot that went to another one.
       const bool shared = features_.placed && !features_.by_expert;
       if (shared && batch.hops[cell].bin != at.rank) labels.id = -1;
-      if (features_.by_expert && slot_.bins.merges)
+      if (features_.by_expert && slot_.bins.merges) [[unlikely]]
         labels.weight += RepeatedWeight(batch, token, cell);
       const int64_t offset = 4 * (int64_t{at.row} * slot_.labels.value() + column);
       const Target id{at.rank, areas.received.expert_ids + offset};

@@ -50,7 +50,8 @@ class ExpertRouter {
 
   // The slot that makes the row of a used one. It is an earlier one only if repeats are merged.
   MORI_DEVICE int MakerOf(int cell) const {
-    if (!slot_.bins.merges) return cell;
+    if (!slot_.bins.merges) [[likely]]
+      return cell;
     const int64_t id = seating_.ids[cell];
     int maker = cell / slot_.by_top_k * slot_.top_k;
     MORI_NO_UNROLL

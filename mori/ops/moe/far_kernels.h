@@ -7,13 +7,13 @@
 
 namespace mori::moe {
 
-template <class K, bool kEndsCall = true>
+template <class K, Flushes kFlushes = Flushes::kNot>
 struct Far {
   using Args = typename K::Args;
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    RunAcrossNodes<K, kEndsCall>(worker, args, args.slot.context);
+    RunAcrossNodes<K, kFlushes>(worker, args, args.slot.context);
   }
 };
 
@@ -21,13 +21,13 @@ struct Far {
 struct FarDispatchKernel : Far<DispatchKernel> {
   static constexpr char kName[] = "mori_moe_far_dispatch";
 };
-struct FarSendKernel : Far<SendKernel, /*kEndsCall=*/false> {
+struct FarSendKernel : Far<SendKernel> {
   static constexpr char kName[] = "mori_moe_far_send";
 };
-struct FarReceiveKernel : Far<ReceiveKernel> {
+struct FarReceiveKernel : Far<ReceiveKernel, Flushes::kFirst> {
   static constexpr char kName[] = "mori_moe_far_receive";
 };
-struct FarOfferKernel : Far<OfferKernel, /*kEndsCall=*/false> {
+struct FarOfferKernel : Far<OfferKernel> {
   static constexpr char kName[] = "mori_moe_far_offer";
 };
 struct FarCombineKernel : Far<CombineKernel> {

@@ -45,7 +45,8 @@ def test_ranks_end_without_closing_after_their_last_call(on_nodes, run, nodes, c
     assert lines(run(on_nodes(nodes, source))) == ["done"] * 4
 
 
-def test_a_receive_long_after_the_sender_has_ended(on_nodes, run):
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_a_receive_long_after_the_sender_has_ended(on_nodes, run, nodes):
     source = """
     import time, torch
     comm = mori.Communicator.from_env(device=DEVICE)
@@ -58,7 +59,31 @@ def test_a_receive_long_after_the_sender_has_ended(on_nodes, run):
     comm.synchronize()
     os._exit(0)
     """
-    assert lines(run(on_nodes("aa", source))) == ["1.0", "2.0"]
+    assert lines(run(on_nodes(nodes, source))) == ["1.0", "2.0"]
+
+
+def test_the_last_bytes_of_an_ended_rank_wait_in_a_stopped_gateway(on_nodes, run):
+    source = """
+    import signal, time
+    import numpy as np
+    comm = mori.Communicator.from_env()
+    moe = mori.MoE(comm, num_experts=3, top_k=1, hidden=4, max_tokens=1, dtype="float32",
+                   split=True)
+    x, ids = np.full([1, 4], RANK + 1, np.float32), np.array([[2]])
+    moe.dispatch(x, ids)
+    gateway = comm.all_gather(np.array([os.getpid()]))[1]
+    if RANK == 0:
+        time.sleep(0.5)
+        os.kill(gateway, signal.SIGSTOP)
+    moe.dispatch_send(x, ids)
+    if RANK == 2:
+        import threading
+        threading.Timer(2.5, os.kill, [gateway, signal.SIGCONT]).start()
+    say(moe.dispatch_receive().count[0])
+    if RANK == 0:
+        os._exit(0)
+    """
+    assert lines(run(on_nodes("abb", source))) == ["0", "0", "3"]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +163,21 @@ def test_a_stall_at_the_end_of_shrink(on_nodes, run):
         "2 shrinking the communicator: rank 2 was too late, and the others have gone on without it",
         *["[1, 3] 4"] * 2,
     ]
+
+
+def test_abort_ends_a_shrink_that_waits_at_its_end(on_nodes, run):
+    source = """
+    import threading
+    if RANK == 2:
+        when_the_ranks_have_agreed(lambda: time.sleep(3))
+    else:
+        when_the_ranks_have_agreed(threading.Timer(0.5, comm.abort).start)
+    try:
+        go_on()
+    except mori.AbortedError:
+        say(RANK, "aborted")
+    """
+    assert lines(run(on_nodes("aaa", LOSE_RANK_0 + source))) == ["1 aborted", "[2] 2"]
 
 
 NO_DESCRIPTORS = """
