@@ -272,8 +272,8 @@ mori_status mori_comm_device(mori_comm* comm, mori_device** device);
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_check(mori_comm* comm);
 
-/* Waits for a stream, and gives any error of its work. MORI_OK means that the stream's results are
- * good. [borrows; thread-safe; local; not capturable] */
+/* Waits for a stream, and gives any error of its work. MORI_OK means that its results are good.
+ * [borrows; thread-safe; local; not capturable] */
 mori_status mori_comm_synchronize(mori_comm* comm, void* stream);
 
 /* Waits for the other ranks' hosts, and for no stream.

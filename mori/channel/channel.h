@@ -35,8 +35,19 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   });
 }
 
-// When FlushToOtherNodes() is called around a kernel. One that only sends must wait for no rank.
-// Before a wait for the peers' bytes, which have as far to go, a flush costs no time.
+// The same for a kernel whose teams have each called StartFlushInLane() after their last post.
+template <Worker W>
+MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
+  if (context.network == nullptr) return;
+  worker.TeamForEach(1 + (context.network->direct == nullptr ? 0 : context.size), [&](int i) {
+    const FarChannel<typename W::Lane> far(context, worker.team());
+    if (!HasFailed<typename W::Lane>(context)) i == 0 ? far.AwaitFlushes() : far.FlushDirect(i - 1);
+  });
+}
+
+// What is done around a kernel: FlushToOtherNodes() first, AwaitFlushes() last, or nothing, as for
+// one that only sends and must wait for no rank. Beside a wait for the peers' bytes, which have as
+// far to go, a flush costs no time.
 enum class Flushes : uint8_t { kNot, kFirst, kLast };
 
 // Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
@@ -46,7 +57,7 @@ MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
   const auto run = [&](auto& own) {
     if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
     K::Run(own, args);
-    if constexpr (kFlushes == Flushes::kLast) FlushToOtherNodes(own, context);
+    if constexpr (kFlushes == Flushes::kLast) AwaitFlushes(own, context);
   };
   if constexpr (kOnGpu) {
     FarWorker<W> far{worker};
@@ -94,6 +105,7 @@ class Channels {
     far().Put(PlaceOf(to), from, bytes);
   }
   MORI_DEVICE bool AwaitCarriedInLane() const { return far().AwaitAllLocal(); }
+  MORI_DEVICE void StartFlushInLane() const { far().StartFlush(); }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { far().Push(); }
 

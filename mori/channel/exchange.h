@@ -116,6 +116,10 @@ class Exchange {
     worker().TeamForEach(lanes, [&](int i) {
       if (takes(i / Layout::kWords)) SendInLane(peers, i, access, say);
     });
+    // Any round may be the call's last.
+    if (!channels_.MapsAll()) {
+      worker().TeamForEach(1, [&](int) { channels_.StartFlushInLane(); });
+    }
     const bool met = worker().TeamAll(
         lanes, [&](int i) { return !takes(i / Layout::kWords) || AwaitInLane(peers, i, hear); });
     channels_.Enter(Phase::kMove);

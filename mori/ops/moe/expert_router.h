@@ -26,32 +26,39 @@ class ExpertRouter {
   // As in TokenRouter, but only team 0 gets the counts.
   template <class Counted>
   MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
-    const int begin = static_cast<int>(own.begin) * slot_.top_k;
-    const int end = static_cast<int>(own.end) * slot_.top_k;
-    worker_.TeamForEach(slot_.bins.count, [&](int bin) { before()[bin] = 0; });
-    const bool leads = worker_.team() == 0;
-    if (!Count(leads ? tokens * slot_.top_k : begin, leads ? counts : before()) || !counted()) {
-      return false;
-    }
-    // A chunk has whole tokens, so that a slot is in the same one as the slot that it repeats.
-    const int step = kRouterChunk / slot_.by_top_k * slot_.top_k;
-    for (int first = begin; first < end; first += step) {
-      if (!Place(first, Min(step, end - first), hops)) return false;
-    }
-    return true;
+    // At a few tokens, fetching code is much of the time, so the usual plan's has no merging in it.
+    if (slot_.bins.merges) [[unlikely]]
+      return Route<true>(tokens, own, counts, hops, counted);
+    return Route<false>(tokens, own, counts, hops, counted);
   }
 
  private:
   // In a chunk, this minus i stands for a slot that shares the row of the `i`th.
   static constexpr int kRepeats = Seating::kBadId - 1;
 
+  template <bool kMerges, class Counted>
+  MORI_DEVICE bool Route(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
+    const int begin = static_cast<int>(own.begin) * slot_.top_k;
+    const int end = static_cast<int>(own.end) * slot_.top_k;
+    worker_.TeamForEach(slot_.bins.count, [&](int bin) { before()[bin] = 0; });
+    const bool leads = worker_.team() == 0;
+    if (!Count<kMerges>(leads ? tokens * slot_.top_k : begin, leads ? counts : before()) ||
+        !counted()) {
+      return false;
+    }
+    // A chunk has whole tokens, so that a slot is in the same one as the slot that it repeats.
+    const int step = kMerges ? kRouterChunk / slot_.by_top_k * slot_.top_k : kRouterChunk;
+    for (int first = begin; first < end; first += step) {
+      if (!Place<kMerges>(first, Min(step, end - first), hops)) return false;
+    }
+    return true;
+  }
+
   MORI_DEVICE int32_t* chunk() const { return reinterpret_cast<int32_t*>(worker_.scratch()); }
   MORI_DEVICE int32_t* before() const { return chunk() + kRouterChunk; }
 
-  // The slot that makes the row of a used one. It is an earlier one only if repeats are merged.
+  // The slot that makes the row of a used one, where repeats are merged.
   MORI_DEVICE int MakerOf(int cell) const {
-    if (!slot_.bins.merges) [[likely]]
-      return cell;
     const int64_t id = seating_.ids[cell];
     int maker = cell / slot_.by_top_k * slot_.top_k;
     MORI_NO_UNROLL
@@ -59,25 +66,27 @@ class ExpertRouter {
     return maker;
   }
 
+  template <bool kMerges>
   MORI_DEVICE bool Count(int cells, int32_t* counts) {
     return worker_.TeamAll(cells, [&](int i) {
       const int bin = seating_.BinOf(slot_, features_, i);
-      if (bin >= 0 && MakerOf(i) == i) Lane::ScratchAdd(&counts[bin], 1);
+      if (bin >= 0 && (!kMerges || MakerOf(i) == i)) Lane::ScratchAdd(&counts[bin], 1);
       return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, i);
     });
   }
 
+  template <bool kMerges>
   MORI_DEVICE bool Place(int first, int cells, Hop* hops) {
     if (!worker_.TeamAll(cells, [&](int i) {
           const int bin = seating_.BinOf(slot_, features_, first + i);
-          const int maker = bin < 0 ? i : MakerOf(first + i) - first;
+          const int maker = !kMerges || bin < 0 ? i : MakerOf(first + i) - first;
           chunk()[i] = maker == i ? bin : kRepeats - maker;
           return bin != Seating::kBadId || seating_.RefuseId<Lane>(slot_, first + i);
         })) {
       return false;
     }
     worker_.TeamForEach(cells, [&](int i) {
-      const int maker = chunk()[i] <= kRepeats ? kRepeats - chunk()[i] : i;
+      const int maker = kMerges && chunk()[i] <= kRepeats ? kRepeats - chunk()[i] : i;
       const int32_t bin = chunk()[maker];
       int32_t same = 0;
       for (int earlier = 0; earlier < maker; ++earlier) same += chunk()[earlier] == bin ? 1 : 0;
