@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import weakref
 from collections.abc import Iterable
 from typing import Any, cast
@@ -114,7 +115,7 @@ class MoE(Closing):
         self._combine_buffers: dict[object, CombineBuffer] = {}
         # By slot: the kind of a send, what its receive gives, and what must stay until then.
         self._sent: dict[int, tuple[str, Any, Any]] = {}
-        self._number = next(_numbers)
+        self._number, self._pid = next(_numbers), os.getpid()
         PLANS[self._number] = self
 
     @property
@@ -232,6 +233,7 @@ class MoE(Closing):
 
         After `combine_send()`, do not write to it until the slot has received its next dispatch.
         """
+        self._refuse_child()
         _, given = adopt("like", like)
         slot = self._slot(slot)
         key = slot, given.dtype, given.shape[1:]
@@ -330,6 +332,11 @@ class MoE(Closing):
         self._dispatcher.clear()
         self._combine_buffers.clear()
         self._sent.clear()
+
+    def _refuse_child(self) -> None:
+        """Before a use of kept views, whose memory a forked child does not have."""
+        if os.getpid() != self._pid:
+            self._comm.check()  # which refuses any child
 
     def _slot(self, slot: int) -> int:
         return integer("slot", slot, 0, self._slots - 1)
