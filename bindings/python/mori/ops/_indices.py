@@ -1,5 +1,6 @@
 """Tells whether the `indices` of a combine are those of the operator's last dispatch."""
 
+import itertools
 import weakref
 
 import torch
@@ -7,6 +8,10 @@ from torch import Tensor
 
 from mori._engine_tensors import has_no_rows, readable
 from mori._errors import InvalidArgumentError
+
+# The attribute of received ids that has the number of their dispatch, among those of all operators.
+_DISPATCH = "_mori_dispatch"
+_numbers = itertools.count(1)
 
 
 class SentIndices:
@@ -17,14 +22,24 @@ class SentIndices:
         self._last: weakref.ref[Tensor] | None = None
         self._previous: weakref.ref[Tensor] | None = None
         self._sent = torch.empty(0)
+        self._number = 0
 
     def record(self, given: Tensor, sent: Tensor) -> None:
         """`sent` is a copy of `given`, in which ids past the last expert are negative."""
         self._previous, self._last, self._sent = self._last, weakref.ref(given), sent
+        self._number = next(_numbers)
+
+    def alias(self, received: Tensor) -> Tensor:
+        """For the caller. All dispatches' ids lie in one place, so only the object tells whose."""
+        alias = received.detach()
+        setattr(alias, _DISPATCH, self._number)
+        return alias
 
     def check(self, indices: object, received: Tensor, rows: int) -> None:
         """`rows` is the length of the combine's input."""
-        if indices is None or indices is received or (self._last and indices is self._last()):
+        if indices is None or (self._last and indices is self._last()):
+            return
+        if getattr(indices, _DISPATCH, None) == self._number:
             return
         if not isinstance(indices, Tensor):
             raise InvalidArgumentError(
@@ -41,6 +56,9 @@ class SentIndices:
     def _match(self, indices: Tensor, received: Tensor, rows: int) -> bool:
         if indices.dim() != 2 or indices.shape[1] != received.shape[1]:
             return False
+        for each in indices, indices._base:
+            if getattr(each, _DISPATCH, self._number) != self._number:
+                return False
         if indices.data_ptr() == received.data_ptr():
             return True
         known = [self._sent, received, received[:rows]]

@@ -26,10 +26,6 @@ class EpDispatchCombineOp:
     On a GPU, calls only go on the current stream. Results are views, which the next call of the
     same kind overwrites. `block_num`, `rdma_block_num`, `warp_per_block` and `call_reset` are
     ignored.
-
-    Attributes:
-        local_expert_count: int32, the received slots that name each of this rank's experts, as of
-            the last dispatch with `call_local_expert_count`.
     """
 
     def __init__(self, config: EpDispatchCombineConfig) -> None:
@@ -43,6 +39,7 @@ class EpDispatchCombineOp:
         self._sent: str | None = None  # the kind of a send that awaits its receive
         self._count_at_receive = False
         self._weights_at_receive: Tensor | None = None
+        # Callers and autograd change results in place, so they get only aliases of these tensors.
         self._outputs: dict[tuple[torch.dtype, int], Tensor] = {}
         # What is made in inference mode could not be written outside it.
         with torch.inference_mode(False):
@@ -52,7 +49,7 @@ class EpDispatchCombineOp:
             self._weight_sums = empty((options.max_tokens, options.top_k), dtype=torch.float32)
             # The first bin and the last are for the experts before and after this rank's.
             self._bins = self._unused.new_zeros(len(self._experts) + 2)
-            self.local_expert_count = self._bins[1:-1]
+            self._counts = self._bins[1:-1]
             # What a rank with shapeless arrays takes the others' to be like: as in the last call.
             dtype = (
                 config.data_type if isinstance(config.data_type, torch.dtype) else torch.bfloat16
@@ -63,6 +60,14 @@ class EpDispatchCombineOp:
             self._usual_scales = (
                 torch.float32 if config.scale_type_size >= 4 else torch.float8_e8m0fnu
             )
+
+    @property
+    def local_expert_count(self) -> Tensor:
+        """int32, the received slots that name each of this rank's experts.
+
+        It is a view, which each dispatch with `call_local_expert_count` fills.
+        """
+        return self._counts.detach()
 
     def dispatch(
         self,
@@ -124,6 +129,7 @@ class EpDispatchCombineOp:
             call_local_expert_count = call_local_expert_count or self._count_at_receive
         self._require_no_send("dispatch_recv")
         if call_local_expert_count:
+            self._moe._refuse_child()
             self._count_experts()
 
     def combine(
@@ -156,7 +162,7 @@ class EpDispatchCombineOp:
         if weights is None:
             return out, None
         self._sum_weights(weights)
-        return out, self._weight_sums
+        return out, self._weight_sums.detach()
 
     def combine_send(
         self,
@@ -174,7 +180,7 @@ class EpDispatchCombineOp:
         self._moe.combine_send(rows, route, out=out[: route.num_tokens])
         self._sent = "combine"
         self._weights_at_receive = None if weights is None else weights.clone()
-        return out, None if weights is None else self._weight_sums
+        return out, None if weights is None else self._weight_sums.detach()
 
     def combine_recv(self, block_num: int = -1, warp_per_block: int = -1) -> None:
         """The second half. After a whole combine, there is nothing left to receive."""
@@ -254,7 +260,9 @@ class EpDispatchCombineOp:
 
     def _dispatched(self) -> Dispatched:
         got = self._last_dispatch("dispatch")
-        return got.tokens, got.weights, got.scales, got.expert_ids, got.count
+        # The plan renews its views once they are changed, but the operator still reads these two.
+        ids, count = self._indices.alias(got.expert_ids), got.count.detach()
+        return got.tokens, got.weights, got.scales, ids, count
 
     def _count_experts(self) -> None:
         """Rows past the count have ids of -1, so this need not wait to learn it."""
@@ -266,6 +274,7 @@ class EpDispatchCombineOp:
         self, input: Tensor, weights: Tensor | None, indices: Tensor | None, external: int
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """The rows and weights to sum, and where the rows' sums go."""
+        self._moe._refuse_child()
         self._require_no_send("combine")
         rows = checked_rows(self._limits, input, self._usual_answers)
         self._indices.check(indices, self._last_dispatch("combine").expert_ids, len(rows))
@@ -287,7 +296,7 @@ class EpDispatchCombineOp:
             with torch.inference_mode(False):
                 used = self._sums[: tokens * width * dtype.itemsize]
                 self._outputs[dtype, width] = used.view(dtype).view(tokens, width)
-        return self._outputs[dtype, width]
+        return self._outputs[dtype, width].detach()
 
     def _sum_weights(self, weights: Tensor) -> None:
         route = self._last_dispatch("combine").route

@@ -297,6 +297,64 @@ def test_a_combine_of_an_earlier_dispatch_is_refused(world, make):
         last.check_combine(op.combine(last.experts(got), None, indices)[0])
 
 
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("kernel", [Kernel.AsyncLL, Kernel.IntraNode], ids=["halves", "whole"])
+def test_the_ids_that_an_earlier_dispatch_received_are_refused(world, make, kernel, inference):
+    op, results = make(kernel_type=kernel), []
+    with torch.inference_mode(inference):
+        for seed in range(3):
+            step = Step(world, (5, 5, 5), seed)
+            results.append(op.dispatch_send(step.x, step.weights, None, step.ids))
+            op.dispatch_recv()
+        answers = step.experts(results[2])
+        for indices in results[0][3], results[1][3], results[1][3][:15]:
+            with pytest.raises(mori.InvalidArgumentError, match="not those that the last dispatch"):
+                op.combine(answers, None, indices)
+        for indices in results[2][3], results[2][3][:15]:
+            step.check_combine(op.combine(answers, None, indices)[0])
+
+
+class Returned(torch.autograd.Function):
+    """Gives the tensor itself a gradient function, as a forward that returns a result does."""
+
+    @staticmethod
+    def forward(ctx, anchor, results):
+        return results[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda result: result.set_(result.new_empty(0)),
+        lambda result: result.unsqueeze_(0),
+        lambda result: setattr(result, "data", result[:1].clone()),
+        lambda result: Returned.apply(torch.ones(1, requires_grad=True), [result]),
+    ],
+    ids=["set_", "unsqueeze_", "data", "autograd"],
+)
+@pytest.mark.parametrize("kernel", [Kernel.AsyncLL, Kernel.IntraNode], ids=["halves", "whole"])
+def test_results_that_are_changed_in_place_spoil_no_later_call(world, make, kernel, change):
+    op = make(kernel_type=kernel)
+    for seed in range(2):
+        step = Step(world, (8, 1, 5), seed)
+        got = op.dispatch_send(step.x, step.weights, None, step.ids)
+        op.dispatch_recv()
+        step.check_dispatch(got)
+        answers, weights = step.experts(got), got[1].clone()
+        for result in *got[:2], *got[3:], op.local_expert_count:
+            change(result)
+        op.dispatch_recv(call_local_expert_count=True)
+        step.check_counts(op)
+        assert len(op.get_dispatch_src_token_pos()) == step.here.sum()
+        sums = op.combine_send(answers, weights, step.ids.clone())
+        op.combine_recv()
+        step.check_combine(sums[0])
+        assert torch.equal(sums[1][: len(step.x)], step.weights * step.copies())
+        for result in sums:
+            assert not result.requires_grad
+            change(result)
+
+
 def test_an_operator_keeps_the_views_of_few_widths(world, make):
     op, step, views = make(), Step(world, (2, 0, 1)), []
     for width in range(1, 50):
@@ -304,7 +362,7 @@ def test_an_operator_keeps_the_views_of_few_widths(world, make):
         result = op.combine(got[0], None, step.ids)[0]
         assert torch.equal(result[: len(step.x)], step.x[:, :width] * step.copies())
         buffer = op.get_registered_combine_input_buffer(torch.bfloat16, width)
-        views += map(weakref.ref, (got[0], result, buffer))
+        views += map(weakref.ref, (got[0], op._outputs[torch.bfloat16, width], buffer))
     assert sum(view() is not None for view in views) <= 3 * 16
 
 
