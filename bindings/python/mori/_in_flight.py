@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import time
 
 from mori import _core
@@ -71,6 +72,30 @@ def _sweep() -> None:
 def finish_at_exit() -> None:
     """Call it after making a finalizer that closes an agent: exit handlers run last to first."""
     atexit.register(_finish)
+    # A forked worker of multiprocessing runs no exit handlers, but it does run and inherit these.
+    with contextlib.suppress(RuntimeError):  # The process is already ending.
+        threading._register_atexit(_finish_in_worker)  # type: ignore[attr-defined]
+
+
+def _finish_in_worker() -> None:
+    """The worker's other threads can still post, and may end only after this has returned."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is not None and process.parent_process() is not None:
+        try:
+            threading.Thread(target=_finish_after_threads, name="mori-finish", daemon=False).start()
+        except RuntimeError:  # The process has no thread to spare.
+            _finish()
+
+
+def _finish_after_threads() -> None:
+    ours = threading.current_thread(), threading.main_thread()
+    while others := [
+        each
+        for each in threading.enumerate()
+        if each.is_alive() and not (each.daemon or each in ours)
+    ]:
+        others[0].join()
+    _finish()
 
 
 def _finish() -> None:
