@@ -237,13 +237,13 @@ class IOEngine:
         notify = message if any(self._notifies.values()) else None
         status = unposted_status() if attached is None else TransferStatus()
 
-        def post(theirs: RemoteRegion | Error) -> None:
-            if isinstance(theirs, Error):
+        def post(theirs: RemoteRegion | Exception) -> None:
+            if isinstance(theirs, Exception):
                 return settle(status, theirs)
             try:
                 pieces = Pieces(ours, theirs, local_offsets, remote_offsets, sizes)
                 transfer = self._agent.prepare(direction, [pieces]).post(notify=notify, after=None)
-            except Error as error:
+            except Exception as error:
                 return settle(status, error)
             settle(status, transfer, lambda: peer.detach(remote, theirs))
 

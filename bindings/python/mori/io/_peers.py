@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from mori._agent import Agent
 from mori._errors import (
-    Error,
     FailedPreconditionError,
     InvalidArgumentError,
     PeerLostError,
@@ -18,7 +17,7 @@ from mori.io._descriptors import EngineDesc, MemoryDesc
 # Of one engine. Nothing tells when it deregisters memory, so the oldest attachments make room.
 _MAX_ATTACHED = 1 << 14
 
-Continuation = Callable[[RemoteRegion | Error], None]
+Continuation = Callable[[RemoteRegion | Exception], None]
 
 
 class Peer:
@@ -89,7 +88,7 @@ class Peer:
                     waiting, self._backlog = self._backlog, collections.deque()
                 for each in then, *(later for _, later in waiting):
                     each(error)
-            except Error as error:
+            except Exception as error:
                 then(error)
             else:
                 then(region)

@@ -81,7 +81,9 @@ class TransferStatus:
         return state
 
 
-def _outcome_of(error: Error) -> tuple[StatusCode, str]:
+def _outcome_of(error: Exception) -> tuple[StatusCode, str]:
+    if not isinstance(error, Error):
+        return StatusCode.ERR_BAD_STATE, f"{type(error).__name__}: {error}"
     if isinstance(error, InvalidArgumentError):
         return StatusCode.ERR_INVALID_ARGS, str(error)
     if isinstance(error, FailedPreconditionError):
@@ -105,12 +107,12 @@ def unposted_status() -> TransferStatus:
 
 def settle(
     status: TransferStatus,
-    what: Transfer | Error,
+    what: Transfer | Exception,
     on_link_failure: Callable[[], None] | None = None,
 ) -> None:
     """Gives a status its transfer, or the error that kept that from starting."""
     before, status._on_link_failure = status._state, on_link_failure
-    status._state = _outcome_of(what) if isinstance(what, Error) else what
+    status._state = _outcome_of(what) if isinstance(what, Exception) else what
     if isinstance(before, threading.Event):
         before.set()
     # A program that drops its statuses would never see that it needs a new connection.

@@ -306,3 +306,20 @@ def test_a_bare_import_reaches_the_layers_and_loads_no_pytorch(program, run):
     assert mori.cpp.TransferStatus is mori.io.TransferStatus
     """
     run(program(source))
+
+
+@pytest.mark.parametrize("call", ["attach", "prepare"])
+def test_any_exception_of_the_connecting_thread_ends_its_status(place, monkeypatch, call):
+    ours, theirs = engine_named("ours"), engine_named("theirs")
+    ours.register_remote_engine(theirs.get_engine_desc())
+    local, remote = (each.register_torch_tensor(zeros(place, 8)) for each in (ours, theirs))
+
+    def fail(*arguments):
+        raise MemoryError("none is left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mori.Agent, call, fail)
+        for status in [ours.read(local, 0, remote, 0, 8, uid) for uid in range(2)]:
+            assert status.WaitFor(PATIENCE_MS) is StatusCode.ERR_BAD_STATE
+            assert status.Message() == "MemoryError: none is left"
+    assert ours.read(local, 0, remote, 0, 8, 2).WaitFor(PATIENCE_MS) is StatusCode.SUCCESS
