@@ -13,7 +13,14 @@ import numpy as np
 
 from mori import _torch_internals
 from mori._errors import FailedPreconditionError, UnsupportedError
-from mori._tensors import bytes_reached, is_tensor, plain_tensor
+from mori._tensors import (
+    bytes_reached,
+    has_version,
+    is_tensor,
+    is_wrapper,
+    mark_written,
+    plain_tensor,
+)
 
 # The methods of a storage that replace its memory, whether or not it is resizable.
 _BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
@@ -104,26 +111,56 @@ def hold_for_good(tensor: Any) -> None:
     _take_hold(tensor.untyped_storage())
 
 
-def _release(storage: Any, tensor: Any, as_pinned: Any) -> None:
+def _is_plain(tensor: Any) -> bool:
+    """The base of a plain view can be sparse, nested or a wrapper, and have no storage."""
+    strided = tensor.layout is sys.modules["torch"].strided
+    return strided and not tensor.is_nested and not is_wrapper(type(tensor))
+
+
+class _Layout:
+    """Where the elements of a tensor lay in its storage when that was pinned."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self._as_pinned = tensor, tensor.data
+        self._storage, self._shape = tensor.untyped_storage(), tensor.shape
+
+    def has_storage(self) -> bool:
+        return self.tensor.untyped_storage() is self._storage
+
+    def repair(self) -> None:
+        """A resize_() that PyTorch has refused leaves a shape that reaches past the storage."""
+        tensor = self.tensor
+        if tensor.shape == self._shape or not self.has_storage():
+            return
+        if bytes_reached(tensor) > self._storage.nbytes():
+            tensor.data = self._as_pinned
+
+
+def _release(storage: Any, layouts: list[_Layout]) -> None:
     _release_hold(storage)
-    # A resize_() that PyTorch has refused leaves the new shape, which reaches past the storage.
-    if tensor.untyped_storage() is storage and bytes_reached(tensor) > storage.nbytes():
-        tensor.data = as_pinned
+    for layout in layouts:
+        layout.repair()
 
 
 class Pin:
     """While it lives, the memory of `array` is not freed, and changes that would move it fail.
 
     A tensor can still be pointed elsewhere, by `.data =` or `set_()`. `check()` tells of that.
+
+    Attributes:
+        counter: An empty tensor with the version counter of the memory's, or None without one.
     """
 
     def __init__(self, array: Any) -> None:
+        self.counter: Any = None
         self._kept = [array]
         self._tensor: Any = None
+        self._base: _Layout | None = None
+        self._layouts: list[_Layout] = []
         if is_tensor(type(array)):
-            self._tensor = plain_tensor("array", array)
-            self._address = self._tensor.data_ptr()
-            self._hold_tensor(self._tensor)
+            self._tensor = tensor = plain_tensor("array", array)
+            self._address, self._form = tensor.data_ptr(), (tuple(tensor.shape), tensor.dtype)
+            self._hold_tensor(tensor)
         elif isinstance(array, np.ndarray):
             self._hold_owners(array)
         else:
@@ -131,20 +168,37 @@ class Pin:
 
     def check(self, written: bool = False) -> None:
         """Before a use of the registration. Autograd is told if that overwrites the array."""
-        if (tensor := self._tensor) is None:
-            return
-        if tensor.data_ptr() != self._address:
-            raise FailedPreconditionError(
-                "the registered tensor has been given other memory, as by .data =, set_() or "
-                "Module.to(), so transfers no longer reach it; deregister it, and register it again"
-            )
+        for layout in self._layouts:
+            layout.repair()
+        if self._tensor is not None:
+            if self._tensor.data_ptr() != self._address:
+                raise self._moved("the registered tensor")
+            if self._base is not None and not self._base.has_storage():
+                raise self._moved("the base of the registered view")
         if written:
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
+            mark_written(self.counter)
+
+    def _moved(self, what: str) -> FailedPreconditionError:
+        shape, dtype = self._form
+        return FailedPreconditionError(
+            f"{what} (shape {shape}, {dtype}, at {self._address:#x}) has been given other memory, "
+            "as by .data =, set_() or Module.to(), so transfers no longer reach it; deregister it, "
+            "and register it again"
+        )
 
     def _hold_tensor(self, tensor: Any) -> None:
-        storage, as_pinned = tensor.untyped_storage(), tensor.data
+        storage, base = tensor.untyped_storage(), tensor._base
+        with _torch_internals.outside_modes():
+            self._layouts.append(_Layout(tensor))
+            if base is not None and _is_plain(base) and base.untyped_storage() is storage:
+                self._base = _Layout(base)
+                self._layouts.append(self._base)
+            if has_version(tensor):
+                # detach() shares a tensor's version counter, and setting `data` keeps it.
+                self.counter = tensor.detach()
+                self.counter.data = self.counter.new_empty(0)
         _take_hold(storage)
-        watcher = weakref.finalize(self, _release, storage, tensor, as_pinned)
+        watcher = weakref.finalize(self, _release, storage, self._layouts)
         watcher.atexit = False  # type: ignore[misc]
 
     def _hold_owners(self, owner: Any) -> None:

@@ -9,6 +9,7 @@ from mori._arrays import NUMPY, Library, layout_of_view, torch_library
 from mori._closing import Closing
 from mori._devices import Device
 from mori._errors import FailedPreconditionError
+from mori._tensors import mark_written
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -29,6 +30,7 @@ class Region(Closing):
     ) -> None:
         self._agent, self._handle, self._device, self._allocated = agent, handle, device, allocated
         self._nbytes = handle.memory().nbytes
+        self._counters: list[Any] = [None]  # the version counter that its tensors share
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +63,13 @@ class Region(Closing):
         if not self._allocated:
             raise FailedPreconditionError("the region is of an array of yours; use that array")
         layout = layout_of_view(library, self.nbytes, dtype, shape, offset)
-        return library.view(self._handle.memory(), *layout)
+        return library.counted(library.view(self._handle.memory(), *layout), self._counters, 0)
+
+    def _check(self, written: bool) -> None:
+        """Before a transfer. Autograd is told if that overwrites the region."""
+        self._handle.check(written)
+        if written:
+            mark_written(self._counters[0])
 
     def deregister(self) -> None:
         """Ends all transfers from and to it. Once it has returned, the memory is not touched again.

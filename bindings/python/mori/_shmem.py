@@ -55,7 +55,9 @@ class Shmem(Closing):
 
     def put(self, to: Where, x: Array, peer: int) -> None:
         """Copies `x` to a place on `peer`."""
-        self._handle.put(_place("to", to), x, self._peer(peer), self._device.stream())
+        at, peer = _place("to", to), self._peer(peer)
+        self._handle.put(at, x, peer, self._device.stream())
+        at._memory._mark_written(peer)
 
     def get(self, out: A, source: Where, peer: int) -> A:
         """Fills `out` from a place on `peer`, and returns it."""
@@ -69,22 +71,24 @@ class Shmem(Closing):
         word = _place("signal", signal)
         if _RANGES[word._word][1] != 2**64:
             raise InvalidArgumentError("signal is a word of 32 bits, but must have 64")
+        at, peer = _place("to", to), self._peer(peer)
         self._handle.put_signal(
-            _place("to", to),
+            at,
             x,
             word,
             _bits("value", value, word),
             keyword("op", op, _SIGNALS),
-            self._peer(peer),
+            peer,
             self._device.stream(),
         )
+        at._memory._mark_written(peer)
+        word._memory._mark_written(peer)
 
     def put_value(self, word: Where, value: int, peer: int) -> None:
         """Writes a word whole."""
-        at = _place("word", word)
-        self._handle.put_value(
-            at, _bits("value", value, at), self._peer(peer), self._device.stream()
-        )
+        at, peer = _place("word", word), self._peer(peer)
+        self._handle.put_value(at, _bits("value", value, at), peer, self._device.stream())
+        at._memory._mark_written(peer)
 
     def get_value(self, word: Where, peer: int) -> int:
         """Reads a word whole."""
@@ -116,10 +120,10 @@ class Shmem(Closing):
     ) -> int:
         at = _place("word", word)
         operands = _bits("expected", expected, at), _bits("value", value, at)
-        stream = self._device.stream()
-        return _value(
-            self._handle.atomic(op, at, *operands, self._peer(peer), out, fetch, stream), at
-        )
+        peer = self._peer(peer)
+        old = self._handle.atomic(op, at, *operands, peer, out, fetch, self._device.stream())
+        at._memory._mark_written(peer)
+        return _value(old, at)
 
     def wait_until(self, word: Where, compare: str, value: int, *, rank: int | None = None) -> None:
         """Holds the stream until this rank's word compares with `value` so, such as ">=".

@@ -9,6 +9,7 @@ from mori._arrays import NUMPY, Library, layout_of_view, torch_library
 from mori._closing import Closing
 from mori._errors import FailedPreconditionError
 from mori._pins import Pin
+from mori._tensors import mark_written
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -43,8 +44,11 @@ class SymmetricMemory(Closing):
         self._nbytes = handle.part(-1).nbytes
         self._closed = False
         self._pin = None if array is None else Pin(array)  # native/shmem.cc checks it
+        # For each rank's part, the version counter that its tensors share.
+        self._counters: list[Any] = [None] * comm.size
         if self._pin is not None:
             _pins.add(self._pin)
+            self._counters[comm.rank] = self._pin.counter
 
     @property
     def nbytes(self) -> int:
@@ -88,12 +92,14 @@ class SymmetricMemory(Closing):
         self, library: Library, dtype: DType, shape: Any, offset: int, rank: int | None
     ) -> Any:
         own, extents, offset = layout_of_view(library, self.nbytes, dtype, shape, offset)
-        part = self._handle.part(
-            -1 if rank is None else integer("rank", rank, 0, self._comm.size - 1)
-        )
+        rank = self._comm.rank if rank is None else integer("rank", rank, 0, self._comm.size - 1)
+        part = self._handle.part(rank)
         if part.nbytes < self.nbytes:
             raise FailedPreconditionError(f"rank {rank}'s part is not mapped here; use mori.Shmem")
-        return library.view(part, own, extents, offset)
+        return library.counted(library.view(part, own, extents, offset), self._counters, rank)
+
+    def _mark_written(self, rank: int) -> None:
+        mark_written(self._counters[rank])
 
     def free(self) -> None:
         """Collective. Waits for the current stream and the other ranks, and releases the memory.

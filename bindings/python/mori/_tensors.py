@@ -111,6 +111,20 @@ def _storage_fault(tensor: Any) -> str | None:
     return None
 
 
+def has_version(tensor: Any) -> bool:
+    """One that was made in inference mode has none, also after `.data =` has hidden that."""
+    try:
+        return bool(tensor._version >= 0)
+    except RuntimeError:
+        return False
+
+
+def mark_written(tensor: Any) -> None:
+    """Tells autograd of a write to all that share the version counter of `tensor`, if not None."""
+    if tensor is not None:
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def refuse_gradient(name: str, tensor: Any, only_written: bool) -> None:
     """Overwriting a leaf, such as a parameter, cuts no gradient off."""
     torch = sys.modules["torch"]

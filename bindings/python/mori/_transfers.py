@@ -167,7 +167,7 @@ class Batch:
         message = None if notify is None else encoded("notify", notify)
         device, stream, event = self._start(after)
         for region in self._regions:
-            region._handle.check(self._reads)
+            region._check(self._reads)
         handle = self._handle.post(message, device, stream, event)
         _in_flight.hold(handle, (self, after))
         return Transfer(handle, self)

@@ -209,3 +209,39 @@ def test_inside_a_frameworks_own_function(calls):
         x = (3 * calls.x).requires_grad_()
         Combine.apply(Dispatch.apply(x).square()).sum().backward()
         assert x.grad.tolist() == [[6] * 4] * 3
+
+
+# Each writes to the start of this rank's part of the memory.
+OWN_WRITES = {
+    "all_reduce": lambda c, m: c.comm.all_reduce(c.x, out=m.torch("float32", (3, 4))),
+    "fill_": lambda c, m: m.torch(rank=c.comm.rank).fill_(1),
+    "put": lambda c, m: c.shmem.put(m, c.x, c.comm.rank),
+    "put_signal": lambda c, m: c.shmem.put_signal(m, c.x[0], m.at(16), 1, c.comm.rank),
+    "put_value": lambda c, m: c.shmem.put_value(m, 1, c.comm.rank),
+    "atomic": lambda c, m: c.shmem.atomic("add", m, 1, c.comm.rank),
+}
+
+
+@pytest.mark.parametrize("write", OWN_WRITES)
+def test_a_saved_view_of_symmetric_memory_that_this_rank_overwrites(calls, write):
+    loss = calls.loss_that_saves(calls.memory.torch("float32"))
+    OWN_WRITES[write](calls, calls.memory)
+    assert_overwritten(loss)
+    calls.comm.synchronize()
+
+
+@pytest.mark.parametrize("write", OWN_WRITES)
+def test_a_saved_registered_tensor_that_this_rank_overwrites(calls, write):
+    tensor = calls.ones(3, 4)
+    with calls.comm.register(tensor) as memory:
+        loss = calls.loss_that_saves(tensor)
+        OWN_WRITES[write](calls, memory)
+        assert_overwritten(loss)
+
+
+def test_a_put_to_another_rank_leaves_this_ranks_saved_views(calls):
+    loss = calls.loss_that_saves(calls.memory.torch("float32", 4))
+    calls.shmem.put(calls.memory.at(16), calls.x[0], (calls.comm.rank + 1) % 3)
+    loss.backward()
+    calls.shmem.barrier()
+    calls.comm.synchronize()
