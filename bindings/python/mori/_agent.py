@@ -50,6 +50,11 @@ def _token(token: str | None) -> bytes:
     return secret
 
 
+def _alive(regions: "weakref.WeakValueDictionary[int, Region]") -> list[Region]:
+    """Other threads can add to `regions` meanwhile."""
+    return [region for watch in regions.valuerefs() if (region := watch()) is not None]
+
+
 class Agent(Closing):
     """Reads and writes the memory of programs that come and go. It is thread-safe.
 
@@ -84,6 +89,8 @@ class Agent(Closing):
         )
         self._name, self._address, self._token = map(decoded, self._handle.info())
         self._registered: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+        self._writable_tensors: weakref.WeakValueDictionary[int, Region]
+        self._writable_tensors = weakref.WeakValueDictionary()
         self._withheld: list[Notification] = []
         # At exit, peers must be shut out before the interpreter frees the arrays.
         self._finalizer = weakref.finalize(self, self._handle.close)
@@ -111,8 +118,9 @@ class Agent(Closing):
         device = Device("cpu" if library is NUMPY else own.device)
         handle = self._handle.register(own, device.name, bool(writable))
         region = Region(self, handle, device, allocated=False)
-        if library is not NUMPY:
-            self._registered[id(region)] = region
+        self._registered[id(region)] = region
+        if writable and library is not NUMPY:
+            self._writable_tensors[id(region)] = region
         return region
 
     def allocate(self, nbytes: int, *, device: object = "cpu", writable: bool = True) -> Region:
@@ -180,27 +188,33 @@ class Agent(Closing):
     def notify(self, peer: str | bytes, message: bytes | str) -> None:
         """Sends up to 1 MiB to a peer that either side has connected to, and waits until it has it.
 
-        It raises ResourceExhaustedError if the peer has left too many unread.
+        It raises ResourceExhaustedError if the peer has left too many unread. A stopped peer holds
+        it up for the agent's timeout, so a loop that must go on calls it from another thread.
         """
         self._handle.notify(encoded("peer", peer), encoded("message", message))
 
     def notifications(self, timeout: Seconds = 0) -> list[Notification]:
         """Takes all that have come. If there is none, it waits up to `timeout` for one.
 
-        While a registered tensor has other memory than peers write to, it raises, and keeps them.
+        While a writable tensor has other memory than peers write to, it raises, and keeps them.
         """
         limit = wait_milliseconds(timeout)
+        if self._withheld:  # Further ones stay in the inbox, which has a bound.
+            self._check_tensors()
         taken = self._handle.notifications(0 if self._withheld else limit)
         earlier, self._withheld = self._withheld, []
         told = earlier + [Notification(decoded(peer), message) for peer, message, _ in taken]
         try:
-            for watch in self._registered.valuerefs() if told else ():
-                if (region := watch()) is not None:
-                    region._handle.check(False)
+            if told:
+                self._check_tensors()
         except Error:
             self._withheld += told
             raise
         return told
+
+    def _check_tensors(self) -> None:
+        for region in _alive(self._writable_tensors):
+            region._handle.check(False)
 
     def lost_peers(self, timeout: Seconds = 0) -> list[LostPeer]:
         """The same for peers that have died or closed. Nothing more of theirs lands here."""
@@ -219,6 +233,8 @@ class Agent(Closing):
         return Counters(*self._handle.counters(encoded("peer", peer)))
 
     def close(self) -> None:
-        """Fails its transfers and other threads' waits, and ends all access to its regions."""
+        """Fails its transfers and other threads' waits, and deregisters its regions."""
         self._finalizer.detach()
         self._handle.close()
+        for region in _alive(self._registered):
+            region.deregister()

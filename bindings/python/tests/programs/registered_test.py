@@ -180,3 +180,90 @@ def test_nor_can_the_tensor_under_it_be_shared(agents):
     owner = zeros("cpu")
     with agents[1].register(owner.numpy()[8:]), pytest.raises(mori.FailedPreconditionError):
         owner.share_memory_()
+
+
+@pytest.mark.parametrize("then", ["descriptor", "deregister"])
+@pytest.mark.parametrize("part", [False, True])
+def test_the_shape_that_a_refused_resize_leaves_is_put_back(agents, place, part, then):
+    whole = zeros(place)
+    region = agents[1].register(whole[8:] if part else whole)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        whole.resize_(1 << 24)
+    getattr(region, then)()
+    shape = whole.shape  # A failure must not print the tensor.
+    assert shape == (BYTES,)
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_a_view_whose_base_has_left_the_memory(agents, place, how):
+    whole = zeros(place)
+    region = agents[1].register(whole[8:])
+    REPLACEMENTS[how](whole)
+    with pytest.raises(mori.FailedPreconditionError, match=f"the base of .* {MOVED}"):
+        region.descriptor()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_read_into_an_inference_tensor(agents, place, replaced):
+    source, target = agents
+    with torch.inference_mode():
+        tensor = zeros(place)
+    if replaced:
+        tensor.data = zeros(place)
+    sevens = source.register(np.full(BYTES, 7, np.uint8))
+    target.read(target.register(tensor), target.attach(sevens.descriptor()), 0, 0, BYTES).wait(60)
+    assert (tensor == 7).all()
+
+
+@pytest.mark.parametrize("kind", ["allocated", "numpy"])
+def test_a_read_into_other_memory_that_autograd_has_saved(agents, device, kind):
+    source, target = agents
+    if kind == "allocated":
+        region = target.allocate(16, device=device)
+        saved = region.torch("float32")
+    else:
+        saved = torch.ones(4)
+        region = target.register(saved.numpy())
+    far = source.allocate(16)
+    remote = target.attach(far.descriptor())
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    target.write(region, remote, 0, 0, 16).wait(timeout=60)
+    loss.backward(retain_graph=True)
+    target.read(region, remote, 0, 0, 16).wait(timeout=60)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_notifications_that_are_withheld_stay_in_the_inbox(agents, place):
+    source, target = agents
+    tensor = zeros(place)
+    named = rf"shape \({BYTES},\), torch.uint8, at {tensor.data_ptr():#x}"
+    region, messages = target.register(tensor), [b"0", b"1", b"2"]
+    source.connect(target.address)
+    tensor.set_()
+    for message in messages:
+        source.notify("target", message)
+        with pytest.raises(mori.FailedPreconditionError, match=named):
+            target.notifications()
+    assert len(target._withheld) == 1
+    region.deregister()
+    assert [told.message for told in target.notifications()] == messages
+
+
+def test_a_tensor_that_no_peer_writes_withholds_no_notification(agents, place):
+    source, target = agents
+    tensor = zeros(place)
+    with target.register(tensor, writable=False):
+        tensor.set_()
+        source.notify(source.connect(target.address), "done")
+        assert target.notifications() == [mori.Notification("source", b"done")]
+
+
+def test_closing_an_agent_makes_its_arrays_ordinary_again(place):
+    tensor, array = zeros(place), np.zeros(8, np.uint8)
+    with mori.Agent("closed") as agent:
+        regions = agent.register(tensor), agent.register(array)
+    tensor.resize_(2 * BYTES)
+    array.resize(16, refcheck=False)
+    for region in regions:
+        region.close()
