@@ -24,6 +24,7 @@ H = TypeVar("H", _normal.Handle, _low_latency.Handle)
 _BFLOAT16 = (torch.bfloat16,)
 _FLOAT32 = (torch.float32,)
 _MOST_TOP_K = 32
+_PACKED_GROUP = 4 * _low_latency.SCALE_GROUP
 _NO_CLOCKS = "mori's kernels do not time their waits"
 
 
@@ -329,7 +330,10 @@ class Buffer:
         if (totals := cumulative_local_expert_recv_stats) is not None:
             name = "cumulative_local_expert_recv_stats"
             totals = readable(name, _checks.tensor(name, totals, (local,), _checks.IDS, device))
-        if use_fp8 and use_ue8m0 and (not round_scale or hidden % (4 * _low_latency.SCALE_GROUP)):
+        packs = use_fp8 and use_ue8m0
+        if tokens == 0:
+            hidden, top_k = _meant_widths(hidden, top_k, packs)
+        if packs and (not round_scale or hidden % _PACKED_GROUP):
             raise mori.InvalidArgumentError(
                 "use_ue8m0 needs round_scale and a hidden size that is a multiple of 512, "
                 f"but they are {round_scale} and {hidden}"
@@ -347,6 +351,7 @@ class Buffer:
             topk_idx,
             shape,
             totals,
+            idle=tokens == 0,
             fp8=use_fp8,
             round_scale=round_scale,
             ue8m0=use_ue8m0,
@@ -445,6 +450,13 @@ class Buffer:
 
 def _most_tokens(value: int) -> int:
     return _checks.at_least("num_max_dispatch_tokens_per_rank", value, 1)
+
+
+def _meant_widths(hidden: int, top_k: int, packs: bool) -> tuple[int, int]:
+    """An idle rank's hidden size and top-k, with zero for one that is only a placeholder."""
+    if hidden == 1 or (packs and hidden % _PACKED_GROUP):
+        hidden = 0
+    return hidden, top_k if top_k <= _MOST_TOP_K else 0
 
 
 def _keep(got: mori.Rows[Tensor], count: int, sent: Tokens) -> tuple[Tokens, list[Tensor]]:

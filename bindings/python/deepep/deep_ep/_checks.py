@@ -47,6 +47,17 @@ def per_token(
 
     A free width is then its own, or zero.
     """
+    if type(value) is Tensor and not value.is_nested and len(actual := value.shape) == 2:
+        # Decoding waits for this code, so the usual tensor enters no other function.
+        rows, width = actual
+        if (
+            rows
+            and shape[0] in (None, rows)
+            and shape[1] in (None, width)
+            and (not dtypes or value.dtype in dtypes)
+            and (device is None or value.device == device)
+        ):
+            return value
     if not shape[0] and isinstance(value, Tensor) and has_no_rows(value):
         value = value.new_empty(
             (0, width_of(value) if shape[1] is None else shape[1]),
@@ -77,6 +88,8 @@ def _fits(actual: Sequence[int], shape: Sequence[int | None]) -> bool:
 
 
 def at_least(name: str, value: Any, low: int) -> int:
+    if type(value) is int and value >= low:
+        return value
     if not hasattr(value, "__index__") or (number := operator.index(value)) < low:
         raise mori.InvalidArgumentError(
             f"{name} is {value!r}, but must be an integer of at least {low}"

@@ -70,26 +70,16 @@ class Hook:
                 receive()
 
 
-class _Sent(NamedTuple):
-    """Tells a dispatch from the plan's others, and keeps nothing alive."""
-
-    number: int
-    x: "weakref.ref[Tensor]"
-    ids: "weakref.ref[Tensor]"
-
-    def repeats(self, other: "_Sent") -> bool:
-        """Whether both were given the same tensors."""
-        return self.x is other.x and self.ids is other.ids
-
-
 @dataclasses.dataclass(eq=False)
 class _Slot:
     index: int
     plain: mori.Received[Tensor]
     quantized: mori.Received[Tensor]
     combine_buffer: Tensor
-    last: _Sent | None = None
-    """The dispatch whose rows are in the views."""
+    address: int = dataclasses.field(init=False)
+    """Of the rows."""
+    last: int = 0
+    """The number of the dispatch whose rows are in the views, or zero."""
     handle: "weakref.ref[Handle] | None" = None
     """Of that dispatch, until its combine. A captured one has none: replays fill the views."""
     holds: int = 0
@@ -98,6 +88,9 @@ class _Slot:
     """Whether peers may still be reading the combine buffer."""
     hook: Hook | None = None
     stream: torch.cuda.Stream | None = None
+
+    def __post_init__(self) -> None:
+        self.address = self.plain.tokens.data_ptr()
 
     def awaited(self) -> "Handle | None":
         """The handle with which the caller can still combine the rows that are here."""
@@ -110,9 +103,12 @@ class Handle:
 
     mode: "LowLatency"
     slot: _Slot
-    sent: _Sent
+    number: int
+    """Among the plan's dispatches, from one."""
     rows_shape: tuple[int, int, int]
     ids_shape: tuple[int, int]
+    gpu_ids: "weakref.ref[Tensor] | None" = None
+    """On a GPU, the tensor that was given."""
     host_ids: list[list[int]] | None = None
     """None on a GPU, where comparing them would take kernels."""
     route: mori.Route | None = None
@@ -120,12 +116,16 @@ class Handle:
     offered: Tensor | None = None
     """Where the caller was told to put the experts' rows."""
 
+    def was_given(self, ids: Tensor) -> bool:
+        return self.gpu_ids is not None and self.gpu_ids() is ids
+
 
 class LowLatency:
     """The calls whose shapes fit in `room`. They go on the current stream."""
 
     def __init__(self, comm: mori.Communicator, room: Shape) -> None:
         self.comm, self.device = comm, torch.device(comm.torch_device)
+        self._ranks, self._on_gpu = comm.size, self.device.type == "cuda"
         self.room = self.last = room
         self.in_graph = self.carried_tokens = False
         plan = room.options(comm.size)
@@ -158,6 +158,7 @@ class LowLatency:
         shape: Shape,
         totals: Tensor | None,
         *,
+        idle: bool,
         fp8: bool,
         round_scale: bool,
         ue8m0: bool,
@@ -165,13 +166,13 @@ class LowLatency:
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Handle, Hook | None]:
         captured = _streams.capturing(self.device)
         slot = self._enter(self._free_slot(captured))
-        rows_shape = shape.experts // self.comm.size, self.comm.size * shape.tokens, shape.hidden
-        sent = _Sent(self._dispatches + 1, weakref.ref(x), weakref.ref(ids))
-        if x.shape[0] == 0:
+        rows_shape = shape.experts // self._ranks, self._ranks * shape.tokens, shape.hidden
+        gpu_ids = weakref.ref(ids) if self._on_gpu else None
+        if idle:
             x = x.new_empty((0, shape.hidden), dtype=torch.bfloat16, device=self.device)
             ids = x.new_empty((0, self.room.top_k), dtype=torch.int64)
         tokens, top_k = ids.shape
-        handle = Handle(self, slot, sent, rows_shape, (tokens, top_k))
+        handle = Handle(self, slot, self._dispatches + 1, rows_shape, (tokens, top_k), gpu_ids)
         owner = weakref.ref(handle)  # which a hook that is never called must not keep
         views = slot.quantized if fp8 else slot.plain
         rows, counts = _rows_in(views.tokens, rows_shape), views.expert_counts
@@ -198,10 +199,10 @@ class LowLatency:
             column_scales=fp8,
             slot=slot.index,
         )
-        if slots.is_cpu:  # the plan has checked that they can be read
+        if not self._on_gpu:  # the plan has checked that they can be read
             handle.host_ids = (slots if top_k == self.room.top_k else slots[:, :top_k]).tolist()
-        self._dispatches = slot.holds = sent.number
-        slot.last, slot.handle = sent, None if captured else owner
+        self._dispatches = slot.holds = slot.last = handle.number
+        slot.handle = None if captured else owner
         self.in_graph = self.in_graph or captured
         if got is None:
             moe = self._moe
@@ -221,7 +222,7 @@ class LowLatency:
         rows = contiguous("x", rows)
         self._check_ids(ids, handle)
         self._check_rows(rows, handle)
-        if handle.rows_shape[1] != self.comm.size * self.room.tokens:
+        if handle.rows_shape[1] != self._ranks * self.room.tokens:
             rows = rows.view(-1, rows.shape[2])
         weights = self._slots_of("topk_weights", weights, 0)
         slot = self._enter(handle.slot)
@@ -234,7 +235,7 @@ class LowLatency:
             slot.lent = True
         else:
             self._moe.combine(rows, handle.route, out=out, weights=weights, slot=slot.index)
-        if slot.holds == handle.sent.number:
+        if slot.holds == handle.number:
             slot.holds, slot.handle = 0, None
         self.in_graph = self.in_graph or _streams.capturing(self.device)
         handle.offered = None
@@ -242,6 +243,7 @@ class LowLatency:
 
     def offer_buffer(self, handle: Handle) -> Tensor:
         """Memory that combine need not copy, unless peers may still be reading that."""
+        self._moe._refuse_child()
         slot = handle.slot
         buffer = _rows_in(slot.combine_buffer, handle.rows_shape)
         if slot.lent:
@@ -279,7 +281,7 @@ class LowLatency:
             differs = ids.tolist() != handle.host_ids
         else:
             other = self._slots[1 - handle.slot.index].awaited()
-            differs = other is not None and other.sent.ids() is ids is not handle.sent.ids()
+            differs = other is not None and other.was_given(ids) and not handle.was_given(ids)
         if differs:
             _checks.unsupported(
                 "a topk_idx other than the one that was dispatched with this handle",
@@ -289,11 +291,7 @@ class LowLatency:
     def _check_rows(self, rows: Tensor, handle: Handle) -> None:
         """With graphs, the order of the calls does not tell what the views hold."""
         for slot in () if self.in_graph else self._slots:
-            if slot.last is None or slot.last is handle.sent:
-                continue
-            if rows.data_ptr() == slot.plain.tokens.data_ptr() and (
-                slot is handle.slot or not handle.sent.repeats(slot.last)
-            ):
+            if slot.last and slot.last != handle.number and rows.data_ptr() == slot.address:
                 raise mori.InvalidArgumentError(
                     "x holds the rows of another dispatch than the handle's: after its combine, a "
                     "dispatch's rows last only until the next one"
@@ -304,7 +302,8 @@ class LowLatency:
         hook, slot.hook = slot.hook, None
         if hook is not None:
             hook()
-        slot.stream = _streams.follow(slot.stream, self.device)
+        if self._on_gpu:
+            slot.stream = _streams.follow(slot.stream, self.device)
         return slot
 
 

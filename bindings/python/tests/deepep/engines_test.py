@@ -113,3 +113,18 @@ def test_a_rank_that_had_tokens_becomes_idle(buffer, batch, width):
         same(y, case.layer())
         rows, ids, weights, _, handle, _ = normal_dispatch(buffer, case, num_worst_tokens=48)
         same(buffer.combine(normal_experts(case, rows, ids, weights), handle)[0], case.layer())
+
+
+@pytest.mark.parametrize(
+    "hidden, top_k, ue8m0", [(1, 4, False), (1, 1, False), (512, 512, False), (128, 4, True)]
+)
+def test_widths_that_no_call_with_tokens_has_are_not_believed(buffer, batch, hidden, top_k, ue8m0):
+    keywords = dict.fromkeys(["use_fp8", "round_scale", "use_ue8m0"], ue8m0)
+    for case in batch((2, 2, 2)), batch(seed=1):
+        if len(case.x) == 0:
+            case.x, case.ids = case.x.new_empty(0, hidden), case.ids.new_empty(0, top_k)
+        _, counts, handle, _, _ = dispatch(buffer, case, **keywords)
+        assert counts.tolist() == case.counts
+        ones = case.x.new_ones(case.local, 3 * MOST, 512)
+        sums = (case.all_weights * (case.all_ids >= 0)).sum(1, keepdim=True)[case.own]
+        same(combine(buffer, case, ones, handle)[0], sums.bfloat16().expand(-1, 512))

@@ -1,5 +1,7 @@
 """A combine gets the rows of its own dispatch, or the call that would mix them up is refused."""
 
+import multiprocessing
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,6 +64,13 @@ def test_the_rows_and_ids_of_another_dispatch_are_refused(buffer, batch):
     same(combine(buffer, b, experts(b, rows_b), handle_b)[0], b.layer())
 
 
+def test_so_are_the_rows_of_another_dispatch_of_the_same_tensors(buffer, batch):
+    case = batch()
+    (_, _, handle, _, _), (rows, *_) = dispatch(buffer, case), dispatch(buffer, case)
+    with pytest.raises(mori.InvalidArgumentError, match="rows of another dispatch"):
+        combine(buffer, case, rows, handle)
+
+
 @pytest.mark.parametrize("outgrown", [False, True])
 def test_ranks_that_combine_different_dispatches_are_told(buffer, batch, outgrown):
     case = batch()
@@ -106,3 +115,17 @@ def test_no_gradient_is_dropped_and_no_freed_tensor_is_read(buffer, batch):
             call()
     with torch.no_grad():
         same(normal_dispatch(buffer, case, learned)[0], case.all_x[case.arrives])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_the_combine_buffer(buffer, batch):
+    handle = dispatch(buffer, batch())[2]
+
+    def work():
+        with pytest.raises(mori.FailedPreconditionError, match="after a fork"):
+            buffer.get_next_low_latency_combine_buffer(handle)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
