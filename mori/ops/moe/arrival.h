@@ -36,10 +36,11 @@ class Arrival {
   //
   // Once the tally is settled, in a worker that seldom has a row to move. A barrier must follow.
   MORI_DEVICE void ProbeOldIds() {
-    if (features_.replay || has_few_ids() || worker_.team() != 0 ||
+    if (features_.replay || worker_.team() != 0 ||
         worker_.index() != Max(0, worker_.team_size() - 2)) {
       return;
     }
+    if (has_few_ids()) return ClearLastGap();
     // Either a rank has one bin, or a row has one id.
     worker_.ForEach(features_.by_expert ? own_bins() : slot_.top_k, [&](int i) {
       const int bin = features_.by_expert ? i : 0;
@@ -84,7 +85,7 @@ class Arrival {
   }
 
  private:
-  // A team writes this many in less time than it takes to read one.
+  // A worker writes this many in less time than it takes to read one.
   static constexpr int kIdsAlwaysCleared = 1024;
 
   MORI_DEVICE bool has_few_ids() const {
@@ -131,6 +132,18 @@ class Arrival {
     const RowRun run = tally_.OwnBin(bin);
     return {run.first + run.rows,
             bin == own_bins() - 1 ? slot_.capacity : tally_.OwnBin(bin + 1).first};
+  }
+
+  // By one worker, beside those that move the rows. That keeps it off the call's critical path.
+  MORI_DEVICE void ClearLastGap() {
+    const int last = own_bins() - 1;
+    const Range gap = Gap(last);
+    const auto rows = static_cast<int32_t>(gap.size());
+    int32_t* const first = ids(gap.begin);
+    worker_.ForEach(rows * slot_.labels.value(), [&](int i) {
+      first[i] = -1;
+      if (i == 0) cleared_rows()[last] = rows;
+    });
   }
 
   // The last gap can be most of the slot, so the whole team takes it.
