@@ -35,19 +35,17 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   });
 }
 
-// The same for teams that have each called StartFlushInLane() after their last post. `flush` is its
-// result, in the lane that runs f(0), or zero to wait for all that the team's channel has.
+// The same for teams that have each called StartFlushInLane() after their last post.
 template <Worker W>
-MORI_DEVICE void AwaitFlush(W& worker, const ChannelContext& context, uint64_t flush = 0) {
+MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
   if (context.network == nullptr) return;
   worker.TeamForEach(1 + (context.network->direct == nullptr ? 0 : context.size), [&](int i) {
     const FarChannel<typename W::Lane> far(context, worker.team());
-    if (!HasFailed<typename W::Lane>(context))
-      i == 0 ? far.AwaitFlush(flush) : far.FlushDirect(i - 1);
+    if (!HasFailed<typename W::Lane>(context)) i == 0 ? far.AwaitFlushes() : far.FlushDirect(i - 1);
   });
 }
 
-// What is done around a kernel: FlushToOtherNodes() first, AwaitFlush() last, or nothing, as for
+// What is done around a kernel: FlushToOtherNodes() first, AwaitFlushes() last, or nothing, as for
 // one that only sends and must wait for no rank. Beside a wait for the peers' bytes, which have as
 // far to go, a flush costs no time.
 enum class Flushes : uint8_t { kNot, kFirst, kLast };
@@ -59,7 +57,7 @@ MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
   const auto run = [&](auto& own) {
     if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
     K::Run(own, args);
-    if constexpr (kFlushes == Flushes::kLast) AwaitFlush(own, context);
+    if constexpr (kFlushes == Flushes::kLast) AwaitFlushes(own, context);
   };
   if constexpr (kOnGpu) {
     FarWorker<W> far{worker};
@@ -107,7 +105,15 @@ class Channels {
     far().Put(PlaceOf(to), from, bytes);
   }
   MORI_DEVICE bool AwaitCarriedInLane() const { return far().AwaitAllLocal(); }
-  MORI_DEVICE uint64_t StartFlushInLane() const { return far().StartFlush(); }
+  MORI_DEVICE void StartFlushInLane() const { far().StartFlush(); }
+  // Flushes what this team has posted before its last barrier, in a worker that the team's next
+  // wait seldom needs. It is complete at the next barrier.
+  MORI_DEVICE void FlushBesideWait() const {
+    if (worker_.index() != worker_.team_size() - 1) return;
+    worker_.ForEach(1 + (context_.network->direct == nullptr ? 0 : context_.size), [&](int i) {
+      if (!HasFailed<Lane>(context_)) i == 0 ? far().Flush() : far().FlushDirect(i - 1);
+    });
+  }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { far().Push(); }
 

@@ -136,15 +136,13 @@ class FarChannel {
 
   // Returns when what was posted to this channel's ring has left this machine.
   MORI_DEVICE void Flush() const { AwaitSlot(StartFlush()); }
-  // Its halves. With zero, the second waits for all flushes that have been started.
+  // Its halves. The second waits for all flushes that have been started.
   MORI_DEVICE_COLD uint64_t StartFlush() const {
     const uint64_t end = Post({Op::kFlush}, {context_.rank, 0});
     Push();
     return end;
   }
-  MORI_DEVICE void AwaitFlush(uint64_t end) const {
-    AwaitSlot(end != 0 ? end : Lane::Load(&counters().ring.reserved));
-  }
+  MORI_DEVICE void AwaitFlushes() const { AwaitSlot(Lane::Load(&counters().ring.reserved)); }
   // The same for what was posted to the direct queue of `peer`, if there is one.
   MORI_DEVICE void FlushDirect(int peer) const {
     if (IsDirect(peer)) direct().Flush(peer);

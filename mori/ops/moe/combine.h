@@ -28,16 +28,14 @@ class Combiner {
 
   MORI_DEVICE void Run() {
     if (!Open()) return;
-    uint64_t flush = 0;  // in the lane that runs f(0)
     if (!channels_.MapsAll()) {
       const Gateway<W> gateway(channels_, args_, handshake_.call());
       gateway.Serve();
-      worker_.TeamForEach(1, [&](int) { flush = channels_.StartFlushInLane(); });
+      // Only the sums must have left when the call ends, since the receipts serve later calls.
+      channels_.FlushBesideWait();
       if (!gateway.AwaitSums()) return;
     }
     SumRows();
-    // The sums must have left before the call ends. The receipts serve only later calls.
-    if (!channels_.MapsAll()) AwaitFlush(worker_, slot_.context, flush);
     if (part() == CallPart::kReceive) {
       handshake_.GiveReceipts();
       if (kReachesFar<W> && args_.holds_rows && worker_.team() == 0 &&
