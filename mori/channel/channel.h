@@ -16,19 +16,18 @@ namespace mori {
 // What a team has done to its peers' memory since it last signalled.
 enum class PeerAccess : uint8_t { kRead, kWrote };
 
-// For a call across nodes, after the last of what its peers need has been posted. Once it returns
-// in all teams, the process may end and they still finish. The teams share the channels, since an
-// earlier kernel may have had more teams.
+// For a call across nodes, after a barrier that follows the last post that its peers need. Once the
+// kernel has ended, the process may end and they still finish. The last worker does it, beside the
+// team's next wait. The teams share the channels, since an earlier kernel may have had more teams.
 template <Worker W>
 MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   using Far = FarChannel<typename W::Lane>;
-  if (context.network == nullptr) return;
+  if (context.network == nullptr || worker.index() != worker.team_size() - 1) return;
   const int channels = context.network->channels;
   const int first = worker.team() & (channels - 1);
   const int own = DivideUp(channels - first, worker.teams());
   const int direct = context.network->direct == nullptr ? 0 : context.size;
-  worker.TeamSync();
-  worker.TeamForEach(own + direct, [&](int i) {
+  worker.ForEach(own + direct, [&](int i) {
     if (HasFailed<typename W::Lane>(context)) return;
     i < own ? Far(context, first + i * worker.teams()).Flush()
             : Far(context, 0).FlushDirect(i - own);
@@ -106,14 +105,6 @@ class Channels {
   }
   MORI_DEVICE bool AwaitCarriedInLane() const { return far().AwaitAllLocal(); }
   MORI_DEVICE void StartFlushInLane() const { far().StartFlush(); }
-  // Flushes what this team has posted before its last barrier, in a worker that the team's next
-  // wait seldom needs. It is complete at the next barrier.
-  MORI_DEVICE void FlushBesideWait() const {
-    if (worker_.index() != worker_.team_size() - 1) return;
-    worker_.ForEach(1 + (context_.network->direct == nullptr ? 0 : context_.size), [&](int i) {
-      if (!HasFailed<Lane>(context_)) i == 0 ? far().Flush() : far().FlushDirect(i - 1);
-    });
-  }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { far().Push(); }
 

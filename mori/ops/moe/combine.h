@@ -32,7 +32,7 @@ class Combiner {
       const Gateway<W> gateway(channels_, args_, handshake_.call());
       gateway.Serve();
       // Only the sums must have left when the call ends, since the receipts serve later calls.
-      channels_.FlushBesideWait();
+      FlushToOtherNodes(worker_, slot_.context);
       if (!gateway.AwaitSums()) return;
     }
     SumRows();
