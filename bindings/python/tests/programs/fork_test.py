@@ -90,7 +90,9 @@ def test_a_child_is_refused_holds_nothing_and_exits_cleanly(on_nodes, run, nodes
 
 def test_a_data_loader(on_nodes, run):
     source = """
+    import tempfile
     from torch.utils.data import DataLoader, Dataset
+    tempfile.tempdir = "/tmp"  # workers bind a Unix socket there, whose path must be short
     class Samples(Dataset):
         def __len__(self):
             return 4
