@@ -4,7 +4,7 @@
 #include "capi/moe_plan.h"
 #include "capi/moved_dtype.h"
 #include "mori/comm/state.h"
-#include "mori/ops/moe/arguments.h"
+#include "mori/ops/moe/host/arguments.h"
 
 namespace mori::capi {
 namespace {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "examples/halo_kernels.h"
 #include "examples/launch.h"
+#include "mori/device/kernel_source.h"
 #include "mori/shmem/shmem.h"
 
 namespace example {

@@ -2,6 +2,7 @@
 
 #include "mori/base/status.h"
 #include "mori/base/wire.h"
+#include "mori/device/kernel_source.h"
 
 namespace example {
 
@@ -48,7 +49,7 @@ absl::Status Interchange(mori::Device& device, std::span<const Party> parties) {
                         device.Load(mori::SourceOf<InterchangeKernel>(kImages)));
   MORI_ASSIGN_OR_RETURN(const auto launcher, device.NewLauncher(count));
   MORI_ASSIGN_OR_RETURN(const mori::Stream stream, device.NewStream());
-  MORI_RETURN_IF_ERROR(launcher->Launch(kernel, {.teams = count}, &args, stream.get()));
+  MORI_RETURN_IF_ERROR(launcher->Launch(kernel, {.blocks = count}, &args, stream.get()));
   MORI_RETURN_IF_ERROR(device.Synchronize(stream.get()));
 
   for (const Party& party : parties) {

@@ -38,7 +38,7 @@ struct InterchangeKernel {
 
   template <mori::Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    const Side& side = args.sides[worker.team()];
+    const Side& side = args.sides[worker.block()];
     mori::WithProvider(side.queue, [&](auto provider) { Play<decltype(provider)::kValue>(side); });
   }
 

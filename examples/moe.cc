@@ -16,6 +16,7 @@
 #include "examples/moe_kernels.h"
 #include "examples/moe_model.h"
 #include "mori/base/status.h"
+#include "mori/device/kernel_source.h"
 
 ABSL_FLAG(int, tokens, 256, "Tokens on each rank");
 
@@ -104,7 +105,7 @@ class Layer {
 
   template <class Args>
   absl::Status Launch(mori::Kernel kernel, const Args& args) {
-    const int64_t scratch = int64_t{4} * kScratchFloats * device_.info().workers_per_team;
+    const int64_t scratch = int64_t{4} * kScratchFloats * device_.info().workers_per_block;
     return launcher_->Launch(kernel, {plan_.options().blocks, scratch}, &args, stream_);
   }
 

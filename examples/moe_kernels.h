@@ -20,8 +20,9 @@ inline constexpr int kScratchFloats = kInner + kExperts;
 template <mori::Worker W, class Body>
 MORI_DEVICE void ForEachRow(W& worker, int64_t rows, Body body) {
   float* scratch = reinterpret_cast<float*>(worker.scratch()) + worker.index() * kScratchFloats;
-  const int workers = worker.teams() * worker.team_size();
-  for (int64_t row = worker.index() * worker.teams() + worker.team(); row < rows; row += workers) {
+  const int workers = worker.blocks() * worker.workers_per_block();
+  for (int64_t row = worker.index() * worker.blocks() + worker.block(); row < rows;
+       row += workers) {
     body(row, scratch);
   }
 }

@@ -2,6 +2,7 @@
 #include "absl/strings/str_format.h"
 #include "examples/launch.h"
 #include "examples/put_signal_kernel.h"
+#include "mori/device/kernel_source.h"
 #include "mori/shmem/shmem.h"
 
 namespace example {

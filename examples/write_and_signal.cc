@@ -20,6 +20,7 @@
 #include "mori/base/settings.h"
 #include "mori/base/status.h"
 #include "mori/device/device.h"
+#include "mori/device/kernel_source.h"
 #include "mori/io/agent.h"
 #include "mori/io/agent_queue.h"
 

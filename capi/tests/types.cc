@@ -6,6 +6,6 @@ namespace mori {
 ShmemContext described_context;
 SymmetricPtr<void> described_pointer;
 ChannelControl described_control;  // a context points to it through an untyped region
-ErrandList described_errands;      // and to this through a word
+DeviceOpRing described_ops;        // and to this through a word
 
 }  // namespace mori

@@ -16,16 +16,16 @@ struct Contribution {
   RankError error;
 };
 
-// Splits the header that AllGather() adds off `parcel`.
-absl::StatusOr<Contribution> Unwrap(Parcel& parcel) {
-  WireReader reader(parcel.bytes);
+// Splits the header that AllGather() adds off `payload`.
+absl::StatusOr<Contribution> Unwrap(Payload& payload) {
+  WireReader reader(payload.bytes);
   Contribution contribution;
   contribution.values.resize(reader.Int(1, 64));
   for (std::string& value : contribution.values) value = reader.String();
   contribution.error = reader.Error();
   std::string contents = reader.String();
   MORI_RETURN_IF_ERROR(reader.Finish("a rank's message"));
-  parcel.bytes = std::move(contents);
+  payload.bytes = std::move(contents);
   return contribution;
 }
 
@@ -64,18 +64,18 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Bootstrap& bootstrap, absl
   return group;
 }
 
-absl::StatusOr<std::vector<Parcel>> Group::AllGather(absl::string_view operation,
-                                                     const std::vector<Field>& fields,
-                                                     const absl::Status& status, Parcel mine) {
+absl::StatusOr<std::vector<Payload>> Group::AllGather(absl::string_view operation,
+                                                      const std::vector<Field>& fields,
+                                                      const absl::Status& status, Payload mine) {
   WireWriter writer;
   writer.Int(std::ssize(fields) + 1).String(operation);
   for (const Field& field : fields) writer.String(field.value);
   mine.bytes = writer.Error(ErrorOfRank(rank(), status)).String(mine.bytes).Take();
-  MORI_ASSIGN_OR_RETURN(std::vector<Parcel> parcels, Exchange(operation, std::move(mine)));
+  MORI_ASSIGN_OR_RETURN(std::vector<Payload> payloads, Exchange(operation, std::move(mine)));
 
   std::vector<Contribution> all;
-  for (Parcel& parcel : parcels) {
-    MORI_ASSIGN_OR_RETURN(all.emplace_back(), Unwrap(parcel));
+  for (Payload& payload : payloads) {
+    MORI_ASSIGN_OR_RETURN(all.emplace_back(), Unwrap(payload));
   }
   // Every rank checks in the same order, so all report the same thing: another call comes first.
   for (const auto& compared : {std::vector<Field>(), fields}) {
@@ -84,10 +84,10 @@ absl::StatusOr<std::vector<Parcel>> Group::AllGather(absl::string_view operation
   }
   for (const Contribution& one : all)
     MORI_RETURN_IF_ERROR(Annotate(one.error.ToStatus(), operation));
-  return parcels;
+  return payloads;
 }
 
-absl::StatusOr<std::vector<Parcel>> Group::Exchange(absl::string_view operation, Parcel mine) {
+absl::StatusOr<std::vector<Payload>> Group::Exchange(absl::string_view operation, Payload mine) {
   const std::scoped_lock one_at_a_time(collective_mutex_);
   MORI_RETURN_IF_ERROR(status());
   Tell(Kind::kGather, mine);
@@ -122,10 +122,10 @@ absl::StatusOr<std::vector<Parcel>> Group::Exchange(absl::string_view operation,
   return status();
 }
 
-void Group::Tell(Kind kind, Parcel parcel) {
-  parcel.bytes.push_back(static_cast<char>(kind));
+void Group::Tell(Kind kind, Payload payload) {
+  payload.bytes.push_back(static_cast<char>(kind));
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank()) mesh_->Send(peer, parcel, kind == Kind::kWaiting);
+    if (peer != rank()) mesh_->Send(peer, payload, kind == Kind::kWaiting);
   }
 }
 
@@ -184,10 +184,10 @@ void Group::CatchUp() {
 }
 
 void Group::TellDrained(int rank) {
-  Parcel parcel{WireWriter().Int(rank).Take()};
-  parcel.bytes.push_back(static_cast<char>(Kind::kDrained));
+  Payload payload{WireWriter().Int(rank).Take()};
+  payload.bytes.push_back(static_cast<char>(Kind::kDrained));
   for (const int peer : nodes().RanksOf(nodes().NodeOf(this->rank()))) {
-    if (peer != this->rank()) mesh_->Send(peer, parcel);
+    if (peer != this->rank()) mesh_->Send(peer, payload);
   }
 }
 
@@ -255,19 +255,19 @@ void Group::Handle(Delivery delivery) {
   const int from = delivery.from;
   std::unique_lock lock(mutex_);
   if (rounds_.HasLeft(from)) return;
-  if (!delivery.parcel.ok() || delivery.parcel->bytes.empty()) {
+  if (!delivery.payload.ok() || delivery.payload->bytes.empty()) {
     lock.unlock();
-    const absl::Status& status = delivery.parcel.status();
+    const absl::Status& status = delivery.payload.status();
     if (!status.ok() && !absl::IsUnavailable(status)) Fail(ErrorOfRank(rank(), status));
     return HandleLeaving(from, /*ended=*/true);
   }
-  Parcel& parcel = *delivery.parcel;
-  const auto kind = static_cast<Kind>(parcel.bytes.back());
-  parcel.bytes.pop_back();
-  WireReader reader(parcel.bytes);
+  Payload& payload = *delivery.payload;
+  const auto kind = static_cast<Kind>(payload.bytes.back());
+  payload.bytes.pop_back();
+  WireReader reader(payload.bytes);
   switch (kind) {
     case Kind::kGather:
-      rounds_.Add(from, std::move(parcel));
+      rounds_.Add(from, std::move(payload));
       if (rounds_.Decided()) changed_.notify_all();
       return;
     case Kind::kWaiting:
@@ -277,7 +277,7 @@ void Group::Handle(Delivery delivery) {
       lock.unlock();
       return Fail(reader.Error());
     case Kind::kNote:
-      notes_.push_back({from, false, std::move(parcel.bytes)});
+      notes_.push_back({from, false, std::move(payload.bytes)});
       changed_.notify_all();
       return;
     case Kind::kDrained:

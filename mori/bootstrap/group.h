@@ -66,11 +66,12 @@ class Group {
   bool InThisProcess(int rank) const { return mesh_->InThisProcess(rank); }
   const std::string& host() const { return mesh_->host(); }
 
-  // Collective. Returns every rank's parcel. If the ranks differ in `operation` or a field, or any
+  // Collective. Returns every rank's payload. If the ranks differ in `operation` or a field, or any
   // one's `status` is an error, all get an error that says so, and the group stays usable.
-  absl::StatusOr<std::vector<Parcel>> AllGather(absl::string_view operation,
-                                                const std::vector<Field>& fields = {},
-                                                const absl::Status& status = {}, Parcel mine = {});
+  absl::StatusOr<std::vector<Payload>> AllGather(absl::string_view operation,
+                                                 const std::vector<Field>& fields = {},
+                                                 const absl::Status& status = {},
+                                                 Payload mine = {});
 
   // The first error sticks, and every rank is told.
   void Fail(const RankError& error);
@@ -112,8 +113,8 @@ class Group {
 
   Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout);
 
-  absl::StatusOr<std::vector<Parcel>> Exchange(absl::string_view operation, Parcel mine);
-  void Tell(Kind kind, Parcel parcel);
+  absl::StatusOr<std::vector<Payload>> Exchange(absl::string_view operation, Payload mine);
+  void Tell(Kind kind, Payload payload);
   void Watch();
   void Handle(Delivery delivery);
   void HandleLeaving(int rank, bool ended);
@@ -131,7 +132,7 @@ class Group {
   mutable std::mutex mutex_;  // guards what follows
   std::condition_variable changed_;
   absl::Duration timeout_;
-  Rounds<Parcel> rounds_;
+  Rounds<Payload> rounds_;
   std::vector<bool> ended_;  // of the ranks that have left, those that did not close
   bool gathering_ = false;
   int64_t passes_ = 0;  // of the watcher over the sockets

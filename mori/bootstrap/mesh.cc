@@ -17,7 +17,7 @@
 namespace mori {
 
 struct Mesh::Mailbox {
-  Fd bell{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  Fd wake_fd{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   std::mutex mutex;
   std::vector<Delivery> deliveries;
 };
@@ -76,9 +76,9 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
                                                     const absl::Status& readiness,
                                                     const Whereabouts& whereabouts) {
   std::unique_ptr<Mesh> mesh(new Mesh(bootstrap.rank(), bootstrap.size()));
-  Fd near;
+  Fd intranode;
   const absl::StatusOr<Card> opened =
-      readiness.ok() ? mesh->Open(whereabouts.node_id, near) : readiness;
+      readiness.ok() ? mesh->Open(whereabouts.node_id, intranode) : readiness;
   const Card mine = opened.value_or(Card{});
   WireWriter writer;
   writer.String(mine.network).String(mine.node_id).String(mine.process);
@@ -94,18 +94,22 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
     node_names.push_back(absl::StrCat(cards.back().network, "/", cards.back().node_id));
   }
   mesh->nodes_ = Nodes(node_names);
-  Fd far;
+  Fd internode;
   if (mesh->nodes_.count() > 1) {
-    const absl::StatusOr<std::string> own = mesh->OpenToNodes(cards, whereabouts.interfaces, far);
+    const absl::StatusOr<std::string> own =
+        mesh->OpenToNodes(cards, whereabouts.interfaces, internode);
     MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                           GatherIfAllOk(bootstrap, own.status(), own.value_or(""), timeout));
     for (int rank = 0; rank < mesh->size(); ++rank) cards[rank].address = addresses[rank];
   }
   // After this round every call is waiting to be answered, so a rank that dies holds up no other.
   MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(cards, timeout), "", timeout).status());
-  const absl::Status answered = [&, near = std::move(near), far = std::move(far)]() mutable {
-    MORI_RETURN_IF_ERROR(mesh->Answer(std::move(near), /*this_node=*/true, mine.token, timeout));
-    MORI_RETURN_IF_ERROR(mesh->Answer(std::move(far), /*this_node=*/false, mine.token, timeout));
+  const absl::Status answered = [&, intranode = std::move(intranode),
+                                 internode = std::move(internode)]() mutable {
+    MORI_RETURN_IF_ERROR(
+        mesh->Answer(std::move(intranode), /*this_node=*/true, mine.token, timeout));
+    MORI_RETURN_IF_ERROR(
+        mesh->Answer(std::move(internode), /*this_node=*/false, mine.token, timeout));
     return mesh->AwaitVerdicts(Deadline(timeout));
   }();
   MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, answered, "", timeout).status());
@@ -121,7 +125,7 @@ absl::StatusOr<Mesh::Card> Mesh::Open(const std::string& node_id, Fd& listener) 
   card.name = name_ = absl::StrCat("mori-", random);
   MORI_ASSIGN_OR_RETURN(listener, ListenLocal(name_));
   peers_[rank_].mailbox = std::make_shared<Mailbox>();
-  if (!peers_[rank_].mailbox->bell.valid()) return SystemError("eventfd");
+  if (!peers_[rank_].mailbox->wake_fd.valid()) return SystemError("eventfd");
   const std::scoped_lock lock(TheDirectory().mutex);
   TheDirectory().mailboxes[name_] = peers_[rank_].mailbox;
   return card;
@@ -222,13 +226,13 @@ Mesh::~Mesh() {
   TheDirectory().mailboxes.erase(name_);
 }
 
-void Mesh::Send(int to, const Parcel& parcel, bool droppable) {
+void Mesh::Send(int to, const Payload& payload, bool droppable) {
   Peer& peer = peers_[to];
   if (peer.mailbox != nullptr) {
     const std::scoped_lock lock(peer.mailbox->mutex);
     if (droppable && std::ssize(peer.mailbox->deliveries) > int64_t{4} * size()) return;
-    peer.mailbox->deliveries.push_back({rank_, OnThisNode(to) ? parcel : Parcel{parcel.bytes}});
-    if (peer.mailbox->deliveries.size() == 1) eventfd_write(peer.mailbox->bell.get(), 1);
+    peer.mailbox->deliveries.push_back({rank_, OnThisNode(to) ? payload : Payload{payload.bytes}});
+    if (peer.mailbox->deliveries.size() == 1) eventfd_write(peer.mailbox->wake_fd.get(), 1);
     return;
   }
   const std::scoped_lock lock(connections_mutex_);
@@ -237,15 +241,15 @@ void Mesh::Send(int to, const Parcel& parcel, bool droppable) {
   // even if the peer has been stopped and reads it only after this process has ended.
   if (droppable && !WaitFor(peer.connection->socket(), POLLOUT, Deadline(absl::ZeroDuration())))
     return;
-  peer.connection->Send({parcel.bytes, OnThisNode(to) ? parcel.fd : nullptr});
+  peer.connection->Send({payload.bytes, OnThisNode(to) ? payload.fd : nullptr});
   if (!peer.connection->flushed()) Interrupt();
 }
 
-void Mesh::Interrupt() { eventfd_write(peers_[rank_].mailbox->bell.get(), 1); }
+void Mesh::Interrupt() { eventfd_write(peers_[rank_].mailbox->wake_fd.get(), 1); }
 
 std::vector<Delivery> Mesh::Receive(Deadline deadline) {
   Mailbox& mailbox = *peers_[rank_].mailbox;
-  std::vector<pollfd> entries = {{.fd = mailbox.bell.get(), .events = POLLIN}};
+  std::vector<pollfd> entries = {{.fd = mailbox.wake_fd.get(), .events = POLLIN}};
   std::vector<int> connected;
   std::unique_lock lock(connections_mutex_);
   for (int rank = 0; rank < size(); ++rank) {
@@ -261,8 +265,8 @@ std::vector<Delivery> Mesh::Receive(Deadline deadline) {
   std::vector<Delivery> deliveries;
   {
     const std::scoped_lock mailbox_lock(mailbox.mutex);
-    eventfd_t rings = 0;
-    eventfd_read(mailbox.bell.get(), &rings);
+    eventfd_t wakes = 0;
+    eventfd_read(mailbox.wake_fd.get(), &wakes);
     deliveries.swap(mailbox.deliveries);
   }
   lock.lock();
@@ -279,7 +283,7 @@ void Mesh::Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries
     connection->Flush();
     absl::StatusOr<std::optional<Message>> message = connection->Receive();
     if (message.ok() && message->has_value()) {
-      deliveries.push_back({rank, Parcel{std::move((*message)->bytes), (*message)->fd}});
+      deliveries.push_back({rank, Payload{std::move((*message)->bytes), (*message)->fd}});
       continue;
     }
     if (message.ok() && !process_ended) return;

@@ -11,12 +11,13 @@
 #include <vector>
 
 #include "mori/base/connection.h"
+#include "mori/base/interrupt.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/bootstrap/nodes.h"
 
 namespace mori {
 
-struct Parcel {
+struct Payload {
   std::string bytes;
   std::shared_ptr<const Fd> fd;  // arrives only within a node, and if there is room for it
   std::shared_ptr<void> object;  // arrives only within a process
@@ -25,7 +26,7 @@ struct Parcel {
 struct Delivery {
   int from = 0;
   // An error if that rank's connection broke. Nothing more comes from it then.
-  absl::StatusOr<Parcel> parcel;
+  absl::StatusOr<Payload> payload;
 };
 
 // Where a rank says that it is.
@@ -51,8 +52,8 @@ class Mesh {
   // With several nodes: the numeric host by which the others reach this one.
   const std::string& host() const { return host_; }
 
-  // Thread-safe, and never blocks. A `droppable` parcel is not queued behind others.
-  void Send(int to, const Parcel& parcel, bool droppable = false);
+  // Thread-safe, and never blocks. A `droppable` payload is not queued behind others.
+  void Send(int to, const Payload& payload, bool droppable = false);
 
   // For one thread. Returns what has arrived, after waiting for something until the deadline.
   std::vector<Delivery> Receive(Deadline deadline);

@@ -22,7 +22,7 @@ class Part final : public Bootstrap {
  private:
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes,
                                                   absl::Duration /*timeout*/) override {
-    MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> all,
+    MORI_ASSIGN_OR_RETURN(const std::vector<Payload> all,
                           group_.AllGather(kSplitting, {}, {}, {absl::StrCat("+", bytes)}));
     std::vector<std::string> parts;
     for (const int member : members_) {
@@ -39,7 +39,7 @@ class Part final : public Bootstrap {
 
 absl::StatusOr<std::vector<int>> FindMembers(Group& group, int color, int key) {
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> wishes,
+      const std::vector<Payload> wishes,
       group.AllGather(kSplitting, {}, {}, {WireWriter().Int(color).Int(key).Take()}));
   std::vector<int> members;
   std::vector<int64_t> keys;
@@ -74,8 +74,8 @@ absl::Status SplitGroup(Group& group, int color, int key,
   if (error.code == absl::StatusCode::kDeadlineExceeded && error.rank >= 0)
     group.Fail({error.code, error.rank, absl::StrCat(kSplitting, ": ", error.message)});
   for (bool finished = false; !finished;) {
-    MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> all, group.AllGather(kSplitting));
-    finished = std::ranges::all_of(all, &std::string::empty, &Parcel::bytes);
+    MORI_ASSIGN_OR_RETURN(const std::vector<Payload> all, group.AllGather(kSplitting));
+    finished = std::ranges::all_of(all, &std::string::empty, &Payload::bytes);
   }
   return group.AllGather(kSplitting, {}, error.ToStatus()).status();
 }

@@ -76,24 +76,24 @@ struct Health {
   uint64_t fault_values[3];
   uint32_t closed[kMaxRanks];   // not zero once a rank has left, and its last bytes have come
   uint32_t missing[kMaxRanks];  // each is a Missing
-  const uint64_t* errand_bell;
+  const uint64_t* late_device_ops;
   // The host's RunningClock, by which waits are timed. A GPU runs on while its process is stopped.
   uint64_t running_ticks;
 };
 
 // What a rank's kernels have counted.
-struct PeerTally {
+struct KernelCounters {
   uint64_t operations;
   uint64_t bytes;
   uint64_t wait_ticks;
 };
 
-// Each rank's part of the communicator's own symmetric memory. After it is a PeerTally for each
-// rank, and one more for what counts for all of them.
+// Each rank's part of the communicator's own symmetric memory. After it is a KernelCounters for
+// each rank, and one more for what counts for all of them.
 struct ChannelControl {
   alignas(128) uint64_t failed;  // the device's copy of `stop`, which is cheap to read
   uint64_t faults;               // how many were raised; the first is recorded
-  alignas(128) Doorbell doorbell;
+  alignas(128) Waker waker;
   alignas(128) uint64_t traced;  // the records that were written
 };
 
@@ -109,10 +109,10 @@ struct ChannelContext {
   MORI_HOST_DEVICE ChannelControl* ControlOf(int peer) const {
     return control.At<ChannelControl>(peer, 0);
   }
-  MORI_HOST_DEVICE PeerTally* TallyOf(int peer) const {
-    return reinterpret_cast<PeerTally*>(ControlOf(rank) + 1) + peer;
+  MORI_HOST_DEVICE KernelCounters* CountersOf(int peer) const {
+    return reinterpret_cast<KernelCounters*>(ControlOf(rank) + 1) + peer;
   }
-  MORI_HOST_DEVICE PeerTally* TallyOfAll() const { return TallyOf(size); }
+  MORI_HOST_DEVICE KernelCounters* CountersOfAll() const { return CountersOf(size); }
 };
 
 }  // namespace mori

@@ -5,7 +5,7 @@
 #include "absl/base/dynamic_annotations.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
-#include "mori/channel/wait.h"
+#include "mori/channel/sync/wait.h"
 #include "mori/kernels/cpu_lane.h"
 
 namespace mori {
@@ -23,7 +23,7 @@ uint64_t RunAtomic(const ProxyRequest& request, char* word) {
 
 struct MailboxProxy::Desk {
   alignas(128) uint64_t posted;  // by all callers
-  Doorbell doorbell;
+  Waker waker;
 };
 
 struct MailboxProxy::Mailbox {
@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<MailboxProxy>> MailboxProxy::Start(const ChannelC
 
 MailboxProxy::~MailboxProxy() {
   stopping_ = true;
-  CpuLane::Ring(&DeskOf(context_.rank).doorbell);
+  CpuLane::Wake(&DeskOf(context_.rank).waker);
   if (server_.joinable()) server_.join();
 }
 
@@ -93,7 +93,7 @@ bool MailboxProxy::Post(int peer, Mailbox& mailbox) {
   const uint64_t number = CpuLane::Load(&mailbox.posted) + 1;
   CpuLane::StoreRelease(&mailbox.posted, number);
   CpuLane::FetchAdd(&DeskOf(peer).posted, 1);
-  CpuLane::Ring(&DeskOf(peer).doorbell);
+  CpuLane::Wake(&DeskOf(peer).waker);
   return WaitInLane<CpuLane>(context_, {peer, Step::kAnswer}, &mailbox.answered,
                              [number](uint64_t seen) { return seen == number; }) &&
          (mailbox.fault == FaultKind::kNone ||
@@ -107,7 +107,7 @@ void MailboxProxy::Serve() {
   Desk& desk = DeskOf(context_.rank);
   for (uint64_t served = 0; !stopping_;) {
     const auto woken = [&](uint64_t posted) { return posted != served || stopping_; };
-    if (!CpuLane::SpinUntil(&desk.posted, woken, &desk.doorbell)) continue;
+    if (!CpuLane::SpinUntil(&desk.posted, woken, &desk.waker)) continue;
     served = CpuLane::LoadAcquire(&desk.posted);
     for (int caller = 0; caller < context_.size; ++caller) {
       Mailbox& mailbox = MailboxOf(context_.rank, caller);
@@ -120,8 +120,8 @@ void MailboxProxy::Serve() {
       mailbox.fault = Execute(mailbox);
       ABSL_ANNOTATE_IGNORE_READS_AND_WRITES_END();
       CpuLane::StoreRelease(&mailbox.answered, number);
-      CpuLane::Ring(&context_.ControlOf(caller)->doorbell);
-      CpuLane::Ring(&context_.ControlOf(context_.rank)->doorbell);
+      CpuLane::Wake(&context_.ControlOf(caller)->waker);
+      CpuLane::Wake(&context_.ControlOf(context_.rank)->waker);
     }
   }
 }

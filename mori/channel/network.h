@@ -5,16 +5,16 @@
 #include <cstdint>
 
 #include "mori/channel/topology.h"
-#include "mori/queue/proxy_ring.h"
+#include "mori/queue/device/proxy_ring.h"
 
 namespace mori {
 
 struct DirectNetwork;
 
-inline constexpr int kMaxChannels = 8;
+inline constexpr int kMaxRings = 8;
 
 // A place on a rank: a Region's key plus an offset.
-struct FarPlace {
+struct NetAddress {
   int peer;
   uint64_t address;
 };
@@ -38,7 +38,7 @@ class ProxyDriver {
   virtual void Halt() = 0;
 };
 
-struct ChannelCounters {
+struct RingProgress {
   queue::RingCounters ring;
   uint64_t quiet;  // all earlier tickets are complete at their peers
 };
@@ -48,13 +48,13 @@ struct Network {
   static constexpr uint64_t kRegistered = uint64_t{1} << 63;
 
   Topology topology;
-  int32_t channels = 0;  // a power of two
+  int32_t rings = 0;  // a power of two
   // A GPU's atomics are not atomic with its proxy's, so all of them go to the word's owner.
   bool serializes_atomics = false;
   // A NIC writes long puts itself, and so they can overtake a channel's earlier commands.
   bool reorders_puts = false;
   queue::ProxySlots* slots = nullptr;  // for each channel
-  ChannelCounters* counters = nullptr;
+  RingProgress* counters = nullptr;
   ProxyDriver* driver = nullptr;    // in the host's memory
   DirectNetwork* direct = nullptr;  // null unless kernels drive the NIC too
 };

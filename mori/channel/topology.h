@@ -8,7 +8,7 @@
 namespace mori {
 
 // On each other node, a rank has a *gateway*: the rank with its own index there, wrapping around.
-// It is that one's *guest*, and has a *seat* there that no other guest has.
+// It is that one's *rail peer*, and has a *seat* there that no other rail peer has.
 struct Topology {
   static int64_t TableWords(int ranks, int nodes) { return int64_t{3} * ranks + nodes + 1; }
 
@@ -18,7 +18,7 @@ struct Topology {
   MORI_HOST_DEVICE int RankAt(int of_node, int index) const {
     return table[2 * ranks + First(of_node) + index];
   }
-  MORI_HOST_DEVICE bool IsNear(int rank) const { return NodeOf(rank) == node; }
+  MORI_HOST_DEVICE bool IsIntranode(int rank) const { return NodeOf(rank) == node; }
 
   // The nodes but `of_node`, numbered from zero, and back.
   static MORI_HOST_DEVICE int Other(int of_node, int i) { return i < of_node ? i : i + 1; }
@@ -26,19 +26,20 @@ struct Topology {
     return other < of_node ? other : other - 1;
   }
 
-  MORI_HOST_DEVICE int seats() const { return (nodes - 1) * laps; }
-  MORI_HOST_DEVICE int Gateway(int guest, int on_node) const {
-    return RankAt(on_node, IndexOf(guest) % SizeOf(on_node));
+  MORI_HOST_DEVICE int max_rail_peers() const { return (nodes - 1) * peers_per_node; }
+  MORI_HOST_DEVICE int Gateway(int rail_peer, int on_node) const {
+    return RankAt(on_node, IndexOf(rail_peer) % SizeOf(on_node));
   }
   // The rank of this node that stands for `rank` here.
-  MORI_HOST_DEVICE int HomeOf(int rank) const { return Gateway(rank, node); }
-  MORI_HOST_DEVICE int Seat(int guest, int on_node) const {
-    return AmongOthers(on_node, NodeOf(guest)) * laps + IndexOf(guest) / SizeOf(on_node);
+  MORI_HOST_DEVICE int LocalGateway(int rank) const { return Gateway(rank, node); }
+  MORI_HOST_DEVICE int RailIndex(int rail_peer, int on_node) const {
+    return AmongOthers(on_node, NodeOf(rail_peer)) * peers_per_node +
+           IndexOf(rail_peer) / SizeOf(on_node);
   }
   // Negative if the seat is empty.
-  MORI_HOST_DEVICE int Guest(int gateway, int seat) const {
-    const int from = Other(NodeOf(gateway), seat / laps);
-    const int index = seat % laps * SizeOf(NodeOf(gateway)) + IndexOf(gateway);
+  MORI_HOST_DEVICE int RailPeer(int gateway, int rail_index) const {
+    const int from = Other(NodeOf(gateway), rail_index / peers_per_node);
+    const int index = rail_index % peers_per_node * SizeOf(NodeOf(gateway)) + IndexOf(gateway);
     return index < SizeOf(from) ? RankAt(from, index) : -1;
   }
 
@@ -46,8 +47,8 @@ struct Topology {
 
   int32_t ranks = 0;
   int32_t nodes = 1;
-  int32_t node = 0;  // this rank's
-  int32_t laps = 0;  // how often the largest node wraps around the smallest
+  int32_t node = 0;            // this rank's
+  int32_t peers_per_node = 0;  // how often the largest node wraps around the smallest
   // Each rank's node; each one's index there; the ranks by node; where each node starts in those.
   const int32_t* table = nullptr;
 };

@@ -1,11 +1,11 @@
-// How a kernel times its phases for MORI_TRACE. The first lane of team 0 keeps the times in its
-// team's words, and writes them to a ring in the host's memory when the kernel ends.
+// How a kernel times its phases for MORI_TRACE. The first lane of block 0 keeps the times in its
+// block's words, and writes them to a ring in the host's memory when the kernel ends.
 #pragma once
 
 #include <cstdint>
 
+#include "mori/channel/access/net_worker.h"
 #include "mori/channel/context.h"
-#include "mori/channel/far_worker.h"
 
 namespace mori {
 
@@ -16,7 +16,7 @@ enum class Phase : uint8_t {
   kMove,
   kSignal,
   kAwaitFinish,
-  kAwaitReceipts,
+  kAwaitAcks,
   kAwaitSums,
   kRound,
   kRest,  // stands for all that a record has no room for
@@ -42,10 +42,10 @@ namespace trace_internal {
 
 template <Worker W, class Body>
 MORI_DEVICE void IfTraced(W& worker, const ChannelContext& context, Body body) {
-  if (!kReachesFar<W> || context.trace == nullptr) [[likely]]
+  if (!kUsesNetwork<W> || context.trace == nullptr) [[likely]]
     return;
-  if (worker.team() != 0 || worker.index() != 0) return;
-  worker.ForEach(1, [&](int) { body(W::Lane::TeamWords()); });
+  if (worker.block() != 0 || worker.index() != 0) return;
+  worker.ForEach(1, [&](int) { body(W::Lane::BlockWords()); });
 }
 
 template <class Lane>

@@ -39,7 +39,7 @@ absl::StatusOr<Communicator> Communicator::Create(Bootstrap& bootstrap,
   const Settings usable = settings.value_or(Settings{});
   const absl::Duration timeout = options.timeout.value_or(usable.timeout);
   MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
-  static_assert(kMaxConnections <= kMaxChannels);
+  static_assert(kMaxConnections <= kMaxRings);
   CommunicatorOptions complete = options;
   complete.connections = options.connections.value_or(usable.connections);
   MORI_RETURN_IF_ERROR(

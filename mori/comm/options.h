@@ -8,6 +8,9 @@
 #include "mori/device/device.h"
 
 namespace mori {
+namespace proxy {
+struct DirectNic;
+}  // namespace proxy
 
 struct CommunicatorOptions {
   // From Device::Open(). Null is the CPU.
@@ -19,6 +22,11 @@ struct CommunicatorOptions {
   // The most connections to each rank on another node, from 1 to 8, and the same on all ranks.
   // Different thread blocks use different ones. By default MORI_CONNECTIONS, or else one.
   std::optional<int> connections = {};
+
+  // The rest is for mori's own layers.
+
+  // Gives the rank direct queues on this NIC, in place of the one nearest to its device.
+  proxy::DirectNic (*open_nic)() = nullptr;
 };
 
 }  // namespace mori

@@ -49,8 +49,9 @@ absl::StatusOr<std::string> MakeOffer(CommunicatorState& communicator, void* dat
 }
 
 // Null if the part cannot be mapped.
-absl::StatusOr<Memory> TakeOffer(CommunicatorState& communicator, int rank, const Parcel& parcel) {
-  WireReader in(parcel.bytes);
+absl::StatusOr<Memory> TakeOffer(CommunicatorState& communicator, int rank,
+                                 const Payload& payload) {
+  WireReader in(payload.bytes);
   const Offer offer{static_cast<uint64_t>(in.Int()), in.Int(), in.Int(), in.Int(0, INT32_MAX),
                     in.String()};
   MORI_RETURN_IF_ERROR(in.Finish("a rank's memory"));
@@ -137,7 +138,7 @@ absl::StatusOr<SymmetricMemory> Registrar::Register(
   Group& group = communicator->group();
   const absl::StatusOr<std::string> offer = MakeOffer(*communicator, data, bytes);
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> offers,
+      const std::vector<Payload> offers,
       group.AllGather(kRegistering, {{"bytes", bytes}}, offer.status(), {offer.value_or("")}));
   if (!set_up_) {
     const bool on_cpu = communicator->device().info().kind == DeviceKind::kCpu;

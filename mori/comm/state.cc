@@ -10,7 +10,7 @@
 #include "mori/comm/faults.h"
 #include "mori/comm/tracer.h"
 #include "mori/device/cpu_device.h"
-#include "mori/device/errands.h"
+#include "mori/device/device_op_queue.h"
 #include "mori/memory/heap.h"
 #include "mori/proxy/direct_links.h"
 #include "mori/proxy/proxy.h"
@@ -26,15 +26,16 @@ std::atomic_ref<Word> Shared(Word& word) {
   return std::atomic_ref(word);
 }
 
-absl::StatusOr<PeerTally> Read(Device& device, PeerTally& tally) {
+absl::StatusOr<KernelCounters> Read(Device& device, KernelCounters& counters) {
   if (device.info().kind == DeviceKind::kCpu)
-    return PeerTally{Shared(tally.operations), Shared(tally.bytes), Shared(tally.wait_ticks)};
+    return KernelCounters{Shared(counters.operations), Shared(counters.bytes),
+                          Shared(counters.wait_ticks)};
   const OutsideCapture now;
   MORI_ASSIGN_OR_RETURN(const Memory page, device.AllocateHostPage());
   MORI_ASSIGN_OR_RETURN(const Stream stream, device.NewStream());
-  MORI_RETURN_IF_ERROR(device.Copy(page.get(), &tally, sizeof(tally), stream.get()));
+  MORI_RETURN_IF_ERROR(device.Copy(page.get(), &counters, sizeof(counters), stream.get()));
   MORI_RETURN_IF_ERROR(device.Synchronize(stream.get()));
-  return *reinterpret_cast<const PeerTally*>(page.get());
+  return *reinterpret_cast<const KernelCounters*>(page.get());
 }
 
 }  // namespace
@@ -45,14 +46,14 @@ CommunicatorState::CommunicatorState(std::unique_ptr<Group> group,
       options_(options),
       device_(*options.device),
       departures_(device_.info().kind != DeviceKind::kCpu),
-      host_tallies_(group_->size()) {}
+      host_counters_(group_->size()) {}
 
 CommunicatorState::~CommunicatorState() { Close(); }
 
 absl::Status CommunicatorState::Prepare() {
   MORI_ASSIGN_OR_RETURN(health_, device_.AllocateHostPage());
-  MORI_ASSIGN_OR_RETURN(reinterpret_cast<Health*>(health_.get())->errand_bell,
-                        Errands::BellOf(device_));
+  MORI_ASSIGN_OR_RETURN(reinterpret_cast<Health*>(health_.get())->late_device_ops,
+                        DeviceOpQueue::LateRingOf(device_));
   MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
   if (settings.trace.empty()) return absl::OkStatus();
   MORI_ASSIGN_OR_RETURN(tracer_,
@@ -67,29 +68,29 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
   Group& group = state->group();
   const DeviceInfo& info = device.info();
   const std::string place = absl::StrCat(KernelId(), " ", info.bus_id);
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> places,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> places,
                         group.AllGather("creating a communicator",
                                         {{"the kind of device", DeviceKindName(info.kind)}},
                                         state->Prepare(), {place}));
   const int64_t sharers =
-      info.kind == DeviceKind::kCpu ? 1 : std::ranges::count(places, place, &Parcel::bytes);
-  // Across nodes, room is kept for the kernel that does the proxy's errands.
+      info.kind == DeviceKind::kCpu ? 1 : std::ranges::count(places, place, &Payload::bytes);
+  // Across nodes, room is kept for the kernel that does the proxy's device ops.
   const int kept = info.kind != DeviceKind::kCpu && group.nodes().count() > 1 ? 1 : 0;
-  state->resident_teams_ = static_cast<int>((info.resident_teams - kept) / sharers);
+  state->resident_blocks_ = static_cast<int>((info.resident_blocks - kept) / sharers);
   for (int rank = 0; rank < group.size(); ++rank)
     state->spans_gpus_ |= group.OnThisNode(rank) && places[rank].bytes != place;
   MORI_ASSIGN_OR_RETURN(
       state->control_,
       AllocateSymmetric(group, device,
-                        sizeof(ChannelControl) + (group.size() + 1) * sizeof(PeerTally)));
+                        sizeof(ChannelControl) + (group.size() + 1) * sizeof(KernelCounters)));
   state->context_ = {group.rank(), group.size(), reinterpret_cast<Health*>(state->health_.get()),
                      state->control_.region()};
   if (state->tracer_ != nullptr) state->context_.trace = state->tracer_->ring();
   state->SetTimeout(group.timeout());
   state->Poll();  // which sets the kernels' clock
   if (group.nodes().count() > 1) {
-    MORI_ASSIGN_OR_RETURN(state->direct_,
-                          proxy::DirectLinks::Start(group, device, state->context_));
+    MORI_ASSIGN_OR_RETURN(state->direct_, proxy::DirectLinks::Start(group, device, state->context_,
+                                                                    options.open_nic));
     DirectNetwork* const direct = state->direct_ ? state->direct_->network() : nullptr;
     MORI_ASSIGN_OR_RETURN(state->proxy_,
                           proxy::Proxy::Start(group, device, state->context_,
@@ -113,14 +114,14 @@ void CommunicatorState::Close() {
 Track* CommunicatorState::track() const { return tracer_ == nullptr ? nullptr : &tracer_->track(); }
 
 void CommunicatorState::Count(int peer, int64_t bytes) {
-  host_tallies_[peer].operations.fetch_add(1, std::memory_order_relaxed);
-  host_tallies_[peer].bytes.fetch_add(bytes, std::memory_order_relaxed);
+  host_counters_[peer].operations.fetch_add(1, std::memory_order_relaxed);
+  host_counters_[peer].bytes.fetch_add(bytes, std::memory_order_relaxed);
 }
 
 absl::StatusOr<PeerCounters> CommunicatorState::ReadCounters(int peer) {
-  MORI_ASSIGN_OR_RETURN(const PeerTally own, Read(device_, *context_.TallyOf(peer)));
-  MORI_ASSIGN_OR_RETURN(const PeerTally all, Read(device_, *context_.TallyOfAll()));
-  const HostTally& host = host_tallies_[peer];
+  MORI_ASSIGN_OR_RETURN(const KernelCounters own, Read(device_, *context_.CountersOf(peer)));
+  MORI_ASSIGN_OR_RETURN(const KernelCounters all, Read(device_, *context_.CountersOfAll()));
+  const HostCounters& host = host_counters_[peer];
   const proxy::Traffic traffic = proxy_ == nullptr ? proxy::Traffic{} : proxy_->traffic(peer);
   const double tick_ns = 1e9 / static_cast<double>(device_.info().ticks_per_second);
   return PeerCounters{
@@ -278,7 +279,7 @@ void CommunicatorState::OnLeft(int rank, bool ended) {
   }
   if (group_->OnThisNode(rank)) return departures_.Add(rank, -1);
   proxy_->NoteEnded(rank);
-  const int gateway = topology().HomeOf(rank);
+  const int gateway = topology().LocalGateway(rank);
   departures_.Add(rank, gateway == context_.rank ? -1 : gateway);
 }
 

@@ -57,11 +57,11 @@ class CommunicatorState final : private Group::Observer {
   // Collective, after an allocation has been added or, if `added` is empty, freed.
   absl::Status TellOtherNodes(const SymmetricMemory& added);
 
-  // How many teams this rank can have running while the ranks that share its GPU have as many.
-  int resident_teams() const { return resident_teams_; }
+  // How many blocks this rank can have running while the ranks that share its GPU have as many.
+  int resident_blocks() const { return resident_blocks_; }
   bool spans_gpus() const { return spans_gpus_; }
   // For a part of `whole`, whose other ranks still share the GPU. Only before it is used.
-  void KeepShareOf(const CommunicatorState& whole) { resident_teams_ = whole.resident_teams_; }
+  void KeepShareOf(const CommunicatorState& whole) { resident_blocks_ = whole.resident_blocks_; }
 
   // In a forked child, the state is a copy without its threads, descriptors and shared memory.
   absl::Status CheckOrigin() const { return origin_.Check("a communicator"); }
@@ -83,8 +83,8 @@ class CommunicatorState final : private Group::Observer {
   // For what the host does in a kernel's place.
   void Count(int peer, int64_t bytes);
   absl::StatusOr<PeerCounters> ReadCounters(int peer);
-  // Whether its calls need the kernels that run on a FarWorker.
-  bool needs_far_kernels() const {
+  // Whether its calls need the kernels that run on a NetWorker.
+  bool needs_internode_kernels() const {
     return !all_mapped() || (tracer_ != nullptr && device_.info().kind != DeviceKind::kCpu);
   }
   // Null without MORI_TRACE.
@@ -98,7 +98,7 @@ class CommunicatorState final : private Group::Observer {
   void SetTimeout(absl::Duration timeout);
 
  private:
-  struct HostTally {
+  struct HostCounters {
     std::atomic<int64_t> operations = 0;
     std::atomic<int64_t> bytes = 0;
   };
@@ -124,14 +124,14 @@ class CommunicatorState final : private Group::Observer {
   Departures departures_;
   Memory health_;
   std::unique_ptr<Tracer> tracer_;
-  std::vector<HostTally> host_tallies_;
+  std::vector<HostCounters> host_counters_;
   SymmetricMemory control_;
   ChannelContext context_;
   std::shared_ptr<proxy::DirectLinks> direct_;  // null without direct queues
   std::shared_ptr<proxy::Proxy> proxy_;
   Catalog catalog_;
   Registrar registrar_;  // after the memory that its thread uses
-  int resident_teams_ = 0;
+  int resident_blocks_ = 0;
   bool spans_gpus_ = false;
   std::atomic<bool> shrinking_ = false;
   std::unique_ptr<Regrouping> regrouping_;

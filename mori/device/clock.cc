@@ -7,6 +7,7 @@
 #include "mori/base/deadline.h"
 #include "mori/base/status.h"
 #include "mori/device/clock_kernel.h"
+#include "mori/device/kernel_source.h"
 #include "mori/kernels/cpu_lane.h"
 
 namespace mori {

@@ -11,7 +11,9 @@
 #include "mori/base/fork.h"
 #include "mori/base/memory_claims.h"
 #include "mori/base/status.h"
-#include "mori/device/thread_team.h"
+#include "mori/device/thread_pool.h"
+#include "mori/kernels/cpu_lane.h"
+#include "mori/kernels/cpu_worker.h"
 
 namespace mori {
 namespace {
@@ -43,21 +45,21 @@ class DefaultRounding {
 
 class CpuLauncher final : public HostLauncher {
  public:
-  CpuLauncher(int max_teams, std::unique_ptr<ThreadTeam> threads, Memory scratch)
-      : HostLauncher(max_teams), threads_(std::move(threads)), scratch_(std::move(scratch)) {}
+  CpuLauncher(int max_blocks, std::unique_ptr<ThreadPool> threads, Memory scratch)
+      : HostLauncher(max_blocks), threads_(std::move(threads)), scratch_(std::move(scratch)) {}
 
  private:
   void Run(Kernel kernel, const Grid& grid, const void* args) override {
-    threads_->Run(grid.teams, [&](int team) {
+    threads_->Run(grid.blocks, [&](int block) {
       const DefaultRounding rounding;
-      CpuWorker worker(team, grid.teams, scratch_.get() + team * kMaxScratchBytes,
+      CpuWorker worker(block, grid.blocks, scratch_.get() + block * kMaxScratchBytes,
                        grid.written_bytes > kStreamingBytes);
       reinterpret_cast<CpuEntry>(kernel.entry)(worker, args);
       CpuLane::FlushWrites();
     });
   }
 
-  std::unique_ptr<ThreadTeam> threads_;
+  std::unique_ptr<ThreadPool> threads_;
   Memory scratch_;
 };
 
@@ -66,7 +68,7 @@ DeviceInfo DescribeCpu() {
   sysinfo(&system);
   return {.model = absl::StrCat(get_nprocs(), " cores, ", SupportedCpuRows()[0].instruction_set),
           .memory_bytes = static_cast<int64_t>(system.totalram * system.mem_unit),
-          .resident_teams = kMaxThreads,
+          .resident_blocks = kMaxThreads,
           .segment_alignment = sysconf(_SC_PAGESIZE)};
 }
 
@@ -85,7 +87,7 @@ OutsideCapture::~OutsideCapture() { recording = static_cast<Recording*>(paused_)
 
 absl::Status HostLauncher::Launch(Kernel kernel, const Grid& grid, const void* args,
                                   StreamHandle /*stream*/) {
-  MORI_RETURN_IF_ERROR(CheckRange("teams", grid.teams, 1, max_teams_));
+  MORI_RETURN_IF_ERROR(CheckRange("blocks", grid.blocks, 1, max_blocks_));
   MORI_RETURN_IF_ERROR(CheckRange("scratch_bytes", grid.scratch_bytes, 0, kMaxScratchBytes));
   if (recording == nullptr) {
     Run(kernel, grid, args);
@@ -159,11 +161,11 @@ absl::StatusOr<Kernel> CpuDevice::Load(const KernelSource& source) {
   return Kernel{reinterpret_cast<void*>(source.run_on_cpu), source.args_bytes};
 }
 
-absl::StatusOr<std::unique_ptr<Launcher>> CpuDevice::NewLauncher(int max_teams) {
-  MORI_RETURN_IF_ERROR(CheckRange("teams", max_teams, 1, kMaxThreads));
-  MORI_ASSIGN_OR_RETURN(auto threads, ThreadTeam::Start(max_teams));
-  MORI_ASSIGN_OR_RETURN(Memory scratch, Allocate(max_teams * kMaxScratchBytes));
-  return std::make_unique<CpuLauncher>(max_teams, std::move(threads), std::move(scratch));
+absl::StatusOr<std::unique_ptr<Launcher>> CpuDevice::NewLauncher(int max_blocks) {
+  MORI_RETURN_IF_ERROR(CheckRange("blocks", max_blocks, 1, kMaxThreads));
+  MORI_ASSIGN_OR_RETURN(auto threads, ThreadPool::Start(max_blocks));
+  MORI_ASSIGN_OR_RETURN(Memory scratch, Allocate(max_blocks * kMaxScratchBytes));
+  return std::make_unique<CpuLauncher>(max_blocks, std::move(threads), std::move(scratch));
 }
 
 absl::StatusOr<Memory> CpuDevice::AllocateHostPage() {

@@ -20,7 +20,7 @@ class CpuDevice : public Device {
   absl::StatusOr<Graph> Capture(StreamHandle stream,
                                 absl::FunctionRef<absl::Status()> enqueue) override;
   absl::StatusOr<Kernel> Load(const KernelSource& source) override;
-  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) override;
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_blocks) override;
   absl::StatusOr<Memory> AllocateHostPage() override;
   absl::StatusOr<Memory> AllocateStaging() override { return Allocate(kStagingBytes); }
   absl::StatusOr<Memory> MapHostMemory(void* data, int64_t /*bytes*/,
@@ -69,11 +69,11 @@ class HostLauncher : public Launcher {
   bool Idle() final { return true; }
 
  protected:
-  explicit HostLauncher(int max_teams) : max_teams_(max_teams) {}
+  explicit HostLauncher(int max_blocks) : max_blocks_(max_blocks) {}
   virtual void Run(Kernel kernel, const Grid& grid, const void* args) = 0;
 
  private:
-  int max_teams_;
+  int max_blocks_;
 };
 
 }  // namespace mori

@@ -27,10 +27,13 @@ struct DeviceInfo {
   std::string model;
   std::string bus_id;  // tells a node's GPUs apart, however each process numbers them
   int64_t memory_bytes = 0;
-  int resident_teams = 1;  // how many can run at once
-  int workers_per_team = 1;
+  int resident_blocks = 1;  // how many can run at once
+  int workers_per_block = 1;
   int64_t segment_alignment = 0;
   int64_t ticks_per_second = 1'000'000'000;
+
+  // Whether its kernels run on lanes, as a GPU's do, and not on host threads.
+  bool simt() const { return workers_per_block > 1; }
 };
 
 // Owns memory. Copies share it.
@@ -109,7 +112,7 @@ class Device {
 
   // Loading can wait for running kernels, so it belongs in set-up.
   virtual absl::StatusOr<Kernel> Load(const KernelSource& source) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_blocks) = 0;
 
   // The rest is for mori's own layers. Releasing what they return waits for no kernel.
 

@@ -8,12 +8,14 @@
 
 #include "mori/base/deadline.h"
 #include "mori/base/interrupt.h"
+#include "mori/base/portable.h"
 #include "mori/base/status.h"
 #include "mori/device/gpu_driver.h"
 #include "mori/device/gpu_host_memory.h"
 #include "mori/device/gpu_segments.h"
 #include "mori/device/gpu_user_memory.h"
 #include "mori/device/retire.h"
+#include "mori/kernels/images.h"
 
 namespace mori {
 namespace {
@@ -24,7 +26,7 @@ using gpu::Driver;
 using gpu::Handle;
 using gpu::Scope;
 
-constexpr int kTeamLanes = 1024;
+constexpr int kBlockLanes = 1024;
 // For runtimes that report the clock's rate as zero. A slower clock only lengthens timeouts.
 constexpr int kUsualAmdKilohertz = 100'000;
 
@@ -46,15 +48,15 @@ class GpuLauncher final : public Launcher {
     const Current driver(context_);
     if (last_stream_.value_or(stream) != stream) [[unlikely]]
       MORI_RETURN_IF_ERROR(FollowLastLaunch(driver, stream));
-    const unsigned teams = grid.teams;
-    const unsigned lanes = grid.workers == 0 ? kTeamLanes : grid.workers * worker_lanes_;
+    const unsigned blocks = grid.blocks;
+    const unsigned lanes = grid.workers == 0 ? kBlockLanes : grid.workers * worker_lanes_;
     const unsigned scratch = grid.scratch_bytes;
     void* parameters[] = {const_cast<void*>(args)};
     const gpu::EarlyLaunch early;
-    const gpu::LaunchConfig config{{teams, 1, 1}, {lanes, 1, 1}, scratch, stream, &early, 1};
+    const gpu::LaunchConfig config{{blocks, 1, 1}, {lanes, 1, 1}, scratch, stream, &early, 1};
     MORI_RETURN_IF_ERROR(driver->Check(
         context_.launches_early ? driver->cuda_launch(&config, kernel.entry, parameters, nullptr)
-                                : driver->launch(kernel.entry, teams, 1, 1, lanes, 1, 1, scratch,
+                                : driver->launch(kernel.entry, blocks, 1, 1, lanes, 1, 1, scratch,
                                                  stream, parameters, nullptr),
         "launching a kernel"));
     int capturing = 0;
@@ -209,9 +211,9 @@ class GpuDevice final : public Device {
     return kernel;
   }
 
-  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int /*max_teams*/) override {
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int /*max_blocks*/) override {
     MORI_ASSIGN_OR_RETURN(Event event, NewEvent());
-    return std::make_unique<GpuLauncher>(context_, kTeamLanes / info().workers_per_team,
+    return std::make_unique<GpuLauncher>(context_, kBlockLanes / info().workers_per_block,
                                          std::move(event));
   }
 
@@ -354,8 +356,8 @@ absl::StatusOr<DeviceInfo> Describe(const Context& context) {
       .model = model.data(),
       .bus_id = bus_id.data(),
       .memory_bytes = static_cast<int64_t>(memory),
-      .resident_teams = processors,
-      .workers_per_team = kTeamLanes / width,
+      .resident_blocks = processors,
+      .workers_per_block = kBlockLanes / width,
       .segment_alignment = Max<int64_t>(static_cast<int64_t>(alignment), 2 << 20),
       .ticks_per_second = int64_t{1000} * (kilohertz > 0 ? kilohertz : kUsualAmdKilohertz)};
 }

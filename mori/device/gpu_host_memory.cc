@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "mori/base/portable.h"
 #include "mori/base/status.h"
 
 namespace mori::gpu {

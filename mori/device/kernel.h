@@ -4,16 +4,18 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "mori/kernels/cpu_worker.h"
-#include "mori/kernels/images.h"
 
 namespace mori {
+
+class CpuWorker;
+struct KernelImages;
 
 // A CUstream or a hipStream_t; null is the default stream. The CPU ignores it.
 using StreamHandle = void*;
 
 using CpuEntry = void (*)(CpuWorker& worker, const void* args);
 
+// A kernel's code for every device. SourceOf() in kernel_source.h makes one.
 struct KernelSource {
   const char* name;
   const KernelImages* images;
@@ -21,37 +23,26 @@ struct KernelSource {
   int64_t args_bytes;
 };
 
-// The source of a kernel struct (see worker.h), whose GPU code is in `images`.
-template <class K>
-KernelSource SourceOf(const KernelImages& images) {
-  using Args = typename K::Args;
-  static_assert(std::is_trivially_copyable_v<Args>);
-  return {
-      K::kName, &images,
-      [](CpuWorker& worker, const void* args) { K::Run(worker, *static_cast<const Args*>(args)); },
-      sizeof(Args)};
-}
-
 // A kernel that is loaded on one device. It stays valid while the process lives.
 struct Kernel {
   void* entry = nullptr;
   int64_t args_bytes = 0;
 };
 
-// The most scratch memory that every device gives a team, beside its TeamWords().
+// The most scratch memory that every device gives a block, beside its BlockWords().
 inline constexpr int64_t kMaxScratchBytes = (48 << 10) - 256;
 
 struct Grid {
-  int teams = 1;
+  int blocks = 1;
   int64_t scratch_bytes = 0;
   // About how much the kernel writes. The CPU bypasses its cache when that is a lot.
   int64_t written_bytes = 0;
-  // In each team, up to DeviceInfo::workers_per_team. Zero is that many.
+  // In each block, up to DeviceInfo::workers_per_block. Zero is that many.
   int workers = 0;
 };
 
 // Runs one sequence of kernels, and owns what they need, so that a launch allocates nothing. On the
-// CPU a launch returns when the kernel has run, with each team after the first on a helper thread.
+// CPU a launch returns when the kernel has run, with each block after the first on a helper thread.
 // Not thread-safe.
 class Launcher {
  public:

@@ -1,6 +1,7 @@
 // Finds a device by its name.
 #include "absl/strings/numbers.h"
 #include "mori/base/keyword.h"
+#include "mori/base/portable.h"
 #include "mori/base/status.h"
 #include "mori/device/cpu_device.h"
 #include "mori/device/device.h"

@@ -53,9 +53,9 @@ Agent::~Agent() {
   if (const absl::Status status = Close(); !status.ok()) Log(LogLevel::kWarning, status.message());
 }
 
-const std::string& Agent::name() const { return state_->site.identity.name; }
+const std::string& Agent::name() const { return state_->context.identity.name; }
 std::string Agent::address() const { return state_->address().ToString(); }
-const std::string& Agent::token() const { return state_->site.token; }
+const std::string& Agent::token() const { return state_->context.token; }
 
 absl::StatusOr<LocalRegion> Agent::Register(void* data, int64_t bytes,
                                             const RegionOptions& options) const {
@@ -85,7 +85,7 @@ absl::StatusOr<RemoteRegion> Agent::Attach(absl::string_view descriptor) const {
   for (const bool last : {false, true}) {
     MORI_ASSIGN_OR_RETURN(region.peer_,
                           state_->Reach(parsed.address, parsed.token, parsed.agent_id));
-    auto asked = AskFor(region.peer_, parsed, state_->site.timeout);
+    auto asked = AskFor(region.peer_, parsed, state_->context.timeout);
     if (!asked.ok() && !last && region.peer_->closed() && !absl::IsDeadlineExceeded(asked.status()))
       continue;
     MORI_ASSIGN_OR_RETURN(region.attachment_, std::move(asked));

@@ -3,7 +3,7 @@
 #include "mori/base/settings.h"
 #include "mori/io/agent_state.h"
 #include "mori/io/carrier.h"
-#include "mori/queue/proxy.h"
+#include "mori/queue/proxy/proxy.h"
 
 namespace mori {
 
@@ -28,12 +28,12 @@ absl::StatusOr<AgentQueue> AgentQueue::Create(const std::vector<const LocalRegio
     regions.local.push_back(region->buffer_);
   }
   MORI_RETURN_IF_ERROR(agent.CheckOpen());
-  const absl::Duration timeout = options.timeout.value_or(agent.site.timeout);
+  const absl::Duration timeout = options.timeout.value_or(agent.context.timeout);
   MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
   MORI_ASSIGN_OR_RETURN(Device* const device,
                         options.on_gpu != nullptr ? options.on_gpu : Device::Open("cpu"));
-  MORI_ASSIGN_OR_RETURN(auto carrier,
-                        io::NewCarrier(remote[0]->peer_, std::move(regions), agent.site.timeout));
+  MORI_ASSIGN_OR_RETURN(
+      auto carrier, io::NewCarrier(remote[0]->peer_, std::move(regions), agent.context.timeout));
   MORI_ASSIGN_OR_RETURN(
       auto proxy,
       queue::StartProxy(*device, std::move(carrier),

@@ -52,7 +52,7 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
   std::shared_ptr<AgentState> state(new AgentState, [](AgentState* owned) {
     if (!owned->forked()) delete owned;
   });
-  MORI_RETURN_IF_ERROR(state->site.Configure(name, options));
+  MORI_RETURN_IF_ERROR(state->context.Configure(name, options));
   AgentState* const own = state.get();
   const auto arrived = [own](Identity identity, std::unique_ptr<transport::Target> target) {
     const absl::Status status = own->Add(std::move(identity), std::move(target), false).status();
@@ -62,7 +62,7 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
   // No peer is added before the listener is there to be woken by its end.
   const std::scoped_lock lock(state->mutex_);
   MORI_ASSIGN_OR_RETURN(state->listener_,
-                        Listener::Start(state->site, options.listen,
+                        Listener::Start(state->context, options.listen,
                                         {own->listen(), arrived, [own] { own->Reap(); }}));
   return state;
 }
@@ -80,7 +80,7 @@ Listen AgentState::listen() {
       absl::Status status = notifications.Put({name, std::move(message)}, bytes, confirm);
       // A sender that has dropped its transfer does not see the failure.
       if (!inbox_is_full_.exchange(!status.ok()) && !status.ok()) {
-        Log(LogLevel::kWarning, absl::StrCat("agent ", Quoted(site.identity.name),
+        Log(LogLevel::kWarning, absl::StrCat("agent ", Quoted(context.identity.name),
                                              " refuses notifications: ", status.message()));
       }
       return status;
@@ -93,9 +93,9 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Add(Identity identity,
                                                       bool outbound) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return Closed();
-  if (outbound && site.track != nullptr) {
+  if (outbound && context.track != nullptr) {
     static_cast<transport::Initiator&>(*session).Observe(
-        std::bind_front(&Site::Trace, &site, identity.name));
+        std::bind_front(&AgentContext::Trace, &context, identity.name));
   }
   MORI_ASSIGN_OR_RETURN(auto peer, Peer::Start(std::move(identity), std::move(session), outbound,
                                                std::bind_front(&AgentState::NoteEnd, this)));
@@ -173,7 +173,7 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
     const std::scoped_lock lock(mutex_);
     return id.empty() ? Outbound(found.id) == nullptr : found.id == id;
   };
-  absl::StatusOr<Dialed> dialed = Dial(site, address, token, listen(), is_wanted);
+  absl::StatusOr<Dialed> dialed = Dial(context, address, token, listen(), is_wanted);
   if (!id.empty() &&
       (dialed.ok() ? dialed->session == nullptr : absl::IsPermissionDenied(dialed.status()))) {
     return absl::PermissionDeniedError(
@@ -184,11 +184,12 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
   if (dialed->session == nullptr) return Find(dialed->identity.name);
   MORI_ASSIGN_OR_RETURN(auto peer, Add(dialed->identity, std::move(dialed->session), true));
   absl::StatusOr<bool> ready = peer->Blame(absl::UnavailableError("it has left at once"));
-  const absl::StatusOr<bool> decided = peer->Await(Deadline(site.timeout), [&](Session& session) {
-    ready = static_cast<transport::Initiator&>(session).Ready();
-    if (ready.value_or(false) && !session.has_begun()) session.Begin();
-    return ready.value_or(true);
-  });
+  const absl::StatusOr<bool> decided =
+      peer->Await(Deadline(context.timeout), [&](Session& session) {
+        ready = static_cast<transport::Initiator&>(session).Ready();
+        if (ready.value_or(false) && !session.has_begun()) session.Begin();
+        return ready.value_or(true);
+      });
   if (decided.value_or(false) && ready.value_or(false)) return peer;
   const absl::Status failure =
       !decided.ok() ? decided.status()
@@ -244,7 +245,7 @@ std::vector<std::shared_ptr<Peer>> AgentState::Peers(Side side) const {
 absl::Status AgentState::Withdraw(transport::Buffer& buffer, absl::Duration timeout) {
   if (forked()) return absl::OkStatus();
   buffer.Withdraw();
-  site.directory.Remove(buffer.key());
+  context.directory.Remove(buffer.key());
   MORI_RETURN_IF_ERROR(WithdrawFrom(Peers(Side::kBoth), buffer, timeout));
   buffer.LeaveNics();
   return absl::OkStatus();
@@ -254,7 +255,7 @@ absl::Status AgentState::Release(transport::Buffer& buffer) {
   if (forked()) return absl::OkStatus();
   if (buffer.owns_memory()) {
     // Each plan keeps the buffer, and so the memory.
-    site.directory.Remove(buffer.key());
+    context.directory.Remove(buffer.key());
     return WithdrawFrom(Peers(Side::kInbound), buffer, kLastWait);
   }
   for (const auto& peer : Peers(Side::kOutbound)) {
@@ -270,7 +271,7 @@ void AgentState::FinishTransfers() {
     peer->Await(Deadline(kMaxTimeout),
                 [](Session& session) {
                   return !static_cast<transport::Initiator&>(session).has_work() &&
-                         !session.awaits_receipt();
+                         !session.awaits_ack();
                 })
         .IgnoreError();
   }
@@ -278,7 +279,7 @@ void AgentState::FinishTransfers() {
 
 absl::Status AgentState::Revoke(const std::string& name) {
   MORI_RETURN_IF_ERROR(CheckOpen());
-  site.directory.Bar(name);
+  context.directory.Bar(name);
   std::vector<std::shared_ptr<Peer>> peers;
   {
     const std::scoped_lock lock(mutex_);
@@ -292,7 +293,7 @@ absl::Status AgentState::Revoke(const std::string& name) {
     Dismiss(*peer, absl::UnavailableError("it has been revoked"),
             absl::PermissionDeniedError("this peer is revoked"));
   }
-  const Deadline deadline(site.timeout);
+  const Deadline deadline(context.timeout);
   for (const auto& peer : peers) {
     MORI_ASSIGN_OR_RETURN(const bool settled,
                           peer->Await(deadline, std::mem_fn(&Session::Settled)));
@@ -316,7 +317,7 @@ absl::Status AgentState::Close() {
   for (const Member& member : members) {
     if (!member.peer->Join(deadline)) close_result_.Update(StillCopying(*member.peer));
   }
-  if (site.track != nullptr) site.track->Flush();
+  if (context.track != nullptr) context.track->Flush();
   notifications.Close();
   losses.Close();
   return close_result_;

@@ -37,7 +37,7 @@ class AgentState {
   absl::Status Revoke(const std::string& name);
   absl::Status Close();
 
-  Site site;
+  AgentContext context;
   Inbox<Notification> notifications;
   Inbox<LostPeer> losses;
 

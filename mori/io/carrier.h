@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "mori/io/attachment.h"
-#include "mori/queue/carrier.h"
+#include "mori/queue/proxy/carrier.h"
 
 namespace mori::io {
 

@@ -12,21 +12,25 @@ using transport::Direct;
 
 class Dialer {
  public:
-  Dialer(Site& site, const Address& address, std::string token)
-      : site_(site), address_(address), token_(std::move(token)), deadline_(site.timeout) {}
+  Dialer(AgentContext& context, const Address& address, std::string token)
+      : context_(context),
+        address_(address),
+        token_(std::move(token)),
+        deadline_(context.timeout) {}
 
   absl::StatusOr<Dialed> Run(const Listen& listen,
                              absl::FunctionRef<bool(const Identity&)> is_wanted) {
     MORI_ASSIGN_OR_RETURN(const Identity identity, Inquire());
     if (!is_wanted(identity)) return Dialed{identity};
     const bool local = !local_name_.empty();
-    if (!local && site_.link == LinkChoice::kLocal)
+    if (!local && context_.link == LinkChoice::kLocal)
       return absl::FailedPreconditionError(
           "the link must be local, but it is not this user's on this node, or takes none");
-    Hello hello{.identity = site_.identity, .token = local ? token_ : ""};
+    Hello hello{.identity = context_.identity, .token = local ? token_ : ""};
     MORI_ASSIGN_OR_RETURN(hello.nonce, RandomToken());
-    const bool has_nics = !local && site_.between_nodes != Transport::kTcp && site_.Nics().ok();
-    hello.between_nodes = has_nics ? site_.between_nodes : Transport::kTcp;
+    const bool has_nics =
+        !local && context_.between_nodes != Transport::kTcp && context_.Nics().ok();
+    hello.between_nodes = has_nics ? context_.between_nodes : Transport::kTcp;
     hello.role = Hello::Role::kControl;
     MORI_ASSIGN_OR_RETURN(Connection control, Open(hello));
     hello.role = Hello::Role::kData;
@@ -37,8 +41,8 @@ class Dialer {
     MORI_ASSIGN_OR_RETURN(
         auto session,
         transport::MakeInitiator({std::move(control), std::move(data), local, welcome.identity.name,
-                                  site_.timeout, listen(welcome.identity)},
-                                 site_.LinkOptionsFor(welcome.direct)));
+                                  context_.timeout, listen(welcome.identity)},
+                                 context_.LinkOptionsFor(welcome.direct)));
     return Dialed{welcome.identity, std::move(session)};
   }
 
@@ -74,7 +78,7 @@ class Dialer {
       if (!IsOwn(host)) continue;
       const bool ipv6 = host.find(':') != std::string::npos;
       for (const char* bound : {host.c_str(), ipv6 ? "::" : "0.0.0.0", "::"}) {
-        std::string name = site_.LocalName({bound, address_.port});
+        std::string name = context_.LocalName({bound, address_.port});
         absl::StatusOr<Fd> socket = ConnectLocal(name);
         if (absl::IsResourceExhausted(socket.status())) return socket.status();
         // Anyone can take such a name, and must not be told the token.
@@ -83,12 +87,13 @@ class Dialer {
                               Greet(*std::move(socket), "", {.token = token_}));
         MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(connection));
         token_ = welcome.token;
-        if (welcome.direct == Direct::kNode && site_.takes_local()) local_name_ = std::move(name);
+        if (welcome.direct == Direct::kNode && context_.takes_local())
+          local_name_ = std::move(name);
         return welcome.identity;
       }
     }
     MORI_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address_, deadline_));
-    if (token_.empty()) token_ = site_.given_token;
+    if (token_.empty()) token_ = context_.given_token;
     if (token_.empty())
       return absl::PermissionDeniedError(
           "it is not this user's on this node, so give its token, or set MORI_TOKEN");
@@ -97,7 +102,7 @@ class Dialer {
     return welcome.identity;
   }
 
-  Site& site_;
+  AgentContext& context_;
   const Address& address_;
   std::string token_;
   Deadline deadline_;
@@ -106,10 +111,10 @@ class Dialer {
 
 }  // namespace
 
-absl::StatusOr<Dialed> Dial(Site& site, const Address& address, std::string token,
+absl::StatusOr<Dialed> Dial(AgentContext& context, const Address& address, std::string token,
                             const Listen& listen,
                             absl::FunctionRef<bool(const Identity&)> is_wanted) {
-  absl::StatusOr<Dialed> dialed = Dialer(site, address, std::move(token)).Run(listen, is_wanted);
+  absl::StatusOr<Dialed> dialed = Dialer(context, address, std::move(token)).Run(listen, is_wanted);
   if (dialed.ok()) return dialed;
   if (Interrupt::Asked()) return absl::CancelledError("connecting was interrupted");
   if (absl::IsResourceExhausted(dialed.status()))

@@ -1,7 +1,7 @@
 // Connects to another agent, by the best way that both allow.
 #pragma once
 
-#include "mori/io/site.h"
+#include "mori/io/agent_context.h"
 
 namespace mori::io {
 
@@ -12,7 +12,7 @@ struct Dialed {
 
 // An empty token works for this user's agents on this node. If `is_wanted` says no to the agent
 // that answers, the result has no session.
-absl::StatusOr<Dialed> Dial(Site& site, const Address& address, std::string token,
+absl::StatusOr<Dialed> Dial(AgentContext& context, const Address& address, std::string token,
                             const Listen& listen,
                             absl::FunctionRef<bool(const Identity&)> is_wanted);
 

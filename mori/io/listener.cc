@@ -11,24 +11,24 @@ namespace mori::io {
 
 using transport::Direct;
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Site& site, const std::string& address,
-                                                          Hooks hooks) {
-  std::unique_ptr<Listener> listener(new Listener(site, std::move(hooks)));
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(AgentContext& context,
+                                                          const std::string& address, Hooks hooks) {
+  std::unique_ptr<Listener> listener(new Listener(context, std::move(hooks)));
   MORI_ASSIGN_OR_RETURN(const Address wanted, Address::Parse(address));
   MORI_ASSIGN_OR_RETURN(Fd tcp, ListenTcp(ListeningAddress(wanted)));
   MORI_ASSIGN_OR_RETURN(listener->address_, BoundAddress(tcp));
-  listener->gates_.emplace_back(std::move(tcp), site.token, site.timeout);
-  if (absl::StatusOr<Fd> local = ListenLocal(site.LocalName(listener->address_)); local.ok()) {
-    listener->gates_.emplace_back(*std::move(local), "", site.timeout);
+  listener->gates_.emplace_back(std::move(tcp), context.token, context.timeout);
+  if (absl::StatusOr<Fd> local = ListenLocal(context.LocalName(listener->address_)); local.ok()) {
+    listener->gates_.emplace_back(*std::move(local), "", context.timeout);
   } else {
     Log(LogLevel::kWarning,
         absl::StrCat("peers on this node will use TCP: ", local.status().message()));
   }
   if (std::string& host = listener->address_.host; IsWildcard(host)) {
-    MORI_ASSIGN_OR_RETURN(host, HostForPeers(host, site.interfaces));
+    MORI_ASSIGN_OR_RETURN(host, HostForPeers(host, context.interfaces));
   }
-  listener->bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!listener->bell_.valid()) return SystemError("making an event descriptor");
+  listener->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!listener->wake_fd_.valid()) return SystemError("making an event descriptor");
   MORI_ASSIGN_OR_RETURN(listener->thread_,
                         StartThread("mori-listener", [own = listener.get()] { own->Run(); }));
   return listener;
@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Site& site, const std:
 
 Listener::~Listener() { Stop(); }
 
-void Listener::Wake() const { eventfd_write(bell_.get(), 1); }
+void Listener::Wake() const { eventfd_write(wake_fd_.get(), 1); }
 
 void Listener::Stop() {
   stopping_ = true;
@@ -59,13 +59,13 @@ int Listener::PollMilliseconds() const {
 
 void Listener::Run() {
   while (!stopping_) {
-    std::vector<pollfd> entries = {{.fd = bell_.get(), .events = POLLIN}};
+    std::vector<pollfd> entries = {{.fd = wake_fd_.get(), .events = POLLIN}};
     for (const Gate& gate : gates_) gate.AddPollEntries(entries);
     for (const Caller& caller : callers_) {
       if (!caller.hello) entries.push_back(caller.connection.PollEntry());
     }
     poll(entries.data(), entries.size(), PollMilliseconds());
-    if (eventfd_t rung = 0; eventfd_read(bell_.get(), &rung) == 0) hooks_.woken();
+    if (eventfd_t wakes = 0; eventfd_read(wake_fd_.get(), &wakes) == 0) hooks_.woken();
     for (Gate& gate : gates_) {
       absl::StatusOr<std::vector<Connection>> admitted = gate.Admit();
       if (!admitted.ok()) {
@@ -75,7 +75,7 @@ void Listener::Run() {
       }
       for (Connection& connection : *admitted)
         callers_.push_back(
-            {std::move(connection), &gate != gates_.data(), Deadline(site_.timeout)});
+            {std::move(connection), &gate != gates_.data(), Deadline(context_.timeout)});
     }
     callers_.remove_if([&](Caller& caller) { return !Hear(caller); });
     MatchCallers();
@@ -87,14 +87,16 @@ bool Listener::Hear(Caller& caller) {
   const absl::StatusOr<std::optional<Message>> message = caller.connection.Receive(4096);
   if (!message.ok() || !*message) return message.ok();
   absl::StatusOr<Hello> hello = Hello::Parse(**message);
-  if (hello.ok() && !hello->token.empty() && hello->token != site_.token)
+  if (hello.ok() && !hello->token.empty() && hello->token != context_.token)
     hello = absl::PermissionDeniedError("the token is wrong");
   if (hello.ok() && hello->role != Hello::Role::kInquiry) {
     caller.hello = *std::move(hello);
     return true;
   }
-  const Welcome answer{
-      {}, site_.identity, site_.token, site_.takes_local() ? Direct::kNode : Direct::kNone};
+  const Welcome answer{{},
+                       context_.identity,
+                       context_.token,
+                       context_.takes_local() ? Direct::kNode : Direct::kNone};
   caller.connection.Send((hello.ok() ? answer : Welcome{hello.status()}).Serialize());
   return false;
 }
@@ -117,31 +119,31 @@ void Listener::MatchCallers() {
 }
 
 absl::StatusOr<Direct> Listener::Choose(const Caller& caller) {
-  if (caller.local && site_.takes_local()) return Direct::kNode;
-  if (caller.local || site_.link == LinkChoice::kLocal)
+  if (caller.local && context_.takes_local()) return Direct::kNode;
+  if (caller.local || context_.link == LinkChoice::kLocal)
     return absl::FailedPreconditionError(caller.local ? "it takes no local link"
                                                       : "it takes only local links");
-  const Transport own = site_.between_nodes;
+  const Transport own = context_.between_nodes;
   const Transport theirs = caller.hello->between_nodes;
-  if (own != Transport::kTcp && theirs != Transport::kTcp && site_.Nics().ok())
+  if (own != Transport::kTcp && theirs != Transport::kTcp && context_.Nics().ok())
     return Direct::kVerbs;
   if (own == Transport::kVerbs)
     return absl::FailedPreconditionError("it takes only verbs, which this side has not offered");
   if (theirs != Transport::kVerbs) return Direct::kNone;
   return own == Transport::kTcp ? absl::FailedPreconditionError("it takes only TCP, and not verbs")
-                                : site_.Nics().status();
+                                : context_.Nics().status();
 }
 
 void Listener::Open(Caller control, Caller data) {
   const absl::StatusOr<Direct> direct = Choose(control);
   control.connection.Send(
-      Welcome{direct.status(), site_.identity, "", direct.value_or(Direct::kNone)}.Serialize());
+      Welcome{direct.status(), context_.identity, "", direct.value_or(Direct::kNone)}.Serialize());
   if (!direct.ok()) return;
   const Identity& identity = control.hello->identity;
-  auto target =
-      transport::MakeTarget({std::move(control.connection), std::move(data.connection),
-                             control.local, identity.name, site_.timeout, hooks_.listen(identity)},
-                            site_.directory, site_.LinkOptionsFor(*direct));
+  auto target = transport::MakeTarget(
+      {std::move(control.connection), std::move(data.connection), control.local, identity.name,
+       context_.timeout, hooks_.listen(identity)},
+      context_.directory, context_.LinkOptionsFor(*direct));
   if (target.ok()) return hooks_.arrived(identity, *std::move(target));
   Log(LogLevel::kWarning, absl::StrCat("peer ", Quoted(identity.name),
                                        " was turned away: ", target.status().message()));

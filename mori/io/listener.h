@@ -4,7 +4,7 @@
 #include <list>
 
 #include "mori/base/gate.h"
-#include "mori/io/site.h"
+#include "mori/io/agent_context.h"
 
 namespace mori::io {
 
@@ -17,8 +17,8 @@ class Listener {
     std::function<void()> woken;
   };
 
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(Site& site, const std::string& address,
-                                                         Hooks hooks);
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(AgentContext& context,
+                                                         const std::string& address, Hooks hooks);
   ~Listener();
 
   // Where peers reach it.
@@ -36,7 +36,7 @@ class Listener {
     std::optional<Hello> hello;
   };
 
-  Listener(Site& site, Hooks hooks) : site_(site), hooks_(std::move(hooks)) {}
+  Listener(AgentContext& context, Hooks hooks) : context_(context), hooks_(std::move(hooks)) {}
   int PollMilliseconds() const;
   void Run();
   // Returns whether it is still to be kept.
@@ -45,10 +45,10 @@ class Listener {
   absl::StatusOr<transport::Direct> Choose(const Caller& caller);
   void Open(Caller control, Caller data);
 
-  Site& site_;
+  AgentContext& context_;
   Hooks hooks_;
   Address address_;
-  Fd bell_;
+  Fd wake_fd_;
   std::vector<Gate> gates_;  // TCP's, and then the Unix socket's
   std::list<Caller> callers_;
   std::atomic<bool> stopping_ = false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "mori/base/status.h"
+#include "mori/kernels/worker.h"
 
 namespace mori::io {
 namespace {

@@ -15,8 +15,8 @@ absl::StatusOr<std::shared_ptr<Peer>> Peer::Start(
   peer->identity_ = std::move(identity);
   peer->outbound_ = outbound;
   peer->session_ = std::move(session);
-  peer->bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!peer->bell_.valid()) return SystemError("making an event descriptor");
+  peer->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!peer->wake_fd_.valid()) return SystemError("making an event descriptor");
   MORI_ASSIGN_OR_RETURN(peer->thread_,
                         StartThread("mori-peer", [own = peer.get(), on_end = std::move(on_end)] {
                           own->Run();
@@ -39,14 +39,14 @@ Pace Peer::Step() {
   const Pace pace = session_->Progress(transport::kShortSlice);
   closed_ = !session_->failure().ok();
   changed_.notify_all();
-  if (pace != Pace::kIdle && std::exchange(asleep_, false)) eventfd_write(bell_.get(), 1);
+  if (pace != Pace::kIdle && std::exchange(asleep_, false)) eventfd_write(wake_fd_.get(), 1);
   return pace;
 }
 
 void Peer::HandBack() {
   watched_ = false;
-  const std::scoped_lock lock(bell_mutex_);
-  if (bell_.valid()) eventfd_write(bell_.get(), 1);
+  const std::scoped_lock lock(wake_mutex_);
+  if (wake_fd_.valid()) eventfd_write(wake_fd_.get(), 1);
 }
 
 absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> action) {
@@ -78,26 +78,26 @@ bool Peer::Join(Deadline deadline) {
   while (session_ != nullptr && !deadline.passed()) changed_.wait_until(lock, deadline.NextLook());
   if (session_ != nullptr) {
     abandoned_ = true;
-    eventfd_write(bell_.get(), 1);
+    eventfd_write(wake_fd_.get(), 1);
   }
   lock.unlock();
   thread_.join();
   // The user's handles can keep this object for long.
   lock.lock();
-  const std::scoped_lock bell_lock(bell_mutex_);
-  bell_ = Fd();
+  const std::scoped_lock wake_lock(wake_mutex_);
+  wake_fd_ = Fd();
   return !abandoned_;
 }
 
 void Peer::Sleep(std::unique_lock<std::mutex>& lock, std::optional<absl::Duration> longest) {
   entries_.clear();
   session_->AddPollEntries(entries_);
-  entries_.push_back({.fd = bell_.get(), .events = POLLIN});
+  entries_.push_back({.fd = wake_fd_.get(), .events = POLLIN});
   const timespec limit = absl::ToTimespec(longest.value_or(absl::ZeroDuration()));
   asleep_ = true;
   lock.unlock();
   ppoll(entries_.data(), entries_.size(), longest ? &limit : nullptr, nullptr);
-  if (eventfd_t rung = 0; entries_.back().revents != 0) eventfd_read(bell_.get(), &rung);
+  if (eventfd_t wakes = 0; entries_.back().revents != 0) eventfd_read(wake_fd_.get(), &wakes);
   StandAside();
   lock.lock();
   asleep_ = false;
@@ -107,9 +107,10 @@ void Peer::Sleep(std::unique_lock<std::mutex>& lock, std::optional<absl::Duratio
 // Two threads that poll would put each other to sleep on the mutex, and so be late.
 void Peer::StandAside() {
   const timespec limit = absl::ToTimespec(absl::Microseconds(100));
-  pollfd bell{.fd = bell_.get(), .events = POLLIN};
+  pollfd wake_fd{.fd = wake_fd_.get(), .events = POLLIN};
   while (watched_.exchange(false)) {
-    if (eventfd_t rung = 0; ppoll(&bell, 1, &limit, nullptr) == 1) eventfd_read(bell.fd, &rung);
+    if (eventfd_t wakes = 0; ppoll(&wake_fd, 1, &limit, nullptr) == 1)
+      eventfd_read(wake_fd.fd, &wakes);
     busy_at_ = Deadline::Clock::now();
   }
 }

@@ -62,8 +62,8 @@ class Peer {
   Identity identity_;
   bool outbound_ = false;
   const Origin origin_;
-  std::mutex bell_mutex_;  // Join() closes the bell under both mutexes
-  Fd bell_;
+  std::mutex wake_mutex_;  // Join() closes wake_fd_ under both mutexes
+  Fd wake_fd_;
   std::thread thread_;
   std::atomic<int> entering_ = 0;
   std::atomic<bool> closed_ = false;

@@ -9,7 +9,7 @@ namespace mori {
 LocalRegion::LocalRegion(std::shared_ptr<io::AgentState> agent,
                          std::shared_ptr<transport::Buffer> buffer)
     : agent_(std::move(agent)), buffer_(std::move(buffer)) {
-  agent_->site.directory.Add(buffer_);
+  agent_->context.directory.Add(buffer_);
 }
 
 LocalRegion& LocalRegion::operator=(LocalRegion other) noexcept {
@@ -28,14 +28,14 @@ void* LocalRegion::data() const { return buffer_->data(); }
 int64_t LocalRegion::size() const { return buffer_->size(); }
 
 std::string LocalRegion::Descriptor() const {
-  const io::Site& site = agent_->site;
-  return io::Descriptor{agent_->address(), site.token, site.identity.id, buffer_->key(),
-                        site.directory.epoch()}
+  const io::AgentContext& context = agent_->context;
+  return io::Descriptor{agent_->address(), context.token, context.identity.id, buffer_->key(),
+                        context.directory.epoch()}
       .Serialize();
 }
 
 absl::Status LocalRegion::Deregister() const {
-  return agent_->Withdraw(*buffer_, std::max(agent_->site.timeout, io::AgentState::kLastWait));
+  return agent_->Withdraw(*buffer_, std::max(agent_->context.timeout, io::AgentState::kLastWait));
 }
 
 int64_t RemoteRegion::size() const { return buffer_->size; }

@@ -7,7 +7,7 @@ namespace mori::io {
 
 struct TransferState : std::enable_shared_from_this<TransferState> {
   void End(absl::Status result);
-  // Ends it with the peer's receipt. The caller drives `session`, which is that of `peer`.
+  // Ends it with the peer's ack. The caller drives `session`, which is that of `peer`.
   void EndWithNotification(transport::Session& session, absl::string_view message);
 
   std::shared_ptr<Peer> peer;

@@ -26,7 +26,7 @@ struct CpuLane {
 
   static void LetLaterKernelStart() {}
   static void Rejoin() {}
-  static uint64_t* TeamWords() {
+  static uint64_t* BlockWords() {
     thread_local uint64_t words[32];
     return words;
   }
@@ -74,21 +74,21 @@ struct CpuLane {
   }
   // Spins for a peer that is running, yields to one that needs this core, and then sleeps.
   template <class T, class Ready>
-  static bool SpinUntil(const T* word, Ready ready, Doorbell* bell) {
+  static bool SpinUntil(const T* word, Ready ready, Waker* waker) {
     if (Poll(word, ready, kSpins)) return true;
     for (int yields = 0; yields < kYields; ++yields, sched_yield()) {
       if (ready(LoadAcquire(word))) return true;
     }
-    // Ring() changes `sleepers` too, so either it sees this sleeper or this sees the new word.
-    __atomic_fetch_add(&bell->sleepers, 1, __ATOMIC_ACQ_REL);
-    const uint32_t rings = __atomic_load_n(&bell->rings, __ATOMIC_ACQUIRE);
-    if (!ready(LoadAcquire(word))) Sleep(bell, rings);
-    __atomic_fetch_sub(&bell->sleepers, 1, __ATOMIC_RELAXED);
+    // Wake() changes `sleepers` too, so either it sees this sleeper or this sees the new word.
+    __atomic_fetch_add(&waker->sleepers, 1, __ATOMIC_ACQ_REL);
+    const uint32_t wakes = __atomic_load_n(&waker->wakes, __ATOMIC_ACQUIRE);
+    if (!ready(LoadAcquire(word))) Sleep(waker, wakes);
+    __atomic_fetch_sub(&waker->sleepers, 1, __ATOMIC_RELAXED);
     return ready(LoadAcquire(word));
   }
   static void Yield() { sched_yield(); }
-  static void Ring(Doorbell* bell) {
-    if (__atomic_fetch_add(&bell->sleepers, 0, __ATOMIC_ACQ_REL) != 0) Wake(bell);
+  static void Wake(Waker* waker) {
+    if (__atomic_fetch_add(&waker->sleepers, 0, __ATOMIC_ACQ_REL) != 0) WakeSleepers(waker);
   }
 
   // A locked instruction, which ThreadSanitizer accepts where it refuses a fence.
@@ -137,15 +137,15 @@ struct CpuLane {
   static constexpr int kSpins = 96;
   static constexpr int kYields = 64;
 
-  __attribute__((noinline)) static void Sleep(Doorbell* bell, uint32_t rings) {
-    // Short, because a failure of the communicator rings no bell.
+  __attribute__((noinline)) static void Sleep(Waker* waker, uint32_t wakes) {
+    // Short, because a failure of the communicator rings no waker.
     const timespec nap{0, 10'000'000};
-    syscall(SYS_futex, &bell->rings, FUTEX_WAIT, rings, &nap);
+    syscall(SYS_futex, &waker->wakes, FUTEX_WAIT, wakes, &nap);
     Interrupt::Asked();
   }
-  __attribute__((noinline)) static void Wake(Doorbell* bell) {
-    __atomic_fetch_add(&bell->rings, 1, __ATOMIC_RELEASE);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX);
+  __attribute__((noinline)) static void WakeSleepers(Waker* waker) {
+    __atomic_fetch_add(&waker->wakes, 1, __ATOMIC_RELEASE);
+    syscall(SYS_futex, &waker->wakes, FUTEX_WAKE, INT_MAX);
   }
 };
 

@@ -1,4 +1,4 @@
-// The worker of worker.h as one CPU thread: one lane, and a team of its own.
+// The worker of worker.h as one CPU thread: one lane, and a block of its own.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +15,18 @@ class CpuWorker {
   static constexpr int64_t kCopyBytes = 256 << 10;
 
   // `streaming` is for a kernel that writes more than the cache would keep.
-  CpuWorker(int team, int teams, char* scratch, bool streaming,
+  CpuWorker(int block, int blocks, char* scratch, bool streaming,
             const CpuRows& rows = SupportedCpuRows().front())
-      : rows_(rows), team_(team), teams_(teams), scratch_(scratch), streaming_(streaming) {}
+      : rows_(rows), block_(block), blocks_(blocks), scratch_(scratch), streaming_(streaming) {}
 
-  int team() const { return team_; }
-  int teams() const { return teams_; }
+  int block() const { return block_; }
+  int blocks() const { return blocks_; }
   static int index() { return 0; }
-  static int team_size() { return 1; }
+  static int workers_per_block() { return 1; }
   char* scratch() const { return scratch_; }
 
   void Sync() {}
-  void TeamSync() {}
+  void BlockSync() {}
 
   template <class Index, class Body>
   void ForEach(Index count, Body body) {
@@ -94,19 +94,19 @@ class CpuWorker {
   }
 
   template <class Index, class Body>
-  void TeamForEach(Index count, Body body) {
+  void BlockForEach(Index count, Body body) {
     ForEach(count, body);
   }
 
   template <class Index, class Body>
-  bool TeamAll(Index count, Body body) {
+  bool BlockAll(Index count, Body body) {
     return All(count, body);
   }
 
  private:
   const CpuRows& rows_;
-  int team_;
-  int teams_;
+  int block_;
+  int blocks_;
   char* scratch_;
   bool streaming_;
 };

@@ -92,10 +92,10 @@ struct CudaLane {
   }
 
   static MORI_DEVICE int Id() { return static_cast<int>(threadIdx.x % kWidth); }
-  static MORI_DEVICE int IdInTeam() { return static_cast<int>(threadIdx.x); }
-  static MORI_DEVICE int TeamLanes() { return static_cast<int>(blockDim.x); }
-  static MORI_DEVICE int Team() { return static_cast<int>(blockIdx.x); }
-  static MORI_DEVICE int Teams() { return static_cast<int>(gridDim.x); }
+  static MORI_DEVICE int IdInBlock() { return static_cast<int>(threadIdx.x); }
+  static MORI_DEVICE int BlockLanes() { return static_cast<int>(blockDim.x); }
+  static MORI_DEVICE int Block() { return static_cast<int>(blockIdx.x); }
+  static MORI_DEVICE int Blocks() { return static_cast<int>(gridDim.x); }
   static MORI_DEVICE char* Scratch() {
     extern __attribute__((shared)) Vector scratch[];
     return reinterpret_cast<char*>(scratch);
@@ -106,7 +106,7 @@ struct CudaLane {
   static MORI_DEVICE int FlatLanes() {
     return static_cast<int>(blockDim.x * blockDim.y * blockDim.z);
   }
-  static MORI_DEVICE uint64_t* TeamWords() {
+  static MORI_DEVICE uint64_t* BlockWords() {
     static __attribute__((shared)) uint64_t words[32];
     return words;
   }
@@ -127,8 +127,8 @@ struct CudaLane {
     return value;
   }
   static MORI_DEVICE void Sync() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
-  static MORI_DEVICE void TeamSync() { __syncthreads(); }
-  static MORI_DEVICE bool TeamAnd(bool vote) {
+  static MORI_DEVICE void BlockSync() { __syncthreads(); }
+  static MORI_DEVICE bool BlockAnd(bool vote) {
     return __syncthreads_and(static_cast<int>(vote)) != 0;
   }
 
@@ -238,10 +238,10 @@ struct CudaLane {
     return false;
   }
   template <class T, class Ready>
-  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Waker* /*waker*/) {
     return Poll(word, ready, 2048);
   }
-  static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
+  static MORI_DEVICE void Wake(Waker* /*waker*/) {}
   static MORI_DEVICE void Rejoin() {}  // threads are scheduled one by one
 
   static MORI_DEVICE uint64_t FetchAdd(uint64_t* to, uint64_t value) {

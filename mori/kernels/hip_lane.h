@@ -45,11 +45,11 @@ struct HipLane {
   static MORI_DEVICE int Id() {
     return static_cast<int>(__builtin_amdgcn_workitem_id_x() % kWidth);
   }
-  static MORI_DEVICE int IdInTeam() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
-  static MORI_DEVICE int TeamLanes() { return __builtin_amdgcn_workgroup_size_x(); }
-  static MORI_DEVICE int Team() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+  static MORI_DEVICE int IdInBlock() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+  static MORI_DEVICE int BlockLanes() { return __builtin_amdgcn_workgroup_size_x(); }
+  static MORI_DEVICE int Block() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
   // The first of the hidden kernel arguments, in version 5 code objects.
-  static MORI_DEVICE int Teams() { return *(const int*)__builtin_amdgcn_implicitarg_ptr(); }
+  static MORI_DEVICE int Blocks() { return *(const int*)__builtin_amdgcn_implicitarg_ptr(); }
   static MORI_DEVICE char* Scratch() {
     extern __attribute__((shared)) Vector scratch[];
     return reinterpret_cast<char*>(scratch);
@@ -57,12 +57,12 @@ struct HipLane {
   static MORI_DEVICE int FlatId() {
     const unsigned row = __builtin_amdgcn_workitem_id_z() * __builtin_amdgcn_workgroup_size_y() +
                          __builtin_amdgcn_workitem_id_y();
-    return static_cast<int>(row) * TeamLanes() + IdInTeam();
+    return static_cast<int>(row) * BlockLanes() + IdInBlock();
   }
   static MORI_DEVICE int FlatLanes() {
-    return TeamLanes() * __builtin_amdgcn_workgroup_size_y() * __builtin_amdgcn_workgroup_size_z();
+    return BlockLanes() * __builtin_amdgcn_workgroup_size_y() * __builtin_amdgcn_workgroup_size_z();
   }
-  static MORI_DEVICE uint64_t* TeamWords() {
+  static MORI_DEVICE uint64_t* BlockWords() {
     static __attribute__((shared)) uint64_t words[32];
     return words;
   }
@@ -82,18 +82,18 @@ struct HipLane {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
   }
   // The barrier instruction orders no memory; the fences around it do, for the workgroup.
-  static MORI_DEVICE void TeamSync() {
+  static MORI_DEVICE void BlockSync() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
-  static MORI_DEVICE bool TeamAnd(bool vote) {
+  static MORI_DEVICE bool BlockAnd(bool vote) {
     static __attribute__((shared)) bool waves[1024 / kWidth];
     const bool mine = Ballot(!vote) == 0;
-    if (Id() == 0) waves[IdInTeam() / kWidth] = mine;
-    TeamSync();
-    const bool all = Ballot(Id() < TeamLanes() / kWidth && !waves[Id()]) == 0;
-    TeamSync();
+    if (Id() == 0) waves[IdInBlock() / kWidth] = mine;
+    BlockSync();
+    const bool all = Ballot(Id() < BlockLanes() / kWidth && !waves[Id()]) == 0;
+    BlockSync();
     return all;
   }
 
@@ -186,10 +186,10 @@ struct HipLane {
     return false;
   }
   template <class T, class Ready>
-  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Doorbell* /*bell*/) {
+  static MORI_DEVICE bool SpinUntil(const T* word, Ready ready, Waker* /*waker*/) {
     return Poll(word, ready, 2048);
   }
-  static MORI_DEVICE void Ring(Doorbell* /*bell*/) {}
+  static MORI_DEVICE void Wake(Waker* /*waker*/) {}
   static MORI_DEVICE void Rejoin() { __builtin_amdgcn_wave_barrier(); }
 
   static MORI_DEVICE uint64_t FetchAdd(uint64_t* to, uint64_t value) {

@@ -61,24 +61,24 @@ struct BlockOf {
 
   static MORI_DEVICE int Id() { return Lane::FlatId(); }
   static MORI_DEVICE int Size() { return Lane::FlatLanes(); }
-  static MORI_DEVICE void Sync() { Lane::TeamSync(); }
+  static MORI_DEVICE void Sync() { Lane::BlockSync(); }
   template <class T>
   static MORI_DEVICE T Share(T value) {
     using Bits = UnsignedOf<sizeof(T)>;
-    if (Id() == 0) Lane::TeamWords()[0] = BitCast<Bits>(value);
+    if (Id() == 0) Lane::BlockWords()[0] = BitCast<Bits>(value);
     Sync();
-    value = BitCast<T>(static_cast<Bits>(Lane::TeamWords()[0]));
+    value = BitCast<T>(static_cast<Bits>(Lane::BlockWords()[0]));
     Sync();  // before the word is used again
     return value;
   }
 };
 
-// The scopes of a worker of worker.h, and of its team.
+// The scopes of a worker of worker.h, and of its block.
 template <class W>
 using WorkerScope =
     std::conditional_t<W::Lane::kWidth == 1, ThreadOf<typename W::Lane>, WarpOf<typename W::Lane>>;
 template <class W>
-using TeamScope =
+using BlockScopeOf =
     std::conditional_t<W::Lane::kWidth == 1, ThreadOf<typename W::Lane>, BlockOf<typename W::Lane>>;
 
 }  // namespace mori

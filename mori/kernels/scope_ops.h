@@ -141,12 +141,12 @@ MORI_DEVICE T ScopeReduce(ReduceOp op, T value) {
     if constexpr (std::is_same_v<Scope, Warp>) {
       value = Warp::ValueIn(0, value);
     } else {
-      if (Warp::Id() == 0) Lane::TeamWords()[Scope::Id() / Lane::kWidth] = BitCast<Bits>(value);
+      if (Warp::Id() == 0) Lane::BlockWords()[Scope::Id() / Lane::kWidth] = BitCast<Bits>(value);
       Scope::Sync();
       if (Scope::Id() < Lane::kWidth) {
         const int warps = DivideUp(Scope::Size(), Lane::kWidth);
         const auto own =
-            static_cast<Bits>(Lane::TeamWords()[Scope::Id() < warps ? Scope::Id() : 0]);
+            static_cast<Bits>(Lane::BlockWords()[Scope::Id() < warps ? Scope::Id() : 0]);
         value = scope_internal::FoldWarp<Warp>(op, BitCast<T>(own), warps);
         Warp::Sync();  // before Share() writes the first word
       }

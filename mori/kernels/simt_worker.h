@@ -1,15 +1,15 @@
 // The worker of worker.h on lanes that run together. `LaneType` supplies the instructions: those
 // that worker.h lists, and
 //
-//   Id(), IdInTeam(), TeamLanes(), Team(), Teams(), Scratch()
+//   Id(), IdInBlock(), BlockLanes(), Block(), Blocks(), Scratch()
 //   Ballot(b), Sync()          among the worker's lanes
 //   Swap(v, apart)             the v of the lane whose number is this one's XOR `apart`
-//   TeamSync(), TeamAnd(b)     among the team's; both are barriers
+//   BlockSync(), BlockAnd(b)     among the block's; both are barriers
 //   ReadOnce(p), Write(p, v)   global memory, for a Vector, a uint32_t or a uint8_t
 //
 // and for the scopes of scope.h, whose blocks can have any shape,
 //
-//   FlatId(), FlatLanes()      this lane's number in its team, and how many that has
+//   FlatId(), FlatLanes()      this lane's number in its block, and how many that has
 //   Shuffle(v, id)             the v of the worker's lane `id`
 #pragma once
 
@@ -30,14 +30,14 @@ class SimtWorker {
   // What a worker has in flight in one step of a copy.
   static constexpr int64_t kCopyBytes = int64_t{8} * Lane::kWidth * sizeof(Vector);
 
-  MORI_DEVICE int team() const { return Lane::Team(); }
-  MORI_DEVICE int teams() const { return Lane::Teams(); }
-  MORI_DEVICE int index() const { return Lane::IdInTeam() / unsigned{Lane::kWidth}; }
-  MORI_DEVICE int team_size() const { return Lane::TeamLanes() / unsigned{Lane::kWidth}; }
+  MORI_DEVICE int block() const { return Lane::Block(); }
+  MORI_DEVICE int blocks() const { return Lane::Blocks(); }
+  MORI_DEVICE int index() const { return Lane::IdInBlock() / unsigned{Lane::kWidth}; }
+  MORI_DEVICE int workers_per_block() const { return Lane::BlockLanes() / unsigned{Lane::kWidth}; }
   MORI_DEVICE char* scratch() const { return Lane::Scratch(); }
 
   MORI_DEVICE void Sync() { Lane::Sync(); }
-  MORI_DEVICE void TeamSync() { Lane::TeamSync(); }
+  MORI_DEVICE void BlockSync() { Lane::BlockSync(); }
 
   template <class Index, class Body>
   MORI_DEVICE void ForEach(Index count, Body body) {
@@ -132,18 +132,18 @@ class SimtWorker {
   }
 
   template <class Index, class Body>
-  MORI_DEVICE void TeamForEach(Index count, Body body) {
+  MORI_DEVICE void BlockForEach(Index count, Body body) {
     MORI_NO_UNROLL
-    for (Index i = Lane::IdInTeam(); i < count; i += Lane::TeamLanes()) body(i);
-    Lane::TeamSync();
+    for (Index i = Lane::IdInBlock(); i < count; i += Lane::BlockLanes()) body(i);
+    Lane::BlockSync();
   }
 
   template <class Index, class Body>
-  MORI_DEVICE bool TeamAll(Index count, Body body) {
+  MORI_DEVICE bool BlockAll(Index count, Body body) {
     bool all = true;
     MORI_NO_UNROLL
-    for (Index i = Lane::IdInTeam(); all && i < count; i += Lane::TeamLanes()) all = body(i);
-    return Lane::TeamAnd(all);
+    for (Index i = Lane::IdInBlock(); all && i < count; i += Lane::BlockLanes()) all = body(i);
+    return Lane::BlockAnd(all);
   }
 };
 

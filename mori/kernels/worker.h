@@ -4,15 +4,15 @@
 //
 //   template <Worker W> static MORI_DEVICE void Run(W& worker, const Args& args);
 //
-// A *worker* is a warp, a wavefront or one CPU thread, and is made of *lanes*. A *team* is the
+// A *worker* is a warp, a wavefront or one CPU thread, and is made of *lanes*. A *block* is the
 // workers of one thread block, which share scratch memory; on the CPU it is one worker. All lanes
 // of a worker take the same path through an algorithm. They differ only inside the callbacks of
 // the loops below, where they must not call the worker, and must not wait for each other.
 //
 // Where it is
-//   team(), teams()            this team's index, and how many were launched
-//   index(), team_size()       this worker's index in its team, and how many that has
-//   scratch()                  the team's memory: 16-byte aligned, not cleared
+//   block(), blocks()            this block's index, and how many were launched
+//   index(), workers_per_block()       this worker's index in its block, and how many that has
+//   scratch()                  the block's memory: 16-byte aligned, not cleared
 //
 // By one worker. Each returns when its writes are visible to all of the worker's lanes.
 //   Sync()                     only that
@@ -35,8 +35,8 @@
 //   QuantizeToMany(quantizer, to, count, from, values)
 //                              reads bfloat16 once, and writes FP8 and scales: see quantize.h
 //
-// By all workers of a team together. Each returns when its writes are visible to the whole team.
-//   TeamSync(), TeamForEach(n, f), TeamAll(n, f)
+// By all workers of a block together. Each returns when its writes are visible to the whole block.
+//   BlockSync(), BlockForEach(n, f), BlockAll(n, f)
 //                              as above. Worker 0 runs f(0).
 //
 // Inside a callback, `W::Lane` has:
@@ -55,13 +55,13 @@
 //   FlushWrites()              see StoreRelease. Called outside a callback, by every lane.
 //   LoadAcquire(p)             before all that follows
 //   Poll(p, ready, n)          acquires `*p` until ready(*p), or gives up after n tries
-//   SpinUntil(p, ready, bell)  the same, but gives up after a few milliseconds
-//   Ring(bell)                 wakes those who sleep in SpinUntil, if kSleeps
+//   SpinUntil(p, ready, waker)  the same, but gives up after a few milliseconds
+//   Wake(waker)                 wakes those who sleep in SpinUntil, if kSleeps
 //   FetchAdd(p, v)             acquire and release, among the kernels of one device
 //   Add(p, v)                  atomic among the kernels of one device, in no particular order
 //   ScratchOr(p, v), ScratchAdd(p, v)
-//                              atomic within the team
-//   TeamWords()                32 words of the team's, apart from its scratch memory
+//                              atomic within the block
+//   BlockWords()                32 words of the block's, apart from its scratch memory
 //   LetLaterKernelStart()      the stream's next kernel may take its room on the GPU, and wait
 //                              there for this one to end. Called outside a callback.
 //   Rejoin()                   keeps the compiler from moving what a lane does in a loop's last
@@ -81,8 +81,8 @@ template <class W>
 concept Worker = requires { typename W::Lane; };
 
 // Lets waiting CPU threads sleep. It lives in shared memory and starts as zeros.
-struct Doorbell {
-  uint32_t rings;
+struct Waker {
+  uint32_t wakes;
   uint32_t sleepers;
 };
 
@@ -118,11 +118,11 @@ MORI_DEVICE void Zero(W& worker, char* to, int64_t bytes) {
   worker.ForEach(bytes - 8 * words, [&](int64_t i) { to[8 * words + i] = 0; });
 }
 
-// Has the workers of a team run task(i) for every i below `count`, lowest first, with no barrier.
+// Has the workers of a block run task(i) for every i below `count`, lowest first, with no barrier.
 // Each round shifts who gets what, so that a repeating pattern of long and short tasks evens out.
 template <Worker W, class Task>
 MORI_DEVICE void ShareTasks(W& worker, int count, Task task) {
-  const int workers = worker.team_size();
+  const int workers = worker.workers_per_block();
   int turn = worker.index();
   for (int first = 0; first + turn < count; first += workers) {
     task(first + turn);
@@ -136,11 +136,11 @@ template <Worker W>
 class Turns {
  public:
   MORI_DEVICE explicit Turns(W& worker)
-      : worker_(worker), turn_(worker.index() * worker.teams() + worker.team()) {}
+      : worker_(worker), turn_(worker.index() * worker.blocks() + worker.block()) {}
 
   template <class Task>
   MORI_DEVICE void Share(int64_t count, Task task) {
-    const int workers = worker_.teams() * worker_.team_size();
+    const int workers = worker_.blocks() * worker_.workers_per_block();
     for (; first_ + turn_ < count; first_ += workers) {
       task(first_ + turn_);
       turn_ = turn_ + 1 == workers ? 0 : turn_ + 1;

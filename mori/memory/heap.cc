@@ -13,8 +13,8 @@ constexpr absl::string_view kAllocating = "allocating symmetric memory";
 
 // What a rank says of its segment.
 struct Offer {
-  static Offer Read(const Parcel& parcel) {
-    WireReader reader(parcel.bytes);
+  static Offer Read(const Payload& payload) {
+    WireReader reader(payload.bytes);
     Offer offer{reader.Int(0, INT32_MAX), std::vector<std::string>(reader.Int(0, 1024))};
     for (std::string& limit : offer.limits) limit = reader.String();
     return offer;
@@ -31,8 +31,9 @@ struct Offer {
 };
 
 // Maps the segments of this node for all ranks of this process, and clears those ranks' own.
-absl::StatusOr<Memory> MapAll(const Group& group, Device& device, const std::vector<Parcel>& offers,
-                              int64_t stride, const std::vector<MemoryLimit>& limits) {
+absl::StatusOr<Memory> MapAll(const Group& group, Device& device,
+                              const std::vector<Payload>& offers, int64_t stride,
+                              const std::vector<MemoryLimit>& limits) {
   std::vector<int> fds;
   std::vector<int> ordinals;
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -67,7 +68,7 @@ absl::StatusOr<SymmetricMemory> AllocateSymmetric(Group& group, Device& device, 
   for (const MemoryLimit& limit : limits) offer.limits.push_back(limit.id);
   const absl::StatusOr<Segment> segment = device.NewSegment(stride);
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> offers,
+      const std::vector<Payload> offers,
       group.AllGather(kAllocating, {{"bytes", bytes}, {"the page-rounded size", stride}},
                       segment.status(), {offer.Write(), segment.value_or(Segment{}).fd}));
 
@@ -77,15 +78,15 @@ absl::StatusOr<SymmetricMemory> AllocateSymmetric(Group& group, Device& device, 
   absl::StatusOr<Memory> window = Memory();
   if (first == group.rank()) window = MapAll(group, device, offers, stride, limits);
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> mapped,
+      const std::vector<Payload> mapped,
       group.AllGather(kAllocating, {}, window.status(), {.object = window.value_or(nullptr)}));
   const Region region{static_cast<char*>(mapped[first].object.get()), stride};
-  std::vector<bool> far(group.size());
-  for (int rank = 0; rank < group.size(); ++rank) far[rank] = !group.OnThisNode(rank);
+  std::vector<bool> internode(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) internode[rank] = !group.OnThisNode(rank);
   return SymmetricMemory(std::make_shared<SymmetricMemory::State>(SymmetricMemory::State{
       .view = {.local = region.At(group.rank(), 0), .bytes = bytes, .region = region},
       .ranks = group.size(),
-      .far = std::move(far),
+      .internode = std::move(internode),
       .owner = mapped[first].object}));
 }
 

@@ -8,7 +8,7 @@
 namespace mori {
 
 // A place in a region. A negative rank is nowhere.
-struct Target {
+struct PeerAddress {
   int rank;
   int64_t offset;
 };

@@ -24,7 +24,8 @@ class SymmetricMemory {
   void* PeerPointer(int rank) const {
     if (state_ == nullptr || rank < 0 || rank >= state_->ranks) return nullptr;
     if (registered()) return state_->parts[rank];
-    return rank < std::ssize(state_->far) && state_->far[rank] ? nullptr : region().At(rank, 0);
+    return rank < std::ssize(state_->internode) && state_->internode[rank] ? nullptr
+                                                                           : region().At(rank, 0);
   }
 
   // The place `offset` bytes in, for the calls of SHMEM.
@@ -37,8 +38,8 @@ class SymmetricMemory {
   struct State {
     SymmetricView view;
     int ranks = 0;
-    std::vector<bool> far;     // of an allocation: the ranks on other nodes
-    std::vector<char*> parts;  // the host's copy of the view's
+    std::vector<bool> internode;  // of an allocation: the ranks on other nodes
+    std::vector<char*> parts;     // the host's copy of the view's
     std::shared_ptr<void> owner;
     std::shared_ptr<void> exposure;  // to other nodes, which ends before the memory does
   };

@@ -8,6 +8,7 @@
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
 #include "mori/bootstrap/rounds.h"
+#include "mori/device/kernel_source.h"
 #include "mori/memory/heap.h"
 #include "mori/proxy/fabric.h"
 #include "mori/proxy/settle_kernel.h"
@@ -25,15 +26,12 @@ constexpr int kMaxAreas = DirectNetwork::kMaxAreas;
 constexpr int64_t kProbeBytes = 128;
 constexpr int64_t kPeersAt = kProbeBytes + sizeof(DirectNetwork);
 
-std::atomic<Nic (*)()> substitute = nullptr;
-
-absl::StatusOr<Nic> OpenNic(Device& device, absl::Duration timeout) {
-  if (const auto make = substitute.load()) return make();
+absl::StatusOr<DirectNic> OpenNearestNic(Device& device, absl::Duration timeout) {
   const absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
   if (!fabric.ok()) return Annotate(fabric.status(), "MORI_GPU_QUEUES is direct");
   const QueueContext queues = QueueContext::On(fabric->nic(), fabric->endpoint_options().port);
-  return Nic{std::bind_front(&QueueContext::Register, queues),
-             std::bind_front(&QueueContext::CreateEndpoint, queues)};
+  return DirectNic{std::bind_front(&QueueContext::Register, queues),
+                   std::bind_front(&QueueContext::CreateEndpoint, queues)};
 }
 
 WireWriter WriterOf(QueueAddress at) {
@@ -47,11 +45,10 @@ QueueAddress ReadAddress(WireReader& in) {
 
 }  // namespace
 
-void SubstituteNics(Nic (*make)()) { substitute = make; }
-
 absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, Device& device,
-                                                                const ChannelContext& context) {
-  const bool direct = ReadSettings().value_or(Settings{}).direct_queues || substitute != nullptr;
+                                                                const ChannelContext& context,
+                                                                DirectNic (*open_nic)()) {
+  const bool direct = ReadSettings().value_or(Settings{}).direct_queues || open_nic != nullptr;
   MORI_RETURN_IF_ERROR(
       group.AllGather(kConnecting, {{"MORI_GPU_QUEUES", direct ? "direct" : "proxy"}}).status());
   if (!direct) return nullptr;
@@ -59,16 +56,17 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
   constexpr int64_t kRankBytes = sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress);
   MORI_ASSIGN_OR_RETURN(links->tables_,
                         AllocateSymmetric(group, device, kPeersAt + group.size() * kRankBytes));
-  const absl::StatusOr<std::string> card = links->Open();
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> cards,
+  const absl::StatusOr<std::string> card = links->Open(open_nic);
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> cards,
                         group.AllGather(kConnecting, {}, card.status(), {card.value_or("")}));
   MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, links->Connect(cards)).status());
   return links;
 }
 
 // A card has the address for probes, and a handle for each rank.
-absl::StatusOr<std::string> DirectLinks::Open() {
-  MORI_ASSIGN_OR_RETURN(nic_, OpenNic(device_, group_.timeout()));
+absl::StatusOr<std::string> DirectLinks::Open(DirectNic (*open_nic)()) {
+  MORI_ASSIGN_OR_RETURN(
+      nic_, open_nic != nullptr ? open_nic() : OpenNearestNic(device_, group_.timeout()));
   MORI_ASSIGN_OR_RETURN(probes_, nic_.add(tables_.data(), kProbeBytes, {.device = &device_}));
   WireWriter card = WriterOf(probes_.remote);
   for (int peer = 0; peer < group_.size(); ++peer) {
@@ -89,7 +87,7 @@ absl::StatusOr<std::string> DirectLinks::Open() {
   return card.Take();
 }
 
-absl::Status DirectLinks::Connect(const std::vector<Parcel>& cards) {
+absl::Status DirectLinks::Connect(const std::vector<Payload>& cards) {
   std::vector<DirectPeer> peers(cards.size());
   for (const auto& [peer, endpoint] : endpoints_) {
     WireReader in(cards[peer].bytes);
@@ -132,12 +130,12 @@ absl::Status DirectLinks::Update(const SymmetricMemory& memory) {
                           : nic_.add(memory.data(), memory.bytes(), {.device = &device_});
   status.Update(added.status());
   const QueueRegion region = added.value_or(QueueRegion{});
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> parcels,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> payloads,
                         group_.AllGather("showing the NICs an allocation", {}, status,
                                          {WriterOf(region.remote).String(dropped).Take()}));
   std::vector<QueueAddress> remotes;
-  for (const Parcel& parcel : parcels) {
-    WireReader in(parcel.bytes);
+  for (const Payload& payload : payloads) {
+    WireReader in(payload.bytes);
     remotes.push_back(ReadAddress(in));
     std::string theirs = in.String();
     MORI_RETURN_IF_ERROR(in.Finish("a rank's allocations"));

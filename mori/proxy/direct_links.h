@@ -9,27 +9,27 @@
 #include <vector>
 
 #include "mori/bootstrap/group.h"
+#include "mori/channel/access/direct_network.h"
 #include "mori/channel/context.h"
-#include "mori/channel/direct_network.h"
 #include "mori/memory/symmetric_memory.h"
 #include "mori/queue/context.h"
 
 namespace mori::proxy {
 
-struct Nic {
+// What direct queues need of a NIC: to register memory, and to open endpoints.
+struct DirectNic {
   std::function<absl::StatusOr<QueueRegion>(const void*, int64_t, const RdmaRegionOptions&)> add;
   std::function<absl::StatusOr<QueueEndpoint>(const QueueEndpointOptions&)> open;
 };
 
-// For tests: later communicators have direct queues, on the NIC that `make` gives each rank.
-void SubstituteNics(Nic (*make)());
-
 class DirectLinks {
  public:
-  // Collective. It gives null if MORI_GPU_QUEUES does not ask for them. `context` must outlive the
-  // result, and have its network before the next call.
+  // Collective. The queues are on the NIC that `open_nic` gives. If that is null, they are on the
+  // one nearest to `device`, or the result is null if MORI_GPU_QUEUES does not ask for them.
+  // `context` must outlive the result, and have its network before the next call.
   static absl::StatusOr<std::unique_ptr<DirectLinks>> Start(Group& group, Device& device,
-                                                            const ChannelContext& context);
+                                                            const ChannelContext& context,
+                                                            DirectNic (*open_nic)());
 
   // In device memory.
   DirectNetwork* network() const { return network_; }
@@ -55,8 +55,8 @@ class DirectLinks {
   DirectLinks(Group& group, Device& device, const ChannelContext& context)
       : group_(group), device_(device), context_(context) {}
 
-  absl::StatusOr<std::string> Open();
-  absl::Status Connect(const std::vector<Parcel>& cards);
+  absl::StatusOr<std::string> Open(DirectNic (*open_nic)());
+  absl::Status Connect(const std::vector<Payload>& cards);
   absl::Status Publish(int index, const SymmetricView& view, const QueueRegion& region,
                        const std::vector<QueueAddress>& remotes);
   absl::Status Write(void* to, const void* from, size_t bytes) const;
@@ -65,7 +65,7 @@ class DirectLinks {
   Group& group_;
   Device& device_;
   const ChannelContext& context_;
-  Nic nic_;
+  DirectNic nic_;
   SymmetricMemory tables_;
   DirectNetwork* network_ = nullptr;
   QueueAddress* remotes_ = nullptr;

@@ -16,11 +16,11 @@ constexpr uint64_t kFreedTogether = 128;
 }  // namespace
 
 Engine::Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots, int lines,
-               Switchboard switchboard, Porter porter, std::shared_ptr<Fabric> fabric)
+               Switchboard switchboard, Staging staging, std::shared_ptr<Fabric> fabric)
     : context_(context),
       lines_(lines),
       switchboard_(std::move(switchboard)),
-      porter_(std::move(porter)),
+      staging_(std::move(staging)),
       fabric_(std::move(fabric)),
       by_line_(static_cast<size_t>(context.size) * lines),
       unbroken_(context.size),
@@ -31,7 +31,7 @@ Engine::Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots
 
 Engine::End& Engine::AddEnd(Line line) {
   ++unbroken_[line.peer];
-  return ends_.emplace_back(Path(context_.rank, line.peer, porter_), line);
+  return ends_.emplace_back(Path(context_.rank, line.peer, staging_), line);
 }
 
 Engine::End& Engine::EndOf(Line line) {
@@ -45,8 +45,8 @@ Engine::End& Engine::EndOf(Line line) {
 
 bool Engine::TakeCommands(bool all) {
   bool took = false;
-  for (int channel = 0; RingReader& ring : rings_) {
-    const int index = channel++ % lines_;
+  for (int ring_index = 0; RingReader& ring : rings_) {
+    const int index = ring_index++ % lines_;
     for (uint64_t taken = 1; taken <= queue::ProxySlots::kDepth; ++taken) {
       queue::ProxyHeader header{};
       if (!ring.Peek(header)) break;
@@ -206,14 +206,14 @@ absl::StatusOr<bool> Engine::Step() {
 }
 
 void Engine::Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& area) {
-  porter_.Expose(key, memory);
+  staging_.Expose(key, memory);
   if (area != nullptr) fabric_->Add(key, area);
 }
 
 void Engine::Withdraw(uint64_t key) {
   TakeCommands(/*all=*/true);  // they may have sources in it
   if (fabric_) fabric_->Remove(key);
-  const std::span<char> memory = porter_.Withdraw(key);
+  const std::span<char> memory = staging_.Withdraw(key);
   for (End& end : ends_) end.path.LetGo(memory);
 }
 

@@ -21,13 +21,13 @@ class Engine {
  public:
   // Channel i uses line i % `lines` to each peer. Without a `fabric`, the lines are TCP.
   Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots, int lines,
-         Switchboard switchboard, Porter porter, std::shared_ptr<Fabric> fabric);
+         Switchboard switchboard, Staging staging, std::shared_ptr<Fabric> fabric);
 
   // These give whether anything has moved. Only the second looks for what has come.
   absl::StatusOr<bool> Send();
   absl::StatusOr<bool> Step();
   // Whether a lane may be waiting for something that has happened since the last call.
-  bool TakeNews() { return porter_.TakeSignals() | std::exchange(has_news_, false); }
+  bool TakeNews() { return staging_.TakeSignals() | std::exchange(has_news_, false); }
 
   // For a caller that is about to sleep. It returns whether to wake for a timer too.
   bool AddPollEntries(std::vector<pollfd>& entries, bool sleeps);
@@ -76,7 +76,7 @@ class Engine {
   const ChannelContext context_;
   const int lines_;
   Switchboard switchboard_;
-  Porter porter_;
+  Staging staging_;
   std::shared_ptr<Fabric> fabric_;
   Interposer interposer_;
   std::vector<RingReader> rings_;

@@ -77,12 +77,12 @@ void Outbox::AddMemory(std::span<const char> memory, bool staged, Ticket ticket)
 }
 
 // Fills a new batch from the piece `first` on. It cuts the last piece to fit.
-void Outbox::Stage(size_t first, Porter& porter) {
-  last_batch_ = porter.NewBatch();
+void Outbox::Stage(size_t first, Staging& staging) {
+  last_batch_ = staging.NewBatch();
   for (size_t i = first; i < pieces_.size() && i < first + kMaxParts; ++i) {
     if (!pieces_[i].staged) continue;
     const char* const data = pieces_[i].data;
-    const std::span<char> copy = porter.Stage({data, pieces_[i].bytes});
+    const std::span<char> copy = staging.Stage({data, pieces_[i].bytes});
     if (copy.size() == pieces_[i].bytes) {
       pieces_[i].on_stage = copy.data();
       pieces_[i].batch = last_batch_;
@@ -96,20 +96,20 @@ void Outbox::Stage(size_t first, Porter& porter) {
                    {data, copy.size(), {}, true, {}, copy.data(), last_batch_});
     break;
   }
-  porter.Start();
+  staging.Start();
 }
 
-absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Porter& porter) {
-  const bool has_stage = last_batch_ == porter.batch();
+absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Staging& staging) {
+  const bool has_stage = last_batch_ == staging.batch();
   iovec parts[kMaxParts];
   size_t count = 0;
   size_t total = 0;
   size_t text = text_sent_;
   uint64_t oldest = 0;  // of the batches in `parts`
   for (; count < pieces_.size() && count < kMaxParts && total < kMaxBytes; ++count) {
-    if (pieces_[count].staged && !porter.Holds(pieces_[count].batch)) {
+    if (pieces_[count].staged && !staging.Holds(pieces_[count].batch)) {
       if (oldest != 0) break;
-      Stage(count, porter);
+      Stage(count, staging);
     }
     const Piece& piece = pieces_[count];
     if (piece.staged) oldest = oldest == 0 ? piece.batch : std::min(oldest, piece.batch);
@@ -119,17 +119,17 @@ absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Porter& porter) {
     if (data == nullptr) text += piece.bytes;
     total += parts[count].iov_len;
   }
-  MORI_RETURN_IF_ERROR(porter.Finish());
+  MORI_RETURN_IF_ERROR(staging.Finish());
   // The GPU fills the next batch while the link takes this one, unless other paths would spoil it.
-  if (has_stage && oldest == porter.batch() && count < pieces_.size() && pieces_[count].staged &&
-      !porter.Holds(pieces_[count].batch)) {
-    Stage(count, porter);
+  if (has_stage && oldest == staging.batch() && count < pieces_.size() && pieces_[count].staged &&
+      !staging.Holds(pieces_[count].batch)) {
+    Stage(count, staging);
   }
   absl::StatusOr<size_t> sent = [&] {
     const Unwatched unwatched;
     return conduit.Send({parts, count});
   }();
-  MORI_RETURN_IF_ERROR(porter.Finish());  // no errand outlasts a step
+  MORI_RETURN_IF_ERROR(staging.Finish());  // no device op outlasts a step
   if (sent.value_or(0) > 0) Advance(*sent);
   return sent;
 }
@@ -152,14 +152,14 @@ void Outbox::Advance(size_t bytes) {
   text_end_ -= std::exchange(text_sent_, 0);
 }
 
-void Outbox::LetGo(std::span<const char> memory, Porter& porter) {
+void Outbox::LetGo(std::span<const char> memory, Staging& staging) {
   for (Piece& piece : pieces_) {
     const auto offset =
         reinterpret_cast<uintptr_t>(piece.data) - reinterpret_cast<uintptr_t>(memory.data());
     if (piece.data == nullptr || !piece.copy.empty() || offset >= memory.size()) continue;
     piece.copy.resize(piece.bytes);
     if (std::exchange(piece.staged, false)) {
-      porter.Read(piece.copy.data(), {piece.data, piece.bytes});
+      staging.Read(piece.copy.data(), {piece.data, piece.bytes});
     } else {
       const Unwatched unwatched;
       std::memcpy(piece.copy.data(), piece.data, piece.bytes);

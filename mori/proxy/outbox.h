@@ -7,8 +7,8 @@
 
 #include "mori/proxy/conduit.h"
 #include "mori/proxy/frame.h"
-#include "mori/proxy/porter.h"
 #include "mori/proxy/ring_reader.h"
+#include "mori/proxy/staging.h"
 
 namespace mori::proxy {
 
@@ -25,14 +25,14 @@ class Outbox {
   void AddPut(uint64_t address, std::span<const char> bytes);
   void AddPut(const queue::ProxyCommand& command, size_t bytes);
   void AddLongPut(uint64_t address, std::span<const char> memory, bool staged, Ticket ticket);
-  // The rank's memory, which only the porter can read if it is `staged`. If there is a ticket, a
+  // The rank's memory, which only the staging can read if it is `staged`. If there is a ticket, a
   // hold on it is released once that has been read.
   void AddMemory(std::span<const char> memory, bool staged, Ticket ticket = {});
 
   // Makes one attempt, and gives the bytes that went.
-  absl::StatusOr<size_t> Flush(Conduit& conduit, Porter& porter);
+  absl::StatusOr<size_t> Flush(Conduit& conduit, Staging& staging);
   // Takes a copy of what it still needs from `memory`.
-  void LetGo(std::span<const char> memory, Porter& porter);
+  void LetGo(std::span<const char> memory, Staging& staging);
   // Sends nothing more of what it has.
   void Drop();
 
@@ -43,7 +43,7 @@ class Outbox {
     Ticket ticket;
     bool staged = false;
     std::vector<char> copy = {};  // which `data` then points into
-    // Where the porter has put all of it, and in which batch.
+    // Where the staging has put all of it, and in which batch.
     const char* on_stage = nullptr;
     uint64_t batch = 0;
   };
@@ -51,7 +51,7 @@ class Outbox {
 
   char* Extend(size_t bytes);
   char* StartPut(uint64_t address, uint64_t bytes, size_t copied);
-  void Stage(size_t first, Porter& porter);
+  void Stage(size_t first, Staging& staging);
   void Advance(size_t bytes);
 
   std::deque<Piece> pieces_;

@@ -18,7 +18,7 @@ constexpr uint64_t kShortPut = 256;
 // More at once would keep the proxy from its other conduits.
 constexpr size_t kMaxReceived = 2 << 20;
 // Only a ring's oldest command is blamed on a peer.
-constexpr size_t kMaxNoted = 4 * kMaxChannels;
+constexpr size_t kMaxNoted = 4 * kMaxRings;
 
 }  // namespace
 
@@ -35,7 +35,7 @@ void Path::Post(queue::ProxyHeader header, Ticket ticket) {
     return Frame{kind,    header.atomic,    header.bytes,    {},
                  address, command.words[0], command.words[1]};
   };
-  const bool staged = porter_.staged() && !header.on_host && header.op != Op::kGetInline;
+  const bool staged = staging_.staged() && !header.on_host && header.op != Op::kGetInline;
   const auto get = [&](std::span<char> to) {
     Ask({.kind = Kind::kGet, .address = address, .value = to.size()}, header.op, ticket, to,
         staged);
@@ -134,7 +134,7 @@ void Path::EndOldest() {
 }
 
 absl::StatusOr<bool> Path::Send() {
-  const absl::StatusOr<size_t> sent = outbox_.Flush(*conduit_, porter_);
+  const absl::StatusOr<size_t> sent = outbox_.Flush(*conduit_, staging_);
   // Receiving finds that too, after all that the peer has sent.
   if (absl::IsUnavailable(sent.status())) return false;
   MORI_RETURN_IF_ERROR(sent.status());
@@ -148,7 +148,7 @@ absl::StatusOr<size_t> Path::ReceiveAll() {
   size_t total = 0;
   for (bool more = true; more && total < kMaxReceived;) {
     const size_t in_place = landing_.to == nullptr || landing_.staged ? 0 : landing_.bytes;
-    const std::span<char> inbox = porter_.Inbox(landing_.to, landing_.bytes - in_place);
+    const std::span<char> inbox = staging_.Inbox(landing_.to, landing_.bytes - in_place);
     const iovec parts[] = {{landing_.to, in_place}, {inbox.data(), inbox.size()}};
     MORI_ASSIGN_OR_RETURN(const size_t got, [&] {
       const Unwatched unwatched;
@@ -156,7 +156,7 @@ absl::StatusOr<size_t> Path::ReceiveAll() {
     }());
     if (in_place > 0) Landed(std::min(got, in_place));
     MORI_RETURN_IF_ERROR(Parse(inbox.first(got - std::min(got, in_place))));
-    porter_.Start();
+    staging_.Start();
     total += got;
     more = got == in_place + inbox.size();
   }
@@ -165,7 +165,7 @@ absl::StatusOr<size_t> Path::ReceiveAll() {
 
 absl::StatusOr<bool> Path::Receive() {
   const absl::StatusOr<size_t> total = ReceiveAll();
-  MORI_RETURN_IF_ERROR(porter_.Finish());  // also after an error: the memory may be taken back
+  MORI_RETURN_IF_ERROR(staging_.Finish());  // also after an error: the memory may be taken back
   MORI_RETURN_IF_ERROR(total.status());
   const int written = conduit_->TakeWritten();
   EndWrites(written);
@@ -187,7 +187,7 @@ absl::Status Path::Parse(std::span<const char> bytes) {
         std::min(bytes.size(), payload ? landing_.bytes : sizeof(frame_) - frame_bytes_);
     if (payload) {
       if (landing_.to != nullptr && landing_.staged) {
-        porter_.Write(landing_.to, bytes.data(), static_cast<int64_t>(taken));
+        staging_.Write(landing_.to, bytes.data(), static_cast<int64_t>(taken));
       } else if (landing_.to != nullptr) {
         const Unwatched unwatched;
         std::memcpy(landing_.to, bytes.data(), taken);
@@ -204,7 +204,7 @@ absl::Status Path::Parse(std::span<const char> bytes) {
 }
 
 absl::StatusOr<char*> Path::Find(const Frame& frame, uint64_t bytes) const {
-  char* const place = porter_.Find(frame.address & ~Network::kRegistered, bytes);
+  char* const place = staging_.Find(frame.address & ~Network::kRegistered, bytes);
   if (place != nullptr) return place;
   if ((frame.address & Network::kRegistered) != 0)
     return PeersMistake("rank ", rank_, " has dropped the registration that was accessed");
@@ -217,14 +217,14 @@ absl::Status Path::Handle(const Frame& frame) {
   switch (frame.kind) {
     case Kind::kPut: {
       MORI_ASSIGN_OR_RETURN(char* const to, Find(frame, frame.value));
-      if (frame.value > 0) landing_ = {to, frame.value, porter_.staged()};
+      if (frame.value > 0) landing_ = {to, frame.value, staging_.staged()};
       return absl::OkStatus();
     }
     case Kind::kGet: {
       MORI_ASSIGN_OR_RETURN(const char* const from, Find(frame, frame.value));
       if (frame.value == 0) break;
       outbox_.Add({.kind = Kind::kData, .value = frame.value});
-      outbox_.AddMemory({from, frame.value}, porter_.staged());
+      outbox_.AddMemory({from, frame.value}, staging_.staged());
       return absl::OkStatus();
     }
     case Kind::kStore:
@@ -232,7 +232,7 @@ absl::Status Path::Handle(const Frame& frame) {
     case Kind::kFetch:
       return HandleWord(frame);
     case Kind::kQuiet:
-      // It goes out only after the porter has finished.
+      // It goes out only after the staging has finished.
       outbox_.Add({.kind = Kind::kValue});
       return absl::OkStatus();
     case Kind::kValue:
@@ -254,12 +254,12 @@ absl::Status Path::HandleWord(const Frame& frame) {
                         " bytes, which is not aligned in rank ", rank_, "'s memory");
   }
   if (frame.kind == Kind::kStore) {
-    porter_.Store(word, bytes, frame.value);
+    staging_.Store(word, bytes, frame.value);
   } else if (frame.kind == Kind::kChange) {
-    porter_.Change(frame.atomic, word, bytes, frame.value, frame.expected);
+    staging_.Change(frame.atomic, word, bytes, frame.value, frame.expected);
   } else {
     outbox_.Add({.kind = Kind::kValue,
-                 .value = porter_.Fetch(frame.atomic, word, bytes, frame.value, frame.expected)});
+                 .value = staging_.Fetch(frame.atomic, word, bytes, frame.value, frame.expected)});
   }
   return absl::OkStatus();
 }
@@ -284,7 +284,7 @@ void Path::LetGo(std::span<const char> memory) {
     return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(memory.data()) <
            memory.size();
   };
-  outbox_.LetGo(memory, porter_);
+  outbox_.LetGo(memory, staging_);
   if (inside(landing_.to)) landing_.to = nullptr;
   for (Awaited& awaited : awaited_) awaited.dropped |= inside(awaited.destination.data());
 }

@@ -18,7 +18,7 @@ struct Traffic {
 // peer's mistake, and fails the communicator.
 class Path {
  public:
-  Path(int rank, int peer, Porter& porter) : rank_(rank), peer_(peer), porter_(porter) {}
+  Path(int rank, int peer, Staging& staging) : rank_(rank), peer_(peer), staging_(staging) {}
 
   int peer() const { return peer_; }
   // Null until it is connected, and after that has broken.
@@ -58,7 +58,7 @@ class Path {
     Ticket ticket;
     uint64_t posted;  // how many commands the answer vouches for
     std::span<char> destination = {};
-    bool staged = false;   // only the porter can write the destination
+    bool staged = false;   // only the staging can write the destination
     bool dropped = false;  // the destination is no longer there
   };
   struct Flush {
@@ -92,7 +92,7 @@ class Path {
 
   const int rank_;
   const int peer_;
-  Porter& porter_;
+  Staging& staging_;
   std::unique_ptr<Conduit> conduit_;
   Outbox outbox_;
   std::deque<Ticket> writing_;

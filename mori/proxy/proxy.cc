@@ -59,16 +59,16 @@ int LapsOf(const Nodes& nodes) {
   return static_cast<int>(DivideUp(most, least));
 }
 
-// The device's memory for a Network: that, the channels' counters, and the topology's table.
+// The device's memory for a Network: that, the ring_count' counters, and the topology's table.
 constexpr int64_t kCountersAt = 128;
-constexpr int64_t kTableAt = kCountersAt + kMaxChannels * sizeof(ChannelCounters);
+constexpr int64_t kTableAt = kCountersAt + kMaxRings * sizeof(RingProgress);
 static_assert(sizeof(Network) <= kCountersAt);
-static_assert(Porter::kPinnedBytes + kMaxChannels * sizeof(queue::ProxySlots) + 128 <=
+static_assert(Staging::kPinnedBytes + kMaxRings * sizeof(queue::ProxySlots) + 128 <=
               Device::kStagingBytes);
 
 queue::ProxySlots* SlotsIn(const Memory& pinned) {
   return reinterpret_cast<queue::ProxySlots*>(
-      RoundUp<uintptr_t>(reinterpret_cast<uintptr_t>(pinned.get()) + Porter::kPinnedBytes, 128));
+      RoundUp<uintptr_t>(reinterpret_cast<uintptr_t>(pinned.get()) + Staging::kPinnedBytes, 128));
 }
 
 // Null if this rank is to do without.
@@ -89,11 +89,11 @@ absl::StatusOr<std::shared_ptr<Fabric>> ChooseFabric(Group& group, Device& devic
   auto own = OpenFabric(settings, device, group.timeout());
   const bool has = own.value_or(nullptr) != nullptr;
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> all,
+      const std::vector<Payload> all,
       group.AllGather(kConnecting,
                       {{"MORI_TRANSPORT", kTransports[static_cast<int>(settings.transport)]}},
                       own.status(), {has ? "verbs" : ""}));
-  const auto without = std::ranges::find(all, "", &Parcel::bytes);
+  const auto without = std::ranges::find(all, "", &Payload::bytes);
   if (without == all.end()) return own;
   if (has) {
     Log(LogLevel::kWarning, absl::StrCat("rank ", without - all.begin(),
@@ -104,14 +104,14 @@ absl::StatusOr<std::shared_ptr<Fabric>> ChooseFabric(Group& group, Device& devic
 
 }  // namespace
 
-absl::Status Proxy::WriteTables(Device& device, int channels, DirectNetwork* direct) {
+absl::Status Proxy::WriteTables(Device& device, int ring_count, DirectNetwork* direct) {
   char* const tables = static_cast<char*>(tables_.data());
   Network network{.topology = topology_,
-                  .channels = channels,
+                  .rings = ring_count,
                   .serializes_atomics = !is_helped_,
                   .reorders_puts = fabric_ != nullptr || direct != nullptr,
                   .slots = SlotsIn(pinned_),
-                  .counters = reinterpret_cast<ChannelCounters*>(tables + kCountersAt),
+                  .counters = reinterpret_cast<RingProgress*>(tables + kCountersAt),
                   .driver = this,
                   .direct = direct};
   network.topology.table = reinterpret_cast<int32_t*>(tables + kTableAt);
@@ -126,8 +126,8 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
                                                     const ChannelContext& context,
                                                     const Options& options) {
   const int lines = options.lines;
-  const bool helped = device.info().workers_per_team == 1;
-  const int channels = helped ? static_cast<int>(std::bit_ceil<unsigned>(lines)) : kMaxChannels;
+  const bool helped = !device.info().simt();
+  const int ring_count = helped ? static_cast<int>(std::bit_ceil<unsigned>(lines)) : kMaxRings;
   const Nodes& nodes = group.nodes();
   std::shared_ptr<Proxy> proxy(new Proxy(group, context, helped));
   proxy->self_ = proxy;
@@ -142,23 +142,23 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
 
   absl::StatusOr<Switchboard> switchboard =
       Switchboard::Open(group.rank(), lines, group.host(), group.timeout() / 2);
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> parcels,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> payloads,
                         group.AllGather(kConnecting, {{"connections", lines}}, switchboard.status(),
                                         {switchboard.ok() ? switchboard->card() : ""}));
   const absl::Status started = [&]() -> absl::Status {
-    std::vector<std::string> cards(parcels.size());
-    std::ranges::transform(parcels, cards.begin(), &Parcel::bytes);
+    std::vector<std::string> cards(payloads.size());
+    std::ranges::transform(payloads, cards.begin(), &Payload::bytes);
     MORI_RETURN_IF_ERROR(switchboard->Introduce(cards));
     MORI_ASSIGN_OR_RETURN(proxy->pinned_, device.AllocateStaging());
-    const std::span slots(SlotsIn(proxy->pinned_), channels);
+    const std::span slots(SlotsIn(proxy->pinned_), ring_count);
     std::memset(slots.data(), 0, slots.size_bytes());
     for (queue::ProxySlots& ring : slots) ring.awaited_peer = group.rank();
-    MORI_ASSIGN_OR_RETURN(Porter porter, Porter::Create(device, proxy->pinned_.get(), !helped));
+    MORI_ASSIGN_OR_RETURN(Staging staging, Staging::Create(device, proxy->pinned_.get(), !helped));
     proxy->engine_ = std::make_unique<Engine>(context, slots, lines, *std::move(switchboard),
-                                              std::move(porter), proxy->fabric_);
-    MORI_RETURN_IF_ERROR(proxy->WriteTables(device, channels, options.direct));
-    proxy->bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!proxy->bell_.valid()) return SystemError("eventfd");
+                                              std::move(staging), proxy->fabric_);
+    MORI_RETURN_IF_ERROR(proxy->WriteTables(device, ring_count, options.direct));
+    proxy->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!proxy->wake_fd_.valid()) return SystemError("eventfd");
     MORI_ASSIGN_OR_RETURN(proxy->thread_,
                           StartThread("mori-proxy", [self = proxy.get()] { self->Run(); }));
     return absl::OkStatus();
@@ -189,7 +189,7 @@ bool Proxy::Work(std::unique_lock<std::mutex> lock, absl::StatusOr<bool> (Engine
   if (engine_->TakeNews() && is_helped_) {
     // Any rank of the node may be waiting for a word that lands here.
     for (const int rank : group_.nodes().RanksOf(topology_.node))
-      CpuLane::Ring(&context_.ControlOf(rank)->doorbell);
+      CpuLane::Wake(&context_.ControlOf(rank)->waker);
   }
   if (moved.ok()) return *moved;
   halted_ = true;
@@ -225,7 +225,7 @@ void Proxy::Nudge() {
 }
 
 void Proxy::Wake() {
-  if (posture_.exchange(Posture::kAwake) != Posture::kAwake) eventfd_write(bell_.get(), 1);
+  if (posture_.exchange(Posture::kAwake) != Posture::kAwake) eventfd_write(wake_fd_.get(), 1);
 }
 
 void Proxy::Halt() {
@@ -242,11 +242,11 @@ void Proxy::Run() {
       moved = Deadline::Clock::now();
     } else if (parks) {
       posture_ = Posture::kParked;
-      pollfd bell{.fd = bell_.get(), .events = POLLIN};
-      if (!halted_) Poll({&bell, 1}, kParking);
+      pollfd wake_fd{.fd = wake_fd_.get(), .events = POLLIN};
+      if (!halted_) Poll({&wake_fd, 1}, kParking);
       posture_ = Posture::kAwake;
       eventfd_t rings = 0;
-      if (bell.revents != 0) eventfd_read(bell_.get(), &rings);
+      if (wake_fd.revents != 0) eventfd_read(wake_fd_.get(), &rings);
     } else {
       Sleep(Deadline::Clock::now() - moved);
     }
@@ -255,7 +255,7 @@ void Proxy::Run() {
 
 void Proxy::Sleep(Deadline::Clock::duration idle) {
   if (!is_helped_ && idle < kSpinning) return std::this_thread::yield();
-  std::vector<pollfd> entries = {{.fd = bell_.get(), .events = POLLIN}};
+  std::vector<pollfd> entries = {{.fd = wake_fd_.get(), .events = POLLIN}};
   std::optional<microseconds> time;
   posture_ = Posture::kAsleep;
   if (const std::scoped_lock lock(mutex_); halted_ || was_helped_) {
@@ -271,7 +271,7 @@ void Proxy::Sleep(Deadline::Clock::duration idle) {
   Poll(entries, time);
   posture_ = Posture::kAwake;
   eventfd_t rings = 0;
-  if (entries[0].revents != 0) eventfd_read(bell_.get(), &rings);
+  if (entries[0].revents != 0) eventfd_read(wake_fd_.get(), &rings);
 }
 
 void Proxy::Drain() {

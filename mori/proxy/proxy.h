@@ -79,7 +79,7 @@ class Proxy final : public ProxyDriver {
   SymmetricMemory tables_;
   std::vector<int32_t> topology_table_;
   Topology topology_;
-  Fd bell_;
+  Fd wake_fd_;
   std::thread thread_;
   std::atomic<bool> halted_ = false;
   std::atomic<bool> was_helped_ = false;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "mori/kernels/cpu_lane.h"
-#include "mori/queue/proxy_ring.h"
+#include "mori/queue/device/proxy_ring.h"
 
 namespace mori::proxy {
 

@@ -1,7 +1,7 @@
 // Waits until all that a rank's kernels have posted to direct queues is in its peers' memory.
 #pragma once
 
-#include "mori/channel/direct_channel.h"
+#include "mori/channel/access/direct_channel.h"
 
 namespace mori::proxy {
 

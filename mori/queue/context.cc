@@ -5,15 +5,15 @@
 
 #include "mori/base/settings.h"
 #include "mori/base/status.h"
-#include "mori/queue/bnxt_backend.h"
-#include "mori/queue/mlx5_backend.h"
-#include "mori/queue/proxy.h"
-#include "mori/queue/regions.h"
-#include "mori/queue/self_test.h"
-#include "mori/queue/tcp_carrier.h"
-#include "mori/queue/verbs_carrier.h"
-#include "mori/verbs/address_map.h"
+#include "mori/queue/bnxt/backend.h"
+#include "mori/queue/host/self_test.h"
+#include "mori/queue/mlx5/backend.h"
+#include "mori/queue/proxy/proxy.h"
+#include "mori/queue/proxy/regions.h"
+#include "mori/queue/proxy/tcp_carrier.h"
+#include "mori/queue/proxy/verbs_carrier.h"
 #include "mori/verbs/context.h"
+#include "mori/verbs/internal/address_map.h"
 
 namespace mori {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "mori/kernels/primitives.h"
-#include "mori/queue/batch.h"
+#include "mori/queue/device/batch.h"
 
 namespace mori {
 

@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "mori/base/status.h"
 #include "mori/kernels/cpu_lane.h"
-#include "mori/queue/backend.h"
+#include "mori/queue/host/backend.h"
 
 namespace mori {
 namespace {
@@ -75,7 +75,7 @@ void QueueEndpoint::Abort() const {
   if (origin_.inherited()) return;
   CpuLane::Store(&view().control->stop, 1);
   backend_->connection().Abort();
-  CpuLane::Ring(&view().control->waiters);
+  CpuLane::Wake(&view().control->waiters);
 }
 
 }  // namespace mori

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "mori/queue/format.h"
-#include "mori/queue/ring.h"
+#include "mori/queue/device/format.h"
+#include "mori/queue/device/ring.h"
 
 namespace mori {
 namespace queue {
@@ -30,11 +30,11 @@ struct Control {
   uint64_t failure;  // a copy of QueueView::failure's word, for the host
   uint64_t stop;     // the host sets it
   uint64_t ended;    // why a proxy's connection has, for a wait that no completion would tell
-  const uint64_t* errand_bell;
+  const uint64_t* late_device_ops;
   // The RunningClock of a GPU's proxy, or zero. A GPU runs on while its process is stopped.
   uint64_t running_ticks;
-  alignas(128) Doorbell waiters;
-  alignas(128) Doorbell proxy;
+  alignas(128) Waker waiters;
+  alignas(128) Waker proxy;
 };
 
 struct WorkQueue {

@@ -1,7 +1,7 @@
 // What the kernels' SHMEM calls start from: who is who, and the checked way to a word.
 #pragma once
 
-#include "mori/channel/peer_channel.h"
+#include "mori/channel/access/peer_channel.h"
 #include "mori/kernels/primitives.h"
 #include "mori/shmem/shmem_types.h"
 

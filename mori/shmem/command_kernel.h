@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "mori/channel/channel.h"
+#include "mori/channel/access/peer_access.h"
 #include "mori/shmem/command.h"
 #include "mori/shmem/device.h"
 

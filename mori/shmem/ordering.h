@@ -14,7 +14,7 @@ MORI_DEVICE void ShmemQuiet(const ShmemContext& context) {
   shmem_internal::Gather<Scope>();
   if (Scope::Id() == 0) {
     if (context.channel.network != nullptr)
-      FarChannel<typename Scope::Lane>::Quiet(context.channel);
+      NetChannel<typename Scope::Lane>::Quiet(context.channel);
     Scope::Lane::Fence();
   }
   Scope::Sync();
@@ -40,7 +40,7 @@ template <class Scope = ThreadScope>
   const SymmetricPtr<uint64_t> own = context.barriers + channel.rank;
   shmem_internal::Gather<Scope>();
   const bool starts = Scope::Id() == 0 && !HasFailed<Lane>(channel) &&
-                      (channel.network == nullptr || FarChannel<Lane>::Quiet(channel));
+                      (channel.network == nullptr || NetChannel<Lane>::Quiet(channel));
   const uint64_t number = Scope::Share(starts ? Lane::Load(own.local()) + 1 : 0);
   if (number == 0) return false;
   MORI_NO_UNROLL

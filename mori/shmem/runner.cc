@@ -7,6 +7,7 @@
 #include "mori/base/track.h"
 #include "mori/base/wire.h"
 #include "mori/device/cpu_device.h"
+#include "mori/device/kernel_source.h"
 #include "mori/shmem/command_kernel.h"
 #include "mori/shmem/images.h"
 
@@ -40,22 +41,22 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
   Device& device = communicator.device();
   constexpr absl::string_view kCreating = "creating a Shmem";
   // This round also keeps any rank from launching before all have loaded the kernel.
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> ordinals,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> ordinals,
                         group.AllGather(kCreating, {}, runner->Prepare(),
                                         {WireWriter().Int(device.info().ordinal).Take()}));
   absl::StatusOr<bool> has_atomics = true;
   // Across nodes, each word's owner carries them out.
-  for (const Parcel& ordinal : ordinals) {
+  for (const Payload& ordinal : ordinals) {
     if (has_atomics.value_or(false) && group.nodes().count() == 1)
       has_atomics = device.HasAtomicsOn(WireReader(ordinal.bytes).Int(0, INT32_MAX));
   }
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> lacks,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> lacks,
                         group.AllGather(kCreating, {}, has_atomics.status(),
                                         {has_atomics.value_or(false) ? "" : "atomics"}));
   MORI_ASSIGN_OR_RETURN(runner->barriers_,
                         communicator.Allocate(BytesOf<uint64_t>(communicator.size())));
   runner->context_ = {communicator.state()->context(), runner->barriers_.At<uint64_t>(),
-                      std::ranges::all_of(lacks, &std::string::empty, &Parcel::bytes)};
+                      std::ranges::all_of(lacks, &std::string::empty, &Payload::bytes)};
   return runner;
 }
 

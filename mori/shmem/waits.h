@@ -23,7 +23,7 @@ MORI_DEVICE bool ShmemTest(const ShmemContext& context, const SymmetricPtr<T>& w
     if constexpr (kDrives<typename Scope::Lane>) {
       context.channel.network->driver->Help();
     } else if (Scope::Id() == 0) {
-      RunLateErrands<typename Scope::Lane>(context.channel.health->errand_bell);
+      RunLateDeviceOps<typename Scope::Lane>(context.channel.health->late_device_ops);
     }
   }
   return shmem_internal::FromWord<Scope>(

@@ -4,6 +4,7 @@
 #include "mori/base/memory_claims.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
+#include "mori/device/kernel_source.h"
 #include "mori/transport/copy_kernels.h"
 
 namespace mori::transport {

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "mori/base/status.h"
+#include "mori/device/kernel_source.h"
 
 namespace mori::transport {
 namespace {
 
-// Small teams leave the GPU room for other kernels between them.
+// Small blocks leave the GPU room for other kernels between them.
 constexpr int kWorkers = 8;
 
 }  // namespace
@@ -64,8 +65,8 @@ absl::StatusOr<Copier::Ticket> Copier::Launch(Work& work, absl::FunctionRef<void
 
 absl::StatusOr<Copier::Ticket> Copier::Launch(List& list) {
   const MoveKernel::Args args{list.moves, list.count};
-  const int workers = std::min(kWorkers, gpu_.info().workers_per_team);
-  const Grid grid{.teams = std::max(1, DivideUp(static_cast<int>(list.count), workers)),
+  const int workers = std::min(kWorkers, gpu_.info().workers_per_block);
+  const Grid grid{.blocks = std::max(1, DivideUp(static_cast<int>(list.count), workers)),
                   .scratch_bytes = kWorkers * sizeof(Move),
                   .workers = workers};
   MORI_ASSIGN_OR_RETURN(list.launch, Mark(launcher_->Launch(move_, grid, &args, stream_.get())));

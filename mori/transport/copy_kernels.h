@@ -19,7 +19,7 @@ struct Move {
   int64_t bytes;
 };
 
-// A worker for each move, and scratch for a team's.
+// A worker for each move, and scratch for a block's.
 struct MoveKernel {
   struct Args {
     const Move* moves;
@@ -29,10 +29,10 @@ struct MoveKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    // The list is in host memory, where each read is slow, so a team reads its part at once.
-    const Range own = mori::Part(args.count, worker.team_size(), worker.team());
+    // The list is in host memory, where each read is slow, so a block reads its part at once.
+    const Range own = mori::Part(args.count, worker.workers_per_block(), worker.block());
     auto* const moves = reinterpret_cast<Move*>(worker.scratch());
-    worker.TeamForEach(own.size(), [&](int64_t i) { moves[i] = args.moves[own.begin + i]; });
+    worker.BlockForEach(own.size(), [&](int64_t i) { moves[i] = args.moves[own.begin + i]; });
     if (worker.index() < own.size()) {
       const Move move = moves[worker.index()];
       if (move.IsWord()) {
@@ -62,7 +62,7 @@ struct AtomicKernel {
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     using Lane = typename W::Lane;
-    worker.TeamForEach(1, [&](int64_t /*only*/) {
+    worker.BlockForEach(1, [&](int64_t /*only*/) {
       Lane::Fence();  // whoever sees the word sees what earlier kernels have moved
       Lane::StoreRelease(args.fetched,
                          Lane::Atomic(args.op, args.word, args.operand, args.expected));

@@ -65,8 +65,8 @@ bool CrossCopier::HasHelper() {
   cpu_set_t cores;
   if (!std::exchange(tried_helper_, true) &&
       (sched_getaffinity(0, sizeof(cores), &cores) != 0 || CPU_COUNT(&cores) > 1))
-    team_ = ThreadTeam::Start(2).value_or(nullptr);
-  return team_ != nullptr;
+    block_ = ThreadPool::Start(2).value_or(nullptr);
+  return block_ != nullptr;
 }
 
 absl::StatusOr<CrossCopier::Copied> CrossCopier::Copy(Work& work, char* address, int64_t most) {
@@ -77,7 +77,7 @@ absl::StatusOr<CrossCopier::Copied> CrossCopier::Copy(Work& work, char* address,
   shares[1].Take(work.cursor, part, address, most - half);
   const auto copy = [&](int i) { shares[i].Copy(process_, work.plan->op); };
   if (shares[1].bytes() >= kLeastShare && HasHelper()) {
-    team_->Run(2, copy);
+    block_->Run(2, copy);
   } else {
     copy(0);
     if (shares[1].bytes() > 0) copy(1);

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "mori/device/thread_team.h"
+#include "mori/device/thread_pool.h"
 #include "mori/transport/work.h"
 
 namespace mori::transport {
@@ -32,7 +32,7 @@ class CrossCopier {
 
   pid_t process_;
   bool tried_helper_ = false;
-  std::unique_ptr<ThreadTeam> team_;
+  std::unique_ptr<ThreadPool> block_;
 };
 
 }  // namespace mori::transport

@@ -1,6 +1,7 @@
 #include "mori/transport/node_access.h"
 
 #include "mori/base/log.h"
+#include "mori/base/portable.h"
 #include "mori/base/wire.h"
 #include "mori/device/cpu_device.h"
 

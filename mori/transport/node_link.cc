@@ -6,6 +6,7 @@
 #include "mori/base/log.h"
 #include "mori/base/system.h"
 #include "mori/device/cpu_device.h"
+#include "mori/kernels/cpu_rows.h"
 #include "mori/transport/streamer.h"
 
 namespace mori::transport {
@@ -131,14 +132,14 @@ absl::Status NodeLink::CollectLaunches() {
 
 absl::StatusOr<Pace> NodeLink::Progress(int64_t slice) {
   const absl::Cleanup leave = [&] {
-    if (launches_.empty()) turnstile().Leave();
+    if (launches_.empty()) guard().Leave();
   };
   MORI_RETURN_IF_ERROR(CollectLaunches());
   WorkPtr work = Next();
   if (work != nullptr) {
-    turnstile().busy = 1;
+    guard().busy = 1;
     // Otherwise a message is on its way, which stops some of the works or all.
-    const bool may_copy = turnstile().withdrawals == withdrawals_;
+    const bool may_copy = guard().withdrawals == withdrawals_;
     if (!may_copy) return launches_.empty() ? Pace::kIdle : Pace::kPolling;
     for (int64_t used = 0; work != nullptr && used < slice; work = Next()) {
       MORI_ASSIGN_OR_RETURN(const int64_t cost, Advance(work, slice - used));
@@ -154,7 +155,7 @@ void NodeLink::Close() {
     launches_.front().copier->Finish();
     Release(launches_.front().work);
   }
-  if (page_ != nullptr) turnstile().Leave();
+  if (page_ != nullptr) guard().Leave();
 }
 
 }  // namespace mori::transport

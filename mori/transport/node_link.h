@@ -36,7 +36,7 @@ class NodeLink final : public Link {
   static NodeAccess& AccessOf(const Part& part) {
     return static_cast<NodeAccess&>(*part.remote->access);
   }
-  Turnstile& turnstile() const { return *reinterpret_cast<Turnstile*>(page_.get()); }
+  RevocationGuard& guard() const { return *reinterpret_cast<RevocationGuard*>(page_.get()); }
 
   Memory page_;
   bool same_process_ = false;

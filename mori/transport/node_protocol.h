@@ -12,7 +12,7 @@ namespace mori::transport {
 // The initiator sets `busy` and then reads `withdrawals`. It copies only if it has been told of
 // that many. The target counts one and then reads `busy`. With sequential consistency, at least one
 // of them sees the other.
-struct Turnstile {
+struct RevocationGuard {
   // In one process the page has two addresses, which ThreadSanitizer takes for two pages.
 #ifdef __SANITIZE_THREAD__
   static inline std::atomic<uint64_t> all_leaves;

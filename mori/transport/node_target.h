@@ -12,14 +12,14 @@ class NodeTarget final : public LinkTarget {
   static absl::StatusOr<std::unique_ptr<NodeTarget>> Create(Message& greeting);
 
   Offer Grant(const std::shared_ptr<Buffer>& buffer) override;
-  void Withdraw(const Buffer& /*buffer*/) override { ++turnstile().withdrawals; }
+  void Withdraw(const Buffer& /*buffer*/) override { ++guard().withdrawals; }
   // The initiator is never told of this one.
-  void Close() override { ++turnstile().withdrawals; }
-  bool Fenced() const override { return turnstile().idle(); }
+  void Close() override { ++guard().withdrawals; }
+  bool Fenced() const override { return guard().idle(); }
   bool CanForce() const override { return false; }
 
  private:
-  Turnstile& turnstile() const { return *reinterpret_cast<Turnstile*>(page_.get()); }
+  RevocationGuard& guard() const { return *reinterpret_cast<RevocationGuard*>(page_.get()); }
 
   Memory page_;
 };

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "mori/verbs/path.h"
+#include "mori/verbs/internal/path.h"
 
 namespace mori::transport {
 

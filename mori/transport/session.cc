@@ -41,14 +41,14 @@ void Session::Begin() {
   Send(Compose(Topic::kBegin));
 }
 
-uint64_t Session::Notify(absl::string_view bytes, Receipts::Done done) {
+uint64_t Session::Notify(absl::string_view bytes, Acks::Done done) {
   if (const absl::Status status = failure_.ok() ? CheckUnsent(kMaxUnsentBytes) : failure_;
       !status.ok()) {
     done(status);
     return 0;
   }
   Send(std::move(Compose(Topic::kNotification).String(bytes)));
-  return receipts_.Expect(std::move(done));
+  return acks_.Expect(std::move(done));
 }
 
 absl::Status Session::TakeNotification(WireReader& message) {
@@ -56,8 +56,7 @@ absl::Status Session::TakeNotification(WireReader& message) {
   MORI_RETURN_IF_ERROR(message.Finish("a notification"));
   MORI_RETURN_IF_ERROR(CheckBacklog());
   const auto answer = [&](const absl::Status& status) {
-    Send(std::move(
-        Compose(Topic::kReceipt).Error({status.code(), -1, std::string(status.message())})));
+    Send(std::move(Compose(Topic::kAck).Error({status.code(), -1, std::string(status.message())})));
   };
   const absl::Status taken =
       meeting_.on_notification(std::move(bytes), [&] { answer(absl::OkStatus()); });
@@ -65,11 +64,11 @@ absl::Status Session::TakeNotification(WireReader& message) {
   return absl::OkStatus();
 }
 
-absl::Status Session::TakeReceipt(WireReader& message) {
+absl::Status Session::TakeAck(WireReader& message) {
   const RankError refusal = message.Error();
-  MORI_RETURN_IF_ERROR(message.Finish("a receipt"));
-  if (refusal.code == absl::StatusCode::kOk) return receipts_.Take(absl::OkStatus());
-  return receipts_.Take(absl::ResourceExhaustedError(
+  MORI_RETURN_IF_ERROR(message.Finish("an ack"));
+  if (refusal.code == absl::StatusCode::kOk) return acks_.Take(absl::OkStatus());
+  return acks_.Take(absl::ResourceExhaustedError(
       absl::StrCat("it has refused the notification, saying ", Quoted(refusal.message))));
 }
 
@@ -77,7 +76,7 @@ void Session::Close(absl::Status failure, const absl::Status& reason) {
   if (!failure_.ok()) return;
   failure_ = std::move(failure);
   StopAll();
-  receipts_.FailAll(failure_);
+  acks_.FailAll(failure_);
   Send(std::move(
       Compose(Topic::kGoodbye).Error({reason.code(), -1, std::string(reason.message())})));
   linger_ = Deadline(kLinger);
@@ -104,10 +103,10 @@ absl::StatusOr<bool> Session::TakeMessage() {
                                                                  : absl::StatusCode::kUnavailable,
               absl::StrCat("it has left, saying ", Quoted(reason.message))});
   } else if (failure_.ok()) {
-    // After this side's goodbye, the peer fails each notification that has no receipt yet.
+    // After this side's goodbye, the peer fails each notification that has no ack yet.
     MORI_RETURN_IF_ERROR(topic == Topic::kNotification ? TakeNotification(reader)
-                         : topic == Topic::kReceipt    ? TakeReceipt(reader)
-                                                    : Take(topic, reader, std::move(message->fd)));
+                         : topic == Topic::kAck        ? TakeAck(reader)
+                                                : Take(topic, reader, std::move(message->fd)));
   }
   return true;
 }
@@ -141,14 +140,14 @@ Pace Session::Progress(int64_t slice) {
   Pace pace = TakeMessages() ? Pace::kMoving : Pace::kIdle;
   if (failure_.ok()) {
     const absl::StatusOr<Pace> advanced = Advance(slice);
-    const absl::Status status = advanced.ok() ? receipts_.CheckDeadlines() : advanced.status();
+    const absl::Status status = advanced.ok() ? acks_.CheckDeadlines() : advanced.status();
     // A link can break before the last messages of a peer that has ended are read.
     for (int round = 0; absl::IsUnavailable(status) && round < 1000 && TakeMessages(); ++round) {
     }
     status.ok() ? void(pace = std::max(pace, *advanced)) : Fail(status);
   }
   meeting_.control.Flush();
-  const bool has_timer = !failure_.ok() || !meeting_.control.flushed() || awaits_receipt();
+  const bool has_timer = !failure_.ok() || !meeting_.control.flushed() || awaits_ack();
   return has_timer ? std::max(pace, Pace::kWaiting) : pace;
 }
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
+#include "mori/transport/acks.h"
 #include "mori/transport/link.h"
-#include "mori/transport/receipts.h"
 
 namespace mori::transport {
 
@@ -14,7 +14,7 @@ inline absl::Status CheckNotification(absl::string_view bytes) {
 }
 
 // Takes a notification, or gives the reason that its sender is told. If it takes one, it calls
-// `confirm` before anybody can read that, so the receipt is out even if the reader ends at once.
+// `confirm` before anybody can read that, so the ack is out even if the reader ends at once.
 using NotificationHandler =
     std::function<absl::Status(std::string, absl::FunctionRef<void()> confirm)>;
 
@@ -43,9 +43,9 @@ class Session {
 
   // It arrives at most once, after those before it, and `done` gets OK once the peer has it. A peer
   // that does not answer for the timeout fails the session. The result is for CancelNotification().
-  uint64_t Notify(absl::string_view bytes, Receipts::Done done);
-  void CancelNotification(uint64_t number) { receipts_.Cancel(number); }
-  bool awaits_receipt() const { return !receipts_.empty(); }
+  uint64_t Notify(absl::string_view bytes, Acks::Done done);
+  void CancelNotification(uint64_t number) { acks_.Cancel(number); }
+  bool awaits_ack() const { return !acks_.empty(); }
 
   // After Withdraw(), the buffer is not touched any more once Uses() is false.
   virtual void Withdraw(Buffer& buffer) = 0;
@@ -69,7 +69,7 @@ class Session {
     kGrant,
     kWithdraw,
     kWithdrawn,
-    kReceipt,
+    kAck,
     kBegin
   };
 
@@ -103,13 +103,13 @@ class Session {
   // Returns whether there may be more.
   bool TakeMessages();
   absl::Status TakeNotification(WireReader& message);
-  absl::Status TakeReceipt(WireReader& message);
+  absl::Status TakeAck(WireReader& message);
   absl::Status CheckUnsent(int64_t most) const;
   void PeerLeft(const absl::Status& reason);
 
   Fd process_;
   absl::Status failure_;
-  Receipts receipts_{meeting_.timeout};
+  Acks acks_{meeting_.timeout};
   bool has_begun_ = false;
   bool peer_is_silent_ = false;  // no more comes from it
   bool peer_has_stopped_ = false;

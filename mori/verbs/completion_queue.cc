@@ -1,6 +1,6 @@
 #include "mori/verbs/completion_queue.h"
 
-#include "mori/verbs/poller.h"
+#include "mori/verbs/internal/poller.h"
 
 namespace mori {
 

@@ -8,9 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "mori/base/log.h"
 #include "mori/device/device.h"
-#include "mori/verbs/domain.h"
-#include "mori/verbs/path.h"
-#include "mori/verbs/topology.h"
+#include "mori/verbs/internal/domain.h"
+#include "mori/verbs/internal/path.h"
+#include "mori/verbs/internal/topology.h"
 
 namespace mori {
 namespace {

@@ -1,7 +1,7 @@
 #include "mori/verbs/device_context.h"
 
-#include "mori/verbs/endpoint_state.h"
-#include "mori/verbs/registration.h"
+#include "mori/verbs/internal/endpoint_state.h"
+#include "mori/verbs/internal/registration.h"
 
 namespace mori {
 namespace {

@@ -1,7 +1,7 @@
 #include "mori/verbs/endpoint.h"
 
 #include "mori/base/settings.h"
-#include "mori/verbs/endpoint_state.h"
+#include "mori/verbs/internal/endpoint_state.h"
 
 namespace mori {
 namespace verbs {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "mori/verbs/address_map.h"
-#include "mori/verbs/registration.h"
+#include "mori/verbs/internal/address_map.h"
+#include "mori/verbs/internal/registration.h"
 
 namespace mori {
 namespace {

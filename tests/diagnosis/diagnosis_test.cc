@@ -5,7 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "mori/ops/collectives/collectives.h"
-#include "mori/ops/moe/testing/round.h"
+#include "mori/ops/moe/tests/round.h"
 #include "mori/shmem/shmem.h"
 #include "tests/support/ranks.h"
 

@@ -1,9 +1,9 @@
 // What programs pass each other as bytes: descriptors, handles, greetings, and a queue's requests.
+#include "mori/io/agent_context.h"
 #include "mori/io/descriptor.h"
-#include "mori/io/site.h"
-#include "mori/queue/tcp_protocol.h"
-#include "mori/verbs/address_map.h"
+#include "mori/queue/proxy/tcp_protocol.h"
 #include "mori/verbs/handle.h"
+#include "mori/verbs/internal/address_map.h"
 #include "tests/fuzz/target.h"
 
 namespace mori::testing {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "capi/mori.h"
-#include "mori/verbs/testing/fake_nic.h"
+#include "mori/verbs/tests/fake_nic.h"
 #include "tests/fuzz/target.h"
 
 namespace mori::testing {

@@ -168,15 +168,15 @@ constexpr uint64_t kAddress = 1 << 20;
 
 // The first byte says whether memory is staged, as a GPU's is.
 bool TakeFrames(const std::string& input) {
-  static auto* const kPinned = new char[proxy::Porter::kPinnedBytes];
+  static auto* const kPinned = new char[proxy::Staging::kPinnedBytes];
   if (input.empty()) return false;
   std::vector<char> memory(kBytes);
-  proxy::Porter porter =
-      proxy::Porter::Create(*Device::Open("cpu").value(), kPinned, input[0] % 2 == 1).value();
-  porter.Expose(kAddress, memory);
+  proxy::Staging staging =
+      proxy::Staging::Create(*Device::Open("cpu").value(), kPinned, input[0] % 2 == 1).value();
+  staging.Expose(kAddress, memory);
   Sockets sockets;
   sockets.Write(absl::string_view(input).substr(1));
-  proxy::Path path(0, 1, porter);
+  proxy::Path path(0, 1, staging);
   path.conduit() = proxy::TcpConduit(Connection(std::move(sockets.product)));
   return Accepted(path.Receive()) && Accepted(path.Send());
 }

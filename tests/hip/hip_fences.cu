@@ -10,7 +10,7 @@ extern "C" MORI_GPU_ENTRY void store_after_reads(uint64_t* word) { Lane::StoreAf
 extern "C" MORI_GPU_ENTRY void flush_writes(uint64_t* data) {
   Lane::Write(data, uint64_t{1});
   Lane::FlushWrites();
-  Lane::TeamSync();
+  Lane::BlockSync();
 }
 
 extern "C" MORI_GPU_ENTRY void spin_until(const uint64_t* word, uint32_t* data) {

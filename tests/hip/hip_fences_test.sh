@@ -54,15 +54,15 @@ expect_handshakes() {
     expect "$1" "$kernel" "${poll}.*${invalidate}"
   done
 }
-expect_handshakes "$moe" mori_moe_{{,plain_}{dispatch,send,receive},offer,{,plain_}combine}
+expect_handshakes "$moe" mori_moe_{{,fast_}{dispatch,send,receive},combine_stage,{,fast_}combine}
 
 # Every wave sends its rows out before the barrier that precedes the signal.
-for kernel in mori_moe_{{,plain_}{dispatch,send},offer}; do
+for kernel in mori_moe_{{,fast_}{dispatch,send},combine_stage}; do
   expect "$moe" "$kernel" "${write_back}${drain}s_barrier;"
 done
 
-relays=(mori_{{reduce,copy}_relay,plain_sum,{ring,doubling}_reduce,all_to_all})
-expect_handshakes "$collectives" "${relays[@]}" mori_packet_reduce
-for kernel in "${relays[@]}"; do
+exchanges=(mori_{all_pairs_{reduce,copy},fast_sum,{ring,doubling}_reduce,all_to_all})
+expect_handshakes "$collectives" "${exchanges[@]}" mori_ll_all_reduce
+for kernel in "${exchanges[@]}"; do
   expect "$collectives" "$kernel" "${write_back}${drain}s_barrier;"
 done

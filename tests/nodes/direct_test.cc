@@ -4,7 +4,7 @@
 #include "mori/comm/state.h"
 #include "mori/proxy/direct_links.h"
 #include "mori/proxy/proxy.h"
-#include "mori/queue/testing/fabric.h"
+#include "mori/queue/tests/fabric.h"
 #include "mori/shmem/shmem.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reductions.h"
@@ -15,7 +15,7 @@ namespace {
 thread_local std::unique_ptr<QueueEndpoint> last_endpoint;
 
 template <ProviderType kProvider>
-proxy::Nic NewNic() {
+proxy::DirectNic NewNic() {
   const std::shared_ptr<Fabric> fabric = NewSoftFabric(kProvider);
   return {std::bind_front(&Fabric::Register, fabric, 0),
           [fabric](const QueueEndpointOptions& options) {
@@ -32,11 +32,11 @@ class DirectTest : public RanksTest {
     for (const auto make : {NewNic<ProviderType::kMlx5>, NewNic<ProviderType::kBnxt>}) {
       Run({2}, [&](Rank& rank) {
         rank.Meet();
-        proxy::SubstituteNics(make);
         ASSERT_OK_AND_ASSIGN(
             Communicator made,
-            Communicator::Create(rank.bootstrap(),
-                                 {&rank.device(), absl::Seconds(30), absl::StrCat(rank.rank())}));
+            Communicator::Create(
+                rank.bootstrap(),
+                {&rank.device(), absl::Seconds(30), absl::StrCat(rank.rank()), {}, make}));
         auto comm = std::make_unique<Communicator>(std::move(made));
         ASSERT_OK_AND_ASSIGN(Shmem shmem, Shmem::Create(*comm));
         body(rank, comm, shmem);

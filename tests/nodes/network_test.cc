@@ -7,13 +7,14 @@
 #include <thread>
 
 #include "mori/comm/state.h"
-#include "mori/device/errands.h"
-#include "mori/ops/collectives/testing/trial.h"
-#include "mori/ops/moe/testing/round.h"
+#include "mori/kernels/reduction.h"
+#include "mori/ops/collectives/tests/trial.h"
+#include "mori/ops/moe/tests/round.h"
 #include "mori/proxy/proxy.h"
 #include "mori/shmem/shmem.h"
 #include "tests/support/flags.h"
 #include "tests/support/floats.h"
+#include "tests/support/holding_device.h"
 #include "tests/support/ranks.h"
 
 namespace mori::testing {
@@ -40,12 +41,12 @@ int64_t NetworkBytesOf(Rank& rank, const std::function<void()>& work) {
       bytes += rank.comm().Counters(peer).value().network_bytes;
     const std::string own = absl::StrCat(bytes);
     int64_t total = 0;
-    for (const Parcel& parcel : rank.comm()
-                                    .state()
-                                    ->group()
-                                    .AllGather("counting", {}, {}, {own})
-                                    .value_or(std::vector<Parcel>()))
-      total += std::stoll(parcel.bytes);
+    for (const Payload& payload : rank.comm()
+                                      .state()
+                                      ->group()
+                                      .AllGather("counting", {}, {}, {own})
+                                      .value_or(std::vector<Payload>()))
+      total += std::stoll(payload.bytes);
     return total;
   };
   const int64_t before = sent();
@@ -214,6 +215,7 @@ class HeldUpTest : public NetworkTest {
   // On a GPU, `meanwhile` runs when the ranks have launched a sum that has yet to start.
   static void Sum(Rank& rank, bool holds_up, const std::function<void()>& meanwhile) {
     constexpr int64_t kCount = 300'001;
+    ASSERT_OK(rank.Reconnect(&HoldingDevice(rank.device())));
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm(), {.blocks = 2}));
     ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(20)));
     Bytes own(4 * kCount), sums(4 * kCount);
@@ -222,7 +224,7 @@ class HeldUpTest : public NetworkTest {
       StoreAnywhere(sums.data(), 4 * i, static_cast<int32_t>(2 * i + 1));
     }
     char* const data = rank.Upload(own);
-    std::shared_ptr<void> held_up = holds_up ? Errands::HoldUp() : nullptr;
+    std::shared_ptr<void> held_up = holds_up ? HoldDeviceOps() : nullptr;
     rank.Meet();
     ASSERT_OK(rank.SlowCopy(rank.Allocate(16), data, 16, absl::Milliseconds(200)));
     ASSERT_OK(

@@ -13,10 +13,10 @@ sample() {
   grep -q '^\[       OK \]' "$TMPDIR/log"
 }
 
-sample mori/shmem/shmem_test apart '*'
-sample mori/shmem/device_test last '*'
-sample mori/ops/collectives/streams_test halves 'AGraphReplays*' 'ManyDifferentCalls*'
-sample mori/ops/moe/moe_test last 'TopSix*' 'Fp8Rows*' 'Hidden2880' 'ARankWithNoTokens*'
-sample mori/ops/moe/overlap_test halves 'NoHalfWaits*' 'DispatchesInARow*'
-sample mori/ops/moe/backward_test apart '*'
-sample mori/ops/moe/shrink_test halves '*'
+sample mori/shmem/tests/shmem_test apart '*'
+sample mori/shmem/tests/device_test last '*'
+sample mori/ops/collectives/tests/streams_test halves 'AGraphReplays*' 'ManyDifferentCalls*'
+sample mori/ops/moe/tests/moe_test last 'TopSix*' 'Fp8Rows*' 'Hidden2880' 'ARankWithNoTokens*'
+sample mori/ops/moe/tests/overlap_test halves 'NoHalfWaits*' 'DispatchesInARow*'
+sample mori/ops/moe/tests/backward_test apart '*'
+sample mori/ops/moe/tests/shrink_test halves '*'

@@ -1,5 +1,5 @@
 // The queues' suite through the proxy over Soft-RoCE, on the guest's first cable.
-#include "mori/queue/testing/fixture.h"
+#include "mori/queue/tests/fixture.h"
 #include "mori/verbs/context.h"
 
 namespace mori::testing {

@@ -4,27 +4,27 @@
 #include <string>
 
 #include "mori/device/cpu_device.h"
-#include "mori/device/errand_kernel.h"
+#include "mori/device/device_op_kernel.h"
 
 namespace mori::testing {
 namespace {
 
-constexpr int kWorkersPerTeam = 3;
+constexpr int kWorkersPerBlock = 3;
 
 std::map<std::string, LaneEntry>& Entries() {
   static auto* const kEntries = new std::map<std::string, LaneEntry>;
   return *kEntries;
 }
 
-[[maybe_unused]] const bool kAdded = AddLaneKernels<ErrandKernel>();
+[[maybe_unused]] const bool kAdded = AddLaneKernels<DeviceOpKernel>();
 
 class LaneLauncher final : public HostLauncher {
  public:
-  LaneLauncher(int max_teams, int width) : HostLauncher(max_teams), width_(width) {}
+  LaneLauncher(int max_blocks, int width) : HostLauncher(max_blocks), width_(width) {}
 
  private:
   void Run(Kernel kernel, const Grid& grid, const void* args) override {
-    SimulateLanes({width_, grid.teams, grid.workers == 0 ? kWorkersPerTeam : grid.workers,
+    SimulateLanes({width_, grid.blocks, grid.workers == 0 ? kWorkersPerBlock : grid.workers,
                    grid.scratch_bytes},
                   [&] { reinterpret_cast<LaneEntry>(kernel.entry)(width_, args); });
   }
@@ -42,15 +42,15 @@ class Lanes final : public CpuDevice {
     return Kernel{reinterpret_cast<void*>(found->second), source.args_bytes};
   }
 
-  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_teams) override {
-    return std::make_unique<LaneLauncher>(max_teams, width_);
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_blocks) override {
+    return std::make_unique<LaneLauncher>(max_blocks, width_);
   }
 
  private:
   static DeviceInfo Describe() {
     DeviceInfo info = Instance().info();
-    info.resident_teams = 3;
-    info.workers_per_team = kWorkersPerTeam;
+    info.resident_blocks = 3;
+    info.workers_per_block = kWorkersPerBlock;
     return info;
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mori/device/device.h"
-#include "mori/kernels/testing/lane_simulator.h"
+#include "mori/kernels/tests/lane_simulator.h"
 
 namespace mori::testing {
 

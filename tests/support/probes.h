@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "mori/channel/channel.h"
+#include "mori/channel/access/peer_access.h"
 #include "mori/kernels/images.h"
 #include "mori/kernels/quantize.h"
 #include "mori/kernels/worker.h"
@@ -33,7 +33,7 @@ struct SlowCopyKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    worker.TeamForEach(1, [&](int) {
+    worker.BlockForEach(1, [&](int) {
       const uint64_t start = W::Lane::Now();
       while (W::Lane::Now() - start < args.delay_ticks) Yield();
     });
@@ -101,17 +101,17 @@ struct RingKernel {
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     if (worker.index() != 0) return;
-    Channels<W> channels(worker, args.context, args.region);
+    PeerAccess<W> access(worker, args.context, args.region);
     const int rank = args.context.rank;
     const int next = (rank + 1) % args.context.size;
     const int previous = (rank + args.context.size - 1) % args.context.size;
-    auto* data = channels.template Local<uint8_t>(kData);
+    auto* data = access.template Local<uint8_t>(kData);
     for (int lap = 1; lap <= args.laps; ++lap) {
-      if (rank != 0 && !channels.Wait(previous, kSignal, lap)) return;
+      if (rank != 0 && !access.Wait(previous, kSignal, lap)) return;
       worker.ForEach(args.bytes, [&](int64_t i) { ++data[i]; });
-      channels.Put({next, kData}, data, args.bytes);
-      channels.Signal({next, kSignal}, lap);
-      if (rank == 0 && !channels.Wait(previous, kSignal, lap)) return;
+      access.Put({next, kData}, data, args.bytes);
+      access.Signal({next, kSignal}, lap);
+      if (rank == 0 && !access.Wait(previous, kSignal, lap)) return;
     }
   }
 };

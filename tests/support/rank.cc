@@ -1,14 +1,16 @@
 #include "tests/support/rank.h"
 
 #include "mori/comm/state.h"
+#include "mori/device/kernel_source.h"
 #include "mori/proxy/direct_links.h"
 #include "mori/proxy/proxy.h"
 #include "mori/proxy/settle_kernel.h"
-#include "mori/queue/testing/fabric.h"
+#include "mori/queue/tests/fabric.h"
 #include "tests/support/jitter.h"
 #include "tests/support/lane_device.h"
 #include "tests/support/matchers.h"
 #include "tests/support/nodes.h"
+#include "tests/support/probes.h"
 
 namespace mori::testing {
 namespace {
@@ -17,7 +19,7 @@ constexpr absl::Duration kTimeout = absl::Seconds(40);
 
 const bool kAdded = AddLaneKernels<SlowCopyKernel, RowsKernel, RingKernel, proxy::SettleKernel>();
 
-proxy::Nic NewSoftNic() {
+proxy::DirectNic NewSoftNic() {
   const std::shared_ptr<Fabric> fabric =
       NewSoftFabric(TheFlags().nic == "mlx5" ? ProviderType::kMlx5 : ProviderType::kBnxt);
   return {std::bind_front(&Fabric::Register, fabric, 0), [fabric](QueueEndpointOptions options) {
@@ -48,17 +50,17 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Create(Bootstrap& bootstrap, Device&
   return rank;
 }
 
-absl::Status Rank::Reconnect() {
+absl::Status Rank::Reconnect(Device* device) {
   comm_.reset();
   const int node = NodeOfRank(bootstrap_.rank(), bootstrap_.size());
   if (node < 0) return InvalidArgument("--nodes is ", Quoted(TheFlags().nodes));
   const std::string& nic = TheFlags().nic;
   if (!nic.empty() && nic != "mlx5" && nic != "bnxt") return InvalidArgument("--nic is ", nic);
-  proxy::SubstituteNics(nic.empty() ? nullptr : NewSoftNic);
   const bool jitters = TheFlags().jitter;
   MORI_ASSIGN_OR_RETURN(
-      comm_,
-      Communicator::Create(bootstrap_, {&device_, kTimeout, absl::StrCat(node), jitters ? 4 : 1}));
+      comm_, Communicator::Create(
+                 bootstrap_, {device != nullptr ? device : &device_, kTimeout, absl::StrCat(node),
+                              jitters ? 4 : 1, nic.empty() ? nullptr : NewSoftNic}));
   if (!jitters || comm_->state()->all_mapped()) return absl::OkStatus();
   comm_->state()->proxy().Interpose([seed = 1000U * rank()](auto conduit) mutable {
     return std::make_unique<Jitter>(std::move(conduit), ++seed);

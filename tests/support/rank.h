@@ -8,7 +8,10 @@
 #include <vector>
 
 #include "mori/comm/communicator.h"
-#include "tests/support/probes.h"
+
+namespace mori {
+struct ChannelContext;
+}  // namespace mori
 
 namespace mori::testing {
 
@@ -35,8 +38,8 @@ class Rank {
   // Collective: another communicator, whatever --nodes says.
   absl::StatusOr<Communicator> OnOneNode();
   void Close() { comm_.reset(); }
-  // Collective: replaces the communicator.
-  absl::Status Reconnect();
+  // Collective: replaces the communicator, with one on `device` if that is not null.
+  absl::Status Reconnect(Device* device = nullptr);
   // The same, among those that are left. Returns their old ranks.
   absl::StatusOr<std::vector<int>> Shrink();
   // Waits for the other ranks without using the communicator.
@@ -60,8 +63,8 @@ class Rank {
   }
 
   template <class K>
-  absl::Status Launch(const typename K::Args& args, int teams = 1, int stream_index = 0) {
-    return launchers_[stream_index]->Launch(kernels_.at(K::kName), {teams, 2048}, &args,
+  absl::Status Launch(const typename K::Args& args, int blocks = 1, int stream_index = 0) {
+    return launchers_[stream_index]->Launch(kernels_.at(K::kName), {blocks, 2048}, &args,
                                             stream(stream_index));
   }
   absl::Status SlowCopy(void* to, const void* from, int64_t bytes, absl::Duration delay = {},

@@ -7,8 +7,10 @@
 
 #include "mori/base/deadline.h"
 #include "mori/bootstrap/local_job.h"
+#include "mori/device/kernel_source.h"
 #include "tests/support/flags.h"
 #include "tests/support/lane_device.h"
+#include "tests/support/probes.h"
 
 namespace mori::testing {
 namespace {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "mori/device/cpu_device.h"
+#include "mori/kernels/cpu_worker.h"
 
 namespace mori::testing {
 
@@ -41,7 +42,7 @@ class LazyGpu final : public CpuDevice {
     return mark.queue->done >= mark.position;
   }
 
-  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int /*max_teams*/) override {
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int /*max_blocks*/) override {
     struct Lazy final : Launcher {
       absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
                           StreamHandle stream) override {
@@ -49,8 +50,8 @@ class LazyGpu final : public CpuDevice {
         ++Get().launches;
         return Get().Enqueue(stream, [=, copy = std::vector(bytes, bytes + kernel.args_bytes)] {
           std::vector<char> scratch(grid.scratch_bytes);
-          for (int team = 0; team < grid.teams; ++team) {
-            CpuWorker worker(team, grid.teams, scratch.data(), false);
+          for (int block = 0; block < grid.blocks; ++block) {
+            CpuWorker worker(block, grid.blocks, scratch.data(), false);
             reinterpret_cast<CpuEntry>(kernel.entry)(worker, copy.data());
           }
         });

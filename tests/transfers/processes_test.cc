@@ -4,6 +4,7 @@
 #include <future>
 
 #include "mori/device/device.h"
+#include "mori/kernels/worker.h"
 #include "tests/support/flags.h"
 #include "tests/transfers/child.h"
 #include "tests/transfers/resources.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "mori/verbs/library.h"
+#include "mori/verbs/internal/library.h"
 
 namespace mori::testing {
 namespace {

@@ -10,6 +10,7 @@
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
 #include "mori/comm/state.h"
+#include "mori/device/kernel_source.h"
 #include "tools/benchmarks/floor_kernel.h"
 
 namespace mori::bench {
@@ -21,7 +22,8 @@ namespace {
 // The C library's copy is the floor on the CPU, and not our own.
 void MemcpyShare(CpuWorker& worker, const void* erased) {
   const auto& args = *static_cast<const FloorKernel::Args*>(erased);
-  const Range part = Part(args.bytes, DivideUp<int64_t>(args.bytes, worker.teams()), worker.team());
+  const Range part =
+      Part(args.bytes, DivideUp<int64_t>(args.bytes, worker.blocks()), worker.block());
   if (part.size() == 0) return;
   std::memcpy(static_cast<char*>(args.to) + part.begin,
               static_cast<const char*>(args.from) + part.begin, part.size());
@@ -108,10 +110,10 @@ absl::StatusOr<int64_t> Harness::Total(int64_t value) {
 
 absl::StatusOr<std::vector<std::string>> Harness::GatherBytes(std::string value) {
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Parcel> parcels,
+      const std::vector<Payload> payloads,
       communicator_->state()->group().AllGather("in a benchmark", {}, {}, {std::move(value)}));
-  std::vector<std::string> values(parcels.size());
-  std::ranges::transform(parcels, values.begin(), &Parcel::bytes);
+  std::vector<std::string> values(payloads.size());
+  std::ranges::transform(payloads, values.begin(), &Payload::bytes);
   return values;
 }
 

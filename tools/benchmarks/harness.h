@@ -60,7 +60,8 @@ class Harness {
   absl::StatusOr<Step> StepOf(const KernelSource& source, const Args& args, Grid grid) const {
     Device& device = communicator_->device();
     MORI_ASSIGN_OR_RETURN(const Kernel kernel, device.Load(source));
-    MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Launcher> launcher, device.NewLauncher(grid.teams));
+    MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Launcher> launcher,
+                          device.NewLauncher(grid.blocks));
     return Step([=](StreamHandle stream) { return launcher->Launch(kernel, grid, &args, stream); });
   }
 

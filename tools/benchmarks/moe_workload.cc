@@ -203,16 +203,17 @@ std::vector<char> MoeWorkload::Combined(bool by_node) const {
     if (by_expert())
       FillInputRow(Array::kWeights, {rank_, token, 0}, reinterpret_cast<char*>(weights.data()));
     std::vector<WeightedRow> sources;
-    std::map<int, std::vector<WeightedRow>> far_sources;
+    std::map<int, std::vector<WeightedRow>> internode_sources;
     for (int k = 0; k < options_.top_k; ++k) {
       if (!MakesRow({rank_, token, k})) continue;
       FillExpertRow({rank_, token, k}, &parts[k * width]);
       const int node = NodeOf({rank_, token, k});
-      const bool is_far = by_node && node != nodes_.NodeOf(rank_);
-      if (is_far && !far_sources.contains(node)) sources.push_back({&node_sums[node * width], 1});
-      (is_far ? far_sources[node] : sources).push_back({&parts[k * width], weights[k]});
+      const bool is_internode = by_node && node != nodes_.NodeOf(rank_);
+      if (is_internode && !internode_sources.contains(node))
+        sources.push_back({&node_sums[node * width], 1});
+      (is_internode ? internode_sources[node] : sources).push_back({&parts[k * width], weights[k]});
     }
-    for (const auto& [node, there] : far_sources) Sum(there, &node_sums[node * width]);
+    for (const auto& [node, there] : internode_sources) Sum(there, &node_sums[node * width]);
     Sum(sources, &rows[token * width]);
   }
   return rows;

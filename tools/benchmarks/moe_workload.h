@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "mori/bootstrap/nodes.h"
+#include "mori/kernels/row_lists.h"
 #include "mori/kernels/worker.h"
 #include "mori/ops/moe/moe.h"
 

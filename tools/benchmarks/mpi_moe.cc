@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "mori/base/status.h"
+#include "mori/kernels/cpu_lane.h"
+#include "mori/kernels/cpu_rows.h"
 
 namespace mori::bench {
 namespace {

@@ -18,9 +18,10 @@ bool NetworkFloor::Suits(const Nodes& nodes) {
 absl::StatusOr<NetworkFloor> NetworkFloor::Connect(Harness& harness) {
   const Nodes& nodes = harness.nodes();
   const int rank = harness.communicator().rank();
-  const std::span<const int> near = nodes.RanksOf(nodes.NodeOf(rank));
-  NetworkFloor floor(
-      harness, nodes.RanksOf(nodes.NodeOf(rank) ^ 1)[std::ranges::find(near, rank) - near.begin()]);
+  const std::span<const int> node_ranks = nodes.RanksOf(nodes.NodeOf(rank));
+  NetworkFloor floor(harness,
+                     nodes.RanksOf(nodes.NodeOf(rank) ^
+                                   1)[std::ranges::find(node_ranks, rank) - node_ranks.begin()]);
   for (int i = 0; i < harness.communicator().state()->Inherited().connections.value_or(1); ++i) {
     MORI_ASSIGN_OR_RETURN(SocketStream stream, SocketStream::Connect(harness, floor.partner_));
     floor.streams_.push_back(std::move(stream));

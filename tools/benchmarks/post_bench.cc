@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "mori/verbs/testing/allocations.h"
-#include "mori/verbs/testing/fake_nic.h"
+#include "mori/verbs/tests/allocations.h"
+#include "mori/verbs/tests/fake_nic.h"
 
 namespace mori::bench {
 namespace {

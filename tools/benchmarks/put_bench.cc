@@ -5,6 +5,7 @@
 
 #include "mori/base/status.h"
 #include "mori/comm/state.h"
+#include "mori/device/kernel_source.h"
 #include "mori/proxy/proxy.h"
 #include "mori/shmem/shmem.h"
 #include "tools/benchmarks/drain.h"
@@ -166,7 +167,7 @@ absl::StatusOr<Report> RunPutBench(Communicator& communicator, const PutBenchOpt
   if (communicator.size() != 2)
     return InvalidArgument("this benchmark is for 2 ranks, but there are ", communicator.size());
   const DeviceInfo& device = communicator.device().info();
-  MORI_RETURN_IF_ERROR(CheckRange("blocks", options.blocks, 0, device.resident_teams));
+  MORI_RETURN_IF_ERROR(CheckRange("blocks", options.blocks, 0, device.resident_blocks));
   MORI_RETURN_IF_ERROR(CheckRange("laps", options.laps, 1, 1'000'000));
   for (const int64_t bytes : options.sizes)
     MORI_RETURN_IF_ERROR(CheckRange("a size", bytes, 1, INT64_MAX / 4));

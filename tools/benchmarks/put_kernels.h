@@ -33,7 +33,7 @@ struct SignalLapsKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& /*worker*/, const Args& args) {
-    if (TeamScope<W>::Id() != 0) return;
+    if (BlockScopeOf<W>::Id() != 0) return;
     using Thread = ThreadOf<typename W::Lane>;
     const ShmemContext& context = args.context;
     const int rank = ShmemRank(context);
@@ -70,7 +70,7 @@ struct FlagLapsKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& /*worker*/, const Args& args) {
-    if (TeamScope<W>::Id() != 0) return;
+    if (BlockScopeOf<W>::Id() != 0) return;
     using Lane = typename W::Lane;
     const ChannelContext& channel = args.context.channel;
     PutWords& own = *args.words.local();
@@ -109,10 +109,10 @@ struct BulkPutKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    const Range part = Part(args.bytes, args.block_bytes, worker.team());
-    ShmemPutMemNbi<TeamScope<W>>(args.context, args.to + part.begin, args.from + part.begin,
-                                 part.size(), 1 - ShmemRank(args.context));
-    ShmemQuiet<TeamScope<W>>(args.context);
+    const Range part = Part(args.bytes, args.block_bytes, worker.block());
+    ShmemPutMemNbi<BlockScopeOf<W>>(args.context, args.to + part.begin, args.from + part.begin,
+                                    part.size(), 1 - ShmemRank(args.context));
+    ShmemQuiet<BlockScopeOf<W>>(args.context);
   }
 };
 
@@ -122,15 +122,15 @@ struct SmallPutsKernel {
   struct Args {
     ShmemContext context;
     SymmetricPtr<uint64_t> to;  // with two words for each place
-    int puts;                   // for each team
+    int puts;                   // for each block
   };
   static constexpr char kName[] = "mori_bench_small_puts";
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     if (ShmemRank(args.context) != 0) return;
-    worker.TeamForEach(args.puts, [&](int i) {
-      const uint64_t word = SignatureOf(worker.team(), i);
+    worker.BlockForEach(args.puts, [&](int i) {
+      const uint64_t word = SignatureOf(worker.block(), i);
       ShmemPutMemNbi<ThreadOf<typename W::Lane>>(args.context, args.to + int64_t{2} * (i % kPlaces),
                                                  &word, sizeof(word), 1);
     });

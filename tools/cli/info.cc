@@ -5,7 +5,7 @@
 #include "mori/base/settings.h"
 #include "mori/base/status.h"
 #include "mori/device/device.h"
-#include "mori/ops/moe/images.h"
+#include "mori/ops/moe/host/images.h"
 #include "tools/cli/rdma_info.h"
 
 namespace mori::cli {
@@ -22,7 +22,7 @@ std::string DescribeDevice(const std::string& name) {
   std::string text = absl::StrFormat("%s, %.1f GiB", info.model,
                                      static_cast<double>(info.memory_bytes) / (1 << 30));
   if (info.kind != DeviceKind::kCpu) {
-    absl::StrAppend(&text, ", ", info.resident_teams, " multiprocessors, at ", info.bus_id);
+    absl::StrAppend(&text, ", ", info.resident_blocks, " multiprocessors, at ", info.bus_id);
   }
   const absl::Status shares = (*device)->NewSegment(info.segment_alignment).status();
   if (!shares.ok()) absl::StrAppend(&text, "; cannot share memory: ", shares.message());

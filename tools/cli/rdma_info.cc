@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "mori/device/device.h"
 #include "mori/verbs/context.h"
-#include "mori/verbs/path.h"
+#include "mori/verbs/internal/path.h"
 
 namespace mori::cli {
 namespace {

@@ -52,6 +52,7 @@ def _check(ctx, src, inputs, flags):
 def _check_cc(target, ctx):
     context = target[CcInfo].compilation_context
     flags = clang_host_flags(ctx.attr._sdk[PrefixInfo].path)
+    flags.append("-Wthread-safety")
     flags += ["-D" + define for define in context.defines.to_list() + context.local_defines.to_list()]
     flags += ["-I" + path for path in context.includes.to_list()]
     flags += ["-iquote" + path for path in context.quote_includes.to_list()]

@@ -101,7 +101,7 @@ def _with_prelude(kwargs, name):
 
 def _has_gtest(kwargs):
     deps = kwargs.get("deps", [])
-    return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":matchers")) or dep.startswith("//tests/support:")]
+    return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":helpers")) or dep.startswith("//tests/support:")]
 
 def cc_library(**kwargs):
     bazel_library(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))

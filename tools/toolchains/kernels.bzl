@@ -147,6 +147,6 @@ def kernel_images(name, src, symbol, deps, **kwargs):
         srcs = [name + "_data"],
         # As headers, they would have every dependent compiled again for each set of vendors.
         additional_compiler_inputs = code["cuda"] + code["hip"],
-        deps = [Label("//mori/kernels:images")],
+        deps = [Label("//mori/kernels:kernel_headers")],
         **kwargs
     )

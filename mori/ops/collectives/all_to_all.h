@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "mori/base/signature.h"
-#include "mori/channel/exchange.h"
+#include "mori/channel/sync/exchange.h"
 #include "mori/ops/collectives/pieces.h"
 
 namespace mori::collectives {
@@ -45,7 +45,7 @@ class AllToAll {
 
   MORI_DEVICE void Run() {
     if (!exchange_.Begin()) return;
-    exchange_.worker().TeamForEach(args_.peers.count, [&](int i) {
+    exchange_.worker().BlockForEach(args_.peers.count, [&](int i) {
       pairs_[i] = {ShareOf(args_.spans[i].send), ShareOf(args_.spans[i].receive), {}};
     });
     MORI_NO_UNROLL
@@ -56,13 +56,13 @@ class AllToAll {
     MORI_NO_UNROLL
     for (int64_t round = 0; Step(round); ++round) {
       const auto goes_on = [&](int i) { return GoesOn(i, round); };
-      if (!exchange_.RoundAmong(args_.peers, goes_on, PeerAccess::kWrote)) return;
+      if (!exchange_.RoundAmong(args_.peers, goes_on, AccessKind::kWrote)) return;
     }
   }
 
  private:
   enum Word : uint8_t { kKey, kOffset, kCounts };
-  // This team's share, and what the peer has said.
+  // This block's share, and what the peer has said.
   struct Pair {
     Range send;
     Range receive;
@@ -87,15 +87,15 @@ class AllToAll {
       pairs_[index(peer)].said[word] = said;
       return true;
     };
-    const PeerAccess access = args_.key == 0 ? PeerAccess::kWrote : PeerAccess::kRead;
+    const AccessKind kind = args_.key == 0 ? AccessKind::kWrote : AccessKind::kRead;
     // The counts mean something only once the signatures have matched.
-    return exchange_.Round(args_.peers, access, say, hear) &&
-           exchange_.worker().TeamAll(args_.peers.count, [&](int i) {
+    return exchange_.Round(args_.peers, kind, say, hear) &&
+           exchange_.worker().BlockAll(args_.peers.count, [&](int i) {
              const PairSpans& spans = args_.spans[i];
-             if (exchange_.worker().team() == 0) {
-               PeerTally& tally = *args_.call.context.TallyOf(PeerAt(i));
-               W::Lane::Add(&tally.operations, 1);
-               W::Lane::Add(&tally.bytes, spans.send.size());
+             if (exchange_.worker().block() == 0) {
+               KernelCounters& counters = *args_.call.context.CountersOf(PeerAt(i));
+               W::Lane::Add(&counters.operations, 1);
+               W::Lane::Add(&counters.bytes, spans.send.size());
              }
              return pairs_[i].said[kCounts] == counts(spans.receive, spans.send) ||
                     Raise<typename W::Lane>(args_.call.context, FaultKind::kOtherCounts, PeerAt(i),
@@ -149,8 +149,8 @@ class AllToAll {
 
   MORI_DEVICE Range ShareOf(Range span) const {
     const W& worker = exchange_.worker();
-    return PartOf(span, RoundUp<int64_t>(DivideUp<int64_t>(span.size(), worker.teams()), 512),
-                  worker.team());
+    return PartOf(span, RoundUp<int64_t>(DivideUp<int64_t>(span.size(), worker.blocks()), 512),
+                  worker.block());
   }
   MORI_DEVICE int PeerAt(int i) const { return exchange_.PeerAt(args_.peers, i); }
   MORI_DEVICE int64_t slot_bytes() const { return exchange_.layout().slot_bytes(); }

@@ -2,51 +2,51 @@
 #include "mori/ops/collectives/collectives.h"
 
 #include "mori/device/retire.h"
+#include "mori/ops/collectives/all_pairs.h"
 #include "mori/ops/collectives/arguments.h"
-#include "mori/ops/collectives/plain_sum.h"
+#include "mori/ops/collectives/fast_sum.h"
 #include "mori/ops/collectives/reduce_args.h"
-#include "mori/ops/collectives/relay.h"
 #include "mori/ops/collectives/state.h"
 
 namespace mori {
 namespace {
 
+using collectives::AllPairsArgs;
+using collectives::AllPairsBuffer;
 using collectives::Buffer;
-using collectives::RelayArgs;
-using collectives::RelayBuffer;
 using collectives::State;
 
 // A buffer with a place every `step` bytes, which peers use in place if they can.
-RelayBuffer Shared(const State& state, Buffer buffer, int64_t step, bool staged = false) {
+AllPairsBuffer Shared(const State& state, Buffer buffer, int64_t step, bool staged = false) {
   char* const data = static_cast<char*>(const_cast<void*>(buffer.data));
   const SymmetricView view = staged ? SymmetricView{} : state.AllocationOf(data, buffer.bytes);
   if (view.region.key == 0) return {data, step};
   return {data, step, view.region.key + (data - view.local), view.region.stride};
 }
 
-RelayBuffer Private(const void* data) { return {static_cast<char*>(const_cast<void*>(data))}; }
+AllPairsBuffer Private(const void* data) { return {static_cast<char*>(const_cast<void*>(data))}; }
 
 // Without a total, every rank's slice is whole.
-absl::Status LaunchRelay(const State& state, RelayArgs args, StreamHandle stream,
-                         bool may_have_tiers = true) {
-  const bool tiered = may_have_tiers && state.has_tiers;
+absl::Status LaunchAllPairs(const State& state, AllPairsArgs args, StreamHandle stream,
+                            bool may_be_hierarchical = true) {
+  const bool hierarchical = may_be_hierarchical && state.has_hierarchy;
   if (args.total_bytes == 0) args.total_bytes = args.slice_bytes * state.ranks();
-  args.call.brief = !tiered && args.slice_bytes <= ExchangeLayout::kBriefBytes;
-  const bool staged = (args.source != RelayArgs::kItself && args.input.name == 0) ||
+  args.call.brief = !hierarchical && args.slice_bytes <= ExchangeLayout::kBriefBytes;
+  const bool staged = (args.source != AllPairsArgs::kItself && args.input.name == 0) ||
                       (args.spreads && args.output.name == 0);
   collectives::Cut cut =
       state.sizing.CutSlices(args.slice_bytes, staged ? Max(1, state.ranks() - 1) : 1);
   args.shares = cut.shares;
-  cut.grid.scratch_bytes = RelayArgs::ScratchBytes(state.ranks());
-  if (tiered) {
-    return state.Launch(
-        args.source == RelayArgs::kAll ? state.kernels.reduce_tiers : state.kernels.copy_tiers,
-        cut.grid, &args, stream);
+  cut.grid.scratch_bytes = AllPairsArgs::ScratchBytes(state.ranks());
+  if (hierarchical) {
+    return state.Launch(args.source == AllPairsArgs::kAll ? state.kernels.hierarchical_reduce
+                                                          : state.kernels.hierarchical_copy,
+                        cut.grid, &args, stream);
   }
-  if (state.sizing.simt() && !state.communicator->needs_far_kernels() &&
-      collectives::PlainSumKernel::Takes(args))
-    return state.Launch(state.kernels.plain_sum, cut.grid, &args, stream);
-  return state.Launch(args.source == RelayArgs::kAll ? state.kernels.reduce : state.kernels.copy,
+  if (state.sizing.simt() && !state.communicator->needs_internode_kernels() &&
+      collectives::FastSumKernel::Takes(args))
+    return state.Launch(state.kernels.fast_sum, cut.grid, &args, stream);
+  return state.Launch(args.source == AllPairsArgs::kAll ? state.kernels.reduce : state.kernels.copy,
                       cut.grid, &args, stream);
 }
 
@@ -92,26 +92,26 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
                             : bytes;
 
   if (algorithm == kTwoShot) {
-    return LaunchRelay(state,
-                       {.call = call,
-                        .input = Shared(state, {input, bytes}, slice),
-                        .output = Shared(state, {output, bytes}, slice),
-                        .slice_bytes = slice,
-                        .total_bytes = bytes,
-                        .spreads = true,
-                        .reduction = reduction},
-                       stream);
+    return LaunchAllPairs(state,
+                          {.call = call,
+                           .input = Shared(state, {input, bytes}, slice),
+                           .output = Shared(state, {output, bytes}, slice),
+                           .slice_bytes = slice,
+                           .total_bytes = bytes,
+                           .spreads = true,
+                           .reduction = reduction},
+                          stream);
   }
   if (algorithm == kOneShot && !sizing.FitsPackets(bytes)) {
     // In place, a rank would overwrite what its peers have yet to read.
     const bool staged = input == output || sizing.StagesAnyway(bytes);
-    return LaunchRelay(state,
-                       {.call = call,
-                        .input = Shared(state, {input, bytes}, 0, staged),
-                        .output = Private(output),
-                        .slice_bytes = bytes,
-                        .reduction = reduction},
-                       stream, /*may_have_tiers=*/false);
+    return LaunchAllPairs(state,
+                          {.call = call,
+                           .input = Shared(state, {input, bytes}, 0, staged),
+                           .output = Private(output),
+                           .slice_bytes = bytes,
+                           .reduction = reduction},
+                          stream, /*may_be_hierarchical=*/false);
   }
   const collectives::Cut cut =
       algorithm == kOneShot ? sizing.CutPackets(bytes) : sizing.CutSlices(slice, 1);
@@ -138,7 +138,7 @@ absl::Status Collectives::ReduceScatter(const void* input, void* output, int64_t
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       all, {output, bytes}, collectives::IsAt(output, input, state.rank() * bytes),
       "in place, the output is this rank's portion of the input"));
-  return LaunchRelay(
+  return LaunchAllPairs(
       state,
       {.call = state.Call(CallName(Operation::kReduceScatter, count, dtype, static_cast<int>(op)),
                           bytes),
@@ -157,14 +157,14 @@ absl::Status Collectives::AllGather(const void* input, void* output, int64_t cou
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       {input, bytes}, all, collectives::IsAt(input, output, state.rank() * bytes),
       "in place, the input is this rank's portion of the output"));
-  return LaunchRelay(state,
-                     {.call = state.Call(CallName(Operation::kAllGather, count, dtype), bytes),
-                      .input = Private(input),
-                      .output = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
-                      .slice_bytes = bytes,
-                      .source = RelayArgs::kItself,
-                      .spreads = true},
-                     stream);
+  return LaunchAllPairs(state,
+                        {.call = state.Call(CallName(Operation::kAllGather, count, dtype), bytes),
+                         .input = Private(input),
+                         .output = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
+                         .slice_bytes = bytes,
+                         .source = AllPairsArgs::kItself,
+                         .spreads = true},
+                        stream);
 }
 
 absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int root,
@@ -174,34 +174,35 @@ absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int 
   MORI_RETURN_IF_ERROR(CheckRange("root", root, 0, state.ranks() - 1));
   MORI_RETURN_IF_ERROR(collectives::CheckNotNull("data", {data, bytes}));
   // In slices, the root sends each byte once, and the others pass it on.
-  const bool sliced =
-      state.has_tiers || (state.ranks() > 2 && AlgorithmFor(bytes) == AllReduceAlgorithm::kTwoShot);
+  const bool sliced = state.has_hierarchy ||
+                      (state.ranks() > 2 && AlgorithmFor(bytes) == AllReduceAlgorithm::kTwoShot);
   const Nodes& nodes = state.communicator->group().nodes();
-  const int owners =
-      state.has_tiers ? static_cast<int>(nodes.RanksOf(nodes.NodeOf(root)).size()) : state.ranks();
+  const int owners = state.has_hierarchy
+                         ? static_cast<int>(nodes.RanksOf(nodes.NodeOf(root)).size())
+                         : state.ranks();
   const int64_t slice = sliced ? collectives::Sizing::SliceOf(bytes, owners) : bytes;
-  const RelayBuffer buffer =
+  const AllPairsBuffer buffer =
       Shared(state, {data, bytes}, sliced ? slice : 0, !sliced && state.sizing.StagesAnyway(bytes));
-  return LaunchRelay(state,
-                     {.call = state.Call(CallName(Operation::kBroadcast, count, dtype, root),
-                                         root == state.rank() ? bytes : 0),
-                      .input = buffer,
-                      .output = sliced ? buffer : Private(data),
-                      .slice_bytes = slice,
-                      .total_bytes = sliced ? bytes : 0,
-                      .source = root,
-                      .spreads = sliced},
-                     stream);
+  return LaunchAllPairs(state,
+                        {.call = state.Call(CallName(Operation::kBroadcast, count, dtype, root),
+                                            root == state.rank() ? bytes : 0),
+                         .input = buffer,
+                         .output = sliced ? buffer : Private(data),
+                         .slice_bytes = slice,
+                         .total_bytes = sliced ? bytes : 0,
+                         .source = root,
+                         .spreads = sliced},
+                        stream);
 }
 
 absl::Status Collectives::Barrier(StreamHandle stream) {
   // With tiers, it is an all-gather of nothing.
-  const bool spreads = state_->has_tiers;
-  return LaunchRelay(*state_,
-                     {.call = state_->Call(CallName(Operation::kBarrier), 0),
-                      .source = spreads ? RelayArgs::kItself : 0,
-                      .spreads = spreads},
-                     stream);
+  const bool spreads = state_->has_hierarchy;
+  return LaunchAllPairs(*state_,
+                        {.call = state_->Call(CallName(Operation::kBarrier), 0),
+                         .source = spreads ? AllPairsArgs::kItself : 0,
+                         .spreads = spreads},
+                        stream);
 }
 
 }  // namespace mori

@@ -21,8 +21,8 @@ class Doubling {
 
   MORI_DEVICE void Run() {
     // The first round only compares signatures.
-    if (!exchange_.Begin() || !exchange_.Round(exchange_.Neighbours(), PeerAccess::kRead)) return;
-    const Range share = Part(args_.bytes, args_.shares.team_bytes, exchange_.worker().team());
+    if (!exchange_.Begin() || !exchange_.Round(exchange_.Neighbours(), AccessKind::kRead)) return;
+    const Range share = Part(args_.bytes, args_.shares.block_bytes, exchange_.worker().block());
     const int64_t chunk_bytes = steps_.ChunkBytes(exchange_.layout());
     int64_t index = 0;
     MORI_NO_UNROLL
@@ -77,7 +77,7 @@ class Doubling {
   MORI_DEVICE char* WideOutbox(int peer) const {
     return exchange_.Outbox(peer, steps_.WideBytes(chunk_));
   }
-  MORI_DEVICE bool Swap(int peer) { return exchange_.Round({peer}, PeerAccess::kWrote); }
+  MORI_DEVICE bool Swap(int peer) { return exchange_.Round({peer}, AccessKind::kWrote); }
 
   MORI_DEVICE int rank() const { return exchange_.rank(); }
   MORI_DEVICE int pairs() const { return exchange_.size() - players_; }

@@ -6,6 +6,6 @@
 namespace mori::collectives {
 
 extern const KernelImages kImages;
-extern const KernelImages kFarImages;
+extern const KernelImages kInternodeImages;
 
 }  // namespace mori::collectives

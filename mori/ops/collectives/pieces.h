@@ -1,4 +1,4 @@
-// How a collective's bytes are shared out: among teams, and then among the workers of each.
+// How a collective's bytes are shared out: among blocks, and then among the workers of each.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace mori::collectives {
 
 // Worked out by the host, since a GPU divides slowly.
 struct Shares {
-  int64_t team_bytes = 0;   // of each slice. All ranks have the same.
+  int64_t block_bytes = 0;  // of each slice. All ranks have the same.
   int64_t piece_bytes = 0;  // a power of two, and at least 64
 };
 
@@ -19,8 +19,8 @@ MORI_HOST_DEVICE Range PartOf(Range range, int64_t step, int64_t index) {
   return {range.begin + part.begin, range.begin + part.end};
 }
 
-// Deals pieces to the workers of a team in turn, with no barrier. Each call goes on with the worker
-// where the last one ended, so that short ranges do not all fall to the first.
+// Deals pieces to the workers of a block in turn, with no barrier. Each call goes on with the
+// worker where the last one ended, so that short ranges do not all fall to the first.
 template <Worker W>
 class Pieces {
  public:
@@ -31,7 +31,7 @@ class Pieces {
   template <class Task>
   MORI_DEVICE void Share(int64_t bytes, Task task) {
     MORI_NO_UNROLL
-    for (; at_ < bytes; at_ += worker_.team_size() * piece_)
+    for (; at_ < bytes; at_ += worker_.workers_per_block() * piece_)
       task(Range{at_, Min(bytes, at_ + piece_)});
     at_ -= (bytes + piece_ - 1) & -piece_;
   }

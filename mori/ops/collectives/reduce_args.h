@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "mori/channel/exchange.h"
+#include "mori/channel/sync/exchange.h"
 #include "mori/kernels/reduction.h"
 #include "mori/ops/collectives/pieces.h"
 

@@ -24,8 +24,8 @@ struct RingKernel {
     const int next = exchange.Wrap(exchange.rank() + 1);
     const int64_t chunk_bytes = steps.ChunkBytes(exchange.layout());
     const auto share = [&](int slice) {
-      return PartOf(Part(args.bytes, args.slice_bytes, slice), args.shares.team_bytes,
-                    worker.team());
+      return PartOf(Part(args.bytes, args.slice_bytes, slice), args.shares.block_bytes,
+                    worker.block());
     };
     int64_t index = 0;
     MORI_NO_UNROLL
@@ -33,7 +33,7 @@ struct RingKernel {
       int slice = exchange.rank();
       MORI_NO_UNROLL
       for (int step = 0; step < 2 * size - 1; ++step) {
-        if (step > 0 && !exchange.Round(exchange.Neighbours(), PeerAccess::kWrote)) return;
+        if (step > 0 && !exchange.Round(exchange.Neighbours(), AccessKind::kWrote)) return;
         slice = exchange.Wrap(slice + size - 1);
         const Range chunk = PartOf(share(slice), chunk_bytes, index);
         const char* const inbox = exchange.Inbox(previous);

@@ -14,14 +14,14 @@ constexpr int64_t kSliceUnit = 128;
 constexpr int64_t kColumn = 512;
 
 // Across nodes, a one-shot saves a trip through the network, but has a message for every peer.
-constexpr int64_t kMostInOneShotFar = 256 << 10;
-constexpr int kMostPeersFar = 16;
+constexpr int64_t kMostInOneShotInternode = 256 << 10;
+constexpr int kMostPeersInternode = 16;
 // A round costs system calls there.
-constexpr int64_t kLargestCpuSlotFar = 512 << 10;
+constexpr int64_t kLargestCpuSlotInternode = 512 << 10;
 
 struct Limits {
   int64_t largest_slot;  // larger ones save few rounds, and no longer stay in the cache
-  int64_t least_team_bytes;
+  int64_t least_block_bytes;
   int64_t longest_piece;
   // These count what a rank sends to all of its peers together.
   int64_t most_in_one_shot;
@@ -29,12 +29,12 @@ struct Limits {
 };
 
 constexpr Limits kGpuLimits{.largest_slot = 128 << 10,
-                            .least_team_bytes = 2 << 10,
+                            .least_block_bytes = 2 << 10,
                             .longest_piece = 4 << 10,
                             .most_in_one_shot = 192 << 10,
                             .most_staged_anyway = 0};
 constexpr Limits kCpuLimits{.largest_slot = 256 << 10,
-                            .least_team_bytes = 256 << 10,
+                            .least_block_bytes = 256 << 10,
                             .longest_piece = 64 << 10,
                             .most_in_one_shot = 32 << 10,
                             .most_staged_anyway = 4 << 10};
@@ -43,11 +43,11 @@ const Limits& LimitsOf(bool simt) { return simt ? kGpuLimits : kCpuLimits; }
 
 }  // namespace
 
-int Sizing::OwnBlocks(int wanted, const DeviceInfo& device, int resident_teams) {
+int Sizing::OwnBlocks(int wanted, const DeviceInfo& device, int resident_blocks) {
   // Blocks wait for other ranks' blocks, so all must fit. The other half is a MoE plan's.
   if (wanted == 0 && device.kind != DeviceKind::kCpu)
-    wanted = Min(resident_teams / 2, kDefaultGpuBlocks);
-  return std::clamp(wanted, 1, Max(1, resident_teams));
+    wanted = Min(resident_blocks / 2, kDefaultGpuBlocks);
+  return std::clamp(wanted, 1, Max(1, resident_blocks));
 }
 
 absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int blocks,
@@ -57,9 +57,9 @@ absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int b
   sizing.ranks_ = ranks;
   sizing.blocks_ = blocks;
   sizing.all_mapped_ = all_mapped;
-  sizing.workers_ = device.workers_per_team;
+  sizing.workers_ = device.workers_per_block;
   const int64_t largest =
-      all_mapped || sizing.simt() ? LimitsOf(sizing.simt()).largest_slot : kLargestCpuSlotFar;
+      all_mapped || sizing.simt() ? LimitsOf(sizing.simt()).largest_slot : kLargestCpuSlotInternode;
   for (int64_t slot = largest; slot >= kUnit; slot -= kUnit) {
     sizing.layout_ = ExchangeLayout(ranks, slot, !all_mapped);
     if (sizing.workspace_bytes() <= workspace_bytes) return sizing;
@@ -72,24 +72,25 @@ AllReduceAlgorithm Sizing::AlgorithmFor(int64_t bytes) const {
   // That is past every threshold, and the products below cannot overflow.
   bytes = std::clamp<int64_t>(bytes, 0, INT32_MAX);
   // Where every rank reaches every other directly, the other two only add rounds.
-  const bool small = !all_mapped_ ? bytes * peers() <= kMostInOneShotFar && ranks_ <= kMostPeersFar
-                     : simt()     ? FitsPackets(bytes)
-                                  : bytes * peers() <= LimitsOf(false).most_in_one_shot;
+  const bool small =
+      !all_mapped_ ? bytes * peers() <= kMostInOneShotInternode && ranks_ <= kMostPeersInternode
+      : simt()     ? FitsPackets(bytes)
+                   : bytes * peers() <= LimitsOf(false).most_in_one_shot;
   return small || ranks_ == 1 ? AllReduceAlgorithm::kOneShot : AllReduceAlgorithm::kTwoShot;
 }
 
 bool Sizing::FitsPackets(int64_t bytes) const {
   return simt() && all_mapped_ && bytes <= LimitsOf(true).most_in_one_shot / peers() &&
-         bytes <= TeamPacketBytes() * blocks_;
+         bytes <= BlockPacketBytes() * blocks_;
 }
 
 // A lane with a second packet to wait for would double the time.
-int64_t Sizing::TeamPacketBytes() const {
+int64_t Sizing::BlockPacketBytes() const {
   return ExchangeLayout::kPacketData * Min(layout_.packets(), 768);
 }
 
 bool Sizing::StagesAnyway(int64_t bytes) const {
-  static_assert(kCpuLimits.most_staged_anyway <= kCpuLimits.least_team_bytes);
+  static_assert(kCpuLimits.most_staged_anyway <= kCpuLimits.least_block_bytes);
   return bytes * peers() <= LimitsOf(simt()).most_staged_anyway && bytes <= layout_.slot_bytes();
 }
 
@@ -98,9 +99,9 @@ int64_t Sizing::SliceOf(int64_t bytes, int owners) {
 }
 
 Cut Sizing::CutSlices(int64_t bytes, int copies) const {
-  if (bytes <= LimitsOf(simt()).least_team_bytes) return WithWorkers(1, bytes, copies);
+  if (bytes <= LimitsOf(simt()).least_block_bytes) return WithWorkers(1, bytes, copies);
   const int64_t share =
-      Max(RoundUp(DivideUp<int64_t>(bytes, blocks_), kColumn), LimitsOf(simt()).least_team_bytes);
+      Max(RoundUp(DivideUp<int64_t>(bytes, blocks_), kColumn), LimitsOf(simt()).least_block_bytes);
   if (bytes <= share) return WithWorkers(1, bytes, copies);
   return WithWorkers(static_cast<int>(DivideUp(bytes, share)), share, copies);
 }
@@ -108,9 +109,9 @@ Cut Sizing::CutSlices(int64_t bytes, int copies) const {
 Cut Sizing::CutPackets(int64_t bytes) const {
   constexpr int64_t kWarp = 32 * ExchangeLayout::kPacketData;
   const int64_t share =
-      Min(Max(RoundUp(DivideUp<int64_t>(bytes, blocks_), kWarp), 4 * kWarp), TeamPacketBytes());
+      Min(Max(RoundUp(DivideUp<int64_t>(bytes, blocks_), kWarp), 4 * kWarp), BlockPacketBytes());
   const int64_t flag_warps = DivideUp((ranks_ - 1) * ExchangeLayout::kWords, 32);
-  return {{.teams = static_cast<int>(Max<int64_t>(1, DivideUp(bytes, share))),
+  return {{.blocks = static_cast<int>(Max<int64_t>(1, DivideUp(bytes, share))),
            .workers = static_cast<int>(
                std::clamp<int64_t>(DivideUp(Min(bytes, share), kWarp) + flag_warps, 1, workers_))},
           {share}};
@@ -120,14 +121,14 @@ Cut Sizing::CutForAnySize(int64_t bytes) const {
   return WithWorkers(blocks_, DivideUp<int64_t>(bytes, blocks_), ranks_);
 }
 
-Cut Sizing::WithWorkers(int teams, int64_t team_bytes, int copies) const {
+Cut Sizing::WithWorkers(int blocks, int64_t block_bytes, int copies) const {
   const int64_t longest = LimitsOf(simt()).longest_piece;
-  if (!simt()) return {{.teams = teams, .workers = 1}, {team_bytes, longest}};
-  const auto even = static_cast<int64_t>(std::bit_floor<uint64_t>(team_bytes / workers_));
+  if (!simt()) return {{.blocks = blocks, .workers = 1}, {block_bytes, longest}};
+  const auto even = static_cast<int64_t>(std::bit_floor<uint64_t>(block_bytes / workers_));
   const int64_t piece = std::clamp(even, kColumn, longest);
-  const int64_t pieces = Min<int64_t>(DivideUp(team_bytes, piece), workers_) * copies;
-  return {{.teams = teams, .workers = static_cast<int>(std::clamp<int64_t>(pieces, 1, workers_))},
-          {team_bytes, piece}};
+  const int64_t pieces = Min<int64_t>(DivideUp(block_bytes, piece), workers_) * copies;
+  return {{.blocks = blocks, .workers = static_cast<int>(std::clamp<int64_t>(pieces, 1, workers_))},
+          {block_bytes, piece}};
 }
 
 }  // namespace mori::collectives

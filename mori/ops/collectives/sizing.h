@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "mori/channel/exchange_layout.h"
+#include "mori/channel/sync/exchange_layout.h"
 #include "mori/device/device.h"
 #include "mori/ops/collectives/collective_types.h"
 #include "mori/ops/collectives/pieces.h"
@@ -21,7 +21,7 @@ struct Cut {
 class Sizing {
  public:
   // How many blocks a rank can give, of the `wanted` ones.
-  static int OwnBlocks(int wanted, const DeviceInfo& device, int resident_teams);
+  static int OwnBlocks(int wanted, const DeviceInfo& device, int resident_blocks);
   static absl::StatusOr<Sizing> Create(const DeviceInfo& device, int ranks, int blocks,
                                        int64_t workspace_bytes, bool all_mapped);
 
@@ -29,7 +29,7 @@ class Sizing {
   // Whether workers have lanes, as on a GPU.
   bool simt() const { return workers_ > 1; }
   int blocks() const { return blocks_; }
-  int64_t workspace_bytes() const { return blocks_ * layout_.team_bytes(); }
+  int64_t workspace_bytes() const { return blocks_ * layout_.block_bytes(); }
 
   AllReduceAlgorithm AlgorithmFor(int64_t bytes) const;
   bool FitsPackets(int64_t bytes) const;
@@ -39,7 +39,7 @@ class Sizing {
 
   // One rank's slice, when `bytes` are divided among all.
   static int64_t SliceOf(int64_t bytes, int owners);
-  // For slices of `bytes`, of which a team copies up to `copies` between two rounds.
+  // For slices of `bytes`, of which a block copies up to `copies` between two rounds.
   Cut CutSlices(int64_t bytes, int copies) const;
   Cut CutPackets(int64_t bytes) const;
   // For a call whose size only some ranks know. This one moves about `bytes` with each peer.
@@ -47,8 +47,8 @@ class Sizing {
 
  private:
   int peers() const { return Max(1, ranks_ - 1); }
-  int64_t TeamPacketBytes() const;
-  Cut WithWorkers(int teams, int64_t team_bytes, int copies) const;
+  int64_t BlockPacketBytes() const;
+  Cut WithWorkers(int blocks, int64_t block_bytes, int copies) const;
 
   ExchangeLayout layout_;
   int ranks_ = 0;

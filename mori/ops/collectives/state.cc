@@ -1,13 +1,14 @@
 #include "mori/ops/collectives/state.h"
 
 #include "mori/base/wire.h"
+#include "mori/device/kernel_source.h"
+#include "mori/ops/collectives/all_pairs.h"
 #include "mori/ops/collectives/all_to_all.h"
 #include "mori/ops/collectives/doubling.h"
-#include "mori/ops/collectives/far_kernels.h"
+#include "mori/ops/collectives/fast_sum.h"
 #include "mori/ops/collectives/images.h"
-#include "mori/ops/collectives/packet_reduce.h"
-#include "mori/ops/collectives/plain_sum.h"
-#include "mori/ops/collectives/relay.h"
+#include "mori/ops/collectives/internode_kernels.h"
+#include "mori/ops/collectives/ll_all_reduce.h"
 #include "mori/ops/collectives/ring.h"
 
 namespace mori::collectives {
@@ -15,24 +16,27 @@ namespace mori::collectives {
 absl::Status State::Prepare() {
   Device& device = communicator->device();
   MORI_RETURN_IF_ERROR(CheckRange("blocks", options.blocks, 0, INT32_MAX));
-  options.blocks = Sizing::OwnBlocks(options.blocks, device.info(), communicator->resident_teams());
+  options.blocks =
+      Sizing::OwnBlocks(options.blocks, device.info(), communicator->resident_blocks());
   using Sources = std::vector<std::pair<Kernel*, KernelSource>>;
-  const Sources near = {{&kernels.reduce, SourceOf<ReduceRelayKernel>(kImages)},
-                        {&kernels.plain_sum, SourceOf<PlainSumKernel>(kImages)},
-                        {&kernels.copy, SourceOf<CopyRelayKernel>(kImages)},
-                        {&kernels.packets, SourceOf<PacketReduceKernel>(kImages)},
-                        {&kernels.ring, SourceOf<RingKernel>(kImages)},
-                        {&kernels.doubling, SourceOf<DoublingKernel>(kImages)},
-                        {&kernels.all_to_all, SourceOf<AllToAllKernel>(kImages)}};
-  const Sources far = {{&kernels.reduce, SourceOf<FarReduceRelayKernel>(kFarImages)},
-                       {&kernels.copy, SourceOf<FarCopyRelayKernel>(kFarImages)},
-                       {&kernels.packets, SourceOf<FarPacketReduceKernel>(kFarImages)},
-                       {&kernels.ring, SourceOf<FarRingKernel>(kFarImages)},
-                       {&kernels.doubling, SourceOf<FarDoublingKernel>(kFarImages)},
-                       {&kernels.all_to_all, SourceOf<FarAllToAllKernel>(kFarImages)},
-                       {&kernels.reduce_tiers, SourceOf<FarReduceTiersKernel>(kFarImages)},
-                       {&kernels.copy_tiers, SourceOf<FarCopyTiersKernel>(kFarImages)}};
-  for (const auto& [kernel, source] : communicator->needs_far_kernels() ? far : near) {
+  const Sources intranode = {{&kernels.reduce, SourceOf<AllPairsReduceKernel>(kImages)},
+                             {&kernels.fast_sum, SourceOf<FastSumKernel>(kImages)},
+                             {&kernels.copy, SourceOf<AllPairsCopyKernel>(kImages)},
+                             {&kernels.packets, SourceOf<LlAllReduceKernel>(kImages)},
+                             {&kernels.ring, SourceOf<RingKernel>(kImages)},
+                             {&kernels.doubling, SourceOf<DoublingKernel>(kImages)},
+                             {&kernels.all_to_all, SourceOf<AllToAllKernel>(kImages)}};
+  const Sources internode = {
+      {&kernels.reduce, SourceOf<InternodeAllPairsReduceKernel>(kInternodeImages)},
+      {&kernels.copy, SourceOf<InternodeAllPairsCopyKernel>(kInternodeImages)},
+      {&kernels.packets, SourceOf<InternodeLlAllReduceKernel>(kInternodeImages)},
+      {&kernels.ring, SourceOf<InternodeRingKernel>(kInternodeImages)},
+      {&kernels.doubling, SourceOf<InternodeDoublingKernel>(kInternodeImages)},
+      {&kernels.all_to_all, SourceOf<InternodeAllToAllKernel>(kInternodeImages)},
+      {&kernels.hierarchical_reduce, SourceOf<InternodeHierarchicalReduceKernel>(kInternodeImages)},
+      {&kernels.hierarchical_copy, SourceOf<InternodeHierarchicalCopyKernel>(kInternodeImages)}};
+  for (const auto& [kernel, source] :
+       communicator->needs_internode_kernels() ? internode : intranode) {
     MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
   }
   MORI_ASSIGN_OR_RETURN(launcher, device.NewLauncher(options.blocks));
@@ -48,11 +52,11 @@ absl::StatusOr<std::shared_ptr<State>> State::Create(Communicator& communicator,
   const absl::Status prepared = state->Prepare();
   int& blocks = state->options.blocks;
   // This round also keeps any rank from launching before all have loaded the kernels.
-  MORI_ASSIGN_OR_RETURN(const std::vector<Parcel> budgets,
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> budgets,
                         state->communicator->group().AllGather(
                             "creating collectives", {{"workspace_bytes", options.workspace_bytes}},
                             prepared, {WireWriter().Int(blocks).Take()}));
-  for (const Parcel& budget : budgets)
+  for (const Payload& budget : budgets)
     blocks = std::clamp(WireReader(budget.bytes).Int(1, INT32_MAX), 1, blocks);
 
   MORI_ASSIGN_OR_RETURN(state->sizing,
@@ -62,8 +66,8 @@ absl::StatusOr<std::shared_ptr<State>> State::Create(Communicator& communicator,
   MORI_ASSIGN_OR_RETURN(state->workspace, communicator.Allocate(state->options.workspace_bytes));
   state->region = state->workspace.region();
   const int nodes = state->communicator->group().nodes().count();
-  state->has_tiers = nodes > 1 && nodes < state->ranks() &&
-                     PlaceBytes(state->sizing.layout(), state->communicator->topology()) > 0;
+  state->has_hierarchy = nodes > 1 && nodes < state->ranks() &&
+                         PlaceBytes(state->sizing.layout(), state->communicator->topology()) > 0;
   return state;
 }
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "mori/channel/exchange.h"
+#include "mori/channel/sync/exchange.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
 #include "mori/ops/collectives/sizing.h"
@@ -34,9 +34,10 @@ struct State {
   std::shared_ptr<CommunicatorState> communicator;
   CollectivesOptions options;
   Sizing sizing;
-  bool has_tiers = false;  // whether calls go by way of gateways: see tiers.h
+  bool has_hierarchy = false;  // whether calls go by way of gateways: see tiers.h
   struct {
-    Kernel reduce, plain_sum, copy, packets, ring, doubling, all_to_all, reduce_tiers, copy_tiers;
+    Kernel reduce, fast_sum, copy, packets, ring, doubling, all_to_all, hierarchical_reduce,
+        hierarchical_copy;
   } kernels;
   std::unique_ptr<Launcher> launcher;
   SymmetricMemory workspace;

@@ -6,14 +6,14 @@
 
 #include "mori/base/divisor.h"
 #include "mori/channel/context.h"
-#include "mori/channel/handshake_layout.h"
+#include "mori/channel/sync/handshake_layout.h"
 
 namespace mori::moe {
 
 inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxSlots = 16;
-inline constexpr int kMaxTeams = 256;
-// What a team's scratch memory can count.
+inline constexpr int kMaxBlocks = 256;
+// What a block's scratch memory can count.
 inline constexpr int kMaxBins = 1536;
 
 // A *bin* is a run of rows on one rank: all that the rank receives in the token layout, and one
@@ -38,18 +38,19 @@ struct RowAreas {
   int64_t scales = 0;
   int64_t tokens = 0;
 };
-// For a plan with several nodes. A gateway keeps a copy of each guest's outbox. In a combine it
+// For a plan with several nodes. A gateway keeps a copy of each rail peer's outbox. In a combine it
 // gets their *picks*, which name their rows, and returns this node's *sums* of those.
-struct FarAreas {
+struct InternodeAreas {
   int32_t max_tokens = 0;
-  int64_t guest_outboxes = 0;  // for each seat
+  int64_t peer_outboxes = 0;  // for each seat
   int64_t outbox_bytes = 0;
-  int64_t picks = 0;  // this rank's, and then each seat's
-  int64_t picks_bytes = 0;
+  int64_t combine_index = 0;  // this rank's, and then each seat's
+  int64_t combine_index_bytes = 0;
   int64_t sums = 0;        // for each seat, and then from each other node
   int64_t sums_bytes = 0;  // of which the weight gradients come first
   int64_t gradients_bytes = 0;
-  int64_t returned = 0;  // a word for each other node and team: the last combine that it has summed
+  int64_t returned =
+      0;  // a word for each other node and block: the last combine that it has summed
 };
 // What a slot remembers of the rows that it holds.
 struct Holding {
@@ -77,7 +78,7 @@ struct Areas {
   int64_t weight_gradients = 0;
   int64_t expert_output = 0;
 
-  FarAreas far;
+  InternodeAreas internode;
 };
 
 // What every kernel of a plan is given.
@@ -130,18 +131,18 @@ struct Features {
   }
 };
 
-// How a call's rows are shared out: a run of tokens to each team, and pieces of them to its
+// How a call's rows are shared out: a run of tokens to each block, and pieces of them to its
 // workers.
 struct RowSplit {
   int32_t tokens = 0;
-  int32_t tokens_per_team = 0;
-  int32_t workers = 0;  // in each team
+  int32_t tokens_per_block = 0;
+  int32_t workers = 0;  // in each block
   int32_t pieces = 0;
   Divisor tasks;  // for each token: its pieces, and then any others
   int64_t row_bytes = 0;
   int64_t piece_bytes = 0;
 
-  MORI_HOST_DEVICE Range TokensOf(int team) const { return Part(tokens, tokens_per_team, team); }
+  MORI_HOST_DEVICE Range TokensOf(int block) const { return Part(tokens, tokens_per_block, block); }
   MORI_HOST_DEVICE Range Piece(int piece) const { return Part(row_bytes, piece_bytes, piece); }
 };
 

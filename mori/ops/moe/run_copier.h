@@ -4,21 +4,21 @@
 
 #include <cstdint>
 
-#include "mori/ops/moe/route.h"
+#include "mori/ops/moe/routing/route.h"
 
 namespace mori::moe {
 
 template <Worker W>
 class RunCopier {
  public:
-  // Takes the start of scratch memory. The team fills runs() before it copies.
+  // Takes the start of scratch memory. The block fills runs() before it copies.
   MORI_DEVICE RunCopier(W& worker, int count) : worker_(worker), count_(count) {}
 
   MORI_DEVICE RowRun* runs() const { return reinterpret_cast<RowRun*>(worker_.scratch()); }
 
   // Each row keeps its index.
   MORI_DEVICE void Copy(Turns<W>& turns, char* to, const char* from, int64_t row_bytes) {
-    worker_.TeamSync();
+    worker_.BlockSync();
     if (worker_.index() == 0) {
       worker_.Scan(
           count_ + 1,
@@ -29,7 +29,7 @@ class RunCopier {
           },
           [&](int i, int32_t before) { first_pieces()[i] = before; });
     }
-    worker_.TeamSync();
+    worker_.BlockSync();
     turns.Share(first_pieces()[count_], [&](int64_t piece) {
       const int run = RunOf(piece);
       const Range part =

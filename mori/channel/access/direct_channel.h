@@ -1,0 +1,146 @@
+// One lane's way to other nodes through the queues of its NIC, for what lies in allocations. A rank
+// has one queue to each peer, whose writes land in the order of their tickets.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/channel/access/direct_network.h"
+#include "mori/channel/sync/wait.h"
+#include "mori/queue/device.h"
+
+namespace mori {
+
+template <class Lane>
+class DirectChannel {
+ public:
+  explicit MORI_DEVICE DirectChannel(const ChannelContext& context)
+      : context_(context), direct_(*context.network->direct) {}
+
+  // Bytes as the NIC names them, if they are all in one area.
+  struct Located {
+    QueueAddress at;
+    bool found = false;
+  };
+  MORI_DEVICE Located Locate(NetAddress place, int64_t bytes) const {
+    return Find(DirectArea::kByKey, place.address, bytes, place.peer);
+  }
+  MORI_DEVICE Located Locate(const void* local, int64_t bytes) const {
+    return Find(DirectArea::kByPointer, reinterpret_cast<uint64_t>(local), bytes, -1);
+  }
+
+  // Posts a request of any length, and gives its ticket. That is zero if the queue has failed.
+  MORI_DEVICE_COLD uint64_t Post(int peer, QueueRequest request, bool reads = false) const {
+    const QueueView& queue = direct_.peers[peer].queue;
+    uint64_t ticket = 0;
+    MORI_NO_UNROLL
+    for (int64_t left = request.bytes; left > 0; left -= request.bytes) {
+      request.bytes = Min(left, int64_t{kMaxRequestBytes});
+      ticket = WithNic(queue, [&](auto nic) {
+        constexpr ProviderType kNic = decltype(nic)::kValue;
+        const SendTicket posted = PostRequest<kNic, Thread>(queue, request);
+        return posted && RingDoorbell<kNic, Thread>(queue) ? posted.number : 0;
+      });
+      request.local = request.local.At(request.bytes);
+      request.remote = request.remote.At(request.bytes);
+    }
+    if (ticket == 0) Lose(peer, reads);
+    return ticket;
+  }
+
+  // Returns false if the communicator has failed. As through the proxy, a write to a peer that has
+  // closed ends without effect, and one that the caller `reads` from is an error.
+  MORI_DEVICE_COLD bool Await(int peer, uint64_t ticket, bool reads = false) const {
+    if (ticket == 0) return !HasFailed<Lane>(context_);
+    const QueueView& queue = direct_.peers[peer].queue;
+    const QueueStatus status = WithNic(queue, [&](auto nic) {
+      return PollCq<decltype(nic)::kValue, Thread>(queue, SendTicket{ticket});
+    });
+    return status == QueueStatus::kOk || Lose(peer, reads);
+  }
+
+  // Returns when the NIC has completed all earlier requests to `peer`.
+  MORI_DEVICE_COLD void Flush(int peer) const {
+    const queue::WorkQueue& sends = direct_.peers[peer].queue.sends;
+    const uint64_t completed = Lane::LoadAcquire(&sends.progress->completed);
+    const uint64_t last = queue::LastTicket<Lane>(sends, completed);
+    if (last != completed) Await(peer, last);
+  }
+
+  // Returns when all earlier writes to the `ranks` are in their memory.
+  MORI_DEVICE_COLD bool Settle(Range ranks) const {
+    constexpr int kTogether = 8;
+    MORI_NO_UNROLL
+    for (auto first = static_cast<int>(ranks.begin); first < ranks.end; first += kTogether) {
+      const int count = Min(kTogether, static_cast<int>(ranks.end) - first);
+      uint64_t probes[kTogether] = {};
+      MORI_NO_UNROLL
+      for (int i = 0; i < count; ++i) probes[i] = Probe(first + i);
+      MORI_NO_UNROLL
+      for (int i = 0; i < count; ++i) {
+        if (!Await(first + i, probes[i])) return false;
+        // An older value may win, which only costs a later call a probe.
+        if (probes[i] != 0) Lane::StoreRelease(&direct_.peers[first + i].settled, probes[i]);
+      }
+    }
+    return true;
+  }
+
+ private:
+  using Thread = ThreadOf<Lane>;
+
+  template <class Body>
+  static MORI_DEVICE auto WithNic(const QueueView& queue, Body body) {
+    if (queue.provider == ProviderType::kMlx5) return body(ProviderConstant<ProviderType::kMlx5>{});
+    return body(ProviderConstant<ProviderType::kBnxt>{});
+  }
+
+  // The address on `peer`, or the local one if that is negative.
+  MORI_DEVICE_COLD Located Find(DirectArea::Name name, uint64_t start, uint64_t bytes,
+                                int peer) const {
+    const auto count = static_cast<int>(Lane::Load(&direct_.area_count));
+    MORI_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const DirectArea& area = direct_.areas[i];
+      if (start - Lane::Load(&area.starts[name]) >= Lane::Load(&area.bytes)) continue;
+      // The host may be giving the entry to another allocation.
+      const uint64_t size = Lane::LoadAcquire(&area.bytes);
+      const uint64_t offset = start - Lane::LoadAcquire(&area.starts[name]);
+      if (Lane::Load(&area.bytes) != size || offset >= size || bytes > size - offset) continue;
+      const QueueAddress base = peer < 0 ? area.local : direct_.remotes[i * context_.size + peer];
+      return {base.At(static_cast<int64_t>(offset)), true};
+    }
+    return {};
+  }
+
+  // Zero if none is needed.
+  MORI_DEVICE uint64_t Probe(int peer) const {
+    const DirectPeer& entry = direct_.peers[peer];
+    if (context_.network->topology.IsIntranode(peer)) return 0;
+    const uint64_t settled = Lane::LoadAcquire(&entry.settled);
+    if (queue::LastTicket<Lane>(entry.queue.sends, settled) == settled) return 0;
+    return Post(peer, {QueueOp::kRead, direct_.scratch, entry.probe, 8});
+  }
+
+  // For a queue that has failed. A peer's goodbye or failure comes another way, and may be later.
+  MORI_DEVICE_COLD bool Lose(int peer, bool reads) const {
+    const uint32_t* const closed = &context_.health->closed[peer];
+    for (const uint64_t since = Lane::Now(); Lane::Now() - since < direct_.grace_ticks;) {
+      const WaitVerdict verdict =
+          JudgeWait<Lane>(context_, {peer, Step::kAnswer}, RunningTicks<Lane>(context_));
+      if (verdict.fault == FaultKind::kClosed && !reads) {
+        Unmark<Lane>(context_, peer);
+        return true;
+      }
+      if (verdict.give_up) return GiveUp<Lane>(context_, peer, verdict);
+      Lane::SpinUntil(
+          closed, [](uint32_t seen) { return seen != 0; },
+          &context_.ControlOf(context_.rank)->waker);
+    }
+    return Raise<Lane>(context_, FaultKind::kUnreachable, peer);
+  }
+
+  const ChannelContext& context_;
+  DirectNetwork& direct_;
+};
+
+}  // namespace mori

@@ -1,0 +1,184 @@
+// A kernel's ordered path to each peer: put, signal and wait. It is the peer's memory where that is
+// mapped, and otherwise a ring of the communicator's proxy.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/channel/access/net_channel.h"
+#include "mori/channel/access/net_worker.h"
+#include "mori/channel/context.h"
+#include "mori/channel/sync/wait.h"
+#include "mori/channel/trace.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+// What a block has done to its peers' memory since it last signalled.
+enum class AccessKind : uint8_t { kRead, kWrote };
+
+// For a call across nodes, after a barrier that follows the last post that its peers need. Once the
+// kernel has ended, the process may end and they still finish. The last worker does it, beside the
+// block's next wait. The blocks share the channels, since an earlier kernel may have had more
+// blocks.
+template <Worker W>
+MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
+  using Net = NetChannel<typename W::Lane>;
+  if (context.network == nullptr || worker.index() != worker.workers_per_block() - 1) return;
+  const int access = context.network->rings;
+  const int first = worker.block() & (access - 1);
+  const int own = DivideUp(access - first, worker.blocks());
+  const int direct = context.network->direct == nullptr ? 0 : context.size;
+  worker.ForEach(own + direct, [&](int i) {
+    if (HasFailed<typename W::Lane>(context)) return;
+    i < own ? Net(context, first + i * worker.blocks()).Flush()
+            : Net(context, 0).FlushDirect(i - own);
+  });
+}
+
+// The same for blocks that have each called StartFlushInLane() after their last post.
+template <Worker W>
+MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
+  if (context.network == nullptr) return;
+  worker.BlockForEach(1 + (context.network->direct == nullptr ? 0 : context.size), [&](int i) {
+    const NetChannel<typename W::Lane> net(context, worker.block());
+    if (!HasFailed<typename W::Lane>(context)) i == 0 ? net.AwaitFlushes() : net.FlushDirect(i - 1);
+  });
+}
+
+// What is done around a kernel: FlushToOtherNodes() first, AwaitFlushes() last, or nothing, as for
+// one that only sends and must wait for no rank. Beside a wait for the peers' bytes, which have as
+// far to go, a flush costs no time.
+enum class Flushes : uint8_t { kNot, kFirst, kLast };
+
+// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
+template <class K, Flushes kFlushes, Worker W>
+MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
+                                const ChannelContext& context) {
+  const auto run = [&](auto& own) {
+    if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
+    K::Run(own, args);
+    if constexpr (kFlushes == Flushes::kLast) AwaitFlushes(own, context);
+  };
+  if constexpr (kOnGpu) {
+    NetWorker<W> net{worker};
+    run(net);
+  } else {
+    run(worker);
+    NetChannel<typename W::Lane>(context, 0).Leave();
+  }
+}
+
+// One worker's channels into one region. All of its lanes make the calls, except for those whose
+// names end in InLane, which are for the callbacks of the worker's loops.
+template <Worker W>
+class PeerAccess {
+ public:
+  using Lane = typename W::Lane;
+
+  MORI_DEVICE PeerAccess(W& worker, const ChannelContext& context, const Region& region)
+      : worker_(worker), context_(context), region_(region) {}
+
+  MORI_DEVICE W& worker() const { return worker_; }
+  MORI_DEVICE const ChannelContext& context() const { return context_; }
+
+  MORI_DEVICE void Enter(Phase phase) const { mori::Enter(worker_, context_, phase); }
+
+  MORI_DEVICE bool MapsAll() const { return !kUsesNetwork<W> || context_.network == nullptr; }
+  MORI_DEVICE bool Maps(int peer) const { return MapsAll() || topology().IsIntranode(peer); }
+  // Unless all are mapped.
+  MORI_DEVICE const Topology& topology() const { return context_.network->topology; }
+
+  // For a mapped peer.
+  template <class T = char>
+  MORI_DEVICE T* PeerPointer(PeerAddress target) const {
+    return region_.At<T>(target.rank, target.offset);
+  }
+  template <class T = char>
+  MORI_DEVICE T* Local(int64_t offset) const {
+    return PeerPointer<T>({context_.rank, offset});
+  }
+
+  // The put to a peer that is not mapped, in the order of this block's other puts and signals.
+  // `from` was written as for SignalInLane(). It is in use until the peer has the bytes, or until
+  // AwaitCarriedInLane() has returned.
+  MORI_DEVICE void CarryInLane(PeerAddress to, const void* from, int64_t bytes) const {
+    net().Put(PlaceOf(to), from, bytes);
+  }
+  MORI_DEVICE bool AwaitCarriedInLane() const { return net().AwaitAllLocal(); }
+  MORI_DEVICE void StartFlushInLane() const { net().StartFlush(); }
+  // Starts what has been posted on its way.
+  MORI_DEVICE void PushInLane() const { net().Push(); }
+
+  // These puts are for a mapped peer. `from` may be reused when they return.
+  MORI_DEVICE void Put(PeerAddress to, const void* from, int64_t bytes) {
+    Copy(worker_, PeerPointer(to), from, bytes);
+  }
+  // Puts to target(i) for every i below `count`. `list` is scratch for as many pointers.
+  template <class TargetOf>
+  MORI_DEVICE void PutToMany(int count, TargetOf target, const void* from, int64_t bytes,
+                             void** list) {
+    const int found = worker_.Select(count, list, [&](int i) -> void* {
+      const PeerAddress to = target(i);
+      return to.rank < 0 ? nullptr : PeerPointer(to);
+    });
+    worker_.CopyToMany(list, found, from, bytes);
+  }
+  template <class T>
+  MORI_DEVICE void PutInLane(PeerAddress to, T value) const {
+    Lane::Write(PeerPointer<T>(to), value);
+  }
+  // Each of the two words arrives whole.
+  MORI_DEVICE void PutPairInLane(PeerAddress to, WordPair pair) const {
+    Lane::StorePair(PeerPointer<uint64_t>(to), pair);
+  }
+
+  // Sets a 64-bit word that only this rank writes. Whoever sees it sees this worker's earlier puts.
+  MORI_DEVICE void Signal(PeerAddress word, uint64_t value) {
+    Lane::FlushWrites();
+    worker_.Sync();  // no lane signals before all have flushed
+    worker_.ForEach(1, [&](int) { SignalInLane(word, value); });
+  }
+  // Covers the puts of all lanes that called FlushWrites() before the last loop ended.
+  MORI_DEVICE void SignalInLane(PeerAddress word, uint64_t value) const {
+    Maps(word.rank) ? Lane::StoreRelease(PeerPointer<uint64_t>(word), value)
+                    : CarryWord(word, value);
+    WakeInLane(word.rank);
+  }
+  // A cheaper signal that says only that this rank has finished reading, and that its earlier
+  // kernels have ended. WakeInLane() must follow.
+  MORI_DEVICE void GrantInLane(PeerAddress word, uint64_t value) const {
+    if (!Maps(word.rank)) return CarryWord(word, value);
+    Lane::StoreAfterReads(PeerPointer<uint64_t>(word), value);
+  }
+  MORI_DEVICE void WakeInLane(int peer) const {
+    Maps(peer) ? Lane::Wake(&context_.ControlOf(peer)->waker) : PushInLane();
+  }
+
+  // Waits until this rank's word at `offset`, which `peer` signals, is at least `value`. Returns
+  // false if the communicator has failed, or fails now because `peer` is late or has closed.
+  MORI_DEVICE bool Wait(int peer, int64_t offset, uint64_t value) {
+    return worker_.All(1, [&](int) {
+      return !HasFailed<Lane>(context_) &&
+             WaitInLane({peer}, offset, [value](uint64_t seen) { return seen >= value; });
+    });
+  }
+  template <class Ready>
+  MORI_DEVICE bool WaitInLane(Awaited awaited, int64_t offset, Ready ready) const {
+    return mori::WaitInLane<Lane>(context_, awaited, Local<uint64_t>(offset), ready);
+  }
+
+ private:
+  MORI_DEVICE NetChannel<Lane> net() const { return {context_, worker_.block()}; }
+  MORI_DEVICE NetAddress PlaceOf(PeerAddress target) const {
+    return {target.rank, region_.key + target.offset};
+  }
+  MORI_DEVICE void CarryWord(PeerAddress word, uint64_t value) const {
+    net().Store(PlaceOf(word), sizeof(value), value);
+  }
+
+  W& worker_;
+  const ChannelContext& context_;
+  const Region& region_;
+};
+
+}  // namespace mori

@@ -1,0 +1,87 @@
+// The kernel that is launched for device ops: one block, with scratch memory for a whole list. It
+// stays while more keep coming, since a launch takes longer than most device ops do.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/device_op.h"
+#include "mori/kernels/images.h"
+#include "mori/kernels/scope_ops.h"
+#include "mori/kernels/worker.h"
+
+namespace mori {
+
+struct DeviceOpKernel {
+  struct Args {
+    DeviceOpRing* list;
+    uint64_t* turn;
+    uint64_t launch;
+    // In the device's ticks: how long it waits for another device op, and how long it stays in all.
+    uint64_t patience;
+    uint64_t lifetime;
+  };
+  static constexpr char kName[] = "mori_device_ops";
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    using Lane = typename W::Lane;
+    using Scope = BlockScopeOf<W>;
+    constexpr uint64_t kTaken = UINT64_MAX;
+    const uint64_t start = Lane::Now();
+    uint64_t done = kTaken;
+    if (Scope::Id() == 0) TryTurn<Lane>(args.turn, done);
+    done = Scope::Share(done);
+    MORI_NO_UNROLL
+    for (bool first = true; done != kTaken; first = false) {
+      uint64_t count = 0;
+      if (Scope::Id() == 0 && (first || Lane::Now() - start < args.lifetime))
+        count = AwaitOps<Lane>(args, done);
+      count = Scope::Share(count);
+      if (count == 0) break;
+      RunOps(worker, *args.list, done, count);
+      done += count;
+      if (Scope::Id() == 0) Lane::StoreRelease(&args.list->done, done);  // after the device ops
+    }
+    if (Scope::Id() != 0) return;
+    if (done != kTaken) EndTurn<Lane>(*args.list, args.turn, done);
+    Lane::Store(&args.list->launches_ended, args.launch);
+  }
+
+ private:
+  // Gives how many there are after the first `done`.
+  template <class Lane>
+  static MORI_DEVICE uint64_t AwaitOps(const Args& args, uint64_t done) {
+    MORI_NO_UNROLL
+    for (const uint64_t since = Lane::Now();;) {
+      // Orders the device ops and their bytes.
+      const uint64_t count = Lane::LoadAcquire(&args.list->posted) - done;
+      if (count > 0 || Lane::Now() - since > args.patience) return count;
+    }
+  }
+
+  template <Worker W>
+  static MORI_DEVICE void RunOps(W& worker, const DeviceOpRing& list, uint64_t first,
+                                 uint64_t count) {
+    using Lane = typename W::Lane;
+    using Scope = BlockScopeOf<W>;
+    // Each read of host memory is slow, so the block reads them all at once.
+    auto* const ops = reinterpret_cast<DeviceOp*>(worker.scratch());
+    worker.BlockForEach(count,
+                        [&](uint64_t i) { ops[i] = list.ops[(first + i) % DeviceOpRing::kDepth]; });
+    MORI_NO_UNROLL
+    for (const DeviceOp* op = ops; op < ops + count; ++op) {
+      if (op->kind == DeviceOp::Kind::kCopy) {
+        scope_internal::Copy<Scope>(op->to, op->other, static_cast<int64_t>(op->value));
+      } else if (Scope::Id() == 0) {
+        RunOnWord<Lane>(*op);
+      }
+      Lane::FlushWrites();
+      Scope::Sync();  // orders each device op before the next
+    }
+  }
+};
+
+// Built from device_op_kernel.cu.
+extern const KernelImages kDeviceOpImages;
+
+}  // namespace mori

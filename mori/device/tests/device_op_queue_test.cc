@@ -1,0 +1,75 @@
+#include "mori/device/device_op_queue.h"
+
+#include <cstring>
+#include <random>
+
+#include "tests/support/ranks.h"
+
+namespace mori::testing {
+namespace {
+
+class DeviceOpQueueTest : public RanksTest {};
+
+TEST_P(DeviceOpQueueTest, RandomOnesTakeEffectInOrder) {
+  constexpr size_t kBytes = 600'000;
+  Run({1}, [](Rank& rank) {
+    std::mt19937_64 random(5);
+    ASSERT_OK_AND_ASSIGN(const Memory pinned, rank.device().AllocateStaging());
+    for (size_t i = 0; i < kBytes; ++i) pinned.get()[i] = static_cast<char>(random());
+    Bytes model(kBytes);
+    char* const memory = rank.Upload(model);
+    // The later ones take over the lists of the first.
+    for (int owner = 0; owner < 3; ++owner) {
+      ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops, DeviceOpQueue::Create(rank.device()));
+      for (int i = 0; i < 700; ++i) {
+        const uint64_t value = random();
+        const int word_bytes = value % 2 == 0 ? 4 : 8;
+        const size_t word = random() % 16 * word_bytes;
+        uint64_t before = 0;
+        std::memcpy(&before, &model[word], word_bytes);
+        const uint64_t sum = before + value;
+        if (i % 3 == 0) {
+          const size_t bytes = i % 300 == 0 ? kBytes - 200 : random() % 100;
+          const size_t to = random() % 128;
+          const char* const from = pinned.get() + random() % 128;
+          ops.Copy(memory + to, from, static_cast<int64_t>(bytes));
+          std::memcpy(&model[to], from, bytes);
+        } else if (i % 3 == 1) {
+          ops.Store(memory + word, word_bytes, value);
+          std::memcpy(&model[word], &value, word_bytes);
+        } else {
+          ops.Atomic(AtomicOp::kAdd, memory + word, word_bytes, value, 0);
+          std::memcpy(&model[word], &sum, word_bytes);
+        }
+        // The first owner fills its list several times over.
+        if (owner > 0 && i % 5 == 0) ops.Start();
+        if (owner > 0 && i % 30 == 2) {
+          ASSERT_OK(ops.Finish());
+          ASSERT_EQ(ops.fetched(), before);
+        }
+      }
+      ops.Copy(pinned.get() + kBytes + 1, memory, kBytes);
+      ASSERT_OK(ops.Finish());
+      ASSERT_EQ(std::memcmp(pinned.get() + kBytes + 1, model.data(), kBytes), 0);
+    }
+    EXPECT_TRUE(rank.Read(memory, kBytes) == model);
+  });
+}
+
+TEST_P(DeviceOpQueueTest, OnlyAGpusOwnMemoryIsHeldByIt) {
+  Run({1}, [](Rank& rank) {
+    Device& device = rank.device();
+    ASSERT_OK_AND_ASSIGN(const Memory pinned, device.AllocateHostPage());
+    ASSERT_OK_AND_ASSIGN(const SymmetricMemory symmetric, rank.comm().Allocate(8));
+    const std::optional<int> own = OnGpu() ? std::optional(device.info().ordinal) : std::nullopt;
+    EXPECT_EQ(device.GpuHolding(rank.Allocate(8)), own);
+    EXPECT_EQ(device.GpuHolding(symmetric.data()), own);
+    EXPECT_EQ(device.GpuHolding(pinned.get()), std::nullopt);
+    EXPECT_EQ(device.GpuHolding(&own), std::nullopt);
+  });
+}
+
+MORI_TEST_ON(DeviceOpQueueTest, ThreadPlatforms());
+
+}  // namespace
+}  // namespace mori::testing

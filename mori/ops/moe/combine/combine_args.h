@@ -1,0 +1,57 @@
+// What the combine kernel is given.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/base/dtype.h"
+#include "mori/channel/sync/handshake_layout.h"
+#include "mori/ops/moe/routing/route.h"
+
+namespace mori::moe {
+
+// The caller's expert output, and the route that it answers.
+struct ExpertOutput {
+  RouteView route;
+  const char* rows = nullptr;
+  int64_t count = 0;
+  int32_t tokens = 0;  // that the caller expects back
+
+  // Fails the communicator if they do not belong together.
+  template <class Lane>
+  MORI_DEVICE bool Check(const Slot& slot, const RouteHeader& header) const {
+    return CheckRoute<Lane>(slot, header, tokens) &&
+           (header.received <= count ||
+            Raise<Lane>(slot.context, FaultKind::kTooFewRows, count, header.received));
+  }
+};
+
+struct CombineArgs {
+  Slot slot;
+  CallPart part{};
+  bool holds_rows = false;  // a receive that ends only when its node has read this rank's rows
+  ExpertOutput output;
+  RowSplit split;  // with one more task if there are weight gradients
+  const float* weights = nullptr;
+  char* out = nullptr;
+  float* weight_gradients = nullptr;
+  DType dtype{};
+  uint32_t signature = 0;
+};
+
+// The most used kind of call has a kernel of its own, with a tenth of the code.
+inline bool TakesFastPath(const CombineArgs& args) {
+  return args.part == CallPart::kWhole && args.dtype == DType::kBFloat16 &&
+         args.weights == nullptr && args.split.tasks.value() == args.split.pieces;
+}
+
+// A block's scratch memory: a list for each worker, the near hops, the handshake's words, and the
+// route's first rows.
+MORI_HOST_DEVICE int ListBytes(const CombineArgs& args) {
+  return int{kListEntryBytes} * args.split.workers * args.slot.top_k;
+}
+inline int64_t ScratchBytes(const CombineArgs& args) {
+  return ListBytes(args) + kMaxCachedHops * int64_t{sizeof(Hop)} +
+         int64_t{4} * (args.slot.handshake.scratch_words() + args.slot.bins.count);
+}
+
+}  // namespace mori::moe

@@ -1,0 +1,77 @@
+// What the dispatch kernels are given, and what they keep in a block's scratch memory.
+#pragma once
+
+#include <cstdint>
+
+#include "mori/kernels/quantize.h"
+#include "mori/ops/moe/routing/expert_map.h"
+#include "mori/ops/moe/routing/route.h"
+
+namespace mori::moe {
+
+// Where a row's scales are. In column-major order, each block of rows is a matrix of 32-bit words
+// with a column of `block_rows` for each of a row's words.
+struct ScaleOrder {
+  int64_t row_bytes = 0;
+  bool columns = false;
+  Divisor block_rows;
+
+  MORI_HOST_DEVICE int64_t OffsetOf(int32_t row) const {
+    const int32_t in_block = columns ? row % block_rows : 0;
+    return (row - in_block) * row_bytes + int64_t{4} * in_block;
+  }
+  // From one of a row's words to the next, in words.
+  MORI_HOST_DEVICE int32_t step() const { return columns ? block_rows.value() : 1; }
+};
+
+// One rank's tokens: the caller's, or those in a rank's outbox.
+struct Batch {
+  int rank = 0;
+  const char* tokens = nullptr;
+  const char* scales = nullptr;
+  ExpertIds ids;
+  const float* weights = nullptr;
+  Hops hops;
+};
+
+// Offsets in 32-bit words. Scratch memory starts with the router's words, which the workers' lists
+// later replace.
+struct DispatchScratch {
+  int32_t hops = 0;
+  int32_t handshake = 0;
+  // For each bin: the rows that this rank sends to it, where they start, and its rows in all.
+  int32_t sent = 0;
+  int32_t first_rows = 0;
+  int32_t totals = 0;
+  int32_t bin_starts = 0;    // for this rank's bins, and where the last one ends
+  int32_t overflow = 0;      // not zero if a rank has too little room
+  int32_t cleared_rows = 0;  // a copy of the slot's
+  int32_t tokens = 0;        // in a receive: how many each rank sent
+  int32_t end = 0;
+};
+
+struct DispatchArgs {
+  Slot slot;
+  Features features;
+  DispatchScratch scratch;
+  ExpertMap expert_map;
+  int32_t tile_words = 0;
+  RouteView route;
+  int32_t tokens = 0;
+  uint64_t* load = nullptr;
+
+  Batch batch;
+  RowSplit split;         // of the rows that the kernel reads
+  int64_t row_bytes = 0;  // of those that it writes
+  Quantizer quantizer;
+  ScaleOrder scales;  // of those that it writes
+  uint32_t signature = 0;
+};
+
+template <class T = int32_t, Worker W>
+MORI_DEVICE T* ScratchAt(W& worker, int32_t word) {
+  static_assert(sizeof(T) == 4);
+  return reinterpret_cast<T*>(worker.scratch()) + word;
+}
+
+}  // namespace mori::moe

@@ -1,0 +1,11 @@
+// The GPU code of a MoE plan, built from kernels.cu and far_kernels.cu.
+#pragma once
+
+#include "mori/kernels/images.h"
+
+namespace mori::moe {
+
+extern const KernelImages kImages;
+extern const KernelImages kInternodeImages;
+
+}  // namespace mori::moe

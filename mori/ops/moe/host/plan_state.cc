@@ -1,0 +1,140 @@
+#include "mori/ops/moe/host/plan_state.h"
+
+#include "mori/base/dtype_name.h"
+#include "mori/base/system.h"
+#include "mori/base/wire.h"
+#include "mori/device/kernel_source.h"
+#include "mori/ops/moe/combine/combine_stage.h"
+#include "mori/ops/moe/dispatch/copy_out.h"
+#include "mori/ops/moe/dispatch/dispatch.h"
+#include "mori/ops/moe/host/images.h"
+#include "mori/ops/moe/internode/kernels.h"
+
+namespace mori::moe {
+namespace {
+
+// Those that other defaults follow from come first, so that an error names the one that was set.
+std::vector<Group::Field> SharedFields(const MoeOptions& options) {
+  const auto yes = [](bool value) { return value ? "true" : "false"; };
+  return {{"num_experts", options.num_experts},
+          {"top_k", options.top_k},
+          {"max_tokens", options.max_tokens},
+          {"hidden", options.hidden},
+          {"dtype", DTypeName(options.dtype)},
+          {"combine_dtype", DTypeName(options.combine_dtype)},
+          {"scale_bytes", options.scale_bytes},
+          {"slots", options.slots},
+          {"layout", options.layout == MoeLayout::kExpert ? "expert" : "token"},
+          {"local_experts", options.local_experts},
+          {"split", yes(options.split)},
+          {"alignment", options.alignment},
+          {"expert_capacity", options.expert_capacity},
+          {"zero_padding", yes(options.zero_padding)},
+          {"merge_repeats", yes(options.merge_repeats)},
+          {"max_received", options.max_received}};
+}
+
+template <class IntranodeKernel, class InternodeKernel>
+KernelSource SourceFor(bool internode) {
+  return internode ? SourceOf<InternodeKernel>(kInternodeImages)
+                   : SourceOf<IntranodeKernel>(kImages);
+}
+
+}  // namespace
+
+absl::Status PlanState::Prepare() {
+  Device& device = communicator->device();
+  MORI_ASSIGN_OR_RETURN(options.blocks,
+                        ChooseBlocks(options, device.info(), communicator->resident_blocks()));
+  layout = LayOutSlot(options, ranks(), communicator->topology());
+  expert_map = {.runs = EvenRuns(options.num_experts, ranks()),
+                .shape = Signature(options.num_experts, ranks(), options.local_experts),
+                .local_experts = Divisor(options.local_experts)};
+  const bool general = communicator->needs_internode_kernels();
+  for (const auto& [kernel, source] :
+       {std::pair(&kernels.general.whole,
+                  SourceFor<DispatchKernel, InternodeDispatchKernel>(general && !internode())),
+        std::pair(&kernels.general.send, SourceFor<SendKernel, InternodeSendKernel>(general)),
+        std::pair(&kernels.general.receive,
+                  SourceFor<ReceiveKernel, InternodeReceiveKernel>(general)),
+        std::pair(&kernels.fast.whole, SourceOf<FastDispatchKernel>(kImages)),
+        std::pair(&kernels.fast.send, SourceOf<FastSendKernel>(kImages)),
+        std::pair(&kernels.fast.receive, SourceOf<FastReceiveKernel>(kImages)),
+        std::pair(&kernels.fast_combine, SourceOf<FastCombineKernel>(kImages)),
+        std::pair(&kernels.copy_out, SourceOf<CopyOutKernel>(kImages)),
+        std::pair(&kernels.stage,
+                  SourceFor<CombineStageKernel, InternodeCombineStageKernel>(general)),
+        std::pair(&kernels.combine, SourceFor<CombineKernel, InternodeCombineKernel>(general))}) {
+    MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
+  }
+  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  slots.resize(options.slots);
+  for (int index = 0; SlotState& state : slots) {
+    MORI_ASSIGN_OR_RETURN(state.launcher, device.NewLauncher(options.blocks));
+    state.slot = {.context = communicator->context(),
+                  .areas = layout.areas,
+                  .bins = BinsOf(options, ranks()),
+                  .plan_id = std::hash<std::string>()(token),
+                  .index = index++,
+                  .top_k = options.top_k,
+                  .by_top_k = Divisor(options.top_k),
+                  .labels = Divisor(LabelsOf(options)),
+                  .capacity = static_cast<int32_t>(options.max_received)};
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& communicator,
+                                                             const MoeOptions& options) {
+  auto plan = std::make_shared<PlanState>();
+  plan->communicator = communicator.state();
+  MORI_ASSIGN_OR_RETURN(plan->options, CompleteOptions(options, communicator.size()));
+  MORI_RETURN_IF_ERROR(communicator.Check());
+  const absl::Status prepared = plan->Prepare();
+  // This round also keeps any rank from launching before all have loaded the kernels.
+  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> budgets,
+                        plan->communicator->group().AllGather(
+                            "creating a MoE plan", SharedFields(plan->options), prepared,
+                            {WireWriter().Int(plan->options.blocks).Take()}));
+  int most_blocks = 1;
+  for (const Payload& budget : budgets)
+    most_blocks = Max(most_blocks, WireReader(budget.bytes).Int(1, kMaxBlocks));
+  // Hearing that every block runs is worth it only while a block can poll for all at once, and
+  // AMD's kernels do not start early.
+  const bool reports_starts = most_blocks * communicator.size() <= 256 &&
+                              communicator.device().info().kind != DeviceKind::kHip;
+  plan->layout.whole_calls.LimitBlockWords(reports_starts ? most_blocks : 0);
+  plan->layout.split_dispatches.LimitBlockWords(most_blocks);
+  plan->layout.split_combines.LimitBlockWords(most_blocks);
+
+  MORI_ASSIGN_OR_RETURN(plan->memory, communicator.Allocate(plan->layout.bytes * options.slots));
+  const Region all = plan->memory.region();
+  for (SlotState& state : plan->slots) {
+    const int64_t offset = state.slot.index * plan->layout.bytes;
+    state.slot.handshake = plan->layout.whole_calls;
+    state.slot.region = {all.At(0, offset), all.stride, all.key + offset};
+  }
+  return plan;
+}
+
+absl::StatusOr<SlotState*> PlanState::Start(const MoeCall& call, CallPart part) {
+  MORI_RETURN_IF_ERROR(CheckRange("slot", call.slot, 0, options.slots - 1));
+  if (part == CallPart::kSend && !options.split) {
+    return InvalidArgument("a send needs a plan that was made with the option `split`");
+  }
+  if (std::holds_alternative<std::monostate>(slots[call.slot].pending)) return &slots[call.slot];
+  return OutOfTurn(call.slot);
+}
+
+absl::Status PlanState::OutOfTurn(int slot) const {
+  // A caller skips the receive of a send that failed, and should go on hearing why.
+  MORI_RETURN_IF_ERROR(communicator->Check());
+  const auto& pending = slots[slot].pending;
+  if (std::holds_alternative<std::monostate>(pending)) {
+    return InvalidArgument("slot ", slot, " has sent nothing that it could receive");
+  }
+  return InvalidArgument("the next call on slot ", slot, " must be the receive of its ",
+                         std::holds_alternative<DispatchArgs>(pending) ? "dispatch" : "combine");
+}
+
+}  // namespace mori::moe

@@ -1,0 +1,79 @@
+// What a MoePlan owns on one rank, and how its calls reach their slot.
+#pragma once
+
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "mori/base/signature.h"
+#include "mori/comm/communicator.h"
+#include "mori/comm/state.h"
+#include "mori/ops/moe/combine/combine_args.h"
+#include "mori/ops/moe/dispatch/dispatch_args.h"
+#include "mori/ops/moe/host/sizing.h"
+
+namespace mori::moe {
+
+// A handshake has room for half of a signature.
+template <class... Parts>
+uint32_t Signature(Parts... parts) {
+  return static_cast<uint32_t>(SignatureOf(parts...));
+}
+
+struct SlotState {
+  Slot slot;
+  std::unique_ptr<Launcher> launcher;
+  // The receive that a send has left to do.
+  std::variant<std::monostate, DispatchArgs, CombineArgs> pending;
+  // Whether peers may still be reading the combine buffer, as far as the order of calls shows.
+  bool buffer_lent = false;
+};
+
+struct DispatchKernels {
+  Kernel whole, send, receive;
+};
+
+struct PlanState {
+  // Collective.
+  static absl::StatusOr<std::shared_ptr<PlanState>> Create(Communicator& communicator,
+                                                           const MoeOptions& options);
+
+  int ranks() const { return communicator->context().size; }
+  // Whether they are on several nodes. Then a whole call is a send and a receive too.
+  bool internode() const { return !communicator->all_mapped(); }
+  int workers() const { return communicator->device().info().workers_per_block; }
+  // About what a rank sends, and so what it receives, when it has `tokens` tokens.
+  int64_t Copies(int64_t tokens) const {
+    return tokens *
+           (options.layout == MoeLayout::kExpert ? options.top_k : Min(options.top_k, ranks()));
+  }
+
+  // The slot of a whole call or a send, which must have no receive to do.
+  absl::StatusOr<SlotState*> Start(const MoeCall& call, CallPart part);
+
+  // The slot of a receive, which must have the kind `Args` to do.
+  template <class Args>
+  absl::StatusOr<SlotState*> Resume(const MoeCall& call) {
+    MORI_RETURN_IF_ERROR(CheckRange("slot", call.slot, 0, options.slots - 1));
+    if (std::holds_alternative<Args>(slots[call.slot].pending)) return &slots[call.slot];
+    return OutOfTurn(call.slot);
+  }
+
+  std::shared_ptr<CommunicatorState> communicator;
+  MoeOptions options;
+  ExpertMap expert_map;  // with no ids and no table
+  SlotLayout layout;
+  struct {
+    DispatchKernels general, fast;
+    Kernel copy_out, stage, combine, fast_combine;
+  } kernels;
+  SymmetricMemory memory;
+  std::vector<SlotState> slots;
+
+ private:
+  // What needs no other rank.
+  absl::Status Prepare();
+  absl::Status OutOfTurn(int slot) const;
+};
+
+}  // namespace mori::moe

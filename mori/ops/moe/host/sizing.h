@@ -1,0 +1,50 @@
+// From a plan's options to the sizes of its buffers, and from a call's shape to its grid.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "mori/channel/topology.h"
+#include "mori/device/device.h"
+#include "mori/ops/moe/dispatch/dispatch_args.h"
+#include "mori/ops/moe/layout.h"
+#include "mori/ops/moe/moe_types.h"
+
+namespace mori::moe {
+
+// Checks the options, and fills in the defaults.
+absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks);
+
+struct SlotLayout {
+  // Their numbers are the rows that a rank sends to each bin, and in a send, then its tokens.
+  HandshakeLayout whole_calls;
+  HandshakeLayout split_dispatches;
+  HandshakeLayout split_combines;
+  Areas areas;
+  int64_t bytes = 0;
+};
+
+// These take complete options.
+Bins BinsOf(const MoeOptions& options, int ranks);
+bool MayOverflow(const MoeOptions& options, int ranks);
+int LabelsOf(const MoeOptions& options);
+SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topology = {});
+
+// The block budget, given how many blocks this rank can have running on `device`.
+absl::StatusOr<int> ChooseBlocks(const MoeOptions& options, const DeviceInfo& device,
+                                 int resident_blocks);
+
+struct SplitRequest {
+  int64_t tokens;
+  int64_t row_bytes;
+  int blocks;
+  int workers_per_block;
+  int other_tasks;  // for each token, beside the pieces of its row
+};
+RowSplit SplitRows(const SplitRequest& request);
+int BlocksOf(const RowSplit& split);
+
+// As many words of 32 tokens as the router needs, or as scratch memory has room for.
+int TileWords(int64_t tokens, int ranks);
+
+DispatchScratch LayOutScratch(const DispatchArgs& args);
+
+}  // namespace mori::moe

@@ -1,0 +1,54 @@
+// A queue pair whose rings a NIC reads itself. The host connects it, and never touches the rings.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "mori/device/device.h"
+#include "mori/queue/host/backend.h"
+#include "mori/queue/host/view_memory.h"
+#include "mori/verbs/internal/queue_pair.h"
+
+namespace mori::queue {
+
+class DirectBackend final : public Backend, public Connection {
+ public:
+  // What must outlive the pair.
+  using Parents = std::vector<std::shared_ptr<const void>>;
+
+  DirectBackend(Device& device, verbs::QueuePair pair, Parents parents)
+      : device_(device), parents_(std::move(parents)), pair_(std::move(pair)) {}
+
+  const verbs::QueuePair& pair() const { return pair_; }
+
+  // Gives the address at which kernels reach `data`.
+  template <class T>
+  absl::StatusOr<T*> Map(void* data, int64_t bytes,
+                         HostMemoryKind kind = HostMemoryKind::kOrdinary) {
+    MORI_ASSIGN_OR_RETURN(Memory mapping, device_.MapHostMemory(data, bytes, kind));
+    return reinterpret_cast<T*>(mappings_.emplace_back(std::move(mapping)).get());
+  }
+
+  // The last step. `view` comes with its provider, and with each queue's rings and depth.
+  absl::Status Finish(const QueueView& view, absl::Duration timeout);
+
+  const QueueView& view() const override { return memory_.view; }
+  Connection& connection() override { return *this; }
+
+  std::string Handle() const override { return pair_.handle().Serialize(); }
+  absl::Status Connect(absl::string_view peer) override;
+  std::string peer() const override;
+  void Abort() override;
+
+ private:
+  Device& device_;
+  mutable std::mutex mutex_;  // guards the pair
+  // Each of these goes before those above it.
+  Parents parents_;
+  verbs::QueuePair pair_;
+  std::vector<Memory> mappings_;
+  ViewMemory memory_;
+};
+
+}  // namespace mori::queue

@@ -1,5 +1,0 @@
-// The GPU entry point of the queues' self-test.
-#include "mori/kernels/gpu_kernel.h"
-#include "mori/queue/self_test_kernel.h"
-
-MORI_GPU_KERNEL(mori_queue_self_test, mori::queue::SelfTestKernel)

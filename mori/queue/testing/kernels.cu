@@ -1,7 +1,0 @@
-// The GPU entry points of the queues' suite.
-#include "mori/kernels/gpu_kernel.h"
-#include "mori/queue/testing/kernels.h"
-
-MORI_GPU_KERNEL(mori_test_queue_script, mori::testing::ScriptKernel)
-MORI_GPU_KERNEL(mori_test_queue_crowd, mori::testing::CrowdKernel)
-MORI_GPU_KERNEL(mori_test_queue_messages, mori::testing::MessagesKernel)

@@ -1,0 +1,83 @@
+#include "mori/queue/tests/fabric.h"
+
+#include <array>
+
+#include "mori/base/status.h"
+#include "mori/queue/host/view_memory.h"
+#include "mori/queue/tests/soft_nic.h"
+
+namespace mori::testing {
+namespace {
+
+class Contexts final : public Fabric {
+ public:
+  explicit Contexts(std::array<QueueContext, 2> sides) : sides_(std::move(sides)) {}
+
+  absl::StatusOr<QueueRegion> Register(int side, const void* data, int64_t bytes,
+                                       const RdmaRegionOptions& options) override {
+    return sides_[side].Register(data, bytes, options);
+  }
+  absl::StatusOr<QueueEndpoint> CreateEndpoint(int side,
+                                               const QueueEndpointOptions& options) override {
+    return sides_[side].CreateEndpoint(options);
+  }
+
+ private:
+  std::array<QueueContext, 2> sides_;
+};
+
+class SoftBackend final : public queue::Backend {
+ public:
+  SoftBackend(queue::ViewMemory memory, std::unique_ptr<SoftNic> nic)
+      : memory_(std::move(memory)), nic_(std::move(nic)) {
+    nic_->WakeThrough(*memory_.view.control);
+  }
+
+  const QueueView& view() const override { return memory_.view; }
+  queue::Connection& connection() override { return nic_->connection(); }
+
+ private:
+  queue::ViewMemory memory_;
+  std::unique_ptr<SoftNic> nic_;
+};
+
+class SoftFabric final : public Fabric {
+ public:
+  explicit SoftFabric(ProviderType provider) : provider_(provider) {}
+
+  absl::StatusOr<QueueRegion> Register(int side, const void* data, int64_t bytes,
+                                       const RdmaRegionOptions& options) override {
+    return regions_[side]->Add(data, bytes, options);
+  }
+
+  absl::StatusOr<QueueEndpoint> CreateEndpoint(int side,
+                                               const QueueEndpointOptions& options) override {
+    MORI_ASSIGN_OR_RETURN(auto nic, SoftNic::Start(*options.on_gpu, regions_[side],
+                                                   {provider_, ++number_, options.send_depth,
+                                                    options.receive_depth}));
+    const QueueView view{provider_,
+                         {nic->sends(), static_cast<uint32_t>(options.send_depth)},
+                         {nic->receives(), static_cast<uint32_t>(options.receive_depth)}};
+    MORI_ASSIGN_OR_RETURN(auto memory,
+                          queue::ViewMemory::Create(*options.on_gpu, view, *options.timeout));
+    return QueueEndpoint(std::make_shared<SoftBackend>(std::move(memory), std::move(nic)));
+  }
+
+ private:
+  const ProviderType provider_;
+  uint32_t number_ = 0x12340;
+  std::array<std::shared_ptr<queue::Regions>, 2> regions_{std::make_shared<queue::Regions>(),
+                                                          std::make_shared<queue::Regions>()};
+};
+
+}  // namespace
+
+std::unique_ptr<Fabric> NewFabricOf(QueueContext one, QueueContext other) {
+  return std::make_unique<Contexts>(std::array{std::move(one), std::move(other)});
+}
+
+std::unique_ptr<Fabric> NewSoftFabric(ProviderType provider) {
+  return std::make_unique<SoftFabric>(provider);
+}
+
+}  // namespace mori::testing

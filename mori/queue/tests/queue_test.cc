@@ -1,0 +1,29 @@
+// The queues' suite through all three providers, on every device. Software NICs run the two direct
+// formats.
+#include "mori/queue/tests/fixture.h"
+
+namespace mori::testing {
+namespace {
+
+std::vector<Setting> AllSettings() {
+#ifdef MORI_SANITIZER
+  // The sanitizers cannot follow the simulator from one fiber's stack to another.
+  const std::vector<std::string> devices = {"cpu"};
+#else
+  const std::vector<std::string> devices = {"cpu", "lanes32", "lanes64", "cuda", "hip"};
+#endif
+  std::vector<Setting> settings;
+  for (const std::string& device : devices) {
+    settings.push_back(
+        {device, "proxy",
+         [] { return NewFabricOf(QueueContext::WithoutNic(), QueueContext::WithoutNic()); }});
+    settings.push_back({device, "mlx5", [] { return NewSoftFabric(ProviderType::kMlx5); }});
+    settings.push_back({device, "bnxt", [] { return NewSoftFabric(ProviderType::kBnxt); }});
+  }
+  return settings;
+}
+
+INSTANTIATE_TEST_SUITE_P(, QueueTest, ::testing::ValuesIn(AllSettings()), SettingName);
+
+}  // namespace
+}  // namespace mori::testing

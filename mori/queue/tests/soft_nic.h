@@ -1,0 +1,67 @@
+// A NIC in software, for one queue pair. A thread runs what kernels post in the mlx5 or the bnxt
+// format, and has a TCP carrier move the bytes.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "mori/queue/proxy/carrier.h"
+#include "mori/queue/proxy/regions.h"
+#include "mori/queue/tests/soft_queue.h"
+
+namespace mori::testing {
+
+class SoftNic {
+ public:
+  struct Options {
+    ProviderType provider;
+    uint32_t number;  // of the queue pair
+    int send_depth;
+    int receive_depth;
+  };
+
+  // The rings are in host memory that the kernels of `device` reach.
+  static absl::StatusOr<std::unique_ptr<SoftNic>> Start(Device& device,
+                                                        std::shared_ptr<queue::Regions> regions,
+                                                        const Options& options);
+  ~SoftNic();
+
+  const queue::Rings& sends() const { return sends_.rings; }
+  const queue::Rings& receives() const { return receives_.rings; }
+  queue::Connection& connection() const { return *carrier_; }
+
+  // Unlike a real one, it then wakes a CPU's kernels, which keeps the tests quick.
+  void WakeThrough(queue::Control& control);
+
+ private:
+  struct Queue {
+    void TakeInto(std::vector<QueueRequest>& requests);
+    void End(QueueStatus status, uint32_t bytes = 0);
+    // The first gets `cause`, and the rest are flushed.
+    void EndAll(QueueStatus cause);
+
+    queue::Rings rings;
+    uint32_t depth = 0;
+    std::unique_ptr<SoftQueue> format;
+    std::deque<bool> signaled;  // of the requests that are under way
+    uint64_t ended = 0;
+    uint64_t tail = 0;
+    bool failed = false;
+  };
+
+  SoftNic() = default;
+  void LayOut(const Options& options);
+  // Returns whether anything happened.
+  bool Step();
+
+  Memory memory_;
+  Queue sends_;
+  Queue receives_;
+  std::unique_ptr<queue::Carrier> carrier_;
+  queue::Report report_;
+  std::atomic<queue::Control*> control_ = nullptr;
+  std::jthread thread_;
+};
+
+}  // namespace mori::testing

@@ -1,0 +1,180 @@
+#include "mori/verbs/internal/poller.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "mori/base/interrupt.h"
+
+namespace mori::verbs {
+namespace {
+
+constexpr absl::Duration kSpin = absl::Microseconds(50);
+constexpr Poller::Tag kTagUnit = uint64_t{1} << 32;
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Poller>> Poller::Create(std::shared_ptr<const Domain> domain,
+                                                       int entries) {
+  MORI_RETURN_IF_ERROR(domain->CheckOrigin());
+  const Library& library = domain->library;
+  ibv_context* const context = domain->context.get();
+  auto poller = std::make_shared<Poller>();
+  MORI_ASSIGN_OR_RETURN(poller->channel_,
+                        Own(library.create_comp_channel(context), library.destroy_comp_channel,
+                            "making a completion channel", domain));
+  MORI_RETURN_IF_ERROR(MakeNonBlocking(poller->channel_->fd));
+  entries = std::min(entries, domain->limits.max_cqe);
+  MORI_ASSIGN_OR_RETURN(poller->cq_,
+                        Own(library.create_cq(context, entries, nullptr, poller->channel_.get(), 0),
+                            library.destroy_cq, "making a completion queue", poller->channel_));
+  poller->domain_ = std::move(domain);
+  return poller;
+}
+
+absl::StatusOr<Poller::Tag> Poller::Add(Client* client, int depth) {
+  const int64_t needed = reserved_ + depth;
+  if (needed > cq_->cqe) {
+    const int64_t most = domain_->limits.max_cqe;
+    const int64_t wanted = std::min(std::max<int64_t>(needed, int64_t{2} * cq_->cqe), most);
+    const int error =
+        needed > most ? EINVAL : domain_->library.resize_cq(cq(), static_cast<int>(wanted));
+    if (error == ENOMEM) return VerbsError("enlarging a completion queue", error);
+    if (error != 0) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the completion queue needs ", needed, " entries, but has ", cq_->cqe,
+                       " and cannot grow; create it larger (up to ", most,
+                       "), or use more queues or less depth"));
+    }
+  }
+  ready_.Reserve(needed);
+  do {
+    last_tag_ += kTagUnit;
+  } while (last_tag_ == 0 || !members_.try_emplace(last_tag_, Member{client, depth}).second);
+  reserved_ = needed;
+  return last_tag_;
+}
+
+void Poller::Remove(Tag tag) {
+  const auto member = members_.extract(tag);
+  if (!member.empty()) reserved_ -= member.mapped().depth;
+}
+
+absl::Status Poller::Drain() {
+  MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
+  constexpr int kBatch = 32;
+  ibv_wc entries[kBatch];
+  Tag tag = 0;
+  Client* client = nullptr;
+  for (int count = kBatch; count == kBatch;) {
+    count = ibv_poll_cq(cq(), kBatch, entries);
+    if (count < 0)
+      return absl::InternalError(absl::StrCat("polling ", domain_->info.name, " failed"));
+    for (const ibv_wc& entry : std::span(entries, count)) {
+      if (const Tag next = entry.wr_id & ~(kTagUnit - 1); next != tag) {
+        const auto member = members_.find(tag = next);
+        client = member == members_.end() ? nullptr : member->second.client;
+      }
+      if (client != nullptr) client->Complete(entry);
+    }
+    if (count > 0 && followers_ > 0) changed_.notify_all();
+  }
+  return absl::OkStatus();
+}
+
+void Poller::InspectIfDue() {
+  if (!next_inspection_.passed()) return;
+  for (const auto& [tag, member] : members_) member.client->Inspect();
+  next_inspection_ = Deadline(absl::Seconds(1));
+}
+
+absl::Status Poller::WaitUntil(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+  for (const Deadline spin(kSpin);;) {
+    MORI_RETURN_IF_ERROR(Drain());
+    if (done()) return absl::OkStatus();
+    InspectIfDue();
+    if (deadline.passed()) return absl::DeadlineExceededError("");
+    if (spin.passed()) MORI_RETURN_IF_ERROR(Sleep(lock, deadline, done));
+    lock.unlock();
+    const bool interrupted = Interrupt::Asked();
+    lock.lock();
+    if (interrupted && !done()) return absl::CancelledError("the wait was interrupted");
+  }
+}
+
+// It sleeps in short spans, so that it also sees what changes without the NIC.
+absl::Status Poller::Sleep(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+  const int milliseconds = std::min<int>(deadline.PollMilliseconds(), Interrupt::kInterval.count());
+  if (has_leader_) {
+    ++followers_;
+    changed_.wait_for(lock, std::chrono::milliseconds(milliseconds));
+    --followers_;
+    return absl::OkStatus();
+  }
+  MORI_RETURN_IF_ERROR(Arm());
+  if (!done()) {
+    has_leader_ = true;
+    lock.unlock();
+    pollfd entry{channel_->fd, POLLIN, 0};
+    poll(&entry, 1, milliseconds);
+    lock.lock();
+    has_leader_ = false;
+    ForgetInterrupts();
+  }
+  if (followers_ > 0) changed_.notify_all();
+  return absl::OkStatus();
+}
+
+// Only entries after the request raise an interrupt, so it drains those before.
+absl::Status Poller::Arm() {
+  if (const int error = ibv_req_notify_cq(cq(), 0); error != 0)
+    return VerbsError("asking for a completion event", error);
+  return Drain();
+}
+
+void Poller::ForgetInterrupts() {
+  ibv_cq* queue = nullptr;
+  void* unused = nullptr;
+  while (domain_->library.get_cq_event(channel_.get(), &queue, &unused) == 0) {
+    domain_->library.ack_cq_events(queue, 1);
+    WakeUser();
+  }
+}
+
+void Poller::WakeUser() {
+  if (std::exchange(user_armed_, false)) eventfd_write(user_bell_.get(), 1);
+}
+
+int Poller::Take(std::span<RdmaCompletion> completions) {
+  const size_t count = std::min({completions.size(), ready_.size(), size_t{INT32_MAX}});
+  for (size_t i = 0; i < count; ++i) {
+    RdmaCompletion& ready = ready_[i];
+    completions[i] = ready;
+    if (!ready.status.ok()) ready.status = absl::OkStatus();
+  }
+  ready_.Drop(count);
+  return static_cast<int>(count);
+}
+
+absl::StatusOr<int> Poller::ArmForUser() {
+  if (!user_epoll_.valid()) {
+    Fd epoll(epoll_create1(EPOLL_CLOEXEC));
+    user_bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!epoll.valid() || !user_bell_.valid()) return SystemError("making an event descriptor");
+    for (const int fd : {channel_->fd, user_bell_.get()}) {
+      epoll_event readable{.events = EPOLLIN};
+      if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &readable) != 0)
+        return SystemError("making an event descriptor");
+    }
+    user_epoll_ = std::move(epoll);
+  }
+  ForgetInterrupts();
+  eventfd_t rung = 0;
+  eventfd_read(user_bell_.get(), &rung);
+  user_armed_ = true;
+  MORI_RETURN_IF_ERROR(Arm());
+  if (has_completions()) WakeUser();
+  return user_epoll_.get();
+}
+
+}  // namespace mori::verbs

@@ -1,0 +1,162 @@
+#include "mori/verbs/internal/registration.h"
+
+#include "absl/functional/function_ref.h"
+#include "mori/device/device.h"
+#include "mori/verbs/internal/address_map.h"
+
+namespace mori::verbs {
+namespace {
+
+// Some NICs take less than they claim, but all take this much.
+constexpr int64_t kSafeChunkBytes = int64_t{1} << 30;
+
+using RegisterChunk = absl::FunctionRef<ibv_mr*(int64_t offset, int64_t bytes)>;
+
+int FlagsOf(RdmaAccess access, const Domain& domain) {
+  if (access == RdmaAccess::kReadOnly) return IBV_ACCESS_REMOTE_READ;
+  if (access == RdmaAccess::kLocal) return IBV_ACCESS_LOCAL_WRITE;
+  return IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+         (domain.info.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+}
+
+// Gives an errno, and then has registered nothing.
+int RegisterChunks(Registration& registration, Block& block, int64_t most, RegisterChunk verb) {
+  block.chunk_bytes = std::max<int64_t>(most / Block::kPageBytes, 1) * Block::kPageBytes;
+  for (int64_t offset = 0; offset < block.bytes;) {
+    const int64_t room = block.chunk_bytes - (block.lead() + offset) % block.chunk_bytes;
+    const int64_t bytes = std::min(room, block.bytes - offset);
+    ibv_mr* const chunk = verb(offset, bytes);
+    if (chunk == nullptr) {
+      const int error = errno == 0 ? EIO : errno;
+      registration.Release().IgnoreError();
+      const bool too_large = bytes > kSafeChunkBytes && (error == EINVAL || error == ENOMEM);
+      return too_large ? RegisterChunks(registration, block, kSafeChunkBytes, verb) : error;
+    }
+    registration.chunks.push_back(chunk);
+    offset += bytes;
+  }
+  return 0;
+}
+
+class Registrar {
+ public:
+  Registrar(Registration& registration, Block& block, RdmaAccess access)
+      : registration_(registration),
+        domain_(*registration.domain),
+        block_(block),
+        flags_(FlagsOf(access, domain_)) {}
+
+  absl::Status Host() {
+    const int error = ByAddress();
+    if (error != EFAULT) return error == 0 ? absl::OkStatus() : VerbsError(Doing(), error);
+    return InvalidArgument(Doing(),
+                           ": they are not all mapped, or are constant and need read-only access, "
+                           "or are on a GPU that the options do not name");
+  }
+
+  absl::Status Gpu(Device& device) {
+    registration_.kind = RdmaMemoryKind::kDmaBuf;
+    const absl::Status by_dma_buf = ByDmaBuf(device);
+    if (by_dma_buf.ok()) return absl::OkStatus();
+    registration_.kind = RdmaMemoryKind::kPeerMemory;
+    const int error = ByAddress();
+    if (error == 0) return absl::OkStatus();
+    const absl::Status by_peer_memory = VerbsError("as peer memory", error);
+    if (absl::IsResourceExhausted(by_peer_memory)) return Annotate(by_peer_memory, Doing());
+    return absl::UnimplementedError(absl::StrCat(
+        domain_.info.name, " cannot reach the memory of ", device.name(),
+        ", so stage it through host memory (", by_dma_buf.message(), "; ", by_peer_memory.message(),
+        "). A direct path needs a GPU driver with dma-buf, or its peer-memory module"));
+  }
+
+ private:
+  std::string Doing() const {
+    return absl::StrCat("registering ", block_.bytes, " bytes with ", domain_.info.name);
+  }
+
+  int Chunks(RegisterChunk verb) {
+    return RegisterChunks(registration_, block_, domain_.info.max_region_bytes, verb);
+  }
+
+  int ByAddress() {
+    return Chunks([&](int64_t offset, int64_t bytes) {
+      return domain_.library.reg_mr(
+          domain_.pd.get(), reinterpret_cast<void*>(block_.address + offset), bytes, flags_);
+    });
+  }
+
+  absl::Status ByDmaBuf(Device& device) {
+    if (domain_.library.reg_dmabuf_mr == nullptr)
+      return absl::UnimplementedError("this rdma-core takes no dma-buf");
+    MORI_ASSIGN_OR_RETURN(
+        const DmaBuf buffer,
+        device.ExportDmaBuf(reinterpret_cast<void*>(block_.address), block_.bytes));
+    const int error = Chunks([&](int64_t offset, int64_t bytes) {
+      return domain_.library.reg_dmabuf_mr(domain_.pd.get(), buffer.offset + offset, bytes,
+                                           block_.address + offset, buffer.fd.get(), flags_);
+    });
+    return error == 0 ? absl::OkStatus() : VerbsError("as a dma-buf", error);
+  }
+
+  Registration& registration_;
+  const Domain& domain_;
+  Block& block_;
+  int flags_;
+};
+
+absl::StatusOr<AddressMap::Ptr> MapOf(Block block, const Registration& registration,
+                                      uint32_t ibv_mr::* key, Rights rights, const Domain* domain) {
+  for (const ibv_mr* chunk : registration.chunks) block.keys.push_back(chunk->*key);
+  const Run whole{.bytes = block.bytes};
+  return AddressMap::Make({std::move(block)}, {whole}, 1, rights, domain);
+}
+
+}  // namespace
+
+absl::StatusOr<RdmaMemoryRegion> Registration::Register(const std::shared_ptr<const Domain>& domain,
+                                                        const void* data, int64_t bytes,
+                                                        const RdmaRegionOptions& options) {
+  MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, int64_t{1} << 56));
+  MORI_RETURN_IF_ERROR(CheckRange("access", static_cast<int>(options.access), 0, 2));
+  if (data == nullptr && bytes > 0) return InvalidArgument("data is null");
+  auto registration = std::make_shared<Registration>();
+  registration->domain = domain;
+  Block block{.address = reinterpret_cast<uintptr_t>(data), .bytes = bytes};
+  Registrar registrar(*registration, block, options.access);
+  const bool on_gpu = options.device != nullptr && options.device->info().kind != DeviceKind::kCpu;
+  MORI_RETURN_IF_ERROR(on_gpu && bytes > 0 ? registrar.Gpu(*options.device) : registrar.Host());
+
+  const Rights own{true, options.access != RdmaAccess::kReadOnly};
+  const Rights peers{options.access != RdmaAccess::kLocal,
+                     options.access == RdmaAccess::kReadWrite};
+  RdmaMemoryRegion region;
+  MORI_ASSIGN_OR_RETURN(region.local_,
+                        MapOf(block, *registration, &ibv_mr::lkey, own, domain.get()));
+  MORI_ASSIGN_OR_RETURN(region.remote_, MapOf(block, *registration, &ibv_mr::rkey, peers, nullptr));
+  region.registrations_ = {std::move(registration)};
+  return region;
+}
+
+absl::Status Registration::Deregister(const Domain& domain, RdmaMemoryRegion& region) {
+  if (region.local_ == nullptr) return absl::OkStatus();
+  if (region.local_->domain() != &domain)
+    return InvalidArgument("the region is of another device context");
+  if (region.is_layout_)
+    return InvalidArgument("a layout has no registration of its own; destroy it instead");
+  if (region.registrations_[0].use_count() > 1)
+    return absl::FailedPreconditionError("a layout still uses the region; destroy that first");
+  MORI_RETURN_IF_ERROR(region.registrations_[0]->Release());
+  region = {};
+  return absl::OkStatus();
+}
+
+absl::Status Registration::Release() {
+  if (!chunks.empty() && domain->origin.inherited()) return absl::OkStatus();
+  for (; !chunks.empty(); chunks.pop_back()) {
+    if (const int error = domain->library.dereg_mr(chunks.back()); error != 0)
+      return VerbsError("deregistering memory", error);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace mori::verbs

@@ -1,0 +1,262 @@
+#include "mori/verbs/internal/send_queue.h"
+
+#include <endian.h>
+
+#include "mori/base/interrupt.h"
+
+namespace mori::verbs {
+namespace {
+
+// For a failed queue pair to give its work requests back.
+constexpr absl::Duration kFlushTime = absl::Seconds(1);
+
+ibv_wr_opcode OpcodeOf(RdmaOp op, bool last) {
+  switch (op) {
+    case RdmaOp::kSend:
+      return last ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM;
+    case RdmaOp::kWriteWithImmediate:
+      return last ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
+    case RdmaOp::kRead:
+      return IBV_WR_RDMA_READ;
+    case RdmaOp::kFetchAdd:
+      return IBV_WR_ATOMIC_FETCH_AND_ADD;
+    case RdmaOp::kCompareSwap:
+      return IBV_WR_ATOMIC_CMP_AND_SWP;
+    default:
+      return IBV_WR_RDMA_WRITE;
+  }
+}
+
+}  // namespace
+
+SendQueue::SendQueue(Poller& poller, QueuePair& pair, absl::Duration timeout)
+    : poller_(poller),
+      pair_(pair),
+      timeout_(timeout),
+      depth_(pair.sizes().max_send_wr),
+      mask_(std::bit_ceil(depth_) - 1),
+      pieces_(static_cast<int>(pair.sizes().max_send_sge)),
+      read_pieces_(std::clamp(pair.domain().limits.max_sge_rd, 1, pieces_)),
+      slots_(mask_ + 1),
+      chain_(kChain + 1),
+      lists_(size_t{kChain} * pieces_) {}
+
+absl::Status SendQueue::Attach() {
+  MORI_ASSIGN_OR_RETURN(tag_, poller_.Add(this, static_cast<int>(depth_)));
+  return absl::OkStatus();
+}
+
+// The blocked thread has a deadline, so this wait needs none.
+absl::Status SendQueue::AwaitTurn(Poller::Lock& lock) {
+  if (blocked_thread_ == std::this_thread::get_id())
+    return absl::FailedPreconditionError("this thread is in the middle of posting to the endpoint");
+  while (!turn_.wait_for(lock, Interrupt::kInterval, [&] { return !blocked(); })) {
+    lock.unlock();
+    const bool interrupted = Interrupt::Asked();
+    lock.lock();
+    if (interrupted) return absl::CancelledError("the wait was interrupted");
+  }
+  return absl::OkStatus();
+}
+
+[[gnu::always_inline]] inline int64_t SendQueue::Stage(const RdmaRequest& request, int64_t done,
+                                                       std::optional<absl::Status>* outcome) {
+  const uint32_t link = staged_ - posted_;
+  ibv_send_wr& work = chain_[link];
+  ibv_sge* const list = &lists_[size_t{link} * pieces_];
+  const RdmaOp op = request.op;
+  const int64_t total = BytesOf(request);
+  int64_t bytes = std::min(total - done, pair_.max_message_bytes());
+  Piece target{};
+  if (op != RdmaOp::kSend && bytes > 0) {
+    target = request.remote.map->At(request.remote.offset + done);
+    bytes = std::min(bytes, target.bytes);
+  }
+  unsigned flags = request.fenced && done == 0 ? IBV_SEND_FENCE : 0;
+  if (request.inline_data != nullptr) {
+    *list = {reinterpret_cast<uintptr_t>(request.inline_data) + done, static_cast<uint32_t>(bytes),
+             0};
+    work.num_sge = bytes > 0 ? 1 : 0;
+    flags |= IBV_SEND_INLINE;
+  } else {
+    const Gathered gathered = Gather(request.local.map, request.local.offset + done, bytes,
+                                     op == RdmaOp::kRead ? read_pieces_ : pieces_, list);
+    work.num_sge = gathered.pieces;
+    bytes = gathered.bytes;
+  }
+
+  // Only a completion frees slots. So some are asked for regardless, and always for the last slot.
+  const bool last = done + bytes == total;
+  const bool signaled = request.signaled || outcome != nullptr;
+  if ((last && signaled) || ++unsignaled_ > depth_ / 2 || room() == 1) {
+    flags |= IBV_SEND_SIGNALED;
+    unsignaled_ = 0;
+  }
+  work.wr_id = tag_ | staged_;
+  work.next = &chain_[link + 1];
+  work.sg_list = list;
+  work.opcode = OpcodeOf(op, last);
+  work.send_flags = flags;
+  work.imm_data = htobe32(op == RdmaOp::kSend ? kMoreFollows : request.immediate);
+  if (op == RdmaOp::kFetchAdd) {
+    work.wr.atomic = {target.address, request.operand, 0, target.key};
+  } else if (op == RdmaOp::kCompareSwap) {
+    work.wr.atomic = {target.address, request.expected, request.operand, target.key};
+  } else {
+    work.wr.rdma = {target.address, target.key};
+  }
+  SlotOf(staged_++) = {request.id, total, outcome, op, last, signaled};
+  return bytes;
+}
+
+inline void SendQueue::Ring() {
+  const uint32_t count = staged_ - posted_;
+  if (count == 0 || !pair_.failure().ok()) return;
+  chain_[count - 1].next = nullptr;
+  ibv_send_wr* refused = chain_.data();
+  const int error = ibv_post_send(pair_.get(), chain_.data(), &refused);
+  if (error != 0) [[unlikely]]
+    return Refused(refused, error);
+  posted_ = staged_;
+}
+
+void SendQueue::Refused(const ibv_send_wr* first, int error) {
+  // Where the doorbell itself has failed, a provider may name none.
+  if (first != nullptr) posted_ += first - chain_.data();
+  const Slot& slot = SlotOf(posted_);
+  pair_.Fail(absl::InternalError(
+      VerbsError(absl::StrCat("posting ", pair_.Describe(slot.op, slot.bytes)), error).message()));
+}
+
+bool SendQueue::MakeRoom(Poller::Lock& lock) {
+  Ring();
+  if (room() == 0) {
+    blocked_thread_ = std::this_thread::get_id();
+    AwaitProgress(lock, [&] { return room() > 0; });
+    blocked_thread_ = {};
+    turn_.notify_all();
+  }
+  if (!pair_.failure().ok()) Abandon(lock);
+  return pair_.failure().ok();
+}
+
+[[gnu::noinline]] void SendQueue::Add(Poller::Lock& lock, const RdmaRequest& request,
+                                      std::optional<absl::Status>* outcome) {
+  const int64_t total = BytesOf(request);
+  int64_t done = 0;
+  do {
+    const bool ready = staged_ - posted_ < kChain && room() > 0 && pair_.failure().ok();
+    if (!ready && !MakeRoom(lock)) [[unlikely]] {
+      const Slot slot{request.id, total, outcome, request.op, true, true};
+      return Report(slot, part_failure_.ok() ? pair_.Abandoned(request.op, total)
+                                             : std::exchange(part_failure_, {}));
+    }
+    done += Stage(request, done, outcome);
+  } while (done < total);
+}
+
+inline void SendQueue::Flush(Poller::Lock& lock) {
+  Ring();
+  if (staged_ != posted_) [[unlikely]]
+    Abandon(lock);
+}
+
+void SendQueue::Post(Poller::Lock& lock, std::span<const RdmaRequest> requests) {
+  // Most are reads and writes of one piece, which find room. This is Stage() for those.
+  const auto stage_whole = [this](const RdmaRequest& request) {
+    const RdmaOp op = request.op;
+    const int64_t bytes = request.bytes;
+    const uint32_t sequence = staged_;
+    const uint32_t link = sequence - posted_;
+    if ((op != RdmaOp::kWrite && op != RdmaOp::kRead) || request.inline_data != nullptr ||
+        request.fenced || bytes == 0 || link == kChain || room() < 2)
+      return false;
+    const Piece local = request.local.map->At(request.local.offset);
+    const Piece remote = request.remote.map->At(request.remote.offset);
+    if (bytes > std::min({local.bytes, remote.bytes, pair_.max_message_bytes()})) return false;
+    const bool signaled = request.signaled || ++unsignaled_ > depth_ / 2;
+    if (signaled) unsignaled_ = 0;
+    ibv_send_wr& work = chain_[link];
+    ibv_sge& piece = lists_[size_t{link} * pieces_];
+    SlotOf(sequence) = {request.id, bytes, nullptr, op, true, request.signaled};
+    staged_ = sequence + 1;
+    work.wr_id = tag_ | sequence;
+    piece = {local.address, static_cast<uint32_t>(bytes), local.key};
+    work.next = &work + 1;
+    work.sg_list = &piece;
+    work.num_sge = 1;
+    work.opcode = op == RdmaOp::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    work.send_flags = signaled ? IBV_SEND_SIGNALED : 0;
+    work.wr.rdma = {remote.address, remote.key};
+    return true;
+  };
+  for (const RdmaRequest& request : requests) {
+    if (pair_.failure().ok() && stage_whole(request)) [[likely]]
+      continue;
+    if (request.op != RdmaOp::kReceive) Add(lock, request, nullptr);
+  }
+  Flush(lock);
+}
+
+absl::Status SendQueue::Execute(Poller::Lock& lock, const RdmaRequest& request) {
+  std::optional<absl::Status> outcome;
+  Add(lock, request, &outcome);
+  Flush(lock);
+  AwaitProgress(lock, [&] { return outcome.has_value(); });
+  if (!outcome) Abandon(lock);
+  return *outcome;
+}
+
+void SendQueue::AwaitProgress(Poller::Lock& lock, absl::FunctionRef<bool()> done) {
+  while (!done() && pair_.failure().ok()) {
+    const uint32_t before = retired_;
+    const absl::Status status = poller_.WaitUntil(
+        lock, Deadline(timeout_), [&] { return retired_ != before || !pair_.failure().ok(); });
+    if (status.ok()) continue;
+    if (!absl::IsDeadlineExceeded(status)) return pair_.Fail(status);
+    pair_.Fail(absl::DeadlineExceededError(absl::StrCat(
+        pair_.peer(), " has completed no request for ", absl::FormatDuration(timeout_),
+        ". Most likely it has posted no receive for a send or a write with immediate")));
+  }
+}
+
+// Unsignaled work that had succeeded does not come back, hence the time limit.
+void SendQueue::Abandon(Poller::Lock& lock) {
+  const auto flushed = [&] { return retired_ == posted_; };
+  // Not even an interrupt ends it, since the NIC may have the requests' memory until then.
+  for (const Deadline deadline(kFlushTime); !flushed() && !deadline.passed();)
+    poller_.WaitUntil(lock, deadline, flushed).IgnoreError();
+  for (; retired_ != staged_; ++retired_) {
+    const Slot& slot = SlotOf(retired_);
+    if (slot.ends_request) Report(slot, pair_.Abandoned(slot.op, slot.bytes));
+  }
+  posted_ = staged_;
+}
+
+void SendQueue::Complete(const ibv_wc& entry) {
+  const auto sequence = static_cast<uint32_t>(entry.wr_id);
+  if (sequence - retired_ >= posted_ - retired_) return;  // it has been abandoned
+  // Those before it were unsignaled, and have succeeded.
+  retired_ = sequence + 1;
+  const Slot& slot = SlotOf(sequence);
+  if (entry.status != IBV_WC_SUCCESS) [[unlikely]]
+    return CompleteFailed(entry, slot);
+  if (!slot.ends_request || !slot.signaled) return;
+  if (slot.outcome != nullptr) return Report(slot, absl::OkStatus());
+  poller_.Deliver(slot.id, slot.op, pair_.handle().number).bytes = slot.bytes;
+}
+
+void SendQueue::CompleteFailed(const ibv_wc& entry, const Slot& slot) {
+  if (part_failure_.ok()) part_failure_ = pair_.Blame(entry, slot.op, slot.bytes);
+  if (slot.ends_request) Report(slot, std::exchange(part_failure_, {}));
+}
+
+void SendQueue::Report(const Slot& slot, absl::Status status) {
+  if (slot.outcome != nullptr) {
+    *slot.outcome = std::move(status);
+    return;
+  }
+  poller_.Deliver(slot.id, slot.op, pair_.handle().number).status = std::move(status);
+}
+
+}  // namespace mori::verbs
