@@ -1,5 +1,5 @@
-/* Makes a communicator from an MPI_Comm. It is all in this header, so that it is compiled with your
- * MPI, of version 3 or later, and the library needs none. */
+/* Makes a communicator from an MPI_Comm. All of the code is in this header, so that it is compiled
+ * with your MPI, of version 3 or later, and the library needs no MPI. */
 #ifndef MORI_MPI_H_
 #define MORI_MPI_H_
 
@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Not for use: the state of mori_mpi_all_gather(). */
 typedef struct mori_mpi_meeting {
   MPI_Comm comm;
   int rank;
@@ -15,6 +16,7 @@ typedef struct mori_mpi_meeting {
   double seconds;
 } mori_mpi_meeting;
 
+/* Not for use: the mori_all_gather_callback of mori_comm_from_mpi(), with a time limit. */
 static inline int32_t mori_mpi_all_gather(void* user, const void* mine, void* all, int64_t bytes) {
   const mori_mpi_meeting* meeting = (const mori_mpi_meeting*)user;
   const size_t each = (size_t)bytes;
@@ -37,9 +39,9 @@ static inline int32_t mori_mpi_all_gather(void* user, const void* mine, void* al
   return code;
 }
 
-/* With the ranks of `mpi`, in its order. It makes collective calls on `mpi` from this thread, each
- * of which may take the communicator's timeout. After that, mori makes no MPI call. The other
- * names in this header are not for use.
+/* Creates a communicator with the ranks of `mpi`, in the same order. It makes collective calls on
+ * `mpi` from this thread, each of which may take the communicator's timeout. Once it has returned,
+ * mori makes no MPI call. `options` may be null. The other names in mori_mpi.h are not for use.
  * [creates; thread-safe; collective; not capturable] */
 static inline mori_status mori_comm_from_mpi(MPI_Comm mpi, const mori_comm_options* options,
                                              mori_comm** comm) {
@@ -51,7 +53,8 @@ static inline mori_status mori_comm_from_mpi(MPI_Comm mpi, const mori_comm_optio
   MPI_Initialized(&started);
   MPI_Finalized(&ended);
   if (started && !ended && mpi != MPI_COMM_NULL) MPI_Comm_test_inter(mpi, &between_groups);
-  /* Where there is no one group, the size stays zero, and is refused. */
+  /* If MPI is not running, or `mpi` is null or an intercommunicator, the size stays zero, which
+   * mori_comm_from_callback() refuses. */
   if (!between_groups) {
     MPI_Comm_rank(mpi, &meeting.rank);
     MPI_Comm_size(mpi, &meeting.size);
