@@ -3,10 +3,12 @@
 use std::ops::{Deref, RangeBounds};
 use std::ptr;
 
-use crate::claims::{Access, Resource};
+use crate::access::Access;
+use crate::claims::Resource;
+use crate::span::Span;
+use crate::steps::Step;
 use crate::stream::not_capturing;
-use crate::view::Span;
-use crate::work::{Step, Work};
+use crate::work::Work;
 use crate::{Device, DeviceKind, Plain, Result, Stream, View, ffi, sys};
 
 /// Elements in a device's memory.

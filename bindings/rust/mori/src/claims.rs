@@ -10,34 +10,9 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use crate::access::{Access, overlap};
 use crate::flights::{Flight, Flights};
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Access {
-    Read,
-    /// A read of values that become addresses, so not even a peer may change them meanwhile.
-    Index,
-    Write,
-    /// Peers can write at any time.
-    Share,
-    /// Peers may be reading.
-    Lend,
-    /// A write by the library, which first waits for the peers that are reading.
-    Refill,
-}
-
-impl Access {
-    pub fn conflicts_with(self, other: Self) -> bool {
-        use Access::*;
-        match (self, other) {
-            (Share, access) | (access, Share) => access == Index,
-            (Lend, access) | (access, Lend) => access == Write,
-            (Read | Index, Read | Index) => false,
-            _ => true,
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Holder(Arc<Reason>);
@@ -143,10 +118,6 @@ pub(crate) struct Use {
     pub resource: Arc<Resource>,
     pub range: Range<usize>,
     pub access: Access,
-}
-
-pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
-    a.start.max(b.start) < a.end.min(b.end)
 }
 
 impl Use {

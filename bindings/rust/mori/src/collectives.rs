@@ -3,11 +3,13 @@
 use std::ptr;
 use std::sync::Arc;
 
-use crate::claims::{Access, Resource};
+use crate::access::Access;
+use crate::claims::Resource;
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, Handle, sized};
+use crate::steps::Step;
 use crate::stream::not_capturing;
-use crate::work::{Step, Work};
+use crate::work::Work;
 use crate::{Buffer, Communicator, Element, Stream, View, sys};
 
 /// How ranks' elements become one. It applies to the half types, `f32`, `f64`, `i32` and `i64`.

@@ -1,30 +1,15 @@
-//! The types that buffers hold.
+//! The element types that the library knows, and their names.
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result, ffi, sys};
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-/// A number for which every bit pattern is a value, so that any bytes can be copied into it.
-pub trait Plain: sealed::Sealed + Copy + Default + fmt::Debug + Send + Sync + 'static {}
+use crate::{Bf16, Error, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F16, Plain, Result, ffi, sys};
 
 /// A type that collectives and MoE know. [Cast](crate::View::cast) a buffer of any other to one.
 pub trait Element: Plain {
     /// The type as a value.
     const DTYPE: DType;
 }
-
-macro_rules! plain {
-    ($($type:ty),*) => {$(
-        impl sealed::Sealed for $type {}
-        impl Plain for $type {}
-    )*};
-}
-plain!(i8, u8, i16, u16, i32, u32, i64, u64, f32, f64, F16, Bf16, F8E4M3Fn, F8E4M3Fnuz, F8E5M2);
 
 macro_rules! elements {
     ($($variant:ident = $raw:ident for $type:ident,)*) => {
@@ -89,64 +74,5 @@ impl fmt::Display for DType {
         let name = ffi::get(|name| unsafe { sys::mori_dtype_name(self.raw(), name) });
         // SAFETY: The name is a constant of the library.
         f.pad(unsafe { ffi::static_str(name.map_err(|_| fmt::Error)?) })
-    }
-}
-
-macro_rules! small_float {
-    ($(#[$doc:meta])* $name:ident($bits:ty)) => {
-        $(#[$doc])*
-        ///
-        /// It is for storage: it has no arithmetic, and compares by its bits.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-        #[repr(transparent)]
-        pub struct $name($bits);
-
-        impl $name {
-            /// The number with this encoding.
-            pub const fn from_bits(bits: $bits) -> Self {
-                Self(bits)
-            }
-
-            /// Its encoding.
-            pub const fn to_bits(self) -> $bits {
-                self.0
-            }
-        }
-    };
-}
-small_float! {
-    /// IEEE half precision.
-    F16(u16)
-}
-small_float! {
-    /// bfloat16: the upper half of an `f32`.
-    Bf16(u16)
-}
-small_float! {
-    /// FP8 e4m3 as NVIDIA's GPUs and gfx950 have it.
-    F8E4M3Fn(u8)
-}
-small_float! {
-    /// FP8 e4m3 as gfx942 has it.
-    F8E4M3Fnuz(u8)
-}
-small_float! {
-    /// FP8 e5m2.
-    F8E5M2(u8)
-}
-
-impl Bf16 {
-    /// Rounds to nearest, ties to even.
-    pub const fn from_f32(value: f32) -> Self {
-        if value.is_nan() {
-            return Self(0x7fff);
-        }
-        let bits = value.to_bits();
-        Self(((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
-    }
-
-    /// The same number.
-    pub const fn to_f32(self) -> f32 {
-        f32::from_bits((self.0 as u32) << 16)
     }
 }

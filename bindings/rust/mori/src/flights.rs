@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
-use crate::claims::{Access, overlap};
+use crate::access::{Access, overlap};
 
 pub(crate) trait Underway: Debug + Send + Sync {
     /// Once it is true, it stays so. It waits for nothing.

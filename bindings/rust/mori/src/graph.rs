@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::claims::{Access, Resource};
+use crate::access::Access;
+use crate::claims::Resource;
 use crate::ffi::{Handle, Panic};
+use crate::steps::Step;
 use crate::stream::not_capturing;
-use crate::work::Step;
 use crate::{Device, Result, Stream, sys};
 
 /// Recorded calls. It keeps alive the buffers and objects that they use.

@@ -21,6 +21,7 @@
 #![doc = include_str!("safety.md")]
 #![deny(missing_docs, missing_debug_implementations)]
 
+mod access;
 mod bootstrap;
 mod buffer;
 mod claims;
@@ -32,13 +33,17 @@ mod element;
 mod error;
 mod ffi;
 mod flights;
+mod floats;
 mod graph;
 mod interrupt;
 pub mod moe;
+mod plain;
 pub mod queue;
 pub mod rdma;
 mod setters;
 pub mod shmem;
+mod span;
+mod steps;
 mod stream;
 mod symmetric;
 pub mod transfer;
@@ -53,10 +58,12 @@ pub use collectives::{Algorithm, Collectives, CollectivesOptions, Portions, Redu
 pub use communicator::{Communicator, Survivors};
 pub use counters::Counters;
 pub use device::{Device, DeviceKind};
-pub use element::{Bf16, DType, Element, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F16, Plain};
+pub use element::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use floats::{Bf16, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F16};
 pub use graph::Graph;
 pub use interrupt::with_interrupt_check;
+pub use plain::Plain;
 pub use stream::Stream;
 pub use symmetric::{FreeError, Symmetric};
 pub use view::View;

@@ -6,7 +6,7 @@ use std::{fmt, mem, ptr};
 
 use crate::claims::Holder;
 use crate::error::{Error, Result, check};
-use crate::work::{InUse, Step};
+use crate::steps::{InUse, Step};
 use crate::{Device, ffi, sys};
 
 thread_local! {

@@ -5,12 +5,13 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::claims::{Access, Holder, Resource};
+use crate::access::Access;
+use crate::claims::{Holder, Resource};
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, Handle};
 use crate::shmem::Place;
+use crate::span::Span;
 use crate::stream::not_capturing;
-use crate::view::Span;
 use crate::{Buffer, Communicator, Plain, sys};
 
 /// Memory of one length on every rank, which every rank can reach. It dereferences to this rank's

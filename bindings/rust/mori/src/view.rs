@@ -1,48 +1,13 @@
 //! Device memory that can be read.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 
-use crate::claims::{Access, Resource, Use};
+use crate::span::Span;
 use crate::stream::not_capturing;
 use crate::work::Work;
 use crate::{Device, Error, Plain, Result, Stream, ffi, sys};
-
-/// Bytes of a resource, with no type.
-#[derive(Clone, Debug)]
-pub(crate) struct Span {
-    pub resource: Arc<Resource>,
-    pub device: Device,
-    pub data: *mut c_void,
-    pub bytes: usize,
-}
-
-// SAFETY: Only the library follows the pointer, under a claim.
-unsafe impl Send for Span {}
-// SAFETY: The same.
-unsafe impl Sync for Span {}
-
-impl Span {
-    pub fn new(resource: Arc<Resource>, device: Device, raw: sys::mori_buffer) -> Self {
-        Self { resource, device, data: raw.data, bytes: raw.bytes as usize }
-    }
-
-    pub fn used(&self, name: &'static str, access: Access) -> Use {
-        let range = self.data.addr()..self.data.addr() + self.bytes;
-        Use { name, resource: self.resource.clone(), range, access }
-    }
-
-    pub fn input(&self) -> sys::mori_const_buffer {
-        sys::mori_const_buffer { data: self.data, bytes: self.bytes as i64 }
-    }
-
-    pub fn output(&self) -> sys::mori_buffer {
-        sys::mori_buffer { data: self.data, bytes: self.bytes as i64 }
-    }
-}
 
 /// Elements in a device's memory, which can be read but not written through this.
 ///

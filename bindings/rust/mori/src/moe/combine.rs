@@ -1,9 +1,11 @@
 //! The arguments of a combine.
 
-use super::{Route, flag, optional_input, optional_output};
-use crate::claims::{Access, Use};
+use super::Route;
+use super::arguments::{flag, optional_input, optional_output};
+use crate::access::Access;
+use crate::claims::Use;
 use crate::ffi::{int, sized};
-use crate::view::Span;
+use crate::span::Span;
 use crate::work::Work;
 use crate::{Buffer, DType, Element, Result, View, sys};
 

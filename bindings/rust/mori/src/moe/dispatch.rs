@@ -1,10 +1,12 @@
 //! The arguments of a dispatch.
 
+use super::arguments::{flag, optional_input, optional_output};
 use super::scales::ScaleType;
-use super::{Placement, Route, flag, optional_input, optional_output};
-use crate::claims::{Access, Use};
+use super::{Placement, Route};
+use crate::access::Access;
+use crate::claims::Use;
 use crate::ffi::{int, sized};
-use crate::view::Span;
+use crate::span::Span;
 use crate::work::Work;
 use crate::{Buffer, DType, Element, Plain, Result, View, sys};
 

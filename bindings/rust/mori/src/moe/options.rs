@@ -1,6 +1,6 @@
 //! What a plan is made for.
 
-use super::flag;
+use super::arguments::flag;
 use crate::ffi::{self, int, sized};
 use crate::setters::setters;
 use crate::{DType, Result, sys};

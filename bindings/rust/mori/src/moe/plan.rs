@@ -1,30 +1,24 @@
-//! A plan's set-up, and what can be asked of it.
+//! A plan's set-up, and the making of routes and placements, whose sizes the plan decides.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{PlanOptions, Slot};
+use super::placement::table;
+use super::state::PlanState;
+use super::{Placement, PlanOptions, Route, Slot};
 use crate::claims::Holder;
 use crate::error::{Result, check};
 use crate::ffi::{self, Handle, sized};
 use crate::stream::not_capturing;
-use crate::{Communicator, sys};
+use crate::work::Work;
+use crate::{Buffer, Communicator, Stream, sys};
 
 /// The buffers of a MoE exchange, which any number of layers can share.
 #[derive(Debug)]
 pub struct Plan {
-    pub(super) shared: Arc<Shared>,
+    state: Arc<PlanState>,
     options: PlanOptions,
     slots: Vec<Slot>,
-}
-
-/// What a plan's slots, views and queued work keep alive.
-#[derive(Debug)]
-pub(super) struct Shared {
-    pub handle: Handle<sys::mori_moe>,
-    pub comm: Communicator,
-    /// Holds a slot's combine buffer while they may be reading it.
-    pub peers: Holder,
 }
 
 impl Plan {
@@ -40,12 +34,12 @@ impl Plan {
             handle
         };
         let peers = Holder::new("may be read by peers until its slot receives the next dispatch");
-        let shared = Arc::new(Shared { handle, comm: comm.clone(), peers });
-        let slots = (0..completed.slots).map(|slot| Slot::new(&shared, slot));
+        let state = Arc::new(PlanState { handle, comm: comm.clone(), peers });
+        let slots = (0..completed.slots).map(|slot| Slot::new(&state, slot));
         Ok(Self {
             slots: slots.collect::<Result<_>>()?,
             options: options.completed(&completed)?,
-            shared,
+            state,
         })
     }
 
@@ -72,7 +66,44 @@ impl Plan {
         Ok(begin as usize..end as usize)
     }
 
-    pub(super) fn raw(&self) -> *mut sys::mori_moe {
-        self.shared.handle.raw()
+    fn raw(&self) -> *mut sys::mori_moe {
+        self.state.handle.raw()
+    }
+}
+
+impl Route {
+    /// Allocates a route for up to `tokens` tokens. It waits for the stream.
+    pub fn new(plan: &Plan, tokens: usize, stream: &Stream) -> Result<Self> {
+        let tokens = ffi::int("tokens", tokens)?;
+        // SAFETY: Both pointers are valid.
+        let bytes = ffi::get(|to| unsafe { sys::mori_moe_route_bytes(plan.raw(), tokens, to) })?;
+        Buffer::zeros(bytes as usize, stream).map(Self)
+    }
+}
+
+impl Placement {
+    /// Allocates a placement, and [writes](Self::write) it.
+    pub fn new(plan: &Plan, experts: &[impl AsRef<[i32]>], stream: &Stream) -> Result<Self> {
+        // SAFETY: Both pointers are valid.
+        let bytes = ffi::get(|bytes| unsafe { sys::mori_moe_placement_bytes(plan.raw(), bytes) })?;
+        let placement = Self(Buffer::zeros(bytes as usize, stream)?);
+        placement.write(plan, experts, stream)?;
+        Ok(placement)
+    }
+
+    /// Fills it from a list for each rank, where -1 leaves a local expert empty and an expert that
+    /// comes twice has replicas. Graphs that use it then follow the new lists. It waits for the
+    /// stream.
+    pub fn write(&self, plan: &Plan, experts: &[impl AsRef<[i32]>], stream: &Stream) -> Result<()> {
+        not_capturing()?;
+        let table = table(experts, plan.state.comm.size(), plan.options().local_experts)?;
+        let mut work = Work::on(plan.state.comm.device());
+        let placement = work.writes("the placement", &self.0.span)?;
+        let (table, length) = (table.as_ptr(), table.len() as i64);
+        // SAFETY: The table has that length, and the call is done with it when it returns.
+        work.enqueue(stream, |stream| unsafe {
+            sys::mori_moe_write_placement(plan.raw(), table, length, placement, stream)
+        })?;
+        stream.synchronize()
     }
 }

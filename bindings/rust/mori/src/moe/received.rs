@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::claims::Resource;
 use crate::ffi::{int, sized};
-use crate::view::Span;
+use crate::span::Span;
 use crate::work::Work;
 use crate::{Buffer, Device, Element, Error, Plain, Result, View, sys};
 

@@ -4,13 +4,15 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::plan::Shared;
+use super::state::PlanState;
 use super::{Combine, Dispatch, ReceiveInto, Received};
-use crate::claims::{Access, Holder, Resource, Use};
+use crate::access::Access;
+use crate::claims::{Holder, Resource, Use};
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, sized};
-use crate::view::Span;
-use crate::work::{Step, Work};
+use crate::span::Span;
+use crate::steps::Step;
+use crate::work::Work;
 use crate::{Buffer, Element, Stream, sys};
 
 /// One of a plan's independent sets of buffers. All of its calls are collective.
@@ -19,7 +21,7 @@ use crate::{Buffer, Element, Stream, sys};
 /// different threads and streams.
 #[derive(Debug)]
 pub struct Slot {
-    plan: Arc<Shared>,
+    plan: Arc<PlanState>,
     index: i32,
     sequence: Arc<Resource>,
     received: Received,
@@ -36,7 +38,7 @@ struct Sent {
 }
 
 impl Slot {
-    pub(super) fn new(plan: &Arc<Shared>, index: i32) -> Result<Self> {
+    pub(super) fn new(plan: &Arc<PlanState>, index: i32) -> Result<Self> {
         let (moe, device) = (plan.handle.raw(), plan.comm.device());
         let mut received = sized!(mori_moe_received {});
         // SAFETY: All pointers are valid.

@@ -4,7 +4,8 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::Context;
-use crate::claims::{self, Holder, Resource};
+use crate::access;
+use crate::claims::{Holder, Resource};
 use crate::error::check;
 use crate::rdma::Access;
 use crate::stream::not_capturing;
@@ -56,7 +57,7 @@ impl Region {
         not_capturing()?;
         let span = &buffer.span;
         let peers = Holder::new("must not be in a queue's region, where a peer could change it");
-        span.used("the buffer", claims::Access::Share).claim(&peers)?;
+        span.used("the buffer", access::Access::Share).claim(&peers)?;
         let (context, device) = (context.0.raw(), span.device.raw());
         // SAFETY: The region keeps the memory until it is deregistered.
         let raw = ffi::get(|to| unsafe {

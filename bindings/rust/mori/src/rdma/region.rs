@@ -8,7 +8,8 @@ use std::{fmt, iter, ptr, slice};
 
 use super::Context;
 use super::ledger::Held;
-use crate::claims::{self, Follows, Holder, Resource};
+use crate::access;
+use crate::claims::{Follows, Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle};
 use crate::flights::Flight;
@@ -61,7 +62,7 @@ impl Region {
         not_capturing()?;
         let span = &buffer.span;
         let nic = Holder::new("must not be in an RDMA region, where a NIC could change it");
-        span.used("the buffer", claims::Access::Share).claim(&nic)?;
+        span.used("the buffer", access::Access::Share).claim(&nic)?;
         let (context, device) = (context.0.raw(), span.device.raw());
         // SAFETY: The region keeps the memory until it is deregistered.
         let raw = ffi::get(|to| unsafe {
@@ -130,7 +131,7 @@ impl Part<'_> {
     }
 
     /// Keeps its bytes registered, and other calls from them, until the result is dropped.
-    pub(super) fn claim(self, access: claims::Access) -> Result<Option<Held>> {
+    pub(super) fn claim(self, access: access::Access) -> Result<Option<Held>> {
         let Some(Region { bytes, registration }) = self.region else { return Ok(None) };
         let (claim, start) = (Arc::new(()), bytes.span.data.addr() + self.offset);
         let ranges = iter::once(start..start + self.bytes).collect();

@@ -2,7 +2,7 @@
 
 use super::ledger::Held;
 use super::{Part, RemotePlace};
-use crate::claims::Access;
+use crate::access::Access;
 use crate::{Result, sys};
 
 /// What a [`Request`] does.

@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::slice;
 
-use super::{AtomicOp, Compare, Place, Shmem, Signal, Word, source};
+use super::words::blamed_rank;
+use super::{AtomicOp, Compare, Place, Shmem, Signal, Word};
 use crate::claims::Holder;
 use crate::error::{Result, check};
 use crate::stream::not_capturing;
@@ -104,7 +105,7 @@ impl Shmem {
         value: T,
         from: Option<usize>,
     ) -> Result<()> {
-        let (word, value, from) = (word.word(), value.widen(), source(from)?);
+        let (word, value, from) = (word.word(), value.widen(), blamed_rank(from)?);
         // SAFETY: The call blocks.
         block(|now| unsafe {
             sys::mori_shmem_wait_until(self.raw(), word, compare as i32, value, from, now)

@@ -1,16 +1,25 @@
 //! The calls that are queued, and so take only memory that a stream can keep.
 
-use super::{AtomicOp, Compare, Place, Shmem, Signal, Word, source};
-use crate::claims::Access;
-use crate::work::{Step, Work};
+use super::words::blamed_rank;
+use super::{AtomicOp, Compare, Place, Shmem, Signal, Word};
+use crate::access::Access;
+use crate::steps::Step;
+use crate::work::Work;
 use crate::{Buffer, Error, Plain, Result, Stream, View, ffi, sys};
 
 /// SHMEM calls on a stream, from [`Shmem::on`]. Each is complete at its peer before the stream's
 /// next work starts, and can be captured.
 #[derive(Clone, Copy, Debug)]
 pub struct OnStream<'a> {
-    pub(super) shmem: &'a Shmem,
-    pub(super) stream: &'a Stream,
+    shmem: &'a Shmem,
+    stream: &'a Stream,
+}
+
+impl Shmem {
+    /// The calls that are queued on a stream.
+    pub fn on<'a>(&'a self, stream: &'a Stream) -> OnStream<'a> {
+        OnStream { shmem: self, stream }
+    }
 }
 
 impl OnStream<'_> {
@@ -108,7 +117,7 @@ impl OnStream<'_> {
         value: T,
         from: Option<usize>,
     ) -> Result<()> {
-        let (shmem, value, from) = (self.shmem.raw(), value.widen(), source(from)?);
+        let (shmem, value, from) = (self.shmem.raw(), value.widen(), blamed_rank(from)?);
         // SAFETY: The stream keeps the word.
         self.work([word.keep()]).enqueue(self.stream, |stream| unsafe {
             sys::mori_shmem_wait_until(shmem, word.word(), compare as i32, value, from, stream)

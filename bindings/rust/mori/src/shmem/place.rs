@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Word;
-use crate::claims::{Access, Resource};
+use crate::access::Access;
+use crate::claims::Resource;
 use crate::error::{Result, check};
 use crate::ffi::{self, Handle};
-use crate::work::Step;
+use crate::steps::Step;
 use crate::{Plain, sys};
 
 /// The same element of symmetric memory on every rank, from

@@ -2,8 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::Place;
-use crate::{Plain, sys};
+use crate::{Plain, Result, ffi, sys};
 
 mod sealed {
     pub trait Sealed {
@@ -73,22 +72,7 @@ pub enum Compare {
     Le = sys::MORI_COMPARE_LE,
 }
 
-/// A change to a word, which tells a peer that a put has arrived.
-#[derive(Clone, Copy, Debug)]
-pub struct Signal<'a> {
-    pub(super) word: Place<'a, u64>,
-    pub(super) value: u64,
-    pub(super) op: sys::mori_signal_op,
-}
-
-impl<'a> Signal<'a> {
-    /// Sets the word to `value`.
-    pub fn set(word: Place<'a, u64>, value: u64) -> Self {
-        Self { word, value, op: sys::MORI_SIGNAL_SET }
-    }
-
-    /// Adds `value` to the word, atomically.
-    pub fn add(word: Place<'a, u64>, value: u64) -> Self {
-        Self { word, value, op: sys::MORI_SIGNAL_ADD }
-    }
+/// The `from` argument of a wait, which is the rank that a timeout blames.
+pub(super) fn blamed_rank(from: Option<usize>) -> Result<i32> {
+    from.map_or(Ok(sys::MORI_ANY_RANK), |from| ffi::int("from", from))
 }

@@ -3,26 +3,10 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
 
-use super::{AgentOptions, Region, RemoteRegion};
-use crate::error::{Error, Result, check};
+use super::AgentOptions;
+use crate::error::{Result, check};
 use crate::ffi::{self, Handle, sized};
 use crate::{Counters, sys};
-
-/// The way that bytes travel to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Link {
-    /// A copy, by the CPU or a kernel, through a mapping of the peer's memory.
-    Mapped,
-    /// A copy by the operating system, between two processes.
-    CrossMemory,
-    /// RDMA.
-    Verbs,
-    /// TCP.
-    Tcp,
-    /// On one node, where neither of the first two reaches.
-    LocalSocket,
-}
 
 /// It listens for peers, and connects to them. Dropping it waits for its transfers, and then
 /// [closes](Self::close) it.
@@ -76,25 +60,9 @@ impl Agent {
         }
     }
 
-    /// The link that a transfer between the two takes now.
-    pub fn link(&self, local: &Region, remote: &RemoteRegion) -> Result<Link> {
-        // SAFETY: All pointers are valid.
-        let link = ffi::get(|link| unsafe {
-            sys::mori_agent_link(self.0.raw(), local.raw(), remote.0.raw(), link)
-        })?;
-        match link {
-            sys::MORI_LINK_MAPPED => Ok(Link::Mapped),
-            sys::MORI_LINK_CROSS_MEMORY => Ok(Link::CrossMemory),
-            sys::MORI_LINK_VERBS => Ok(Link::Verbs),
-            sys::MORI_LINK_TCP => Ok(Link::Tcp),
-            sys::MORI_LINK_LOCAL_SOCKET => Ok(Link::LocalSocket),
-            _ => Err(Error::invalid("this link is newer than this crate")),
-        }
-    }
-
     /// Once it has succeeded, no agent of that name reads or writes this one's memory until it
     /// attaches a descriptor that was made after this call. It can time out as
-    /// [`Region::deregister`] can.
+    /// [`Region::deregister`](super::Region::deregister) can.
     pub fn revoke(&self, peer: impl AsRef<[u8]>) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
         check(unsafe { sys::mori_agent_revoke(self.0.raw(), ffi::host(peer.as_ref())) })

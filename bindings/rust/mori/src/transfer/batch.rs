@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 
 use super::wait::{Ending, Pending};
 use super::{Agent, Region, RemoteRegion, Transfer};
-use crate::claims::{Access, Follows, Resource};
+use crate::access::Access;
+use crate::claims::{Follows, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle, sized};
 use crate::flights::Flight;

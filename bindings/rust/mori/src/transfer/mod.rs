@@ -7,13 +7,15 @@
 
 mod agent;
 mod batch;
+mod link;
 mod notices;
 mod options;
 mod region;
 mod wait;
 
-pub use agent::{Agent, Link};
+pub use agent::Agent;
 pub use batch::{Batch, Direction, Pieces, PostOptions};
+pub use link::Link;
 pub use notices::{LostPeer, Notification};
 pub use options::{AgentOptions, LinkChoice};
 pub(crate) use region::Registration;

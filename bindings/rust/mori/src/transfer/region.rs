@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::Agent;
 use super::wait::Pending;
-use crate::claims::{self, Holder, Resource};
+use crate::access;
+use crate::claims::{Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle, sized};
+use crate::span::Span;
 use crate::stream::not_capturing;
-use crate::view::Span;
 use crate::{Buffer, Device, Plain, Result, sys};
 
 /// What transfers can do with a region.
@@ -44,7 +45,7 @@ pub(crate) struct Registration {
 
 fn share(span: &Span) -> Result<Holder> {
     let peers = Holder::new("must not be in an agent's region, where a peer could change it");
-    span.used("the buffer", claims::Access::Share).claim(&peers)?;
+    span.used("the buffer", access::Access::Share).claim(&peers)?;
     Ok(peers)
 }
 
