@@ -1,5 +1,6 @@
 //! All-reduce and its relatives.
 
+use std::borrow::Cow;
 use std::ptr;
 use std::sync::Arc;
 
@@ -7,10 +8,11 @@ use crate::access::Access;
 use crate::claims::Resource;
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, Handle, sized};
+use crate::moved_type::MovedType;
 use crate::steps::Step;
 use crate::stream::not_capturing;
 use crate::work::Work;
-use crate::{Buffer, Communicator, Element, Stream, View, sys};
+use crate::{Buffer, Communicator, Element, Plain, Stream, View, sys};
 
 /// How ranks' elements become one. It applies to the half types, `f32`, `f64`, `i32` and `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,6 +98,19 @@ impl Portions {
 
     fn signed(values: &[usize]) -> Vec<i64> {
         values.iter().map(|&value| value.try_into().unwrap_or(i64::MAX)).collect()
+    }
+
+    fn in_units_of(&self, moved: MovedType) -> Cow<'_, Self> {
+        let units = moved.units() as i64;
+        if units == 1 {
+            return Cow::Borrowed(self);
+        }
+        let scale =
+            |values: &[i64]| values.iter().map(|value| value.saturating_mul(units)).collect();
+        Cow::Owned(Self {
+            counts: scale(&self.counts),
+            offsets: self.offsets.as_deref().map(scale),
+        })
     }
 
     fn raw(&self, name: &str) -> Result<sys::mori_portions> {
@@ -214,21 +229,22 @@ impl Collectives {
 
     /// Gives every rank all inputs, in the order of ranks. `input` may be this rank's portion of
     /// `output`.
-    pub fn all_gather<T: Element>(
+    pub fn all_gather<T: Plain>(
         &self,
         input: &View<T>,
         output: &Buffer<T>,
         stream: &Stream,
     ) -> Result<()> {
         let (work, input, output) = self.transfer(input, output)?;
+        let dtype = MovedType::of::<T>().raw()?;
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
-            sys::mori_all_gather(self.raw(), input, output, T::DTYPE.raw(), stream)
+            sys::mori_all_gather(self.raw(), input, output, dtype, stream)
         })
     }
 
     /// Gives every rank the `data` of the rank `root`.
-    pub fn broadcast<T: Element>(
+    pub fn broadcast<T: Plain>(
         &self,
         data: &Buffer<T>,
         root: usize,
@@ -236,29 +252,31 @@ impl Collectives {
     ) -> Result<()> {
         let mut work = self.work();
         let (data, root) = (work.writes("data", &data.span)?, ffi::int("root", root)?);
+        let dtype = MovedType::of::<T>().raw()?;
         // SAFETY: The stream keeps the buffer and the sequence.
         work.enqueue(stream, |stream| unsafe {
-            sys::mori_broadcast(self.raw(), data, T::DTYPE.raw(), root, stream)
+            sys::mori_broadcast(self.raw(), data, dtype, root, stream)
         })
     }
 
     /// Sends each rank its portion of `input`. Both buffers have an equal portion for each rank.
-    pub fn all_to_all<T: Element>(
+    pub fn all_to_all<T: Plain>(
         &self,
         input: &View<T>,
         output: &Buffer<T>,
         stream: &Stream,
     ) -> Result<()> {
         let (work, input, output) = self.transfer(input, output)?;
+        let dtype = MovedType::of::<T>().raw()?;
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
-            sys::mori_all_to_all(self.raw(), input, output, T::DTYPE.raw(), stream)
+            sys::mori_all_to_all(self.raw(), input, output, dtype, stream)
         })
     }
 
     /// The same with portions of any size. A rank sends a peer as many elements as that peer
     /// receives from it.
-    pub fn all_to_all_v<T: Element>(
+    pub fn all_to_all_v<T: Plain>(
         &self,
         input: &View<T>,
         sent: &Portions,
@@ -267,18 +285,12 @@ impl Collectives {
         stream: &Stream,
     ) -> Result<()> {
         let (work, input, output) = self.transfer(input, output)?;
-        let (sent, received) = (sent.raw("sent")?, received.raw("received")?);
+        let moved = MovedType::of::<T>();
+        let (sent, received) = (sent.in_units_of(moved), received.in_units_of(moved));
+        let (sent, received, dtype) = (sent.raw("sent")?, received.raw("received")?, moved.raw()?);
         // SAFETY: The stream keeps the buffers and the sequence, and the call copies the portions.
         work.enqueue(stream, |stream| unsafe {
-            sys::mori_all_to_all_v(
-                self.raw(),
-                input,
-                sent,
-                output,
-                received,
-                T::DTYPE.raw(),
-                stream,
-            )
+            sys::mori_all_to_all_v(self.raw(), input, sent, output, received, dtype, stream)
         })
     }
 

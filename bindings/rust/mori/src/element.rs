@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use crate::{Bf16, Error, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F16, Plain, Result, ffi, sys};
 
-/// A type that collectives and MoE know. [Cast](crate::View::cast) a buffer of any other to one.
+/// A type that has a [`DType`], as reductions and a MoE combine need. Calls that only move
+/// elements take any [`Plain`] type.
 pub trait Element: Plain {
     /// The type as a value.
     const DTYPE: DType;

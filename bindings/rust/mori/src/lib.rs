@@ -37,6 +37,7 @@ mod floats;
 mod graph;
 mod interrupt;
 pub mod moe;
+mod moved_type;
 mod plain;
 pub mod queue;
 pub mod rdma;

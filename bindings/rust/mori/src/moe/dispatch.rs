@@ -1,11 +1,11 @@
 //! The arguments of a dispatch.
 
 use super::arguments::{flag, optional_input, optional_output};
-use super::scales::ScaleType;
 use super::{Placement, Route};
 use crate::access::Access;
 use crate::claims::Use;
 use crate::ffi::{int, sized};
+use crate::moved_type::MovedType;
 use crate::span::Span;
 use crate::work::Work;
 use crate::{Buffer, DType, Element, Plain, Result, View, sys};
@@ -22,7 +22,7 @@ impl ExpertId for i64 {}
 #[must_use]
 pub struct Dispatch<'a> {
     tokens: &'a Span,
-    dtype: DType,
+    token_type: MovedType,
     hidden: usize,
     /// None in a replay.
     expert_ids: Option<(&'a Span, DType)>,
@@ -30,7 +30,7 @@ pub struct Dispatch<'a> {
     weights: Option<&'a Span>,
     scales: Option<&'a Span>,
     scale_bytes: usize,
-    scale_type: Option<ScaleType>,
+    scale_type: Option<MovedType>,
     column_scales: bool,
     quantize: Option<DType>,
     power_of_two: bool,
@@ -42,7 +42,9 @@ pub struct Dispatch<'a> {
 impl<'a> Dispatch<'a> {
     /// Sends `tokens`, `[tokens, hidden]`, to the experts `expert_ids`, `[tokens, top_k]`, and fills
     /// `route`. A negative id is an unused slot. The ids must not be in symmetric memory.
-    pub fn new<T: Element, I: ExpertId>(
+    ///
+    /// The tokens can be of any type whose rows fit in the plan's. All ranks give the same type.
+    pub fn new<T: Plain, I: ExpertId>(
         tokens: &'a View<T>,
         expert_ids: &'a View<I>,
         route: &'a Route,
@@ -52,10 +54,10 @@ impl<'a> Dispatch<'a> {
 
     /// Sends `tokens` along a route that is already filled, as a backward pass does. It takes no
     /// weights, placement or load, and brings no labels.
-    pub fn replay<T: Element>(tokens: &'a View<T>, route: &'a Route) -> Self {
+    pub fn replay<T: Plain>(tokens: &'a View<T>, route: &'a Route) -> Self {
         Self {
             tokens: &tokens.span,
-            dtype: T::DTYPE,
+            token_type: MovedType::of::<T>(),
             hidden: 0,
             expert_ids: None,
             route,
@@ -85,7 +87,7 @@ impl<'a> Dispatch<'a> {
     /// `[tokens, per_token]`, which travel as they are. All ranks give the same type.
     pub fn scales<S: Plain>(self, scales: &'a View<S>, per_token: usize) -> Self {
         let scale_bytes = per_token.saturating_mul(size_of::<S>());
-        let scale_type = Some(ScaleType::of::<S>());
+        let scale_type = Some(MovedType::of::<S>());
         Self { scales: Some(&scales.span), scale_bytes, scale_type, ..self }
     }
 
@@ -120,14 +122,19 @@ impl<'a> Dispatch<'a> {
         Self { expert_capacity, ..self }
     }
 
-    pub(super) fn raw(&self, work: &mut Work) -> Result<sys::mori_dispatch_args> {
+    pub(super) fn raw(
+        &self,
+        plan_hidden: usize,
+        work: &mut Work,
+    ) -> Result<sys::mori_dispatch_args> {
+        let hidden = if self.hidden == 0 { plan_hidden } else { self.hidden };
         if let Some((ids, _)) = self.expert_ids {
             work.uses("expert_ids", ids, Access::Index)?;
         }
         Ok(sized!(mori_dispatch_args {
             tokens: work.reads("tokens", self.tokens)?,
-            hidden: int("hidden", self.hidden)?,
-            dtype: self.dtype.raw(),
+            hidden: int("hidden", hidden.saturating_mul(self.token_type.units()))?,
+            dtype: self.token_type.raw()?,
             id_dtype: self.expert_ids.map_or(0, |(_, dtype)| dtype.raw()),
             expert_ids: self.expert_ids.map(|(ids, _)| ids.input()).unwrap_or_default(),
             weights: optional_input(work, "weights", self.weights)?,
@@ -140,7 +147,7 @@ impl<'a> Dispatch<'a> {
             flags: flag(self.expert_ids.is_none(), sys::MORI_DISPATCH_REPLAY)
                 | flag(self.power_of_two, sys::MORI_DISPATCH_POWER_OF_TWO)
                 | flag(self.column_scales, sys::MORI_DISPATCH_COLUMN_SCALES),
-            scale_dtype: self.scale_type.map_or(Ok(0), ScaleType::raw)?,
+            scale_dtype: self.scale_type.map_or(Ok(0), MovedType::raw)?,
             expert_capacity: int("expert_capacity", self.expert_capacity)?,
         }))
     }

@@ -12,7 +12,6 @@ mod placement;
 mod plan;
 mod received;
 mod route;
-mod scales;
 mod slot;
 mod state;
 

@@ -34,7 +34,8 @@ impl Plan {
             handle
         };
         let peers = Holder::new("may be read by peers until its slot receives the next dispatch");
-        let state = Arc::new(PlanState { handle, comm: comm.clone(), peers });
+        let state =
+            Arc::new(PlanState { handle, comm: comm.clone(), hidden: options.hidden, peers });
         let slots = (0..completed.slots).map(|slot| Slot::new(&state, slot));
         Ok(Self {
             slots: slots.collect::<Result<_>>()?,

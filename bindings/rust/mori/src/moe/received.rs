@@ -6,7 +6,7 @@ use crate::claims::Resource;
 use crate::ffi::{int, sized};
 use crate::span::Span;
 use crate::work::Work;
-use crate::{Buffer, Device, Element, Error, Plain, Result, View, sys};
+use crate::{Buffer, Device, Error, Plain, Result, View, sys};
 
 /// Where a slot's dispatches put their rows, which stay until the stream reaches its next dispatch.
 ///
@@ -55,7 +55,7 @@ impl Received {
 
     /// All of the room for tokens. Rows have the type and width that the dispatch gave them, with
     /// no gaps.
-    pub fn tokens<T: Element>(&self) -> Buffer<T> {
+    pub fn tokens<T: Plain>(&self) -> Buffer<T> {
         Buffer::new(self.tokens.clone())
     }
 
@@ -96,7 +96,7 @@ macro_rules! arrays {
 }
 arrays! {
     0: count(i32),
-    1: tokens<T: Element>(T),
+    1: tokens<T: Plain>(T),
     2: scales<S: Plain>(S),
     3: expert_ids(i32),
     4: weights(f32),

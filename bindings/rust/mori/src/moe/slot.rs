@@ -99,7 +99,7 @@ impl Slot {
     /// The receive is the slot's next call, and until then any other use of the route is refused.
     pub fn dispatch_send(&self, args: &Dispatch<'_>, stream: &Stream) -> Result<()> {
         let mut work = self.work();
-        let raw = args.raw(&mut work)?;
+        let raw = args.raw(self.plan.hidden, &mut work)?;
         // SAFETY: The stream keeps the buffers, and `sent` those that the receive uses.
         self.send(work, args.kept(), stream, |stream| unsafe {
             sys::mori_moe_dispatch_send(self.moe(), self.index, &raw, stream)
@@ -150,7 +150,7 @@ impl Slot {
         stream: &Stream,
     ) -> Result<()> {
         let mut work = self.work();
-        let args = args.raw(&mut work)?;
+        let args = args.raw(self.plan.hidden, &mut work)?;
         let out = self.receiving(out, &mut work)?;
         let out = out.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: The stream keeps the buffers and the slot.

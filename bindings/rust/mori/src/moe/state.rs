@@ -9,6 +9,8 @@ use crate::{Communicator, sys};
 pub(super) struct PlanState {
     pub handle: Handle<sys::mori_moe>,
     pub comm: Communicator,
+    /// The elements of a row, for a dispatch that gives no width.
+    pub hidden: usize,
     /// Holds a slot's combine buffer while they may be reading it.
     pub peers: Holder,
 }

@@ -85,3 +85,38 @@ fn options_are_taken_and_a_refused_call_can_be_made_again() {
         Ok(())
     });
 }
+
+#[test]
+fn types_without_a_dtype_are_moved_and_counted_in_elements() {
+    ranks(2, |comm, stream| {
+        let (collectives, rank) = (Collectives::new(comm)?, comm.rank());
+        let input = Buffer::from_slice(&[[301u16, 302, 303], [304, 305, 306]][rank], stream)?;
+        let output = Buffer::zeros(6, stream)?;
+        let (sent, received) = (Portions::new(&[1, 2]), Portions::new(&[rank + 1; 2]));
+        collectives.all_to_all_v(&input, &sent, &output, &received.offsets(&[3, 0]), stream)?;
+        let wanted = [[304, 0, 0, 301, 0, 0], [305, 306, 0, 302, 303, 0]];
+        assert_eq!(output.to_vec(stream)?, wanted[rank]);
+        collectives.all_gather(&input, &output, stream)?;
+        assert_eq!(output.to_vec(stream)?, [301, 302, 303, 304, 305, 306]);
+        collectives.all_to_all(&input.slice(..2), &output.slice(..2), stream)?;
+        assert_eq!(output.slice(..2).to_vec(stream)?, [[301, 304], [302, 305]][rank]);
+        collectives.broadcast(&input, 1, stream)?;
+        assert_eq!(input.to_vec(stream)?, [304, 305, 306]);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_move_different_types_of_one_size_get_an_error() {
+    ranks(2, |comm, stream| {
+        let collectives = Collectives::new(comm)?;
+        let (input, output) = (Buffer::<u16>::zeros(2, stream)?, Buffer::zeros(4, stream)?);
+        let signed = input.cast::<i16>()?;
+        let queued = match comm.rank() {
+            0 => collectives.all_gather(&input, &output, stream),
+            _ => collectives.all_gather(&signed, &output.cast()?, stream),
+        };
+        invalid(queued.and_then(|()| comm.synchronize(stream)), "uint16");
+        Ok(())
+    });
+}

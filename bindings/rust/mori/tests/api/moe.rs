@@ -289,3 +289,22 @@ fn ranks_whose_scales_differ_in_type_are_told() {
         Ok(())
     });
 }
+
+#[test]
+fn tokens_of_a_type_without_a_dtype_have_their_width_in_elements() {
+    ranks(2, |comm, stream| {
+        let layer = Layer::new(comm, &Layer::options(Layout::Token), stream)?;
+        let (slot, rank) = (layer.plan.slot(0), comm.rank());
+        let words = Buffer::from_slice(&[[70_001u32, 70_002], [70_003, 70_004]][rank], stream)?;
+        let kept = Buffer::<u32>::zeros(4, stream)?;
+        let dispatch = Dispatch::new(&words, &layer.ids, &layer.route);
+        slot.dispatch_into(&dispatch, &ReceiveInto::new(4).tokens(&kept), stream)?;
+        assert_eq!(first(&kept, 2, stream), [[70_001, 70_003], [70_002, 70_003]][rank]);
+
+        let pairs = Buffer::from_slice(&[[-1i16, -2, -3, -4], [-5, -6, -7, -8]][rank], stream)?;
+        slot.dispatch(&Dispatch::replay(&pairs, &layer.route).hidden(2), stream)?;
+        let rows = slot.received().tokens::<i16>();
+        assert_eq!(first(&rows, 4, stream), [[-1, -2, -5, -6], [-3, -4, -5, -6]][rank]);
+        Ok(())
+    });
+}
