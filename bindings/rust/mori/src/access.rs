@@ -8,20 +8,20 @@ pub(crate) enum Access {
     /// A read of values that become addresses, so not even a peer may change them meanwhile.
     Index,
     Write,
-    /// Peers can write at any time.
-    Share,
-    /// Peers may be reading.
-    Lend,
+    /// Peers can write the memory at any time.
+    PeerWrite,
+    /// Peers may be reading the memory.
+    PeerRead,
     /// A write by the library, which first waits for the peers that are reading.
-    Refill,
+    WriteAfterPeers,
 }
 
 impl Access {
     pub fn conflicts_with(self, other: Self) -> bool {
         use Access::*;
         match (self, other) {
-            (Share, access) | (access, Share) => access == Index,
-            (Lend, access) | (access, Lend) => access == Write,
+            (PeerWrite, access) | (access, PeerWrite) => access == Index,
+            (PeerRead, access) | (access, PeerRead) => access == Write,
             (Read | Index, Read | Index) => false,
             _ => true,
         }

@@ -17,17 +17,18 @@ pub struct CommunicatorOptions {
 }
 
 impl CommunicatorOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// This rank's device. By default it is the CPU.
+    /// Sets this rank's device. By default it is the CPU.
     pub fn device(self, device: Device) -> Self {
         Self { device: Some(device), ..self }
     }
 
-    /// The longest that any one wait for a peer lasts. By default `MORI_TIMEOUT`, or else 120 s.
+    /// Sets the longest that any one wait for a peer lasts. By default `MORI_TIMEOUT`, or else 120
+    /// s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -44,18 +45,19 @@ impl CommunicatorOptions {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct JobInfo {
-    /// Its rank.
+    /// This process's rank in the job.
     pub rank: usize,
-    /// The number of ranks.
+    /// The number of ranks in the job.
     pub size: usize,
-    /// Its rank on this machine, for choosing a GPU.
+    /// This process's rank on its machine, for choosing a GPU.
     pub local_rank: usize,
-    /// A communicator's by default, for your own waits before it is made.
+    /// A communicator's default timeout, for your own waits before the communicator is made.
     pub timeout: Duration,
 }
 
 impl JobInfo {
-    /// Reads what `mori run`, mpirun, srun or torchrun has set. Without one, there is one rank.
+    /// Reads what `mori run`, mpirun, srun or torchrun has set. Without a launcher, there is one
+    /// rank.
     pub fn from_env() -> Result<Self> {
         let mut info = sized!(mori_job_info {});
         // SAFETY: The pointer is valid.
@@ -65,15 +67,16 @@ impl JobInfo {
     }
 }
 
-/// Names a meeting point for ranks. It is a secret, so `Debug` does not show it.
+/// Names a rendezvous for [`Communicator::from_id`]. The id is a secret, so `Debug` does not show
+/// it.
 ///
 /// Send [`as_str`](Self::as_str) to other processes, and convert that back with `From`.
 #[derive(Clone)]
 pub struct UniqueId(String);
 
 impl UniqueId {
-    /// Starts a meeting point, which serves once. This process need not be a rank, but must live
-    /// until the ranks have met.
+    /// Starts a rendezvous, which serves once. This process need not be a rank, but must live until
+    /// the ranks have met.
     pub fn new() -> Result<Self> {
         let mut id = [0; sys::MORI_UNIQUE_ID_BYTES as usize];
         // SAFETY: The array has that size, and gets a C string.
@@ -150,7 +153,7 @@ impl Communicator {
             all: *mut c_void,
             bytes: i64,
         ) -> i32 {
-            // SAFETY: It is `gather` below, which only this call uses.
+            // SAFETY: `user` is `gather` below, which only this call uses.
             let gather = unsafe { &mut *user.cast::<Gather>() };
             (!gather(mine.cast(), all.cast(), bytes as usize)).into()
         }
@@ -165,7 +168,7 @@ impl Communicator {
                     _ => unsafe { slice::from_raw_parts(mine, bytes) },
                 };
                 failure = all_gather(mine, &mut gathered).err();
-                // SAFETY: It has room for each rank's.
+                // SAFETY: `all` has room for every rank's bytes.
                 unsafe { all.copy_from_nonoverlapping(gathered.as_ptr(), gathered.len()) };
             });
             done.is_some() && failure.is_none()

@@ -34,7 +34,7 @@ impl Drop for Allocation {
 }
 
 impl<T: Plain> Buffer<T> {
-    /// Allocates `len` zeros on the stream's device. It waits for the stream.
+    /// Allocates `len` zeros on the stream's device. The call waits for the stream.
     pub fn zeros(len: usize, stream: &Stream) -> Result<Self> {
         const FROM_HOST: usize = 1 << 16;
         let buffer = Self::unfilled(len, stream.device())?;
@@ -49,7 +49,7 @@ impl<T: Plain> Buffer<T> {
         Ok(buffer)
     }
 
-    /// Allocates a copy of `values` on the stream's device. It waits for the stream.
+    /// Allocates a copy of `values` on the stream's device. The call waits for the stream.
     pub fn from_slice(values: &[T], stream: &Stream) -> Result<Self> {
         let buffer = Self::unfilled(values.len(), stream.device())?;
         buffer.write(values, stream)?;
@@ -88,7 +88,7 @@ impl<T: Plain> Buffer<T> {
         Ok(Self::new(Span::new(resource, device, sys::mori_buffer { data, bytes })))
     }
 
-    /// A part of it.
+    /// A buffer of a range of these elements, which shares their memory.
     ///
     /// # Panics
     ///
@@ -98,13 +98,14 @@ impl<T: Plain> Buffer<T> {
         Self(self.0.slice(range))
     }
 
-    /// The same bytes as another type, if they are aligned to it and are a whole number of it.
+    /// The buffer's bytes as elements of `U`. It fails unless the bytes are aligned to `U`, and are
+    /// a whole number of `U`.
     pub fn cast<U: Plain>(&self) -> Result<Buffer<U>> {
         self.0.cast().map(Buffer)
     }
 
-    /// Fills it from a host slice of the same length, after the stream's work. It waits for the
-    /// stream.
+    /// Fills the buffer from a host slice of the same length, after the stream's work. The call
+    /// waits for the stream.
     pub fn write(&self, from: &[T], stream: &Stream) -> Result<()> {
         not_capturing()?;
         let mut work = Work::on(self.device());
@@ -116,7 +117,8 @@ impl<T: Plain> Buffer<T> {
         stream.synchronize()
     }
 
-    /// Queues a copy from memory of the same length. Each is on the stream's device or the CPU.
+    /// Queues a copy to this buffer from memory of the same length. Each side is on the stream's
+    /// device or the CPU.
     pub fn copy_from(&self, from: &View<T>, stream: &Stream) -> Result<()> {
         let mut work = Work::on(stream.device());
         for (name, span, access) in
@@ -128,14 +130,14 @@ impl<T: Plain> Buffer<T> {
                 work.uses(name, span, access)?;
             }
         }
-        // SAFETY: The stream keeps both.
+        // SAFETY: The stream keeps both buffers.
         work.enqueue(stream, |raw| unsafe {
             sys::mori_copy(stream.device().raw(), self.span.output(), from.span.input(), raw)
         })
     }
 
-    /// Its address, for a kernel of yours that writes it on `stream`. The stream keeps the memory
-    /// as it does for any call, until it is next synchronized.
+    /// The buffer's address, for a kernel of yours that writes the buffer on `stream`. The stream
+    /// keeps the memory as it does for any call, until it is next synchronized.
     pub fn as_mut_ptr(&self, stream: &Stream) -> Result<*mut T> {
         let mut work = Work::on(self.device());
         let memory = work.writes("the buffer", &self.span)?;

@@ -11,7 +11,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::access::{Access, overlap};
-use crate::flights::{Flight, Flights};
+use crate::in_flight::{InFlight, InFlightList};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,8 @@ pub(crate) struct Holder(Arc<Reason>);
 struct Reason(&'static str);
 
 impl Holder {
-    /// `reason` follows the name of what it has claimed, in the error of a call that is refused.
+    /// `reason` follows the name of the claimed memory or object, in the error of a call that is
+    /// refused.
     pub fn new(reason: &'static str) -> Self {
         Self(Arc::new(Reason(reason)))
     }
@@ -40,12 +41,12 @@ impl Claim {
     }
 }
 
-/// The work that a flight starts after.
+/// The work that a transfer or an RDMA request starts after.
 #[derive(Clone, Copy)]
 pub(crate) enum Follows<'a> {
     Nothing,
     Holder(&'a Holder),
-    /// Unsafe code has vouched for it.
+    /// All work that could race with the operation, as unsafe code has promised.
     All,
 }
 
@@ -59,12 +60,12 @@ impl Follows<'_> {
     }
 }
 
-/// Memory or an object, which lives as long as this does.
+/// Memory or an object that work can claim. It lives as long as its `Resource` does.
 #[derive(Debug)]
 pub(crate) struct Resource {
     claims: Mutex<Vec<Claim>>,
     /// Only locked while `claims` is.
-    flights: Mutex<Flights>,
+    in_flight: Mutex<InFlightList>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -75,7 +76,7 @@ impl Resource {
     pub fn new(owner: impl Any + Send + Sync) -> Arc<Self> {
         Arc::new(Self {
             claims: Mutex::default(),
-            flights: Mutex::default(),
+            in_flight: Mutex::default(),
             _owner: Box::new(owner),
         })
     }
@@ -84,22 +85,22 @@ impl Resource {
         Use { name, resource: self.clone(), range: 0..usize::MAX, access }
     }
 
-    /// Refuses a flight that races with work which it does not follow.
-    pub fn admit(&self, flight: Flight, follows: Follows<'_>) -> Result<()> {
+    /// Records an operation as in flight, unless it races with work that it does not follow.
+    pub fn admit(&self, operation: InFlight, follows: Follows<'_>) -> Result<()> {
         let claims = self.claims();
         for other in claims.iter().filter(|claim| !follows.covers(claim)) {
-            if flight.races_with(&other.range, other.access)
+            if operation.races_with(&other.range, other.access)
                 && let Some(reason) = other.holder.upgrade()
             {
                 return Err(Error::precondition(format!("the local region {}", reason.0)));
             }
         }
-        self.flights().add(flight);
+        self.in_flight().add(operation);
         Ok(())
     }
 
-    fn flights(&self) -> MutexGuard<'_, Flights> {
-        self.flights.lock().unwrap_or_else(PoisonError::into_inner)
+    fn in_flight(&self) -> MutexGuard<'_, InFlightList> {
+        self.in_flight.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn claims(&self) -> MutexGuard<'_, Vec<Claim>> {
@@ -129,7 +130,8 @@ impl Use {
         self.claim_after(None, holder).map(drop)
     }
 
-    /// Overlooks the claims of `former`. Tells whether this is the holder's first on the resource.
+    /// Takes a claim for `holder`, ignoring the claims of `former`. Tells whether this is the
+    /// holder's first claim on the resource.
     pub fn claim_after(&self, former: Option<&Holder>, holder: &Holder) -> Result<bool> {
         let mut claims = self.resource.claims();
         let is_own = |claim: &Claim| claim.is_of(holder) || former.is_some_and(|h| claim.is_of(h));
@@ -141,7 +143,7 @@ impl Use {
                 return Err(Error::precondition(format!("{} {}", self.name, reason.0)));
             }
         }
-        if self.resource.flights().race_with(&self.range, self.access) {
+        if self.resource.in_flight().race_with(&self.range, self.access) {
             return Err(Error::precondition(format!(
                 "{} is in use by a transfer or an RDMA request, which must be waited for first",
                 self.name
@@ -164,7 +166,8 @@ impl Use {
         Ok(first)
     }
 
-    /// Gives or takes exactly this claim, whatever others there are. Tells whether it was held.
+    /// Adds or removes exactly this claim, whatever other claims there are. Tells whether the claim
+    /// was held before.
     pub fn set_held(&self, holder: &Holder, held: bool) -> bool {
         let mut claims = self.resource.claims();
         let found = claims.iter().position(|claim| {

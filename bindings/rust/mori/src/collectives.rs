@@ -1,4 +1,4 @@
-//! All-reduce and its relatives.
+//! All-reduce and the other collectives.
 
 use std::borrow::Cow;
 use std::ptr;
@@ -14,20 +14,21 @@ use crate::stream::not_capturing;
 use crate::work::Work;
 use crate::{Buffer, Communicator, Element, Plain, Stream, View, sys};
 
-/// How ranks' elements become one. It applies to the half types, `f32`, `f64`, `i32` and `i64`.
+/// How a reduction combines the ranks' elements. Reductions take the half types, `f32`, `f64`,
+/// `i32` and `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(i32)]
 pub enum ReduceOp {
-    /// Their sum. Integers wrap around.
+    /// The sum of the elements. Integers wrap around.
     Sum = sys::MORI_SUM,
-    /// Their product.
+    /// The product of the elements.
     Prod = sys::MORI_PROD,
-    /// The least.
+    /// The least of the elements.
     Min = sys::MORI_MIN,
-    /// The greatest.
+    /// The greatest of the elements.
     Max = sys::MORI_MAX,
-    /// Their sum over the number of ranks. Integers are divided toward zero.
+    /// The sum of the elements, divided by the number of ranks. Integers are divided toward zero.
     Avg = sys::MORI_AVG,
 }
 
@@ -36,16 +37,16 @@ pub enum ReduceOp {
 #[non_exhaustive]
 #[repr(i32)]
 pub enum Algorithm {
-    /// The one that [suits the size](Collectives::algorithm_for).
+    /// The algorithm that [suits the size](Collectives::algorithm_for).
     #[default]
     Auto = sys::MORI_ALGORITHM_AUTO,
     /// Every rank reduces all of every input.
     OneShot = sys::MORI_ALGORITHM_ONE_SHOT,
     /// Each rank reduces one slice, and hands it to all.
     TwoShot = sys::MORI_ALGORITHM_TWO_SHOT,
-    /// Steps between neighbours.
+    /// Slices pass between neighbours in a ring.
     Ring = sys::MORI_ALGORITHM_RING,
-    /// Steps between pairs.
+    /// Ranks exchange in pairs, at doubling distances.
     RecursiveDoubling = sys::MORI_ALGORITHM_RECURSIVE_DOUBLING,
 }
 
@@ -61,7 +62,7 @@ pub struct CollectivesOptions {
 }
 
 impl CollectivesOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
@@ -86,7 +87,7 @@ pub struct Portions {
 }
 
 impl Portions {
-    /// A count for each rank. The portions follow each other.
+    /// Portions that follow each other, with a count of elements for each rank.
     pub fn new(counts: &[usize]) -> Self {
         Self { counts: Self::signed(counts), offsets: None }
     }
@@ -127,10 +128,10 @@ impl Portions {
     }
 }
 
-/// One sequence of collective calls. Their buffers overlap only as a call allows.
+/// One sequence of collective calls. The calls' buffers overlap only as a call allows.
 ///
-/// Its calls go on one stream, until that is synchronized. For calls on another stream at the same
-/// time, make another object.
+/// The calls go on one stream, until that stream is synchronized. For calls on another stream at
+/// the same time, make another `Collectives`.
 #[derive(Debug)]
 pub struct Collectives {
     handle: Arc<Handle<sys::mori_collectives>>,
@@ -139,12 +140,12 @@ pub struct Collectives {
 }
 
 impl Collectives {
-    /// With the default options. Collective.
+    /// Creates a sequence of calls among the ranks of `comm`, with the default options. Collective.
     pub fn new(comm: &Communicator) -> Result<Self> {
         Self::with_options(comm, &CollectivesOptions::new())
     }
 
-    /// Collective.
+    /// Creates a sequence of calls among the ranks of `comm`, with `options`. Collective.
     pub fn with_options(comm: &Communicator, options: &CollectivesOptions) -> Result<Self> {
         not_capturing()?;
         let options = sized!(mori_collectives_options {
@@ -173,7 +174,7 @@ impl Collectives {
         }
     }
 
-    /// What [`Algorithm::Auto`] stands for in an all-reduce of `bytes`.
+    /// The algorithm that [`Algorithm::Auto`] stands for in an all-reduce of `bytes`.
     pub fn algorithm_for(&self, bytes: usize) -> Result<Algorithm> {
         use Algorithm::*;
         let bytes = ffi::int("bytes", bytes)?;
@@ -195,7 +196,7 @@ impl Collectives {
         self.all_reduce_with(input, output, op, Algorithm::Auto, stream)
     }
 
-    /// The same, by an algorithm of your choice.
+    /// Does an [`all_reduce`](Self::all_reduce) by an algorithm of your choice.
     pub fn all_reduce_with<T: Element>(
         &self,
         input: &View<T>,
@@ -204,7 +205,7 @@ impl Collectives {
         algorithm: Algorithm,
         stream: &Stream,
     ) -> Result<()> {
-        let (work, input, output) = self.transfer(input, output)?;
+        let (work, input, output) = self.work_with(input, output)?;
         let (dtype, op, algorithm) = (T::DTYPE.raw(), op as i32, algorithm as i32);
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
@@ -220,7 +221,7 @@ impl Collectives {
         op: ReduceOp,
         stream: &Stream,
     ) -> Result<()> {
-        let (work, input, output) = self.transfer(input, output)?;
+        let (work, input, output) = self.work_with(input, output)?;
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
             sys::mori_reduce_scatter(self.raw(), input, output, T::DTYPE.raw(), op as i32, stream)
@@ -235,7 +236,7 @@ impl Collectives {
         output: &Buffer<T>,
         stream: &Stream,
     ) -> Result<()> {
-        let (work, input, output) = self.transfer(input, output)?;
+        let (work, input, output) = self.work_with(input, output)?;
         let dtype = MovedType::of::<T>().raw()?;
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
@@ -266,7 +267,7 @@ impl Collectives {
         output: &Buffer<T>,
         stream: &Stream,
     ) -> Result<()> {
-        let (work, input, output) = self.transfer(input, output)?;
+        let (work, input, output) = self.work_with(input, output)?;
         let dtype = MovedType::of::<T>().raw()?;
         // SAFETY: The stream keeps the buffers and the sequence.
         work.enqueue(stream, |stream| unsafe {
@@ -274,8 +275,9 @@ impl Collectives {
         })
     }
 
-    /// The same with portions of any size. A rank sends a peer as many elements as that peer
-    /// receives from it.
+    /// Does an [`all_to_all`](Self::all_to_all) with portions of any size: `sent` describes
+    /// `input`, and `received` describes `output`. A rank sends a peer as many elements as that
+    /// peer receives from it.
     pub fn all_to_all_v<T: Plain>(
         &self,
         input: &View<T>,
@@ -284,7 +286,7 @@ impl Collectives {
         received: &Portions,
         stream: &Stream,
     ) -> Result<()> {
-        let (work, input, output) = self.transfer(input, output)?;
+        let (work, input, output) = self.work_with(input, output)?;
         let moved = MovedType::of::<T>();
         let (sent, received) = (sent.in_units_of(moved), received.in_units_of(moved));
         let (sent, received, dtype) = (sent.raw("sent")?, received.raw("received")?, moved.raw()?);
@@ -294,7 +296,8 @@ impl Collectives {
         })
     }
 
-    /// Later work on `stream` starts when every rank's earlier work on its own has ended.
+    /// Queues a barrier: later work on `stream` starts when every rank's earlier work on its own
+    /// stream has ended.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         // SAFETY: The stream keeps the sequence.
         self.work().enqueue(stream, |stream| unsafe { sys::mori_barrier(self.raw(), stream) })
@@ -306,7 +309,7 @@ impl Collectives {
         work
     }
 
-    fn transfer<T>(
+    fn work_with<T>(
         &self,
         input: &View<T>,
         output: &Buffer<T>,

@@ -9,11 +9,13 @@ use crate::ffi::{self, Handle};
 use crate::stream::not_capturing;
 use crate::{Counters, Device, Stream, sys};
 
-/// Ranks that share symmetric memory and one error. The first failure sticks, and reaches all.
+/// Ranks that share symmetric memory and one error. The first failure on any rank becomes that
+/// error for good, and reaches all ranks.
 ///
-/// Clones are the same rank. It closes when they are dropped, along with the objects that were made
-/// from it and the work that uses those. Peers take a process that ends before that for dead.
-/// A collective call on it is refused while another thread is making one.
+/// Clones are the same rank. The communicator closes when all clones are dropped, along with the
+/// objects that were made from it and the work that uses those. Peers take a process that ends
+/// before that for dead. A collective call on a communicator is refused while another thread is
+/// making one.
 #[derive(Clone)]
 pub struct Communicator {
     handle: Arc<Handle<sys::mori_comm>>,
@@ -26,14 +28,14 @@ pub struct Communicator {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Survivors {
-    /// A new communicator among them, in their old order.
+    /// A new communicator among the survivors, in their old order.
     pub communicator: Communicator,
-    /// Each one's rank in the old communicator.
+    /// Each survivor's rank in the old communicator.
     pub old_ranks: Vec<usize>,
 }
 
 impl Communicator {
-    /// This rank.
+    /// This rank's number in the communicator, from zero.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -54,8 +56,8 @@ impl Communicator {
         check(unsafe { sys::mori_comm_check(self.raw()) })
     }
 
-    /// [Synchronizes](Stream::synchronize) a stream, and then checks. Success means that the
-    /// stream's results are good.
+    /// [Synchronizes](Stream::synchronize) a stream, and then [checks](Self::check) the
+    /// communicator. Success means that the stream's results are good.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
         not_capturing()?;
         stream.device().must_be(self.device, "the stream")?;
@@ -65,14 +67,14 @@ impl Communicator {
         result.or_else(|error| stream.synchronize().and(Err(error)))
     }
 
-    /// Waits for the other ranks' hosts, and for no stream. Collective.
+    /// Blocks until every rank's host has called. It waits for no stream. Collective.
     pub fn host_barrier(&self) -> Result<()> {
         not_capturing()?;
         // SAFETY: The handle is valid.
         check(unsafe { sys::mori_comm_host_barrier(self.raw()) })
     }
 
-    /// What this rank has counted for `peer`. It may lack calls that are still on a stream.
+    /// What this rank has counted for `peer`. The counts may lack calls that are still on a stream.
     pub fn counters(&self, peer: usize) -> Result<Counters> {
         let peer = ffi::int("peer", peer)?;
         // SAFETY: Both pointers are valid.
@@ -92,8 +94,8 @@ impl Communicator {
         check(unsafe { sys::mori_comm_set_timeout(self.raw(), timeout) })
     }
 
-    /// Ranks with the same `color` get a communicator among them, ordered by `key` and then by
-    /// rank. Those with no color get none. Collective.
+    /// Splits the communicator. Ranks with the same `color` get a communicator among them, ordered
+    /// by `key` and then by rank. A rank with no color gets `None`. Collective.
     pub fn split(&self, color: Option<usize>, key: i32) -> Result<Option<Self>> {
         not_capturing()?;
         let color = color.map_or(Ok(-1), |color| ffi::int("color", color))?;
@@ -106,8 +108,9 @@ impl Communicator {
         (!part.raw().is_null()).then(|| Self::new(part)).transpose()
     }
 
-    /// After a failure, makes a communicator of the ranks that call this. It works only once,
-    /// but can be repeated after a lack of memory or descriptors, which all of them are told of.
+    /// After a failure, makes a communicator of the ranks that call this. A communicator can be
+    /// shrunk only once, but the call can be repeated after a lack of memory or descriptors, which
+    /// all of the calling ranks are told of.
     pub fn shrink(&self) -> Result<Survivors> {
         let mut old = vec![0; self.size];
         // SAFETY: The array has that length.
@@ -127,7 +130,7 @@ impl Communicator {
         create: impl FnOnce(*mut *mut sys::mori_comm) -> sys::mori_status,
     ) -> Result<Self> {
         not_capturing()?;
-        // SAFETY: The caller says so.
+        // SAFETY: The caller guarantees that `create` writes a new communicator.
         Self::new(unsafe { Handle::new(sys::mori_comm_destroy, create) }?)
     }
 

@@ -10,11 +10,11 @@ use crate::sys;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// The calls or transfers.
+    /// The number of calls or transfers.
     pub operations: u64,
-    /// Their payload.
+    /// The bytes of payload.
     pub bytes: u64,
-    /// What went by TCP or RDMA.
+    /// The bytes that went by TCP or RDMA.
     pub network_bytes: u64,
     /// How often a send was tried again: its link was full, or a rail had failed.
     pub retries: u64,

@@ -6,7 +6,7 @@ use crate::error::{Error, Result, check};
 use crate::ffi::{self, sized};
 use crate::sys;
 
-/// What sort of [`Device`] it is.
+/// Whether a [`Device`] is the CPU, an NVIDIA GPU or an AMD GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceKind {
@@ -37,7 +37,7 @@ pub struct Device {
 
 // SAFETY: Every function of a device is thread-safe.
 unsafe impl Send for Device {}
-// SAFETY: The same.
+// SAFETY: Every function of a device is thread-safe.
 unsafe impl Sync for Device {}
 
 impl Device {
@@ -48,34 +48,34 @@ impl Device {
         unsafe { Self::from_raw(ffi::get(|device| sys::mori_device_open(name.as_ptr(), device))?) }
     }
 
-    /// How many there are of a kind. Where there is none, the error says why.
+    /// The number of devices of a kind. Where there is none, the call fails and the error says why.
     pub fn count(kind: DeviceKind) -> Result<usize> {
         // SAFETY: The pointer is valid for the call.
         Ok(ffi::get(|count| unsafe { sys::mori_device_count(kind.raw(), count) })? as usize)
     }
 
-    /// Its kind.
+    /// Whether the device is the CPU, an NVIDIA GPU or an AMD GPU.
     pub fn kind(self) -> DeviceKind {
         self.kind
     }
 
-    /// Its number among those of its kind.
+    /// The device's number among those of its kind.
     pub fn ordinal(self) -> usize {
         self.info().ordinal as usize
     }
 
-    /// All of its memory, used or not.
+    /// All of the device's memory, used or not.
     pub fn memory_bytes(self) -> usize {
         self.info().memory_bytes as usize
     }
 
-    /// Such as `"cuda:0"`.
+    /// The name that [`open`](Self::open) takes, such as `"cuda:0"`.
     pub fn name(self) -> &'static str {
         // SAFETY: The string lives as long as the device.
         unsafe { ffi::static_str(self.info().name) }
     }
 
-    /// Such as `"NVIDIA H100 80GB HBM3"`.
+    /// The product's name, such as `"NVIDIA H100 80GB HBM3"`.
     pub fn model(self) -> &'static str {
         // SAFETY: The string lives as long as the device.
         unsafe { ffi::static_str(self.info().model) }
@@ -98,7 +98,7 @@ impl Device {
         self.raw
     }
 
-    /// Refuses `name`, which is on this device, unless that is `needed`.
+    /// Fails unless this device is `needed`. `name` is the argument that is on this device.
     pub(crate) fn must_be(self, needed: Self, name: &str) -> Result<()> {
         if self == needed {
             return Ok(());

@@ -28,16 +28,17 @@ pub enum ErrorKind {
     PermissionDenied,
     /// An [interrupt check](crate::with_interrupt_check) ended the call.
     Interrupted,
-    /// mori, the hardware or its driver cannot do it.
+    /// mori, the hardware or its driver cannot do what was asked.
     Unsupported,
-    /// Any other.
+    /// A failure that has no other kind.
     System,
 }
 
 /// A failure. It displays as a message that says what went wrong.
 ///
 /// A bad argument is refused before anything is sent, so the call can be made again. What fails
-/// later, on a device or on another rank, is the [communicator's](crate::Communicator::check).
+/// later, on a device or on another rank, is the [communicator's
+/// error](crate::Communicator::check).
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -46,12 +47,12 @@ pub struct Error {
 }
 
 impl Error {
-    /// Its cause.
+    /// The kind of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// The rank that it blames.
+    /// The rank that the error blames, if there is one.
     pub fn rank(&self) -> Option<usize> {
         self.rank
     }
@@ -97,7 +98,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Takes the status of this thread's last call to the library.
+/// Turns the status of this thread's last call to the library into a `Result`.
 pub(crate) fn check(status: sys::mori_status) -> Result<()> {
     if status == sys::MORI_OK {
         return Ok(());

@@ -56,7 +56,7 @@ impl<T> Handle<T> {
         self.raw
     }
 
-    /// For an object that another function has released.
+    /// Gives the object up without destroying it, after another function has released it.
     pub fn disown(self) {
         let _ = ManuallyDrop::new(self);
     }
@@ -74,7 +74,8 @@ impl<T> Drop for Handle<T> {
 pub(crate) struct Panic(Cell<Option<Box<dyn Any + Send>>>);
 
 impl Panic {
-    /// Gives nothing if `body` panics, and from then on does not run it.
+    /// Runs `body`, and gives `None` if that panics. After a panic, later calls do not run their
+    /// `body`.
     pub fn catch<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
         let outcome = match self.0.take() {
             Some(payload) => Err(payload),
@@ -106,7 +107,7 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<i64> {
     bytes.ok_or_else(|| Error::invalid(format!("{len} elements are too many")))
 }
 
-/// Rounds up, since zero stands for the default.
+/// Converts a positive timeout. It rounds up, since zero stands for the default.
 pub(crate) fn milliseconds(timeout: Duration) -> Result<i64> {
     if timeout.is_zero() {
         return Err(Error::invalid("the timeout is zero, but must be positive"));
@@ -114,7 +115,7 @@ pub(crate) fn milliseconds(timeout: Duration) -> Result<i64> {
     Ok(timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX))
 }
 
-/// For a single wait, which may be for no time.
+/// Converts the timeout of a single wait, which may be zero.
 pub(crate) fn wait_milliseconds(timeout: Duration) -> i64 {
     milliseconds(timeout).unwrap_or(0)
 }
@@ -126,7 +127,7 @@ pub(crate) unsafe fn lent<'a>(bytes: sys::mori_const_buffer) -> &'a [u8] {
     if bytes.bytes == 0 {
         return &[];
     }
-    // SAFETY: The caller says so.
+    // SAFETY: The caller guarantees that the bytes stay as they are for `'a`.
     unsafe { std::slice::from_raw_parts(bytes.data.cast(), bytes.bytes as usize) }
 }
 
@@ -138,17 +139,17 @@ pub(crate) fn c_string(name: &str, text: &str) -> Result<CString> {
 ///
 /// `text` is a C string that lives as long as the process.
 pub(crate) unsafe fn static_str(text: *const c_char) -> &'static str {
-    // SAFETY: The caller says so.
+    // SAFETY: The caller guarantees a C string that lives as long as the process.
     let text = unsafe { CStr::from_ptr(text) };
     text.to_bytes().utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
 
-/// Only for a call that is complete when it returns.
+/// A host slice as an input, only for a call that is complete when it returns.
 pub(crate) fn host<T: Plain>(data: &[T]) -> sys::mori_const_buffer {
     sys::mori_const_buffer { data: data.as_ptr().cast(), bytes: size_of_val(data) as i64 }
 }
 
-/// Only for a call that is complete when it returns.
+/// A host slice as an output, only for a call that is complete when it returns.
 pub(crate) fn host_mut<T: Plain>(data: &mut [T]) -> sys::mori_buffer {
     sys::mori_buffer { bytes: size_of_val(data) as i64, data: data.as_mut_ptr().cast() }
 }

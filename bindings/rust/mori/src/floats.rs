@@ -4,7 +4,7 @@ macro_rules! small_float {
     ($(#[$doc:meta])* $name:ident($bits:ty)) => {
         $(#[$doc])*
         ///
-        /// It is for storage: it has no arithmetic, and compares by its bits.
+        /// The type is for storage: it has no arithmetic, and compares by its bits.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
         #[repr(transparent)]
         pub struct $name($bits);
@@ -15,7 +15,7 @@ macro_rules! small_float {
                 Self(bits)
             }
 
-            /// Its encoding.
+            /// The number's encoding.
             pub const fn to_bits(self) -> $bits {
                 self.0
             }
@@ -44,7 +44,7 @@ small_float! {
 }
 
 impl Bf16 {
-    /// Rounds to nearest, ties to even.
+    /// Converts an `f32`, rounding to nearest, ties to even.
     pub const fn from_f32(value: f32) -> Self {
         if value.is_nan() {
             return Self(0x7fff);
@@ -53,7 +53,7 @@ impl Bf16 {
         Self(((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
     }
 
-    /// The same number.
+    /// Converts to an `f32`, exactly.
     pub const fn to_f32(self) -> f32 {
         f32::from_bits((self.0 as u32) << 16)
     }

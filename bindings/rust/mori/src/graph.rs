@@ -11,7 +11,8 @@ use crate::steps::Step;
 use crate::stream::not_capturing;
 use crate::{Device, Result, Stream, sys};
 
-/// Recorded calls. It keeps alive the buffers and objects that they use.
+/// Calls that are recorded once, and can be launched many times. A graph keeps alive the buffers
+/// and objects that its calls use.
 pub struct Graph {
     device: Device,
     handle: Arc<Handle<sys::mori_graph>>,
@@ -19,11 +20,12 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Records the calls that `enqueue` makes on `stream`, without running them, and passes on its
-    /// error or its panic. Meanwhile this thread is refused other streams, and calls that wait.
+    /// Records the calls that `enqueue` makes on `stream`, without running them, and passes on the
+    /// closure's error or panic. Meanwhile this thread is refused other streams, and calls that
+    /// wait.
     pub fn capture(stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<Self> {
         unsafe extern "C" fn call(user: *mut c_void) -> sys::mori_status {
-            // SAFETY: It is `callback` below, which only this call uses.
+            // SAFETY: `user` is `callback` below, which only this call uses.
             unsafe { (*user.cast::<&mut dyn FnMut() -> sys::mori_status>())() }
         }
 
@@ -47,7 +49,8 @@ impl Graph {
         Ok(Self { device, handle, steps })
     }
 
-    /// Queues the calls. It counts as making them, and is refused if one of them would be.
+    /// Queues the graph's calls on `stream`. A launch counts as making those calls, and is refused
+    /// if one of them would be.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         not_capturing()?;
         stream.device().must_be(self.device, "the stream")?;

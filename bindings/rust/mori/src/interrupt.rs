@@ -17,16 +17,18 @@ thread_local! {
     static CURRENT: Cell<*mut c_void> = const { Cell::new(ptr::null_mut()) };
 }
 
-/// Runs `body`, and while that waits for other ranks on this thread, `check` about every 50 ms.
+/// Runs `body`, and calls `check` about every 50 ms while `body` waits for other ranks on this
+/// thread.
 ///
 /// If `check` gives true, the communicator is aborted and the call fails as
-/// [`Interrupted`](crate::ErrorKind::Interrupted). If it panics, the same happens, and the panic
-/// goes on when `body` has returned.
+/// [`Interrupted`](crate::ErrorKind::Interrupted). If `check` panics, the same happens, and the
+/// panic goes on when `body` has returned.
 pub fn with_interrupt_check<T>(check: impl Fn() -> bool, body: impl FnOnce() -> T) -> T {
     struct Restore(*mut c_void);
     impl Drop for Restore {
         fn drop(&mut self) {
-            // SAFETY: It is null, or the check of an enclosing call, which has not returned.
+            // SAFETY: The pointer is null, or the check of an enclosing call, which has not
+            // returned.
             unsafe { install(self.0) };
         }
     }
@@ -46,12 +48,12 @@ pub fn with_interrupt_check<T>(check: impl Fn() -> bool, body: impl FnOnce() -> 
 /// `user` is null, or a `Check` that lives until this thread installs another.
 unsafe fn install(user: *mut c_void) {
     unsafe extern "C" fn call(user: *mut c_void) -> i32 {
-        // SAFETY: The caller of `install` says so.
+        // SAFETY: The caller of `install` guarantees that `user` is a live `Check`.
         let Check { check, panic } = unsafe { &*user.cast::<Check>() };
         panic.catch(check).unwrap_or(true).into()
     }
 
     CURRENT.set(user);
-    // SAFETY: The caller says so.
+    // SAFETY: The caller guarantees that `user` lives until this thread installs another.
     unsafe { sys::mori_set_interrupt_check(if user.is_null() { None } else { Some(call) }, user) };
 }

@@ -18,7 +18,7 @@ pub(crate) struct Span {
 
 // SAFETY: Only the library follows the pointer, under a claim.
 unsafe impl Send for Span {}
-// SAFETY: The same.
+// SAFETY: Only the library follows the pointer, under a claim.
 unsafe impl Sync for Span {}
 
 impl Span {

@@ -11,9 +11,10 @@ pub(crate) enum Step {
     Use(Use),
     /// Starts a claim that outlasts the stream's. It follows a `Use` that has found no conflict.
     Hold(Holder, Use),
-    /// Ends such a claim, if there is one.
+    /// Ends a claim that `Hold` has started, if there is one.
     Release(Holder, Use),
-    /// Passes such a claim, which there must be, to the stream: a receive follows its send.
+    /// Passes a claim that `Hold` has started, which there must be, to the stream: a receive
+    /// follows its send.
     Resume(Holder, Use),
 }
 
@@ -55,7 +56,8 @@ impl InUse {
             Step::Hold(holder, used) => (holder, used, true),
             Step::Release(holder, used) => (holder, used, false),
             Step::Resume(holder, used) => {
-                // First, so that no other stream can come between the two claims.
+                // The stream claims before the hold ends, so that no other stream can come between
+                // the two.
                 self.claim(used, Some(holder))?;
                 (holder, used, false)
             }

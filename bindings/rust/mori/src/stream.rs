@@ -25,12 +25,13 @@ pub(crate) fn not_capturing() -> Result<()> {
 
 /// A queue of work on a device, which runs in order.
 ///
-/// It keeps all that its work uses until it is [synchronized](Self::synchronize). Until then,
+/// A stream keeps all that its work uses until it is [synchronized](Self::synchronize). Until then,
 /// another stream is refused memory that this one writes, and may not write what this one reads.
 /// The CPU completes each call before it returns, but has the same rules, so a program that runs
 /// there is not refused on a GPU.
 ///
-/// Dropping it waits for its work. It can move to another thread, but threads cannot share it.
+/// Dropping a stream waits for its work. A stream can move to another thread, but threads cannot
+/// share one.
 pub struct Stream {
     device: Device,
     raw: *mut c_void,
@@ -65,7 +66,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// It is a stream of `device`, is the same one on every thread that uses the result, and
+    /// `raw` is a stream of `device`, is the same one on every thread that uses the result, and
     /// outlives the result. Only [`Graph::capture`](crate::Graph::capture) captures it meanwhile,
     /// during which no other thread uses it.
     pub unsafe fn from_raw(device: Device, raw: *mut c_void) -> Self {
@@ -77,12 +78,12 @@ impl Stream {
         self.raw
     }
 
-    /// The device that runs its work.
+    /// The device that runs the stream's work.
     pub fn device(&self) -> Device {
         self.device
     }
 
-    /// Whether a graph is recording the calls that this thread puts on it.
+    /// Whether a graph is recording the calls that this thread puts on the stream.
     pub fn is_capturing(&self) -> Result<bool> {
         let mut capturing = 0;
         // SAFETY: The stream is this device's.
@@ -92,7 +93,8 @@ impl Stream {
         Ok(capturing != 0)
     }
 
-    /// Whether its work has ended, and no graph is recording it. It lets go of nothing.
+    /// Whether the stream's work has ended, and no graph is recording the stream. Unlike
+    /// [`synchronize`](Self::synchronize), the call releases nothing that the work used.
     pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: The stream is this device's.
         let idle =
@@ -100,8 +102,8 @@ impl Stream {
         Ok(idle? != 0)
     }
 
-    /// Waits for its work, and lets go of what that used. To learn whether the results are good,
-    /// call [`Communicator::synchronize`](crate::Communicator::synchronize) instead.
+    /// Waits for the stream's work, and releases what that work used. To learn whether the results
+    /// are good, call [`Communicator::synchronize`](crate::Communicator::synchronize) instead.
     pub fn synchronize(&self) -> Result<()> {
         not_capturing()?;
         self.drain()
@@ -112,7 +114,8 @@ impl Stream {
         self.wait_with(|raw| unsafe { sys::mori_synchronize(self.device.raw(), raw) })
     }
 
-    /// If `wait` succeeds, the stream's work has ended.
+    /// Calls `wait`, whose success must mean that the stream's work has ended, and then releases
+    /// what that work used.
     pub(crate) fn wait_with(
         &self,
         wait: impl FnOnce(*mut c_void) -> sys::mori_status,
@@ -143,12 +146,12 @@ impl Stream {
         state.in_use.admit(steps, || check(call(self.raw)))
     }
 
-    /// The holder of the claims of the work that it has now.
+    /// The holder of the claims of the work that the stream has now.
     pub(crate) fn holder(&self) -> Result<Holder> {
         Ok(self.state()?.in_use.holder().clone())
     }
 
-    /// Gives the steps of the calls that `capture` makes on this stream. It must not unwind.
+    /// Gives the steps of the calls that `capture` makes on this stream. `capture` must not unwind.
     pub(crate) fn record<T>(&self, capture: impl FnOnce() -> T) -> Result<(T, Vec<Step>)> {
         not_capturing()?;
         drop(self.state()?);
@@ -158,7 +161,7 @@ impl Stream {
         Ok((result, mem::take(&mut self.state()?.captured)))
     }
 
-    /// It is taken if an interrupt check calls in.
+    /// Borrows the state, which fails if an interrupt check calls in during another call.
     fn state(&self) -> Result<RefMut<'_, State>> {
         let state = self.state.try_borrow_mut();
         state.map_err(|_| Error::precondition("another call is under way on the stream"))
@@ -168,11 +171,11 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.drain().is_err() {
-            // Its work may still be running.
+            // The stream's work may still be running.
             mem::forget(mem::replace(self.state.get_mut(), State::new()));
         }
         if self.owned {
-            // SAFETY: The stream is ours.
+            // SAFETY: `Stream::new` has created the stream, and nothing else destroys it.
             unsafe { sys::mori_stream_destroy(self.device.raw(), self.raw) };
         }
     }

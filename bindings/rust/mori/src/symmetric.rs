@@ -43,14 +43,14 @@ fn peers() -> Holder {
 fn shared(owner: impl Send + Sync + 'static) -> Arc<Resource> {
     let peers = peers();
     let resource = Resource::new((owner, peers.clone()));
-    resource.whole("symmetric memory", Access::Share).set_held(&peers, true);
+    resource.whole("symmetric memory", Access::PeerWrite).set_held(&peers, true);
     resource
 }
 
 impl<T: Plain> Symmetric<T> {
     /// Allocates `len` zeros on every rank. Collective.
     ///
-    /// Dropping it is local, and peers keep what they have mapped.
+    /// Dropping the result involves no other rank, and peers keep what they have mapped.
     pub fn zeros(comm: &Communicator, len: usize) -> Result<Self> {
         not_capturing()?;
         let bytes = ffi::bytes_of::<T>(len)?;
@@ -70,13 +70,13 @@ impl<T: Plain> Symmetric<T> {
 
     /// Makes a buffer, or a slice of one, symmetric. Collective.
     ///
-    /// End that with [`free`](Self::free). If the result is only dropped, or the communicator
-    /// fails, a peer may still use the memory, so it is leaked.
+    /// End the registration with [`free`](Self::free). If the result is only dropped, or the
+    /// communicator fails, a peer may still use the memory, so it is leaked.
     pub fn register(comm: &Communicator, buffer: &Buffer<T>) -> Result<Self> {
         not_capturing()?;
         buffer.device().must_be(comm.device(), "the buffer")?;
         let peers = peers();
-        buffer.span.used("the buffer", Access::Share).claim(&peers)?;
+        buffer.span.used("the buffer", Access::PeerWrite).claim(&peers)?;
         let registered = ManuallyDrop::new(Some((buffer.span.resource.clone(), peers)));
         // SAFETY: `registered` keeps the memory until no peer uses it.
         let handle = unsafe {
@@ -86,7 +86,7 @@ impl<T: Plain> Symmetric<T> {
         };
         match handle {
             Ok(handle) => Ok(Self::new(comm, Mapping { handle, registered }, buffer.clone())),
-            // All ranks have refused it.
+            // All ranks have refused the registration.
             Err(error) if comm.check().is_ok() => {
                 drop(ManuallyDrop::into_inner(registered));
                 Err(error)
@@ -100,17 +100,17 @@ impl<T: Plain> Symmetric<T> {
         Self { remote: shared(mapping.clone()), mapping, local, comm: comm.clone() }
     }
 
-    /// Releases it when all ranks have called. Collective.
+    /// Releases the symmetric memory when all ranks have called. Collective.
     ///
     /// First synchronize the streams and drop the graphs that have SHMEM calls on it, and drop the
-    /// buffers from [`peer`](Self::peer). A failure gives it back. Buffers of this rank's part stay
-    /// valid.
+    /// buffers from [`peer`](Self::peer). A failure gives the memory back. Buffers of this rank's
+    /// part stay valid.
     pub fn free(self) -> Result<(), FreeError<T>> {
         let failure = |error, memory| Err(FreeError(Box::new((error, memory))));
         if let Err(error) = not_capturing() {
             return failure(error, self);
         }
-        // A count would not do: a batch has a weak reference.
+        // The strong count alone does not prove sole ownership, since a batch has a weak reference.
         let remote = match Arc::try_unwrap(self.remote) {
             Ok(remote) => remote,
             Err(remote) => {
@@ -130,7 +130,8 @@ impl<T: Plain> Symmetric<T> {
         Ok(())
     }
 
-    /// Any rank's part, on this rank's device, or none if that is not mapped here.
+    /// The part that `rank` has, at an address on this rank's device, or `None` if that part is not
+    /// mapped here.
     pub fn peer(&self, rank: usize) -> Result<Option<Buffer<T>>> {
         if rank == self.comm.rank() {
             return Ok(Some(self.local.clone()));
@@ -142,7 +143,8 @@ impl<T: Plain> Symmetric<T> {
         Ok((!part.data.is_null()).then(|| Buffer::new(span)))
     }
 
-    /// The element `index` of every rank's part, and those after it.
+    /// The place of the element `index` in every rank's part, for SHMEM calls. A put or a get also
+    /// reaches the elements after that place.
     ///
     /// # Panics
     ///
@@ -172,12 +174,12 @@ impl<T> Deref for Symmetric<T> {
 pub struct FreeError<T>(Box<(Error, Symmetric<T>)>);
 
 impl<T> FreeError<T> {
-    /// Why it has failed.
+    /// Why the free has failed.
     pub fn error(&self) -> &Error {
         &self.0.0
     }
 
-    /// The memory.
+    /// Gives back the memory that was not freed.
     pub fn into_memory(self) -> Symmetric<T> {
         self.0.1
     }

@@ -9,7 +9,7 @@ use crate::stream::not_capturing;
 use crate::work::Work;
 use crate::{Device, Error, Plain, Result, Stream, ffi, sys};
 
-/// Elements in a device's memory, which can be read but not written through this.
+/// Elements in a device's memory, which can be read but not written through a view.
 ///
 /// Calls take their inputs as views, and a [`Buffer`](crate::Buffer) dereferences to one. Clones
 /// and slices are of the same memory, and keep it alive.
@@ -20,7 +20,7 @@ pub struct View<T> {
 }
 
 impl<T: Plain> View<T> {
-    /// Leaves out bytes at the end that are no whole element.
+    /// Views `span` as elements, and leaves out bytes at the end that are no whole element.
     pub(crate) fn new(span: Span) -> Self {
         let bytes = span.bytes - span.bytes % size_of::<T>();
         Self { span: Span { bytes, ..span }, element: PhantomData }
@@ -31,17 +31,17 @@ impl<T: Plain> View<T> {
         self.span.bytes / size_of::<T>()
     }
 
-    /// Whether it has no elements.
+    /// Whether the view has no elements.
     pub fn is_empty(&self) -> bool {
         self.span.bytes == 0
     }
 
-    /// The device that can use it.
+    /// The device that can use the memory.
     pub fn device(&self) -> Device {
         self.span.device
     }
 
-    /// A part of it.
+    /// A view of a range of these elements, which shares their memory.
     ///
     /// # Panics
     ///
@@ -70,7 +70,8 @@ impl<T: Plain> View<T> {
         start..end
     }
 
-    /// The same bytes as another type, if they are aligned to it and are a whole number of it.
+    /// The view's bytes as elements of `U`. It fails unless the bytes are aligned to `U`, and are a
+    /// whole number of `U`.
     pub fn cast<U: Plain>(&self) -> Result<View<U>> {
         let (size, bytes) = (size_of::<U>(), self.span.bytes);
         if !bytes.is_multiple_of(size) {
@@ -82,8 +83,8 @@ impl<T: Plain> View<T> {
         Ok(View::new(self.span.clone()))
     }
 
-    /// Copies it to a host slice of the same length, after the stream's work. It waits for the
-    /// stream.
+    /// Copies the elements to a host slice of the same length, after the stream's work. The call
+    /// waits for the stream.
     pub fn read(&self, to: &mut [T], stream: &Stream) -> Result<()> {
         not_capturing()?;
         let mut work = Work::on(self.device());
@@ -95,15 +96,15 @@ impl<T: Plain> View<T> {
         stream.synchronize()
     }
 
-    /// [Reads](Self::read) it into a new vector.
+    /// [Reads](Self::read) the elements into a new vector.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
         let mut values = vec![T::default(); self.len()];
         self.read(&mut values, stream)?;
         Ok(values)
     }
 
-    /// Its address, for a kernel of yours that reads it on `stream`. The stream keeps the memory as
-    /// it does for any call, until it is next synchronized.
+    /// The view's address, for a kernel of yours that reads the elements on `stream`. The stream
+    /// keeps the memory as it does for any call, until it is next synchronized.
     pub fn as_ptr(&self, stream: &Stream) -> Result<*const T> {
         let mut work = Work::on(self.device());
         let memory = work.reads("the buffer", &self.span)?;

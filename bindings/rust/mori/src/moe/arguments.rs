@@ -4,8 +4,8 @@ use crate::span::Span;
 use crate::work::Work;
 use crate::{Result, sys};
 
-/// The library takes null for an input that was not given. One that is only empty gets an address,
-/// so that its size is checked.
+/// Claims an optional input. The library takes null for an input that was not given, so one that is
+/// only empty gets an address, and its size is checked.
 pub(super) fn optional_input(
     work: &mut Work,
     name: &'static str,
@@ -17,7 +17,7 @@ pub(super) fn optional_input(
     Ok(if input.bytes == 0 { nowhere } else { input })
 }
 
-/// The same for an output.
+/// Claims an optional output. As with `optional_input`, one that is only empty gets an address.
 pub(super) fn optional_output(
     work: &mut Work,
     name: &'static str,

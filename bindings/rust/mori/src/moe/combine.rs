@@ -25,9 +25,9 @@ pub struct Combine<'a> {
 }
 
 impl<'a> Combine<'a> {
-    /// Row `i` of `expert_output` answers received row `i`, and `out` is `[the route's tokens,
-    /// hidden]`. It costs no copy if the rows start at the slot's
-    /// [combine buffer](super::Slot::combine_buffer).
+    /// A combine that sums rows of `expert_output` along `route` into `out`, which is
+    /// `[the route's tokens, hidden]`. Row `i` of `expert_output` answers received row `i`. The
+    /// rows cost no copy if they start at the slot's [combine buffer](super::Slot::combine_buffer).
     pub fn new<T: Element>(
         expert_output: &'a View<T>,
         route: &'a Route,
@@ -46,23 +46,25 @@ impl<'a> Combine<'a> {
         }
     }
 
-    /// The elements of a row. By default the plan's.
+    /// Sets the number of elements in a row. By default the plan's `hidden`.
     pub fn hidden(self, hidden: usize) -> Self {
         Self { hidden, ..self }
     }
 
-    /// Whether the expert layout multiplies by no weights.
+    /// Sets whether the expert layout sums the rows without multiplying them by weights.
     pub fn unweighted(self, unweighted: bool) -> Self {
         Self { unweighted, ..self }
     }
 
-    /// `[tokens, top_k]`, in place of those that the expert layout has dispatched.
+    /// In the expert layout, sets weights to use in place of the dispatched ones:
+    /// `[tokens, top_k]`.
     pub fn weights(self, weights: &'a View<f32>) -> Self {
         Self { weights: Some(&weights.span), ..self }
     }
 
-    /// Also brings back the weights' gradients, on all ranks: from `rows`, which has those of each
-    /// row of expert output, to `out`, `[tokens, top_k]`.
+    /// Makes the combine also return the weights' gradients: from `rows`, which has the gradients
+    /// for each row of expert output, to `out`, which is `[tokens, top_k]`. All ranks must ask for
+    /// this.
     pub fn weight_gradients(self, rows: &'a View<f32>, out: &'a Buffer<f32>) -> Self {
         Self { gradient_rows: Some(&rows.span), gradients: Some(&out.span), ..self }
     }

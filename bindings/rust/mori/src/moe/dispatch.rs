@@ -17,14 +17,15 @@ impl ExpertId for i64 {}
 
 /// What [`Slot::dispatch`](super::Slot::dispatch) sends.
 ///
-/// A rank with no tokens gives empty buffers for them, and all else as the others do.
+/// A rank with no tokens gives empty buffers for its tokens' arrays, and all else as the other
+/// ranks do.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Dispatch<'a> {
     tokens: &'a Span,
     token_type: MovedType,
     hidden: usize,
-    /// None in a replay.
+    /// The ids and their type, or `None` in a replay.
     expert_ids: Option<(&'a Span, DType)>,
     route: &'a Route,
     weights: Option<&'a Span>,
@@ -52,8 +53,8 @@ impl<'a> Dispatch<'a> {
         Self { expert_ids: Some((&expert_ids.span, I::DTYPE)), ..Self::replay(tokens, route) }
     }
 
-    /// Sends `tokens` along a route that is already filled, as a backward pass does. It takes no
-    /// weights, placement or load, and brings no labels.
+    /// Sends `tokens` along a route that is already filled, as a backward pass does. A replay takes
+    /// no weights, placement or load, and delivers no ids, weights or sources.
     pub fn replay<T: Plain>(tokens: &'a View<T>, route: &'a Route) -> Self {
         Self {
             tokens: &tokens.span,
@@ -74,24 +75,25 @@ impl<'a> Dispatch<'a> {
         }
     }
 
-    /// The elements of a row. By default the plan's.
+    /// Sets the number of elements in a row. By default the plan's `hidden`.
     pub fn hidden(self, hidden: usize) -> Self {
         Self { hidden, ..self }
     }
 
-    /// `[tokens, top_k]`. By default all are 1.
+    /// Sets the routing weights, `[tokens, top_k]`. By default all are 1.
     pub fn weights(self, weights: &'a View<f32>) -> Self {
         Self { weights: Some(&weights.span), ..self }
     }
 
-    /// `[tokens, per_token]`, which travel as they are. All ranks give the same type.
+    /// Sets the tokens' scales, `[tokens, per_token]`, which travel as they are. All ranks give the
+    /// same type.
     pub fn scales<S: Plain>(self, scales: &'a View<S>, per_token: usize) -> Self {
         let scale_bytes = per_token.saturating_mul(size_of::<S>());
         let scale_type = Some(MovedType::of::<S>());
         Self { scales: Some(&scales.span), scale_bytes, scale_type, ..self }
     }
 
-    /// Whether scales arrive as `[32-bit words of a row, rows]`.
+    /// Sets whether scales arrive column-major, as `[32-bit words of a row, rows]`.
     pub fn column_scales(self, column_scales: bool) -> Self {
         Self { column_scales, ..self }
     }
@@ -101,23 +103,27 @@ impl<'a> Dispatch<'a> {
         Self { quantize: Some(dtype), ..self }
     }
 
-    /// Whether the scales that [`quantize`](Self::quantize) makes are rounded up to a power of two.
+    /// Sets whether the scales that [`quantize`](Self::quantize) makes are rounded up to a power of
+    /// two.
     pub fn power_of_two(self, power_of_two: bool) -> Self {
         Self { power_of_two, ..self }
     }
 
-    /// Where the experts are. By default they lie on the ranks [in runs](super::Plan::experts_of).
+    /// Sets which rank has which experts. By default the experts lie on the ranks [in
+    /// runs](super::Plan::experts_of).
     pub fn placement(self, placement: &'a Placement) -> Self {
         Self { placement: Some(placement), ..self }
     }
 
-    /// `[num_experts]` counters. Each grows by the slots of this rank's tokens that name its expert.
+    /// Sets `[num_experts]` counters of the experts' load. Each grows by the number of this rank's
+    /// top-k slots that name its expert.
     pub fn load(self, load: &'a Buffer<i64>) -> Self {
         Self { load: Some(&load.span), ..self }
     }
 
-    /// At most the plan's, which is the default. The rows then arrive at the start of the slot's
-    /// arrays, as in a plan with this capacity. A replay gives that of its route's dispatch.
+    /// Sets the rows for each expert in this dispatch: at most the plan's `expert_capacity`, which
+    /// is the default. The rows then arrive at the start of the slot's arrays, as in a plan with
+    /// this capacity. For a replay, give the capacity of the dispatch that filled the route.
     pub fn expert_capacity(self, expert_capacity: usize) -> Self {
         Self { expert_capacity, ..self }
     }

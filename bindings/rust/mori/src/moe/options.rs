@@ -17,14 +17,14 @@ pub enum Layout {
     Expert = sys::MORI_MOE_LAYOUT_EXPERT,
 }
 
-/// How a [`Plan`](super::Plan) is made. All ranks give the same, except for `blocks`.
+/// How a [`Plan`](super::Plan) is made. All ranks give the same options, except for `blocks`.
 ///
 /// Zero stands for the default of a number that [`new`](Self::new) does not take.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use]
 pub struct PlanOptions {
-    /// The experts of all ranks.
+    /// The number of experts on all ranks together.
     pub num_experts: usize,
     /// The most experts that a token names.
     pub top_k: usize,
@@ -55,14 +55,14 @@ pub struct PlanOptions {
     pub expert_capacity: usize,
     /// Whether calls can be made as a send and a receive.
     pub split: bool,
-    /// Whether the rows that only fill up an expert's are zeros, and not stale.
+    /// Whether the rows that pad an expert's rows to the alignment are zeros, and not stale.
     pub zero_padding: bool,
     /// Whether a token's slots that name the same expert share one row, in the expert layout.
     pub merge_repeats: bool,
 }
 
 impl PlanOptions {
-    /// The options that have no default.
+    /// Takes the options that have no default, and leaves the others at their defaults.
     pub fn new(
         num_experts: usize,
         top_k: usize,
@@ -106,7 +106,8 @@ impl PlanOptions {
         merge_repeats: bool,
     }
 
-    /// The device memory that each slot of such a plan would take on each of `ranks` ranks.
+    /// The device memory that each slot of a plan with these options would take on each of `ranks`
+    /// ranks.
     pub fn slot_bytes(&self, ranks: usize) -> Result<usize> {
         let (options, ranks) = (self.raw()?, int("ranks", ranks)?);
         // SAFETY: Both pointers are valid.
@@ -136,7 +137,7 @@ impl PlanOptions {
         }))
     }
 
-    /// With the defaults that the library has filled in.
+    /// These options, with the defaults that the library has filled in.
     pub(super) fn completed(&self, raw: &sys::mori_moe_options) -> Result<Self> {
         Ok(Self {
             combine_dtype: Some(DType::from_raw(raw.combine_dtype)?),

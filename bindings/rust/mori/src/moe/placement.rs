@@ -2,7 +2,8 @@
 
 use crate::{Buffer, Error, Result};
 
-/// Each rank's list of its local experts, in device memory. All ranks use the same in a call.
+/// Each rank's list of its local experts, in device memory. All ranks use the same placement in a
+/// call.
 #[derive(Debug)]
 pub struct Placement(pub(super) Buffer<u8>);
 

@@ -22,7 +22,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Collective.
+    /// Creates a plan among the ranks of `comm`. Collective.
     pub fn new(comm: &Communicator, options: &PlanOptions) -> Result<Self> {
         not_capturing()?;
         let (given, mut completed) = (options.raw()?, sized!(mori_moe_options {}));
@@ -44,7 +44,8 @@ impl Plan {
         })
     }
 
-    /// Its options, with the defaults filled in and `blocks` lowered to what fits on the device.
+    /// The plan's options, with the defaults filled in and `blocks` lowered to what fits on the
+    /// device.
     pub fn options(&self) -> &PlanOptions {
         &self.options
     }
@@ -92,9 +93,9 @@ impl Placement {
         Ok(placement)
     }
 
-    /// Fills it from a list for each rank, where -1 leaves a local expert empty and an expert that
-    /// comes twice has replicas. Graphs that use it then follow the new lists. It waits for the
-    /// stream.
+    /// Fills the placement from a list of experts for each rank, where -1 leaves a local expert
+    /// empty and an expert that comes twice has replicas. Graphs that use the placement then follow
+    /// the new lists. The call waits for the stream.
     pub fn write(&self, plan: &Plan, experts: &[impl AsRef<[i32]>], stream: &Stream) -> Result<()> {
         not_capturing()?;
         let table = table(experts, plan.state.comm.size(), plan.options().local_experts)?;

@@ -10,9 +10,9 @@ use crate::{Buffer, Device, Error, Plain, Result, View, sys};
 
 /// Where a slot's dispatches put their rows, which stay until the stream reaches its next dispatch.
 ///
-/// They are ordered by source rank and token, and in the expert layout first by expert. There a row
-/// has one id and one weight, and in the token layout `top_k` of each. An array that the plan does
-/// not have is empty.
+/// The rows are ordered by source rank and token, and in the expert layout first by expert. A row
+/// has one id and one weight in the expert layout, and `top_k` of each in the token layout. An
+/// array that the plan does not have is empty.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Received {
@@ -20,13 +20,13 @@ pub struct Received {
     pub capacity: usize,
     /// One element: where the rows end, padding included.
     pub count: View<i32>,
-    /// Global ids. An unused slot, and a row that holds no token, read -1.
+    /// The rows' global expert ids. An unused top-k slot, and a row that holds no token, read -1.
     pub expert_ids: View<i32>,
-    /// As they were sent, or 1.
+    /// The rows' routing weights as they were sent, or 1 if none were.
     pub weights: View<f32>,
     /// The rank that each row came from.
     pub source_ranks: View<i32>,
-    /// Each row's index among that rank's tokens.
+    /// Each row's index among its source rank's tokens.
     pub source_indices: View<i32>,
     /// In the expert layout, each local expert's rows, without padding.
     pub expert_counts: View<i32>,
@@ -59,7 +59,8 @@ impl Received {
         Buffer::new(self.tokens.clone())
     }
 
-    /// The same for their scales.
+    /// All of the room for the tokens' scales. Rows have the type and width that the dispatch gave
+    /// them, with no gaps.
     pub fn scales<S: Plain>(&self) -> Buffer<S> {
         Buffer::new(self.scales.clone())
     }
@@ -107,7 +108,7 @@ arrays! {
 }
 
 impl ReceiveInto<'_> {
-    /// With no buffers yet. Each must have room for `capacity` rows.
+    /// Starts with no buffers. Each buffer that is added must have room for `capacity` rows.
     pub fn new(capacity: usize) -> Self {
         Self { capacity, arrays: Default::default() }
     }
@@ -116,7 +117,7 @@ impl ReceiveInto<'_> {
 fn array(work: &mut Work, name: &'static str, span: Option<&Span>) -> Result<sys::mori_buffer> {
     match span {
         None => Ok(Default::default()),
-        // The library would take it for one that was not given.
+        // The library would take an empty buffer for one that was not given.
         Some(Span { bytes: 0, .. }) => Err(Error::invalid(format!("{name} is empty"))),
         Some(span) => work.writes(name, span),
     }

@@ -17,8 +17,8 @@ use crate::{Buffer, Element, Stream, sys};
 
 /// One of a plan's independent sets of buffers. All of its calls are collective.
 ///
-/// They go on one stream, until that is synchronized. Different slots can be used at once, on
-/// different threads and streams.
+/// A slot's calls go on one stream, until that stream is synchronized. Different slots can be used
+/// at once, on different threads and streams.
 #[derive(Debug)]
 pub struct Slot {
     plan: Arc<PlanState>,
@@ -26,7 +26,8 @@ pub struct Slot {
     sequence: Arc<Resource>,
     received: Received,
     combine_buffer: Span,
-    /// Follows the library's state: it changes as calls are made or captured.
+    /// The send that awaits its receive. Like the library's state, it changes as calls are made or
+    /// captured.
     sent: Mutex<Option<Sent>>,
 }
 
@@ -56,7 +57,7 @@ impl Slot {
         })
     }
 
-    /// Where its dispatches put their rows.
+    /// Where the slot's dispatches put their rows.
     pub fn received(&self) -> &Received {
         &self.received
     }
@@ -64,7 +65,7 @@ impl Slot {
     /// Room for expert output, which a combine reads with no copy.
     ///
     /// From a [`combine_send`](Self::combine_send) until the slot has received its next dispatch,
-    /// peers may be reading it, and writes are refused.
+    /// peers may be reading the combine buffer, and writes are refused.
     pub fn combine_buffer<T: Element>(&self) -> Buffer<T> {
         Buffer::new(self.combine_buffer.clone())
     }
@@ -74,7 +75,7 @@ impl Slot {
         self.whole_dispatch(args, None, stream)
     }
 
-    /// The same, and copies what arrives to `out`.
+    /// Does a [`dispatch`](Self::dispatch), and also copies what arrives to `out`.
     pub fn dispatch_into(
         &self,
         args: &Dispatch<'_>,
@@ -106,12 +107,12 @@ impl Slot {
         })
     }
 
-    /// The second half of a dispatch.
+    /// The second half of the dispatch that [`dispatch_send`](Self::dispatch_send) has begun.
     pub fn dispatch_receive(&self, stream: &Stream) -> Result<()> {
         self.receive_dispatch(None, stream)
     }
 
-    /// The same, and copies what arrives to `out`.
+    /// Does a [`dispatch_receive`](Self::dispatch_receive), and also copies what arrives to `out`.
     pub fn dispatch_receive_into(&self, out: &ReceiveInto<'_>, stream: &Stream) -> Result<()> {
         self.receive_dispatch(Some(out), stream)
     }
@@ -123,14 +124,15 @@ impl Slot {
     pub fn combine_send(&self, args: &Combine<'_>, stream: &Stream) -> Result<()> {
         let mut work = self.work();
         let raw = self.combining(args, &mut work)?;
-        work.add(Step::Hold(self.plan.peers.clone(), self.buffer_use(Access::Lend)));
+        work.add(Step::Hold(self.plan.peers.clone(), self.buffer_use(Access::PeerRead)));
         // SAFETY: The stream keeps the buffers, and `sent` those that the receive uses.
         self.send(work, args.kept(), stream, |stream| unsafe {
             sys::mori_moe_combine_send(self.moe(), self.index, &raw, stream)
         })
     }
 
-    /// The second half of a combine.
+    /// The second half of the combine that [`combine_send`](Self::combine_send) has begun, which
+    /// writes the outputs that the send was given.
     pub fn combine_receive(&self, stream: &Stream) -> Result<()> {
         let mut sent = self.sent()?;
         let mut work = self.resume(&sent)?;
@@ -179,7 +181,7 @@ impl Slot {
     ) -> Result<Option<sys::mori_moe_received>> {
         work.add(Step::Use(self.received_use(Access::Write)));
         let out = out.map(|out| out.raw(work)).transpose()?;
-        work.add(Step::Release(self.plan.peers.clone(), self.buffer_use(Access::Lend)));
+        work.add(Step::Release(self.plan.peers.clone(), self.buffer_use(Access::PeerRead)));
         Ok(out)
     }
 
@@ -189,7 +191,7 @@ impl Slot {
     }
 
     fn use_as_combine(&self, work: &mut Work) {
-        work.add(Step::Use(self.buffer_use(Access::Refill)));
+        work.add(Step::Use(self.buffer_use(Access::WriteAfterPeers)));
         work.add(Step::Use(self.received_use(Access::Read)));
     }
 

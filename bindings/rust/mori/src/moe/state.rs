@@ -11,6 +11,6 @@ pub(super) struct PlanState {
     pub comm: Communicator,
     /// The elements of a row, for a dispatch that gives no width.
     pub hidden: usize,
-    /// Holds a slot's combine buffer while they may be reading it.
+    /// Holds a slot's combine buffer while peers may be reading it.
     pub peers: Holder,
 }

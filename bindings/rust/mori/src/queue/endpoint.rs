@@ -16,26 +16,26 @@ use crate::{Device, Result, sys, transfer};
 #[non_exhaustive]
 #[must_use]
 pub struct EndpointOptions {
-    /// Of a kernel's wait. By default `MORI_TIMEOUT`, or else 120 s.
+    /// The longest that a kernel's wait lasts. By default `MORI_TIMEOUT`, or else 120 s.
     pub timeout: Option<Duration>,
-    /// By default 256, and at most 16384.
+    /// The depth of the send queue. By default 256, and at most 16384.
     pub send_depth: usize,
-    /// The same.
+    /// The depth of the receive queue. By default 256, and at most 16384.
     pub receive_depth: usize,
     /// Whether the NIC reads the queues, and not a host thread. By default `MORI_GPU_QUEUES` says.
     pub direct: Option<bool>,
-    /// Without a NIC, where it waits for its peer. By default on loopback.
+    /// Without a NIC, the address where the endpoint waits for its peer. By default on loopback.
     pub listen: String,
-    /// For RoCE, four times the DSCP.
+    /// The packets' traffic class: for RoCE, four times the DSCP.
     pub traffic_class: u8,
-    /// From 0 to 15.
+    /// The packets' service level, from 0 to 15.
     pub service_level: u8,
-    /// By default the best that the peer can reach.
+    /// The index of the port's GID to use. By default the best that the peer can reach.
     pub gid_index: Option<u8>,
 }
 
 impl EndpointOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
@@ -74,23 +74,24 @@ pub struct QueueView([u64; sys::MORI_QUEUE_VIEW_BYTES as usize / 8]);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RegionAddresses {
-    /// Of the agent's.
+    /// The address of each of the agent's own regions, in the order given.
     pub local: Vec<Address>,
-    /// Of its peer's.
+    /// The address of each of the peer's regions, in the order given.
     pub remote: Vec<Address>,
 }
 
-/// One end of a reliable connection. Its first failure sticks. On a GPU, making or dropping it can
-/// wait for running kernels.
+/// One end of a reliable connection. An endpoint's first failure is permanent. On a GPU, making or
+/// dropping an endpoint can wait for running kernels.
 #[derive(Debug)]
 pub struct Endpoint {
     handle: Handle<sys::mori_queue_endpoint>,
-    // After the handle, so that its requests have ended when these are dropped.
+    // Declared after `handle`, so that the endpoint's requests have ended when the regions are
+    // dropped.
     _regions: Vec<Arc<transfer::Registration>>,
 }
 
 impl Endpoint {
-    /// For the kernels of the context's device.
+    /// Creates an endpoint for the kernels of the context's device.
     pub fn new(context: &Context, options: &EndpointOptions) -> Result<Self> {
         not_capturing()?;
         let listen = ffi::c_string("listen", &options.listen)?;
@@ -113,8 +114,9 @@ impl Endpoint {
         Ok(Self { handle: handle?, _regions: Vec::new() })
     }
 
-    /// Lets the kernels of `device` reach an agent's regions, and one or more of one peer's. It is
-    /// connected, and has no sends or receives. It keeps the regions, even if they are dropped.
+    /// Creates an endpoint by which the kernels of `device` reach an agent's `local` regions, and
+    /// one or more `remote` regions of one peer. The endpoint is connected, and has no sends or
+    /// receives. It keeps the regions, even if they are dropped.
     ///
     /// Of `options` it takes only `send_depth`, and `timeout`, which is by default the agent's.
     pub fn on_regions(
@@ -150,7 +152,8 @@ impl Endpoint {
         Ok((Self { handle, _regions }, RegionAddresses { local, remote }))
     }
 
-    /// For the peer's [`connect`](Self::connect). It is a secret. One on regions has no bytes.
+    /// The bytes to give to the peer's [`connect`](Self::connect), which are a secret. An endpoint
+    /// from [`on_regions`](Self::on_regions) has none.
     pub fn handle(&self) -> &[u8] {
         // SAFETY: Both pointers are valid, and the bytes live as long as the endpoint.
         unsafe {
@@ -159,14 +162,15 @@ impl Endpoint {
         }
     }
 
-    /// Both sides call it, each with the other's handle, before their kernels post.
+    /// Connects the endpoint. Both sides call this, each with the other's [`handle`](Self::handle),
+    /// before their kernels post.
     pub fn connect(&self, handle: &[u8]) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
         check(unsafe { sys::mori_queue_endpoint_connect(self.handle.raw(), ffi::host(handle)) })
     }
 
-    /// What your kernels take, if they are compiled with the headers of this crate's version. They
-    /// must have ended before `self` is dropped.
+    /// The view that your kernels take, if they are compiled with the headers of this crate's
+    /// version. The kernels must have ended before `self` is dropped.
     pub fn view(&self) -> Result<QueueView> {
         let mut view = QueueView([0; _]);
         let (version, to) = (sys::MORI_LAYOUT_VERSION as u32, ffi::host_mut(&mut view.0));
@@ -181,7 +185,7 @@ impl Endpoint {
         check(unsafe { sys::mori_queue_endpoint_check(self.handle.raw()) })
     }
 
-    /// Fails it, so that kernels stop waiting.
+    /// Fails the endpoint, so that kernels stop waiting.
     pub fn abort(&self) {
         // SAFETY: The pointer is valid.
         unsafe { sys::mori_queue_endpoint_abort(self.handle.raw()) };

@@ -15,14 +15,14 @@ use crate::{Buffer, Plain, Result, ffi, sys};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct Address {
-    /// In bytes.
+    /// The address of a byte.
     pub address: u64,
-    /// Of its region.
+    /// The key of the region that the byte is in.
     pub key: u32,
 }
 
 impl Address {
-    /// `offset` bytes further on.
+    /// The address that is `offset` bytes further on.
     #[must_use]
     pub fn at(self, offset: usize) -> Self {
         Self { address: self.address.wrapping_add(offset as u64), ..self }
@@ -33,8 +33,8 @@ impl Address {
     }
 }
 
-/// A registered [`Buffer`], whose memory it keeps. Once it is dropped, no request of either side
-/// reaches that.
+/// A registered [`Buffer`], whose memory the region keeps. Once the region is dropped, no request
+/// of either side reaches that memory.
 #[derive(Debug)]
 pub struct Region {
     raw: *mut sys::mori_queue_region,
@@ -43,12 +43,12 @@ pub struct Region {
 
 // SAFETY: Every function of a region is thread-safe.
 unsafe impl Send for Region {}
-// SAFETY: The same.
+// SAFETY: Every function of a region is thread-safe.
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Registers a buffer, or a slice of one. If the NIC cannot reach it with one key, it fails as
-    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// Registers a buffer, or a slice of one. If the NIC cannot reach the buffer with one key, the
+    /// call fails as [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn register<T: Plain>(
         context: &Context,
         buffer: &Buffer<T>,
@@ -57,7 +57,7 @@ impl Region {
         not_capturing()?;
         let span = &buffer.span;
         let peers = Holder::new("must not be in a queue's region, where a peer could change it");
-        span.used("the buffer", access::Access::Share).claim(&peers)?;
+        span.used("the buffer", access::Access::PeerWrite).claim(&peers)?;
         let (context, device) = (context.0.raw(), span.device.raw());
         // SAFETY: The region keeps the memory until it is deregistered.
         let raw = ffi::get(|to| unsafe {
@@ -66,12 +66,13 @@ impl Region {
         Ok(Self { raw, kept: ManuallyDrop::new((span.resource.clone(), peers)) })
     }
 
-    /// Its first byte, for this side's requests.
+    /// The address of the region's first byte, for this side's requests.
     pub fn local(&self) -> Address {
         self.addresses()[0]
     }
 
-    /// The same for a peer's. It lets any connected peer in, so it is a secret.
+    /// The address of the region's first byte, for a peer's requests. It lets any connected peer
+    /// reach the region, so it is a secret.
     pub fn remote(&self) -> Address {
         self.addresses()[1]
     }
@@ -89,7 +90,8 @@ impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: The region is ours, and a call that used it would have borrowed `self`.
         if check(unsafe { sys::mori_queue_region_deregister(self.raw) }).is_ok() {
-            // SAFETY: It is not used again. After a failure it leaks, as the NIC may reach it.
+            // SAFETY: `kept` is not used again. After a failure the memory leaks, as the NIC may
+            // reach it.
             unsafe { ManuallyDrop::drop(&mut self.kept) };
         }
     }

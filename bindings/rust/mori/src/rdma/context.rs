@@ -9,25 +9,25 @@ use crate::{Device, Result, sys};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
-    /// Such as `"mlx5_0"`.
+    /// The device's name, such as `"mlx5_0"`.
     pub device: String,
-    /// From 1.
+    /// The port's number on its device, from 1.
     pub number: usize,
-    /// Whether it is RoCE, and not InfiniBand.
+    /// Whether the port is RoCE, and not InfiniBand.
     pub ethernet: bool,
     /// Whether the device does fetch-add and compare-swap.
     pub atomics: bool,
-    /// The speed of its link.
+    /// The speed of the port's link.
     pub megabits_per_second: u64,
-    /// The bytes of a packet.
+    /// The most bytes of payload in a packet.
     pub mtu: usize,
-    /// Of an endpoint's sends, and of its receives.
+    /// The greatest depth of an endpoint's send queue, and of its receive queue.
     pub max_depth: usize,
-    /// Of the device.
+    /// The most endpoints that the device can have.
     pub max_endpoints: usize,
-    /// A longer request is split.
+    /// The device's longest message. mori splits a longer request.
     pub max_message_bytes: usize,
-    /// A larger region is split.
+    /// The device's largest region. mori splits a larger one.
     pub max_region_bytes: usize,
 }
 
@@ -49,8 +49,8 @@ impl Port {
     }
 }
 
-/// The ports that are up and that `MORI_RDMA_DEVICES` allows. If `near` is a GPU, the best for it
-/// come first. Where there is none, the error says why.
+/// The ports that are up and that `MORI_RDMA_DEVICES` allows. If `near` is a GPU, the best ports
+/// for that GPU come first. Where there is no port, the call fails and the error says why.
 pub fn ports(near: Option<Device>) -> Result<Vec<Port>> {
     let near = near.map_or(ptr::null_mut(), Device::raw);
     let each = size_of::<sys::mori_rdma_port>() as i64;
@@ -67,12 +67,13 @@ pub fn ports(near: Option<Device>) -> Result<Vec<Port>> {
     }
 }
 
-/// An RDMA device, opened. Its regions work with its endpoints, and any of them can outlive it.
+/// An opened RDMA device. A context's regions work with its endpoints, and both can outlive the
+/// context.
 #[derive(Debug)]
 pub struct Context(pub(super) Handle<sys::mori_rdma_context>);
 
 impl Context {
-    /// Opens a device such as `"mlx5_0"`, or else the first of [`ports`].
+    /// Opens a device such as `"mlx5_0"`, or for `None`, the device of the first of [`ports`].
     pub fn open(name: Option<&str>) -> Result<Self> {
         let name = name.map(|name| ffi::c_string("the name", name)).transpose()?;
         let name = name.as_ref().map_or(ptr::null(), |name| name.as_ptr());

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
-use super::ledger::Account;
+use super::pending::EndpointPending;
 use super::{Queue, Request};
 use crate::error::check;
 use crate::ffi::{self, Handle, int, sized};
@@ -19,26 +19,26 @@ const EACH: i64 = size_of::<sys::mori_rdma_request>() as i64;
 #[non_exhaustive]
 #[must_use]
 pub struct EndpointOptions {
-    /// Of a wait for the peer. By default `MORI_TIMEOUT`, or else 120 s.
+    /// The longest that a wait for the peer lasts. By default `MORI_TIMEOUT`, or else 120 s.
     pub timeout: Option<Duration>,
-    /// By default the first that is up.
+    /// The number of the device's port to use. By default the first port that is up.
     pub port: usize,
-    /// By default 256.
+    /// The depth of the send queue. By default 256.
     pub send_depth: usize,
-    /// By default 256.
+    /// The depth of the receive queue. By default 256.
     pub receive_depth: usize,
-    /// By default 64.
+    /// The longest slice that a request can send without a region. By default 64 bytes.
     pub inline_bytes: usize,
-    /// For RoCE, four times the DSCP.
+    /// The packets' traffic class: for RoCE, four times the DSCP.
     pub traffic_class: u8,
-    /// From 0 to 15.
+    /// The packets' service level, from 0 to 15.
     pub service_level: u8,
-    /// By default the best that the peer can reach.
+    /// The index of the port's GID to use. By default the best that the peer can reach.
     pub gid_index: Option<u8>,
 }
 
 impl EndpointOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
@@ -69,17 +69,17 @@ impl EndpointOptions {
     }
 }
 
-/// One end of a reliable connection. Its first failure sticks, and fails all its requests. When it
-/// is dropped, they give no more completions.
+/// One end of a reliable connection. An endpoint's first failure is permanent, and fails all its
+/// requests. Once the endpoint is dropped, its requests give no more completions.
 #[derive(Debug)]
 pub struct Endpoint {
     handle: Handle<sys::mori_rdma_endpoint>,
-    // After the handle, so that the NIC has stopped when it is dropped.
-    requests: Account,
+    // Declared after `handle`, so that the NIC has stopped when the requests release their memory.
+    requests: EndpointPending,
 }
 
 impl Endpoint {
-    /// It is on the context of `queue`, and its completions go there.
+    /// Creates an endpoint on the context of `queue`. The endpoint's completions go to `queue`.
     pub fn new(queue: &Queue, options: &EndpointOptions) -> Result<Self> {
         let options = options.raw()?;
         // SAFETY: All pointers are valid.
@@ -88,17 +88,17 @@ impl Endpoint {
                 sys::mori_rdma_endpoint_create(queue.handle.raw(), &options, to)
             })
         }?;
-        Ok(Self { requests: queue.ledger.open(info_of(&handle).number), handle })
+        Ok(Self { requests: queue.pending.open(info_of(&handle).number), handle })
     }
 
-    /// For the peer's [`connect`](Self::connect).
+    /// The bytes to give to the peer's [`connect`](Self::connect).
     pub fn handle(&self) -> &[u8] {
         let lent = info_of(&self.handle).handle;
         // SAFETY: The bytes live as long as the endpoint.
         unsafe { slice::from_raw_parts(lent.data.cast(), lent.bytes as usize) }
     }
 
-    /// As in its completions.
+    /// The number that names this endpoint in its completions.
     pub fn number(&self) -> u32 {
         info_of(&self.handle).number
     }
@@ -108,8 +108,9 @@ impl Endpoint {
         info_of(&self.handle).inline_bytes as usize
     }
 
-    /// Both sides call it, each with the other's handle. It does not wait for the peer: a request
-    /// that arrives before that has connected is repeated for about 2 s.
+    /// Connects the endpoint. Both sides call this, each with the other's [`handle`](Self::handle).
+    /// The call does not wait for the peer: a request that arrives before the peer has connected is
+    /// repeated for about 2 s.
     pub fn connect(&self, handle: &[u8]) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
         check(unsafe { sys::mori_rdma_endpoint_connect(self.handle.raw(), ffi::host(handle)) })
@@ -117,8 +118,8 @@ impl Endpoint {
 
     /// Starts the requests in order. An error means that none has started.
     ///
-    /// While the send queue is full it waits, and a timeout or an interrupt then fails the endpoint.
-    /// Receives never wait, and can be posted before connecting.
+    /// While the send queue is full the call waits, and a timeout or an interrupt then fails the
+    /// endpoint. Receives never wait, and can be posted before connecting.
     pub fn post(&self, requests: &[Request]) -> Result<()> {
         let (raw, tickets) = self.enter(requests)?;
         // SAFETY: The requests borrow what these point to. Afterwards the NIC reaches only
@@ -133,10 +134,12 @@ impl Endpoint {
         posted
     }
 
-    /// Posts any request but a receive, and waits for it. It gives the queue no completion.
+    /// Posts any request but a receive, and waits for it. The request gives the queue no
+    /// completion.
     pub fn execute(&self, request: Request) -> Result<()> {
         let (raw, tickets) = self.enter(&[request])?;
-        // SAFETY: As in `post`.
+        // SAFETY: The request borrows what it points to, and the NIC reaches only registered
+        // memory, which its region keeps.
         let done = check(unsafe {
             sys::mori_rdma_endpoint_execute(self.handle.raw(), raw.as_ptr(), EACH)
         });
@@ -147,13 +150,13 @@ impl Endpoint {
         done
     }
 
-    /// Gives its failure, and waits for nothing.
+    /// Gives the endpoint's failure, and waits for nothing.
     pub fn check(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
         check(unsafe { sys::mori_rdma_endpoint_check(self.handle.raw()) })
     }
 
-    /// Fails it, so that its requests complete without waiting for the peer.
+    /// Fails the endpoint, so that its requests complete without waiting for the peer.
     pub fn abort(&self) {
         // SAFETY: The pointer is valid.
         unsafe { sys::mori_rdma_endpoint_abort(self.handle.raw()) };

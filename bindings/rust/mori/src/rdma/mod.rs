@@ -6,7 +6,7 @@
 
 mod context;
 mod endpoint;
-mod ledger;
+mod pending;
 mod queue;
 mod region;
 mod request;

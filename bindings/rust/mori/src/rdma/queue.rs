@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::ledger::Ledger;
+use super::pending::PendingTable;
 use super::{Context, Op};
 use crate::ffi::{self, Handle};
 use crate::{Error, Result, sys};
@@ -14,17 +14,17 @@ use crate::{Error, Result, sys};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// The request's.
+    /// The request's [id](super::Request::id).
     pub id: u64,
-    /// The request's.
+    /// The request's operation.
     pub op: Op,
-    /// The [number](super::Endpoint::number) of its endpoint.
+    /// The [number](super::Endpoint::number) of the request's endpoint.
     pub endpoint: u32,
-    /// Those that were moved, which for a receive is the length of the message.
+    /// The bytes that were moved, which for a receive is the length of the message.
     pub bytes: usize,
-    /// Of a receive that a write with immediate has completed.
+    /// For a receive that a write with immediate has completed, the value that the peer has sent.
     pub immediate: Option<u32>,
-    /// Whether it has succeeded, and if not, why.
+    /// Whether the request has succeeded, and if not, why.
     pub result: Result<()>,
 }
 
@@ -42,27 +42,29 @@ impl Completion {
             immediate: has_immediate.then_some(raw.immediate),
             result: match raw.status {
                 sys::MORI_OK => Ok(()),
-                // SAFETY: The caller says so.
+                // SAFETY: The message is valid until this thread polls again, which the caller
+                // rules out.
                 status => Err(Error::from_raw(status, unsafe { CStr::from_ptr(raw.message) })),
             },
         }
     }
 }
 
-/// Where the completions of any number of endpoints wait. It never overflows.
+/// A completion queue, where the completions of any number of endpoints wait. It never overflows.
 #[derive(Debug)]
 pub struct Queue {
     pub(super) handle: Handle<sys::mori_rdma_queue>,
-    pub(super) ledger: Ledger,
+    pub(super) pending: PendingTable,
 }
 
 impl Queue {
-    /// One of 4096 entries. Where the device can, it grows with its endpoints' depths.
+    /// Creates a queue of 4096 entries. Where the device can resize a queue, the queue grows with
+    /// its endpoints' depths.
     pub fn new(context: &Context) -> Result<Self> {
         Self::with_entries(context, 0)
     }
 
-    /// One of another size. Zero stands for the default.
+    /// Creates a queue of `entries` entries, where zero stands for 4096.
     pub fn with_entries(context: &Context, entries: usize) -> Result<Self> {
         let entries = ffi::int("entries", entries)?;
         // SAFETY: Both pointers are valid.
@@ -71,7 +73,7 @@ impl Queue {
                 sys::mori_rdma_queue_create(context.0.raw(), entries, to)
             })
         };
-        Ok(Self { handle: handle?, ledger: Ledger::default() })
+        Ok(Self { handle: handle?, pending: PendingTable::default() })
     }
 
     /// Appends up to 64 completions that are ready, and tells how many. If there is none, it waits
@@ -85,7 +87,8 @@ impl Queue {
         Ok(completions.len() - before)
     }
 
-    /// Tells how many the library gave. Those of endpoints that are gone are not appended.
+    /// Polls the library once, and tells how many completions it gave. Those of endpoints that are
+    /// gone are not appended.
     fn take(&self, completions: &mut Vec<Completion>, timeout: Duration) -> Result<usize> {
         let timeout = if timeout.is_zero() { 0 } else { ffi::milliseconds(timeout)? };
         let mut raw = [MaybeUninit::<sys::mori_rdma_completion>::uninit(); 64];
@@ -96,17 +99,18 @@ impl Queue {
             sys::mori_rdma_queue_poll(self.handle.raw(), array, length, each, timeout, count)
         })? as usize;
         for raw in &raw[..count] {
-            // SAFETY: The call has written as many.
+            // SAFETY: The poll has written `count` completions.
             let raw = unsafe { raw.assume_init_ref() };
-            let id = self.ledger.complete(raw.endpoint, raw.id, raw.status == sys::MORI_OK);
-            // SAFETY: The same.
+            let id = self.pending.complete(raw.endpoint, raw.id, raw.status == sys::MORI_OK);
+            // SAFETY: This thread's last poll has written `raw`.
             completions.extend(id.map(|id| unsafe { Completion::from_raw(raw, id) }));
         }
         Ok(count)
     }
 
-    /// For an event loop. The descriptor is always the same, and becomes readable when there may be
-    /// a completion, also one from before this call. Then poll, and arm again.
+    /// Arms the queue for an event loop. The file descriptor is always the same, and becomes
+    /// readable when there may be a completion, also one from before this call. Then poll the
+    /// queue, and arm it again.
     pub fn arm(&self) -> Result<BorrowedFd<'_>> {
         // SAFETY: Both pointers are valid, and the descriptor is open as long as the queue is.
         unsafe {

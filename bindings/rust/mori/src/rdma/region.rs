@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::{fmt, iter, ptr, slice};
 
 use super::Context;
-use super::ledger::Held;
+use super::pending::Held;
 use crate::access;
 use crate::claims::{Follows, Holder, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle};
-use crate::flights::Flight;
+use crate::in_flight::InFlight;
 use crate::stream::not_capturing;
 use crate::{Buffer, Plain, Result, View, sys};
 
@@ -21,20 +21,21 @@ use crate::{Buffer, Plain, Result, View, sys};
 #[non_exhaustive]
 #[repr(i32)]
 pub enum Access {
-    /// Peers can read it, write it and do atomics.
+    /// Peers can read the region, write it and do atomics on it.
     #[default]
     ReadWrite = sys::MORI_RDMA_ACCESS_READ_WRITE,
-    /// No request of either side writes it.
+    /// No request of either side writes the region.
     ReadOnly = sys::MORI_RDMA_ACCESS_READ_ONLY,
-    /// Only this side's requests reach it.
+    /// Only this side's requests reach the region.
     Local = sys::MORI_RDMA_ACCESS_LOCAL,
 }
 
-/// A [`Buffer`] that is registered with a NIC. It keeps the memory until it has deregistered that,
-/// when it has been dropped and its requests have completed, or their endpoints have been dropped.
+/// A [`Buffer`] that is registered with a NIC. The memory is kept until it is deregistered. That
+/// happens once the region has been dropped, and its requests have completed or their endpoints
+/// have been dropped.
 ///
-/// This side's [requests](super::Request) keep other calls from their bytes. A peer's are not known
-/// here, and a copy that races with one gets a mix of old and new bytes.
+/// This side's [requests](super::Request) keep other calls from their bytes. A peer's requests are
+/// not known here, and a copy that races with one gets a mix of old and new bytes.
 pub struct Region {
     registration: Arc<Registration>,
     bytes: View<u8>,
@@ -48,7 +49,7 @@ struct Registration {
 
 // SAFETY: Every function of a region is thread-safe.
 unsafe impl Send for Registration {}
-// SAFETY: The same.
+// SAFETY: Every function of a region is thread-safe.
 unsafe impl Sync for Registration {}
 
 impl Region {
@@ -62,7 +63,7 @@ impl Region {
         not_capturing()?;
         let span = &buffer.span;
         let nic = Holder::new("must not be in an RDMA region, where a NIC could change it");
-        span.used("the buffer", access::Access::Share).claim(&nic)?;
+        span.used("the buffer", access::Access::PeerWrite).claim(&nic)?;
         let (context, device) = (context.0.raw(), span.device.raw());
         // SAFETY: The region keeps the memory until it is deregistered.
         let raw = ffi::get(|to| unsafe {
@@ -73,12 +74,13 @@ impl Region {
         Ok(Self { registration, bytes: View::new(span.clone()) })
     }
 
-    /// Its size.
+    /// The size of the region in bytes.
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }
 
-    /// For a peer's [`RemoteRegion::parse`]. It lets any connected peer in, so it is a secret.
+    /// The descriptor to give to a peer's [`RemoteRegion::parse`]. It lets any connected peer reach
+    /// the region, so it is a secret.
     pub fn descriptor(&self) -> &[u8] {
         // SAFETY: Both pointers are valid, and the bytes live as long as the region.
         unsafe {
@@ -88,7 +90,7 @@ impl Region {
         }
     }
 
-    /// A range of its bytes, for a request.
+    /// A range of the region's bytes, for a request.
     ///
     /// # Panics
     ///
@@ -104,7 +106,8 @@ impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: The region is ours, and a call that used it would have shared `self`.
         if check(unsafe { sys::mori_rdma_region_deregister(self.raw) }).is_ok() {
-            // SAFETY: It is not used again. After a failure it leaks, as the NIC may reach it.
+            // SAFETY: `kept` is not used again. After a failure the memory leaks, as the NIC may
+            // reach it.
             unsafe { ManuallyDrop::drop(&mut self.kept) };
         }
     }
@@ -116,8 +119,8 @@ impl fmt::Debug for Region {
     }
 }
 
-/// Bytes of a [`Region`]. The default has none and needs no region, which is enough to receive a
-/// write with immediate.
+/// Bytes of a [`Region`]. The default part has no bytes and needs no region, which is enough to
+/// receive a write with immediate.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Part<'a> {
     region: Option<&'a Region>,
@@ -130,13 +133,13 @@ impl Part<'_> {
         Self { bytes: size_of::<u64>(), ..self }
     }
 
-    /// Keeps its bytes registered, and other calls from them, until the result is dropped.
+    /// Keeps the part's bytes registered, and other calls from them, until the result is dropped.
     pub(super) fn claim(self, access: access::Access) -> Result<Option<Held>> {
         let Some(Region { bytes, registration }) = self.region else { return Ok(None) };
         let (claim, start) = (Arc::new(()), bytes.span.data.addr() + self.offset);
         let ranges = iter::once(start..start + self.bytes).collect();
-        let flight = Flight { ranges, access, work: Arc::new(Arc::downgrade(&claim)) };
-        bytes.span.resource.admit(flight, Follows::Nothing)?;
+        let operation = InFlight { ranges, access, work: Arc::new(Arc::downgrade(&claim)) };
+        bytes.span.resource.admit(operation, Follows::Nothing)?;
         Ok(Some(Box::new((claim, registration.clone()))))
     }
 
@@ -166,14 +169,15 @@ impl RemoteRegion {
         handle.map(Self)
     }
 
-    /// Its size.
+    /// The size of the peer's region in bytes.
     pub fn bytes(&self) -> usize {
         // SAFETY: Both pointers are valid.
         let bytes = ffi::get(|bytes| unsafe { sys::mori_rdma_remote_bytes(self.0.raw(), bytes) });
         bytes.expect("a valid region") as usize
     }
 
-    /// The place `offset` bytes in. A request that leaves the region is refused when it is posted.
+    /// The place `offset` bytes into the region. A request that leaves the region is refused when
+    /// it is posted.
     pub fn at(&self, offset: usize) -> RemotePlace<'_> {
         let offset = offset.try_into().unwrap_or(i64::MAX);
         RemotePlace { raw: self.0.raw(), offset, region: PhantomData }
@@ -188,7 +192,7 @@ pub struct RemotePlace<'a> {
     region: PhantomData<&'a RemoteRegion>,
 }
 
-// SAFETY: It stands for a shared reference to the region.
+// SAFETY: The pointer stands for a shared reference to the region.
 unsafe impl Send for RemotePlace<'_> {}
-// SAFETY: The same.
+// SAFETY: The pointer stands for a shared reference to the region.
 unsafe impl Sync for RemotePlace<'_> {}

@@ -1,6 +1,6 @@
 //! What is posted to an endpoint.
 
-use super::ledger::Held;
+use super::pending::Held;
 use super::{Part, RemotePlace};
 use crate::access::Access;
 use crate::{Result, sys};
@@ -61,16 +61,17 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     }
 }
 
-/// One operation. Calls on a stream that would race with it are refused its bytes until a poll has
-/// given its completion, or its endpoint is dropped. Apart from receives, requests end in order, so
-/// the completion of a later one does too. A post is refused while a stream's work could race with it.
+/// One operation to post to an endpoint. Calls on a stream that would race with a request are
+/// refused its bytes until a poll has given its completion, or its endpoint is dropped. Apart from
+/// receives, requests end in order, so the completion of a later request frees the bytes too. A
+/// post is refused while a stream's work could race with it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a>(pub(super) sys::mori_rdma_request, Part<'a>);
 
-// SAFETY: Its pointers stand for shared references to regions and bytes.
+// SAFETY: The request's pointers stand for shared references to regions and bytes.
 unsafe impl Send for Request<'_> {}
-// SAFETY: The same.
+// SAFETY: The request's pointers stand for shared references to regions and bytes.
 unsafe impl Sync for Request<'_> {}
 
 impl<'a> Request<'a> {
@@ -105,34 +106,36 @@ impl<'a> Request<'a> {
         Self::new(Op::Read, to).at(from)
     }
 
-    /// Adds to an aligned 64-bit word, and puts what that was in the 8 bytes of `old`.
+    /// Adds `value` to an aligned 64-bit word of the peer's, and puts the word's old value in the 8
+    /// bytes of `old`.
     pub fn fetch_add(old: Part<'a>, word: RemotePlace<'a>, value: u64) -> Self {
         let mut request = Self::new(Op::FetchAdd, old).at(word);
         request.0.operand = value;
         request
     }
 
-    /// The same, for a swap that happens only if the word holds `expected`.
+    /// Sets an aligned 64-bit word of the peer's to `value` if the word holds `expected`, and puts
+    /// the word's old value in the 8 bytes of `old`.
     pub fn compare_swap(old: Part<'a>, word: RemotePlace<'a>, expected: u64, value: u64) -> Self {
         let mut request = Self::new(Op::CompareSwap, old).at(word);
         (request.0.expected, request.0.operand) = (expected, value);
         request
     }
 
-    /// Gives its completion an id other than zero.
+    /// Sets the id that the request's completion has. By default zero.
     pub fn id(mut self, id: u64) -> Self {
         self.0.id = id;
         self
     }
 
-    /// It gives a completion only if it fails, or is a receive. It is remembered until a later
-    /// request has completed, so signal one now and then.
+    /// Makes the request give a completion only if it fails, or is a receive. The endpoint
+    /// remembers such a request until a later one has completed, so signal one now and then.
     pub fn unsignaled(mut self) -> Self {
         self.0.flags |= sys::MORI_RDMA_REQUEST_UNSIGNALED as u32;
         self
     }
 
-    /// It starts only when earlier reads and atomics have completed.
+    /// Makes the request start only when earlier reads and atomics have completed.
     pub fn fenced(mut self) -> Self {
         self.0.flags |= sys::MORI_RDMA_REQUEST_FENCED as u32;
         self

@@ -16,21 +16,22 @@ fn block(call: impl FnOnce(*mut c_void) -> sys::mori_status) -> Result<()> {
 }
 
 impl Shmem {
-    /// Copies `from` to a peer.
+    /// Copies `from` to the place `to` on the rank `peer`.
     pub fn put<T: Plain>(&self, to: Place<'_, T>, from: &[T], peer: usize) -> Result<()> {
         let (to, from, peer) = (to.raw(), ffi::host(from), ffi::int("peer", peer)?);
         // SAFETY: The call blocks.
         block(|now| unsafe { sys::mori_shmem_put(self.raw(), to, from, peer, now) })
     }
 
-    /// Fills `to` from a peer.
+    /// Fills `to` from the place `from` on the rank `peer`.
     pub fn get<T: Plain>(&self, to: &mut [T], from: Place<'_, T>, peer: usize) -> Result<()> {
         let (to, from, peer) = (ffi::host_mut(to), from.raw(), ffi::int("peer", peer)?);
         // SAFETY: The call blocks, and any bytes are valid in `to`.
         block(|now| unsafe { sys::mori_shmem_get(self.raw(), to, from, peer, now) })
     }
 
-    /// Puts, and then signals on the same peer.
+    /// Copies `from` to the place `to` on the rank `peer`, and then applies `signal` on the same
+    /// peer.
     pub fn put_signal<T: Plain>(
         &self,
         to: Place<'_, T>,
@@ -61,7 +62,7 @@ impl Shmem {
         Ok(T::narrow(value))
     }
 
-    /// Changes a peer's word, and gives its old value.
+    /// Applies `op` with `value` to a peer's word atomically, and gives the word's old value.
     pub fn atomic<T: Word>(
         &self,
         op: AtomicOp,
@@ -97,7 +98,8 @@ impl Shmem {
         Ok(old)
     }
 
-    /// Waits until this rank's own word compares so with `value`. A timeout blames the rank `from`.
+    /// Waits until this rank's own word compares with `value` as `compare` says. A timeout blames
+    /// the rank `from`.
     pub fn wait_until<T: Word>(
         &self,
         word: Place<'_, T>,
@@ -112,7 +114,7 @@ impl Shmem {
         })
     }
 
-    /// Makes that comparison once.
+    /// Tells whether this rank's own word compares with `value` as `compare` says, without waiting.
     pub fn test<T: Word>(&self, word: Place<'_, T>, compare: Compare, value: T) -> Result<bool> {
         let (word, value, mut holds) = (word.word(), value.widen(), 0);
         // SAFETY: The call blocks.
@@ -122,7 +124,8 @@ impl Shmem {
         Ok(holds != 0)
     }
 
-    /// At each peer, the puts and atomics of your kernels that have ended arrive before later ones.
+    /// Orders puts and atomics: at each peer, those of your kernels that have ended arrive before
+    /// later ones.
     pub fn fence(&self) -> Result<()> {
         // SAFETY: The handle is valid.
         block(|now| unsafe { sys::mori_shmem_fence(self.raw(), now) })
@@ -134,7 +137,8 @@ impl Shmem {
         block(|now| unsafe { sys::mori_shmem_quiet(self.raw(), now) })
     }
 
-    /// A quiet, and a wait for every rank's. Collective. An object has one barrier at a time.
+    /// Does a [`quiet`](Self::quiet), and waits until every rank has done its own. Collective. A
+    /// `Shmem` has one barrier at a time.
     pub fn barrier(&self) -> Result<()> {
         let call = Holder::new("is in use on another thread");
         self.barrier_use().claim(&call)?;

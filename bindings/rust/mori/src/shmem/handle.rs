@@ -11,11 +11,12 @@ use crate::{Communicator, sys};
 
 /// Access to the peers' symmetric memory, which any threads and streams can use at once.
 ///
-/// Its own calls wait for no stream, and are complete when they return.
+/// The methods of `Shmem` itself wait for no stream, and are complete when they return.
+/// [`on`](Self::on) gives the calls that are queued on a stream.
 #[derive(Debug)]
 pub struct Shmem {
     handle: Arc<Handle<sys::mori_shmem>>,
-    /// Any call keeps it alive, and a barrier claims it.
+    /// Any queued call keeps this resource alive, and a barrier claims it.
     pub(super) resource: Arc<Resource>,
     pub(super) comm: Communicator,
 }
@@ -26,7 +27,7 @@ pub struct Shmem {
 pub struct Context([u64; sys::MORI_SHMEM_CONTEXT_BYTES as usize / 8]);
 
 impl Shmem {
-    /// Collective.
+    /// Creates a handle for SHMEM calls among the ranks of `comm`. Collective.
     pub fn new(comm: &Communicator) -> Result<Self> {
         not_capturing()?;
         // SAFETY: Both pointers are valid.
@@ -37,8 +38,8 @@ impl Shmem {
         Ok(Self { handle, resource, comm: comm.clone() })
     }
 
-    /// What your kernels take, if they are compiled with the headers of this crate's version. They
-    /// must have ended before `self` is dropped.
+    /// The context that your kernels take, if they are compiled with the headers of this crate's
+    /// version. The kernels must have ended before `self` is dropped.
     pub fn context(&self) -> Result<Context> {
         let mut context = Context([0; _]);
         let (version, to) = (sys::MORI_LAYOUT_VERSION as u32, ffi::host_mut(&mut context.0));

@@ -16,14 +16,14 @@ pub struct OnStream<'a> {
 }
 
 impl Shmem {
-    /// The calls that are queued on a stream.
+    /// Gives the SHMEM calls that are queued on `stream`.
     pub fn on<'a>(&'a self, stream: &'a Stream) -> OnStream<'a> {
         OnStream { shmem: self, stream }
     }
 }
 
 impl OnStream<'_> {
-    /// Copies `from` to a peer.
+    /// Copies `from` to the place `to` on the rank `peer`.
     pub fn put<T: Plain>(&self, to: Place<'_, T>, from: &View<T>, peer: usize) -> Result<()> {
         let mut work = self.work([to.keep()]);
         let (from, peer) = (work.reads("from", &from.span)?, ffi::int("peer", peer)?);
@@ -33,7 +33,7 @@ impl OnStream<'_> {
         })
     }
 
-    /// Fills `to` from a peer.
+    /// Fills `to` from the place `from` on the rank `peer`.
     pub fn get<T: Plain>(&self, to: &Buffer<T>, from: Place<'_, T>, peer: usize) -> Result<()> {
         let mut work = self.work([from.keep()]);
         let (to, peer) = (work.writes("to", &to.span)?, ffi::int("peer", peer)?);
@@ -43,7 +43,8 @@ impl OnStream<'_> {
         })
     }
 
-    /// Puts, and then signals on the same peer.
+    /// Copies `from` to the place `to` on the rank `peer`, and then applies `signal` on the same
+    /// peer.
     pub fn put_signal<T: Plain>(
         &self,
         to: Place<'_, T>,
@@ -70,7 +71,8 @@ impl OnStream<'_> {
         })
     }
 
-    /// Changes a peer's word. `fetched`, of one element, gets its old value.
+    /// Applies `op` with `value` to a peer's word atomically. `fetched`, of one element, gets the
+    /// word's old value.
     pub fn atomic<T: Word>(
         &self,
         op: AtomicOp,
@@ -88,8 +90,8 @@ impl OnStream<'_> {
         })
     }
 
-    /// Sets a peer's word to `value` if it holds `expected`. `fetched`, of one element, gets its
-    /// old value.
+    /// Sets a peer's word to `value` if it holds `expected`. `fetched`, of one element, gets the
+    /// word's old value.
     pub fn compare_swap<T: Word>(
         &self,
         word: Place<'_, T>,
@@ -108,8 +110,8 @@ impl OnStream<'_> {
         })
     }
 
-    /// Holds the stream until this rank's own word compares so with `value`. A timeout blames the
-    /// rank `from`.
+    /// Holds the stream until this rank's own word compares with `value` as `compare` says. A
+    /// timeout blames the rank `from`.
     pub fn wait_until<T: Word>(
         &self,
         word: Place<'_, T>,
@@ -124,7 +126,8 @@ impl OnStream<'_> {
         })
     }
 
-    /// At each peer, the puts and atomics of the stream's earlier kernels arrive before later ones.
+    /// Orders puts and atomics: at each peer, those of the stream's earlier kernels arrive before
+    /// later ones.
     pub fn fence(&self) -> Result<()> {
         let shmem = self.shmem.raw();
         // SAFETY: The stream keeps the object.
@@ -138,8 +141,8 @@ impl OnStream<'_> {
         self.work([]).enqueue(self.stream, |stream| unsafe { sys::mori_shmem_quiet(shmem, stream) })
     }
 
-    /// A quiet, and a wait for every rank's. Collective. An object's barriers go on one stream,
-    /// until that is synchronized.
+    /// Does a [`quiet`](Self::quiet), and waits until every rank has done its own. Collective. The
+    /// barriers of one [`Shmem`] go on one stream, until that stream is synchronized.
     pub fn barrier(&self) -> Result<()> {
         let work = self.work([Step::Use(self.shmem.barrier_use())]);
         // SAFETY: The stream keeps the object.
@@ -150,7 +153,7 @@ impl OnStream<'_> {
 
     fn work<const N: usize>(&self, steps: [Step; N]) -> Work {
         let mut work = Work::on(self.shmem.comm.device());
-        work.add(Step::Use(self.shmem.resource.whole("the Shmem object", Access::Share)));
+        work.add(Step::Use(self.shmem.resource.whole("the Shmem object", Access::PeerWrite)));
         steps.into_iter().for_each(|step| work.add(step));
         work
     }

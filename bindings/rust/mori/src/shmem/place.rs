@@ -40,8 +40,8 @@ impl<'a, T: Plain> Place<'a, T> {
         Place::new(self.resource, self.memory, self.offset)
     }
 
-    /// What your kernels take, if they are compiled with the headers of this crate's version. They
-    /// must have ended before the memory is freed or dropped.
+    /// The pointer by which your kernels reach this place, if they are compiled with the headers of
+    /// this crate's version. The kernels must have ended before the memory is freed or dropped.
     pub fn pointer(self) -> Result<SymmetricPtr<T>> {
         let mut pointer = SymmetricPtr([0; _], PhantomData);
         let (version, to) = (sys::MORI_LAYOUT_VERSION as u32, ffi::host_mut(&mut pointer.0));
@@ -56,7 +56,7 @@ impl<'a, T: Plain> Place<'a, T> {
 
     /// Keeps every rank's part mapped.
     pub(super) fn keep(self) -> Step {
-        Step::Use(self.resource.whole("the symmetric memory", Access::Share))
+        Step::Use(self.resource.whole("the symmetric memory", Access::PeerWrite))
     }
 }
 

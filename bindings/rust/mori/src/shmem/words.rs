@@ -41,15 +41,15 @@ words!(
 #[non_exhaustive]
 #[repr(i32)]
 pub enum AtomicOp {
-    /// Adds, and wraps around.
+    /// Adds the value to the word, and wraps around.
     Add = sys::MORI_ATOMIC_ADD,
-    /// Bitwise and.
+    /// Sets the word to its bitwise and with the value.
     And = sys::MORI_ATOMIC_AND,
-    /// Bitwise or.
+    /// Sets the word to its bitwise or with the value.
     Or = sys::MORI_ATOMIC_OR,
-    /// Bitwise exclusive or.
+    /// Sets the word to its bitwise exclusive or with the value.
     Xor = sys::MORI_ATOMIC_XOR,
-    /// Replaces the word.
+    /// Replaces the word with the value.
     Swap = sys::MORI_ATOMIC_SWAP,
 }
 
@@ -58,17 +58,17 @@ pub enum AtomicOp {
 #[non_exhaustive]
 #[repr(i32)]
 pub enum Compare {
-    /// `==`
+    /// `word == value`
     Eq = sys::MORI_COMPARE_EQ,
-    /// `!=`
+    /// `word != value`
     Ne = sys::MORI_COMPARE_NE,
-    /// `>`
+    /// `word > value`
     Gt = sys::MORI_COMPARE_GT,
-    /// `>=`
+    /// `word >= value`
     Ge = sys::MORI_COMPARE_GE,
-    /// `<`
+    /// `word < value`
     Lt = sys::MORI_COMPARE_LT,
-    /// `<=`
+    /// `word <= value`
     Le = sys::MORI_COMPARE_LE,
 }
 

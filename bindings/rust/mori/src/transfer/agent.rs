@@ -8,15 +8,16 @@ use crate::error::{Result, check};
 use crate::ffi::{self, Handle, sized};
 use crate::{Counters, sys};
 
-/// It listens for peers, and connects to them. Dropping it waits for its transfers, and then
-/// [closes](Self::close) it.
+/// One party to transfers, which listens for peers and connects to them. Dropping an agent waits
+/// for its transfers, and then [closes](Self::close) it.
 ///
 /// An [interrupt](crate::with_interrupt_check) ends only the call, and cancels no transfer.
 #[derive(Debug)]
 pub struct Agent(pub(super) Handle<sys::mori_agent>);
 
 impl Agent {
-    /// Peers know it by `name`, so give each agent its own.
+    /// Creates an agent, which starts to listen. Peers know the agent by `name`, so give each agent
+    /// its own.
     pub fn new(name: impl AsRef<[u8]>, options: &AgentOptions) -> Result<Self> {
         let name = name.as_ref();
         // SAFETY: All pointers are valid for the call.
@@ -28,26 +29,27 @@ impl Agent {
         handle.map(Self)
     }
 
-    /// What peers know it by.
+    /// The name that peers know the agent by.
     pub fn name(&self) -> &[u8] {
         // SAFETY: The bytes live as long as the agent.
         unsafe { ffi::lent(self.info().name) }
     }
 
-    /// Where peers reach it.
+    /// The address where peers reach the agent.
     pub fn address(&self) -> Cow<'_, str> {
         // SAFETY: The string lives as long as the agent.
         unsafe { CStr::from_ptr(self.info().address) }.to_string_lossy()
     }
 
-    /// What peers must present.
+    /// The secret that peers must present.
     pub fn token(&self) -> Cow<'_, str> {
         // SAFETY: The string lives as long as the agent.
         unsafe { CStr::from_ptr(self.info().token) }.to_string_lossy()
     }
 
-    /// For notifications, and gives the peer's name. This user's agents on this node need no token.
-    /// For others, the default is the one that this agent was given.
+    /// Connects to the agent at `address`, for notifications, and gives that agent's name. This
+    /// user's agents on this node need no token. For other agents, the default token is the one
+    /// that this agent was given.
     pub fn connect(&self, address: &str, token: Option<&str>) -> Result<Vec<u8>> {
         let address = ffi::c_string("the address", address)?;
         let token = ffi::c_string("the token", token.unwrap_or_default())?;
@@ -60,22 +62,23 @@ impl Agent {
         }
     }
 
-    /// Once it has succeeded, no agent of that name reads or writes this one's memory until it
-    /// attaches a descriptor that was made after this call. It can time out as
-    /// [`Region::deregister`](super::Region::deregister) can.
+    /// Takes a peer's access away. Once the call has succeeded, no agent named `peer` reads or
+    /// writes this agent's memory until it attaches a descriptor that was made after this call. It
+    /// can time out as [`Region::deregister`](super::Region::deregister) can.
     pub fn revoke(&self, peer: impl AsRef<[u8]>) -> Result<()> {
         // SAFETY: Both pointers are valid for the call.
         check(unsafe { sys::mori_agent_revoke(self.0.raw(), ffi::host(peer.as_ref())) })
     }
 
-    /// Of this agent's transfers with a peer that is connected, since it has been.
+    /// The counters of this agent's transfers with a connected peer, since that peer connected.
     pub fn counters(&self, peer: impl AsRef<[u8]>) -> Result<Counters> {
         let peer = ffi::host(peer.as_ref());
         // SAFETY: All pointers are valid for the call.
         Counters::read(|counters| unsafe { sys::mori_agent_counters(self.0.raw(), peer, counters) })
     }
 
-    /// Fails its transfers and other threads' waits, and ends all access to its regions.
+    /// Closes the agent: fails its transfers and other threads' waits, and ends all access to its
+    /// regions.
     pub fn close(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
         check(unsafe { sys::mori_agent_close(self.0.raw()) })

@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Weak};
 
-use super::wait::{Ending, Pending};
+use super::wait::{EndState, Pending};
 use super::{Agent, Region, RemoteRegion, Transfer};
 use crate::access::Access;
 use crate::claims::{Follows, Resource};
 use crate::error::check;
 use crate::ffi::{self, Handle, sized};
-use crate::flights::Flight;
+use crate::in_flight::InFlight;
 use crate::stream::not_capturing;
 use crate::{Device, Result, Stream, sys};
 
@@ -19,13 +19,13 @@ use crate::{Device, Result, Stream, sys};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(i32)]
 pub enum Direction {
-    /// To the peer.
+    /// From the local regions to the peer's.
     Write = sys::MORI_DIRECTION_WRITE,
-    /// From the peer.
+    /// From the peer's regions to the local ones.
     Read = sys::MORI_DIRECTION_READ,
 }
 
-/// Pieces between one pair of regions.
+/// The byte ranges to move between one pair of regions.
 #[derive(Clone, Copy, Debug)]
 pub struct Pieces<'a> {
     local: &'a Region,
@@ -36,7 +36,8 @@ pub struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
-    /// All are in bytes. One size stands for all pieces.
+    /// Describes pieces by their offsets in each region and their sizes, all in bytes. A single
+    /// size stands for all pieces.
     pub fn new(
         local: &'a Region,
         remote: &'a RemoteRegion,
@@ -97,13 +98,14 @@ pub struct PostOptions<'a> {
 }
 
 impl<'a> PostOptions<'a> {
-    /// It starts at once, and tells nothing.
+    /// The default options: the transfer starts at once, and sends no notification.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// It reaches the peer once, after all of the bytes are in place. The transfer succeeds only
-    /// when the peer has it, and fails if the peer has left too many unread.
+    /// Sets a notification, which reaches the peer once, after all of the transfer's bytes are in
+    /// place. The transfer succeeds only when the peer has the message, and fails if the peer has
+    /// left too many notifications unread.
     pub fn notify(self, message: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self { notification: Some(message.as_ref()), ..self }
     }
@@ -114,12 +116,13 @@ impl<'a> PostOptions<'a> {
         Self { after: Some(After::Stream(stream)), ..self }
     }
 
-    /// It starts after a `CUevent` or a `hipEvent_t` instead.
+    /// Makes the transfer start after a `CUevent` or a `hipEvent_t`, in place of a stream.
     ///
     /// # Safety
     ///
-    /// That is an event of `device`, and stays as it is until each such transfer has ended. It
-    /// follows all work that could race with those on their local memory.
+    /// `event` is an event of `device`, and stays as it is until each transfer with these options
+    /// has ended. The event follows all work that could race with those transfers on their local
+    /// memory.
     pub unsafe fn after_event(self, device: Device, event: *mut c_void) -> Self {
         Self { after: Some(After::Event(device, event)), ..self }
     }
@@ -152,8 +155,9 @@ pub struct Batch {
 }
 
 impl Agent {
-    /// The remote regions are all of one peer. Pieces move in any order, and so do transfers.
-    /// Within one process, a batch that overwrites its own sources reads them first.
+    /// Checks and merges pieces into a batch. The remote regions are all of one peer. Pieces move
+    /// in any order, and so do transfers. Within one process, a batch that overwrites its own
+    /// sources reads them first.
     pub fn prepare(&self, direction: Direction, parts: &[Pieces<'_>]) -> Result<Batch> {
         let raw: Vec<_> = parts.iter().map(Pieces::raw).collect();
         let (length, each) = (raw.len() as i64, size_of::<sys::mori_pieces>() as i64);
@@ -183,11 +187,12 @@ impl Agent {
 }
 
 impl Batch {
-    /// A peer that is lost or a region that is gone fails the transfer, and not this call.
+    /// Starts a transfer of the batch's pieces. A peer that is lost or a region that is gone fails
+    /// the transfer, and not this call.
     pub fn post(&self, options: &PostOptions<'_>) -> Result<Transfer> {
         not_capturing()?;
-        let ending = Arc::new(Ending::default());
-        let handle = self.claim(&ending, options).and_then(|()| {
+        let end_state = Arc::new(EndState::default());
+        let handle = self.claim(&end_state, options).and_then(|()| {
             // SAFETY: All pointers are valid, and no memory is touched once its region is dropped.
             unsafe {
                 Handle::new(sys::mori_transfer_destroy, |to| {
@@ -195,15 +200,15 @@ impl Batch {
                 })
             }
         });
-        let handle = handle.inspect_err(|_| ending.note())?;
-        let transfer = Transfer { handle: Arc::new(handle), ending };
+        let handle = handle.inspect_err(|_| end_state.mark_seen())?;
+        let transfer = Transfer { handle: Arc::new(handle), end_state };
         for pending in self.local.iter().filter_map(|local| local.pending.upgrade()) {
             pending.add(&transfer);
         }
         Ok(transfer)
     }
 
-    fn claim(&self, ending: &Arc<Ending>, options: &PostOptions<'_>) -> Result<()> {
+    fn claim(&self, end_state: &Arc<EndState>, options: &PostOptions<'_>) -> Result<()> {
         let follows = match options.after {
             None => Follows::Nothing,
             Some(After::Stream(stream)) => Follows::Holder(&stream.holder()?),
@@ -211,19 +216,19 @@ impl Batch {
         };
         for LocalUse { resource, ranges, .. } in &self.local {
             let Some(resource) = resource.upgrade() else { continue };
-            let flight =
-                Flight { ranges: ranges.clone(), access: self.access, work: ending.clone() };
-            resource.admit(flight, follows)?;
+            let operation =
+                InFlight { ranges: ranges.clone(), access: self.access, work: end_state.clone() };
+            resource.admit(operation, follows)?;
         }
         Ok(())
     }
 
-    /// The sum of its sizes.
+    /// The sum of the sizes of the batch's pieces.
     pub fn bytes(&self) -> usize {
         self.info().bytes as usize
     }
 
-    /// How many there are after merging.
+    /// The number of pieces after merging.
     pub fn pieces(&self) -> usize {
         self.info().pieces as usize
     }

@@ -15,12 +15,13 @@ pub enum Link {
     Verbs,
     /// TCP.
     Tcp,
-    /// On one node, where neither of the first two reaches.
+    /// A socket within one node, where neither [`Mapped`](Self::Mapped) nor
+    /// [`CrossMemory`](Self::CrossMemory) reaches.
     LocalSocket,
 }
 
 impl Agent {
-    /// The link that a transfer between the two takes now.
+    /// The link that a transfer between `local` and `remote` takes now.
     pub fn link(&self, local: &Region, remote: &RemoteRegion) -> Result<Link> {
         // SAFETY: All pointers are valid.
         let link = ffi::get(|link| unsafe {

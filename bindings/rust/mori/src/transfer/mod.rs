@@ -2,8 +2,8 @@
 //! is the guide.
 //!
 //! Each side makes an [`Agent`] and registers [`Region`]s. One gives the other a region's
-//! descriptor, by any means. That attaches it, posts [`Pieces`], and waits for the [`Transfer`].
-//! Names and messages are any bytes.
+//! descriptor, by any means. The other side attaches the region, posts [`Pieces`], and waits for
+//! the [`Transfer`]. Names and messages are any bytes.
 
 mod agent;
 mod batch;

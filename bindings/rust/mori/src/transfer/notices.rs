@@ -14,7 +14,7 @@ use crate::sys;
 pub struct Notification {
     /// The sender's name.
     pub peer: Vec<u8>,
-    /// As it was sent.
+    /// The message as it was sent.
     pub message: Vec<u8>,
 }
 
@@ -22,9 +22,9 @@ pub struct Notification {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LostPeer {
-    /// Its name.
+    /// The lost peer's name.
     pub peer: Vec<u8>,
-    /// How it was lost.
+    /// How the peer was lost.
     pub reason: Error,
 }
 
@@ -36,15 +36,17 @@ type Take = unsafe extern "C" fn(
 ) -> sys::mori_status;
 
 impl Agent {
-    /// Sends up to 1 MiB to a peer that either side has connected to, and waits until the peer has
-    /// it. It fails if the peer has left too many unread.
+    /// Sends a notification of up to 1 MiB to the agent named `peer`, and waits until the peer has
+    /// it. One of the two agents must have connected to the other. The call fails if the peer has
+    /// left too many notifications unread.
     pub fn notify(&self, peer: impl AsRef<[u8]>, message: impl AsRef<[u8]>) -> Result<()> {
         let (peer, message) = (peer.as_ref(), message.as_ref());
         // SAFETY: All pointers are valid for the call.
         check(unsafe { sys::mori_agent_notify(self.0.raw(), ffi::host(peer), ffi::host(message)) })
     }
 
-    /// Takes all that have come, once there is one, or after `timeout` none.
+    /// Waits until a notification has come, and takes all that have. After `timeout`, the list is
+    /// empty.
     pub fn notifications(&self, timeout: Duration) -> Result<Vec<Notification>> {
         self.take(sys::mori_agent_notifications, timeout, |peer, message, _| Notification {
             peer,
@@ -52,7 +54,8 @@ impl Agent {
         })
     }
 
-    /// Takes all that have been lost, once there is one, or after `timeout` none.
+    /// Waits until a peer has died or closed, and takes all such peers. After `timeout`, the list
+    /// is empty.
     pub fn lost_peers(&self, timeout: Duration) -> Result<Vec<LostPeer>> {
         self.take(sys::mori_agent_lost_peers, timeout, |peer, mut why, status| {
             why.retain(|&byte| byte != 0);

@@ -7,19 +7,19 @@ use std::{fmt, ptr};
 use crate::ffi::{self, sized};
 use crate::{Result, sys};
 
-/// The links that an agent may use. One that is named is the only one, also within a node.
+/// The links that an agent may use. A link that is named is the only one used, also within a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(i32)]
 pub enum LinkChoice {
-    /// The fastest that reaches each peer.
+    /// The fastest link that reaches each peer.
     #[default]
     Auto = sys::MORI_LINK_CHOICE_AUTO,
-    /// Those of one node.
+    /// Only the links within one node.
     Local = sys::MORI_LINK_CHOICE_LOCAL,
-    /// RDMA.
+    /// Only RDMA.
     Verbs = sys::MORI_LINK_CHOICE_VERBS,
-    /// TCP.
+    /// Only TCP.
     Tcp = sys::MORI_LINK_CHOICE_TCP,
 }
 
@@ -36,43 +36,46 @@ pub struct AgentOptions {
 }
 
 impl AgentOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// By default `"127.0.0.1:0"`, where port 0 picks a free one. For peers on other machines, give
-    /// one of this machine's addresses, or `0.0.0.0` or `[::]` for all.
+    /// Sets the address to listen on. By default `"127.0.0.1:0"`, where port 0 picks a free one.
+    /// For peers on other machines, give one of this machine's addresses, or `0.0.0.0` or `[::]`
+    /// for all.
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self { listen: Some(address.into()), ..self }
     }
 
-    /// What peers must present. By default `MORI_TOKEN`, or else a random one.
+    /// Sets the secret that peers must present. By default `MORI_TOKEN`, or else a random one.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(token.into()), ..self }
     }
 
-    /// The links that it may use.
+    /// Sets the links that the agent may use.
     pub fn link(self, link: LinkChoice) -> Self {
         Self { link, ..self }
     }
 
-    /// For a peer that makes no progress. By default `MORI_TIMEOUT`, or else 120 s.
+    /// Sets how long to wait for a peer that makes no progress. By default `MORI_TIMEOUT`, or else
+    /// 120 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// As `MORI_RDMA_DEVICES`, which is the default.
+    /// Sets the RDMA devices to use, written as for `MORI_RDMA_DEVICES`, which is the default.
     pub fn rdma_devices(self, devices: impl Into<String>) -> Self {
         Self { rdma_devices: Some(devices.into()), ..self }
     }
 
-    /// Of each RDMA connection. By default 256.
+    /// Sets the depth of each RDMA connection's queue. By default 256.
     pub fn queue_depth(self, queue_depth: usize) -> Self {
         Self { queue_depth, ..self }
     }
 
-    /// The struct's strings live while `call` runs.
+    /// Gives `call` the options as the library takes them. The struct's strings live while `call`
+    /// runs.
     pub(super) fn with_raw<T>(
         &self,
         call: impl FnOnce(&sys::mori_agent_options) -> Result<T>,

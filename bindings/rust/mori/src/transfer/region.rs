@@ -18,23 +18,25 @@ use crate::{Buffer, Device, Plain, Result, sys};
 #[non_exhaustive]
 #[repr(i32)]
 pub enum Access {
-    /// They can read it and write it.
+    /// Transfers can read and write the region.
     #[default]
     ReadWrite = 0,
-    /// No peer writes it, and no read of its own agent does.
+    /// No peer writes the region, and no read by its own agent does.
     ReadOnly = sys::MORI_REGION_READ_ONLY,
 }
 
-/// An agent's memory. Dropping it waits for its agent's transfers on it, and then
-/// [deregisters](Self::deregister) it. It keeps the memory until then. A
-/// [queue's endpoint](crate::queue::Endpoint::on_regions) puts both off until it is dropped too.
+/// An agent's memory. Dropping a region waits for its agent's transfers on it, and then
+/// [deregisters](Self::deregister) it. The region keeps the memory until then. A [queue's
+/// endpoint](crate::queue::Endpoint::on_regions) on the region delays both steps until the endpoint
+/// is dropped too.
 ///
-/// This agent's own [transfers](super::Transfer) keep other calls from their pieces. A peer's are
-/// not known here, so wait for their notification: an earlier copy gets a mix of old and new bytes.
+/// This agent's own [transfers](super::Transfer) keep other calls from their pieces. A peer's
+/// transfers are not known here, so wait for their notification: an earlier copy gets a mix of old
+/// and new bytes.
 #[derive(Debug)]
 pub struct Region(pub(crate) Arc<Registration>);
 
-/// A queue's endpoint shares it with the region.
+/// A region's state, which a queue's endpoint shares with the `Region`.
 #[derive(Debug)]
 pub(crate) struct Registration {
     handle: Arc<Handle<sys::mori_region>>,
@@ -45,7 +47,7 @@ pub(crate) struct Registration {
 
 fn share(span: &Span) -> Result<Holder> {
     let peers = Holder::new("must not be in an agent's region, where a peer could change it");
-    span.used("the buffer", access::Access::Share).claim(&peers)?;
+    span.used("the buffer", access::Access::PeerWrite).claim(&peers)?;
     Ok(peers)
 }
 
@@ -65,8 +67,8 @@ impl Agent {
         Ok(Region::new(Arc::new(handle), span.clone(), peers))
     }
 
-    /// Zeroed memory, which [`Region::buffer`] gives. On the host, peers of this node copy it
-    /// fastest.
+    /// Allocates a region of zeroed memory, which [`Region::buffer`] gives. On the host, this is
+    /// the memory that peers of this node copy fastest.
     pub fn allocate(&self, device: Device, bytes: usize, access: Access) -> Result<Region> {
         not_capturing()?;
         let bytes = ffi::int("bytes", bytes)?;
@@ -101,12 +103,13 @@ impl Region {
         Self(Arc::new(Registration { handle, buffer, peers, pending: Arc::default() }))
     }
 
-    /// Its memory. A clone keeps that alive, but not registered.
+    /// The region's memory. A clone of the buffer keeps the memory alive, but not registered.
     pub fn buffer(&self) -> &Buffer<u8> {
         &self.0.buffer
     }
 
-    /// For a peer's [`Agent::attach`]. It has the agent's token, so it is a secret.
+    /// Makes a descriptor for a peer's [`Agent::attach`]. The descriptor has the agent's token, so
+    /// it is a secret.
     pub fn descriptor(&self) -> Vec<u8> {
         // SAFETY: Both pointers are valid, and the bytes are copied before this thread makes more.
         unsafe {
@@ -115,8 +118,9 @@ impl Region {
         }
     }
 
-    /// Ends all transfers from and to it. Once it has succeeded, the memory is not touched again.
-    /// It can time out on a peer of this node that has stopped in a copy, and can be tried again.
+    /// Ends all transfers from and to the region. Once the call has succeeded, the memory is not
+    /// touched again. The call can time out on a peer of this node that has stopped in a copy, and
+    /// can then be tried again.
     pub fn deregister(&self) -> Result<()> {
         self.0.deregister()
     }
@@ -149,18 +153,18 @@ impl Drop for Registration {
 pub struct RemoteRegion(pub(crate) Handle<sys::mori_remote_region>);
 
 impl RemoteRegion {
-    /// The name of its agent.
+    /// The name of the agent that has the region.
     pub fn peer(&self) -> &[u8] {
         // SAFETY: The bytes live as long as the region.
         unsafe { ffi::lent(self.info().peer) }
     }
 
-    /// Its size.
+    /// The size of the region in bytes.
     pub fn bytes(&self) -> usize {
         self.info().bytes as usize
     }
 
-    /// What transfers can do with it.
+    /// What transfers can do with the region.
     pub fn access(&self) -> Access {
         let writable = self.info().flags & sys::MORI_REGION_READ_ONLY as u64 == 0;
         if writable { Access::ReadWrite } else { Access::ReadOnly }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::error::check;
 use crate::ffi::{self, Handle};
-use crate::flights::Underway;
+use crate::in_flight::Operation;
 use crate::{Error, Result, sys, with_interrupt_check};
 
 type Raw = Handle<sys::mori_transfer>;
@@ -21,8 +21,9 @@ fn first_ended(all: &[*mut sys::mori_transfer], timeout: Duration) -> Result<Opt
     Ok(index.try_into().ok())
 }
 
-/// It runs no code of the user's.
-fn is_over(transfer: &Raw) -> bool {
+/// Whether a transfer has ended. It turns the interrupt check off, so that no code of the user's
+/// runs.
+fn has_ended_now(transfer: &Raw) -> bool {
     let found = with_interrupt_check(|| false, || first_ended(&[transfer.raw()], Duration::ZERO));
     matches!(found, Ok(Some(_)))
 }
@@ -30,21 +31,23 @@ fn is_over(transfer: &Raw) -> bool {
 /// Tells when a transfer's local memory is free again. That is not before a wait has seen its end,
 /// so that a program which does not wait is refused on a fast link too.
 #[derive(Debug, Default)]
-pub(super) struct Ending {
+pub(super) struct EndState {
     seen: AtomicBool,
-    /// Set if the user can wait for it no more.
+    /// The transfer's handle, set once the user has dropped the `Transfer` and can wait for it no
+    /// more.
     dropped: OnceLock<Arc<Raw>>,
 }
 
-impl Ending {
-    pub fn note(&self) {
+impl EndState {
+    pub fn mark_seen(&self) {
         self.seen.store(true, Ordering::Release);
     }
 }
 
-impl Underway for Ending {
+impl Operation for EndState {
     fn has_ended(&self) -> bool {
-        self.seen.load(Ordering::Acquire) || self.dropped.get().is_some_and(|raw| is_over(raw))
+        self.seen.load(Ordering::Acquire)
+            || self.dropped.get().is_some_and(|raw| has_ended_now(raw))
     }
 }
 
@@ -54,8 +57,8 @@ pub(super) struct Pending(Mutex<PendingList>);
 
 #[derive(Debug, Default)]
 struct PendingList {
-    all: Vec<(Arc<Raw>, Arc<Ending>)>,
-    /// How many were left after the last sweep.
+    all: Vec<(Arc<Raw>, Arc<EndState>)>,
+    /// How many transfers were left after the last sweep.
     swept: usize,
 }
 
@@ -64,13 +67,16 @@ impl Pending {
         let mut list = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // Sweeping at each doubling keeps the cost of a post constant.
         if list.all.len() > 2 * list.swept {
-            list.all.retain(|(raw, ending)| !ending.seen.load(Ordering::Acquire) && !is_over(raw));
+            list.all.retain(|(raw, end_state)| {
+                !end_state.seen.load(Ordering::Acquire) && !has_ended_now(raw)
+            });
             list.swept = list.all.len();
         }
-        list.all.push((transfer.handle.clone(), transfer.ending.clone()));
+        list.all.push((transfer.handle.clone(), transfer.end_state.clone()));
     }
 
-    /// Waits until all have ended, which those of a silent peer do at the agent's timeout.
+    /// Waits until all of the transfers have ended, which those with a silent peer do at the
+    /// agent's timeout.
     pub fn finish(&self) {
         let list = mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
         for (raw, _) in list.all {
@@ -79,32 +85,36 @@ impl Pending {
     }
 }
 
-/// A read or write that is under way. It goes on if this is dropped, or its batch or regions are.
+/// A read or write that is under way. The transfer goes on if this handle is dropped, or its batch
+/// or regions are.
 ///
-/// Calls on a stream that would race with it are refused its local memory until a wait or a poll has
-/// seen it end, or if this is dropped, until it ends. Other transfers are not refused. Success means
-/// that the bytes are readable at their destination, and that the peer has the notification, if
-/// there is one. After a failure, the bytes may be there in part.
+/// Calls on a stream that would race with a transfer are refused its local memory until a wait or a
+/// poll has seen the transfer end, or if this handle is dropped, until the transfer ends. Other
+/// transfers are not refused. Success means that the bytes are readable at their destination, and
+/// that the peer has the notification, if there is one. After a failure, the bytes may be there in
+/// part.
 #[derive(Debug)]
 pub struct Transfer {
     pub(super) handle: Arc<Raw>,
-    pub(super) ending: Arc<Ending>,
+    pub(super) end_state: Arc<EndState>,
 }
 
 impl Transfer {
-    /// Whether it has succeeded, or its failure.
+    /// Tells without waiting whether the transfer has succeeded, or gives its failure.
     pub fn poll(&self) -> Result<bool> {
         Self::all_ended(&[self], Duration::ZERO)
     }
 
-    /// Gives its failure, or after `timeout` a [`Timeout`](crate::ErrorKind::Timeout) that cancels
-    /// nothing. A transfer whose peer makes no progress fails with that kind too. [`poll`](Self::poll)
-    /// tells the two apart: it gives only the transfer's own failure.
+    /// Waits for the transfer. The call gives the transfer's failure, or after `timeout` a
+    /// [`Timeout`](crate::ErrorKind::Timeout) that cancels nothing. A transfer whose peer makes no
+    /// progress fails with that kind too. [`poll`](Self::poll) tells the two apart: it gives only
+    /// the transfer's own failure.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         Self::wait_all([self], timeout)
     }
 
-    /// The same for several. It gives the first failure among them once all have ended.
+    /// Waits for several transfers, and gives the first failure among them once all have ended.
+    /// After `timeout` it gives a [`Timeout`](crate::ErrorKind::Timeout) that cancels nothing.
     pub fn wait_all<'a>(
         transfers: impl IntoIterator<Item = &'a Self>,
         timeout: Duration,
@@ -115,17 +125,19 @@ impl Transfer {
         Err(Error::timeout(format!("a transfer has not ended within {timeout:?}, and goes on")))
     }
 
-    /// The index of one that has ended, in any way, or none after `timeout`.
+    /// Waits until one of the transfers has ended, in any way, and gives that transfer's index.
+    /// After `timeout` it gives `None`.
     pub fn wait_any<'a>(
         transfers: impl IntoIterator<Item = &'a Self>,
         timeout: Duration,
     ) -> Result<Option<usize>> {
         let all = Vec::from_iter(transfers);
-        Ok(first_ended(&Self::raw(&all), timeout)?.inspect(|&index| all[index].ending.note()))
+        Ok(first_ended(&Self::raw(&all), timeout)?
+            .inspect(|&index| all[index].end_state.mark_seen()))
     }
 
-    /// Makes it end soon as [`Aborted`](crate::ErrorKind::Aborted) and with no notification, unless
-    /// it has ended. Bytes that have been sent can still land at the peer.
+    /// Makes the transfer end soon as [`Aborted`](crate::ErrorKind::Aborted) and with no
+    /// notification, unless it has ended. Bytes that have been sent can still land at the peer.
     pub fn cancel(&self) -> Result<()> {
         // SAFETY: The pointer is valid.
         check(unsafe { sys::mori_transfer_cancel(self.handle.raw()) })
@@ -143,8 +155,8 @@ impl Transfer {
         .map(|done| done != 0);
         for transfer in all {
             // An error is a transfer's own, or an interrupt's.
-            if done.as_ref().map_or_else(|_| is_over(&transfer.handle), |&done| done) {
-                transfer.ending.note();
+            if done.as_ref().map_or_else(|_| has_ended_now(&transfer.handle), |&done| done) {
+                transfer.end_state.mark_seen();
             }
         }
         done
@@ -157,8 +169,8 @@ impl Transfer {
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        if !self.ending.has_ended() {
-            self.ending.dropped.get_or_init(|| self.handle.clone());
+        if !self.end_state.has_ended() {
+            self.end_state.dropped.get_or_init(|| self.handle.clone());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The requests whose bytes are still the NIC's.
+//! The posted requests whose memory the NIC may still use.
 //!
 //! Users' ids need not differ, so the library gets a ticket as each request's id.
 
@@ -17,15 +17,15 @@ pub(super) type Held = Box<dyn Debug + Send + Sync>;
 struct Entry {
     id: u64,
     signaled: bool,
-    /// The tickets of its post.
+    /// The tickets of all requests that were posted in one call with this one.
     post: Range<u64>,
-    /// The first ticket that was given after its post had returned. Those before it, from other
-    /// threads, may have reached the NIC sooner.
+    /// The first ticket that was given after this request's post had returned. Requests with lower
+    /// tickets, from other threads, may have reached the NIC sooner.
     followed_by: u64,
     claim: Option<Held>,
 }
 
-/// An endpoint's, by ticket.
+/// One endpoint's pending requests, by ticket.
 #[derive(Debug, Default)]
 struct Requests {
     sends: BTreeMap<u64, Entry>,
@@ -44,7 +44,8 @@ impl Requests {
                 return false;
             }
             entry.claim = None;
-            // Otherwise it may have a completion, which needs its id.
+            // A request that is signaled, or may have failed, can still have a completion, which
+            // needs its id.
             succeeded && !entry.signaled
         });
         earlier.for_each(drop);
@@ -56,21 +57,21 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A queue's: the requests of its endpoints, by their numbers.
+/// The pending requests of a completion queue's endpoints, by endpoint number.
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
-    /// A number can be used again, but no ticket is.
+pub(super) struct PendingTable {
+    /// An endpoint's number can be used again, but no ticket is.
     next_ticket: Arc<AtomicU64>,
     endpoints: Mutex<HashMap<u32, Weak<Mutex<Requests>>>>,
 }
 
-impl Ledger {
-    pub fn open(&self, endpoint: u32) -> Account {
+impl PendingTable {
+    pub fn open(&self, endpoint: u32) -> EndpointPending {
         let requests = Arc::default();
         let mut endpoints = lock(&self.endpoints);
         endpoints.retain(|_, requests| requests.strong_count() > 0);
         endpoints.insert(endpoint, Arc::downgrade(&requests));
-        Account { next_ticket: self.next_ticket.clone(), requests }
+        EndpointPending { next_ticket: self.next_ticket.clone(), requests }
     }
 
     /// Gives the id of a request that has completed, unless its endpoint is gone.
@@ -80,15 +81,16 @@ impl Ledger {
     }
 }
 
-/// An endpoint's part of the ledger. Dropping it ends all of its requests.
+/// An endpoint's part of a `PendingTable`. Dropping it ends all of the endpoint's requests.
 #[derive(Debug)]
-pub(super) struct Account {
+pub(super) struct EndpointPending {
     next_ticket: Arc<AtomicU64>,
     requests: Arc<Mutex<Requests>>,
 }
 
-impl Account {
-    /// Before a post. Replaces the requests' ids with tickets, and gives those.
+impl EndpointPending {
+    /// Records requests before they are posted. It replaces their ids with tickets, and gives the
+    /// tickets.
     pub fn enter(
         &self,
         requests: &mut [sys::mori_rdma_request],
@@ -113,7 +115,7 @@ impl Account {
         post
     }
 
-    /// After a post that has succeeded.
+    /// Records that a post has succeeded.
     pub fn confirm(&self, post: Range<u64>) {
         let next = self.next_ticket.load(SeqCst);
         for (_, entry) in lock(&self.requests).sends.range_mut(post) {
@@ -121,7 +123,7 @@ impl Account {
         }
     }
 
-    /// After one that has not.
+    /// Forgets the requests of a post that has failed.
     pub fn withdraw(&self, post: Range<u64>) {
         let mut own = lock(&self.requests);
         for ticket in post {
@@ -129,7 +131,7 @@ impl Account {
         }
     }
 
-    /// After a request has succeeded without a completion.
+    /// Ends a request that has succeeded without a completion.
     pub fn executed(&self, ticket: u64) {
         lock(&self.requests).complete(ticket, true);
     }
@@ -139,36 +141,36 @@ impl Account {
 mod tests {
     use super::*;
 
-    fn send(account: &Account, id: u64, signaled: bool) -> (Range<u64>, Weak<()>) {
+    fn send(endpoint: &EndpointPending, id: u64, signaled: bool) -> (Range<u64>, Weak<()>) {
         let flags = if signaled { 0 } else { sys::MORI_RDMA_REQUEST_UNSIGNALED as u32 };
         let request =
             sys::mori_rdma_request { op: sys::MORI_RDMA_SEND, id, flags, ..Default::default() };
         let claim = Arc::new(());
         let watch = Arc::downgrade(&claim);
-        (account.enter(&mut [request], vec![Some(Box::new(claim))]), watch)
+        (endpoint.enter(&mut [request], vec![Some(Box::new(claim))]), watch)
     }
 
     #[test]
     fn only_a_send_that_is_surely_later_ends_an_unsignaled_one() {
-        let ledger = Ledger::default();
-        let account = ledger.open(1);
-        let (quiet, watch) = send(&account, 5, false);
-        let (racing, _) = send(&account, 6, true);
-        account.confirm(quiet);
-        let (later, _) = send(&account, 6, true);
-        assert_eq!((ledger.complete(1, racing.start, true), watch.strong_count()), (Some(6), 1));
-        assert_eq!((ledger.complete(1, later.start, true), watch.strong_count()), (Some(6), 0));
-        assert!(lock(&account.requests).sends.is_empty());
+        let pending = PendingTable::default();
+        let endpoint = pending.open(1);
+        let (quiet, watch) = send(&endpoint, 5, false);
+        let (racing, _) = send(&endpoint, 6, true);
+        endpoint.confirm(quiet);
+        let (later, _) = send(&endpoint, 6, true);
+        assert_eq!((pending.complete(1, racing.start, true), watch.strong_count()), (Some(6), 1));
+        assert_eq!((pending.complete(1, later.start, true), watch.strong_count()), (Some(6), 0));
+        assert!(lock(&endpoint.requests).sends.is_empty());
     }
 
     #[test]
     fn failures_keep_their_ids_in_any_order() {
-        let ledger = Ledger::default();
-        let account = ledger.open(1);
-        let (first, watch) = send(&account, 5, false);
-        account.confirm(first.clone());
-        let (second, _) = send(&account, 6, false);
-        assert_eq!((ledger.complete(1, second.start, false), watch.strong_count()), (Some(6), 0));
-        assert_eq!(ledger.complete(1, first.start, false), Some(5));
+        let pending = PendingTable::default();
+        let endpoint = pending.open(1);
+        let (first, watch) = send(&endpoint, 5, false);
+        endpoint.confirm(first.clone());
+        let (second, _) = send(&endpoint, 6, false);
+        assert_eq!((pending.complete(1, second.start, false), watch.strong_count()), (Some(6), 0));
+        assert_eq!(pending.complete(1, first.start, false), Some(5));
     }
 }

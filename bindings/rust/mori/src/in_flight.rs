@@ -1,7 +1,7 @@
 //! The local memory of transfers and RDMA requests, which no stream orders.
 //!
-//! The memory's resource has these, and not a handle of the user's, so neither dropping nor
-//! forgetting a handle ends one early.
+//! The memory's `Resource` has the list of these operations, and no handle of the user's does, so
+//! neither dropping nor forgetting a handle ends an operation early.
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -10,13 +10,13 @@ use std::sync::{Arc, Weak};
 
 use crate::access::{Access, overlap};
 
-pub(crate) trait Underway: Debug + Send + Sync {
-    /// Once it is true, it stays so. It waits for nothing.
+pub(crate) trait Operation: Debug + Send + Sync {
+    /// Whether the operation has ended. Once true, it stays true. It waits for nothing.
     fn has_ended(&self) -> bool;
 }
 
 /// Work that ends when its last `Arc` is dropped.
-impl Underway for Weak<()> {
+impl Operation for Weak<()> {
     fn has_ended(&self) -> bool {
         self.strong_count() == 0
     }
@@ -24,42 +24,43 @@ impl Underway for Weak<()> {
 
 /// What one transfer or request does with one resource.
 #[derive(Clone, Debug)]
-pub(crate) struct Flight {
+pub(crate) struct InFlight {
     pub ranges: Arc<[Range<usize>]>,
     pub access: Access,
-    pub work: Arc<dyn Underway>,
+    pub work: Arc<dyn Operation>,
 }
 
-impl Flight {
+impl InFlight {
     pub fn races_with(&self, range: &Range<usize>, access: Access) -> bool {
         self.access.conflicts_with(access) && self.ranges.iter().any(|own| overlap(own, range))
     }
 }
 
-/// Those of a resource. They do not refuse each other, since they move bytes in any order anyway.
+/// The operations in flight on one resource. They do not refuse each other, since they move bytes
+/// in any order anyway.
 #[derive(Debug, Default)]
-pub(crate) struct Flights {
-    all: Vec<Flight>,
-    /// How many were left after the last sweep.
+pub(crate) struct InFlightList {
+    all: Vec<InFlight>,
+    /// How many operations were left after the last sweep.
     swept: usize,
 }
 
-impl Flights {
-    pub fn add(&mut self, flight: Flight) {
+impl InFlightList {
+    pub fn add(&mut self, operation: InFlight) {
         // Sweeping at each doubling keeps the cost of a post constant.
         if self.all.len() > 2 * self.swept {
             self.sweep();
         }
-        self.all.push(flight);
+        self.all.push(operation);
     }
 
     pub fn race_with(&mut self, range: &Range<usize>, access: Access) -> bool {
         self.sweep();
-        self.all.iter().any(|flight| flight.races_with(range, access))
+        self.all.iter().any(|operation| operation.races_with(range, access))
     }
 
     fn sweep(&mut self) {
-        self.all.retain(|flight| !flight.work.has_ended());
+        self.all.retain(|operation| !operation.work.has_ended());
         // Orders the work that has ended before the caller's.
         fence(Ordering::Acquire);
         self.swept = self.all.len();
@@ -70,7 +71,7 @@ impl Flights {
 mod tests {
     use super::*;
 
-    impl Underway for bool {
+    impl Operation for bool {
         fn has_ended(&self) -> bool {
             *self
         }
@@ -78,13 +79,13 @@ mod tests {
 
     #[test]
     fn those_that_have_ended_do_not_pile_up_behind_one_that_has_not() {
-        let mut flights = Flights::default();
+        let mut in_flight = InFlightList::default();
         for i in 0..1000 {
             let ranges = [i..i + 1, 0..0].into();
-            flights.add(Flight { ranges, access: Access::Write, work: Arc::new(i != 0) });
-            assert!(flights.all.len() <= 3);
+            in_flight.add(InFlight { ranges, access: Access::Write, work: Arc::new(i != 0) });
+            assert!(in_flight.all.len() <= 3);
         }
-        assert!(flights.race_with(&(0..1), Access::Read));
-        assert!(!flights.race_with(&(1..1000), Access::Write));
+        assert!(in_flight.race_with(&(0..1), Access::Read));
+        assert!(!in_flight.race_with(&(1..1000), Access::Write));
     }
 }
