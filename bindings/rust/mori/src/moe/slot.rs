@@ -4,27 +4,30 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::plan::Shared;
+use super::state::PlanState;
 use super::{Combine, Dispatch, ReceiveInto, Received};
-use crate::claims::{Access, Holder, Resource, Use};
+use crate::access::Access;
+use crate::claims::{Holder, Resource, Use};
 use crate::error::{Error, Result, check};
 use crate::ffi::{self, sized};
-use crate::view::Span;
-use crate::work::{Step, Work};
+use crate::span::Span;
+use crate::steps::Step;
+use crate::work::Work;
 use crate::{Buffer, Element, Stream, sys};
 
 /// One of a plan's independent sets of buffers. All of its calls are collective.
 ///
-/// They go on one stream, until that is synchronized. Different slots can be used at once, on
-/// different threads and streams.
+/// A slot's calls go on one stream, until that stream is synchronized. Different slots can be used
+/// at once, on different threads and streams.
 #[derive(Debug)]
 pub struct Slot {
-    plan: Arc<Shared>,
+    plan: Arc<PlanState>,
     index: i32,
     sequence: Arc<Resource>,
     received: Received,
     combine_buffer: Span,
-    /// Follows the library's state: it changes as calls are made or captured.
+    /// The send that awaits its receive. Like the library's state, it changes as calls are made or
+    /// captured.
     sent: Mutex<Option<Sent>>,
 }
 
@@ -36,7 +39,7 @@ struct Sent {
 }
 
 impl Slot {
-    pub(super) fn new(plan: &Arc<Shared>, index: i32) -> Result<Self> {
+    pub(super) fn new(plan: &Arc<PlanState>, index: i32) -> Result<Self> {
         let (moe, device) = (plan.handle.raw(), plan.comm.device());
         let mut received = sized!(mori_moe_received {});
         // SAFETY: All pointers are valid.
@@ -54,7 +57,7 @@ impl Slot {
         })
     }
 
-    /// Where its dispatches put their rows.
+    /// Where the slot's dispatches put their rows.
     pub fn received(&self) -> &Received {
         &self.received
     }
@@ -62,7 +65,7 @@ impl Slot {
     /// Room for expert output, which a combine reads with no copy.
     ///
     /// From a [`combine_send`](Self::combine_send) until the slot has received its next dispatch,
-    /// peers may be reading it, and writes are refused.
+    /// peers may be reading the combine buffer, and writes are refused.
     pub fn combine_buffer<T: Element>(&self) -> Buffer<T> {
         Buffer::new(self.combine_buffer.clone())
     }
@@ -72,7 +75,7 @@ impl Slot {
         self.whole_dispatch(args, None, stream)
     }
 
-    /// The same, and copies what arrives to `out`.
+    /// Does a [`dispatch`](Self::dispatch), and also copies what arrives to `out`.
     pub fn dispatch_into(
         &self,
         args: &Dispatch<'_>,
@@ -97,19 +100,19 @@ impl Slot {
     /// The receive is the slot's next call, and until then any other use of the route is refused.
     pub fn dispatch_send(&self, args: &Dispatch<'_>, stream: &Stream) -> Result<()> {
         let mut work = self.work();
-        let raw = args.raw(&mut work)?;
+        let raw = args.raw(self.plan.hidden, &mut work)?;
         // SAFETY: The stream keeps the buffers, and `sent` those that the receive uses.
         self.send(work, args.kept(), stream, |stream| unsafe {
             sys::mori_moe_dispatch_send(self.moe(), self.index, &raw, stream)
         })
     }
 
-    /// The second half of a dispatch.
+    /// The second half of the dispatch that [`dispatch_send`](Self::dispatch_send) has begun.
     pub fn dispatch_receive(&self, stream: &Stream) -> Result<()> {
         self.receive_dispatch(None, stream)
     }
 
-    /// The same, and copies what arrives to `out`.
+    /// Does a [`dispatch_receive`](Self::dispatch_receive), and also copies what arrives to `out`.
     pub fn dispatch_receive_into(&self, out: &ReceiveInto<'_>, stream: &Stream) -> Result<()> {
         self.receive_dispatch(Some(out), stream)
     }
@@ -121,14 +124,15 @@ impl Slot {
     pub fn combine_send(&self, args: &Combine<'_>, stream: &Stream) -> Result<()> {
         let mut work = self.work();
         let raw = self.combining(args, &mut work)?;
-        work.add(Step::Hold(self.plan.peers.clone(), self.buffer_use(Access::Lend)));
+        work.add(Step::Hold(self.plan.peers.clone(), self.buffer_use(Access::PeerRead)));
         // SAFETY: The stream keeps the buffers, and `sent` those that the receive uses.
         self.send(work, args.kept(), stream, |stream| unsafe {
             sys::mori_moe_combine_send(self.moe(), self.index, &raw, stream)
         })
     }
 
-    /// The second half of a combine.
+    /// The second half of the combine that [`combine_send`](Self::combine_send) has begun, which
+    /// writes the outputs that the send was given.
     pub fn combine_receive(&self, stream: &Stream) -> Result<()> {
         let mut sent = self.sent()?;
         let mut work = self.resume(&sent)?;
@@ -148,7 +152,7 @@ impl Slot {
         stream: &Stream,
     ) -> Result<()> {
         let mut work = self.work();
-        let args = args.raw(&mut work)?;
+        let args = args.raw(self.plan.hidden, &mut work)?;
         let out = self.receiving(out, &mut work)?;
         let out = out.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: The stream keeps the buffers and the slot.
@@ -177,7 +181,7 @@ impl Slot {
     ) -> Result<Option<sys::mori_moe_received>> {
         work.add(Step::Use(self.received_use(Access::Write)));
         let out = out.map(|out| out.raw(work)).transpose()?;
-        work.add(Step::Release(self.plan.peers.clone(), self.buffer_use(Access::Lend)));
+        work.add(Step::Release(self.plan.peers.clone(), self.buffer_use(Access::PeerRead)));
         Ok(out)
     }
 
@@ -187,7 +191,7 @@ impl Slot {
     }
 
     fn use_as_combine(&self, work: &mut Work) {
-        work.add(Step::Use(self.buffer_use(Access::Refill)));
+        work.add(Step::Use(self.buffer_use(Access::WriteAfterPeers)));
         work.add(Step::Use(self.received_use(Access::Read)));
     }
 

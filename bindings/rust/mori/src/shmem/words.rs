@@ -2,8 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::Place;
-use crate::{Plain, sys};
+use crate::{Plain, Result, ffi, sys};
 
 mod sealed {
     pub trait Sealed {
@@ -42,15 +41,15 @@ words!(
 #[non_exhaustive]
 #[repr(i32)]
 pub enum AtomicOp {
-    /// Adds, and wraps around.
+    /// Adds the value to the word, and wraps around.
     Add = sys::MORI_ATOMIC_ADD,
-    /// Bitwise and.
+    /// Sets the word to its bitwise and with the value.
     And = sys::MORI_ATOMIC_AND,
-    /// Bitwise or.
+    /// Sets the word to its bitwise or with the value.
     Or = sys::MORI_ATOMIC_OR,
-    /// Bitwise exclusive or.
+    /// Sets the word to its bitwise exclusive or with the value.
     Xor = sys::MORI_ATOMIC_XOR,
-    /// Replaces the word.
+    /// Replaces the word with the value.
     Swap = sys::MORI_ATOMIC_SWAP,
 }
 
@@ -59,36 +58,21 @@ pub enum AtomicOp {
 #[non_exhaustive]
 #[repr(i32)]
 pub enum Compare {
-    /// `==`
+    /// `word == value`
     Eq = sys::MORI_COMPARE_EQ,
-    /// `!=`
+    /// `word != value`
     Ne = sys::MORI_COMPARE_NE,
-    /// `>`
+    /// `word > value`
     Gt = sys::MORI_COMPARE_GT,
-    /// `>=`
+    /// `word >= value`
     Ge = sys::MORI_COMPARE_GE,
-    /// `<`
+    /// `word < value`
     Lt = sys::MORI_COMPARE_LT,
-    /// `<=`
+    /// `word <= value`
     Le = sys::MORI_COMPARE_LE,
 }
 
-/// A change to a word, which tells a peer that a put has arrived.
-#[derive(Clone, Copy, Debug)]
-pub struct Signal<'a> {
-    pub(super) word: Place<'a, u64>,
-    pub(super) value: u64,
-    pub(super) op: sys::mori_signal_op,
-}
-
-impl<'a> Signal<'a> {
-    /// Sets the word to `value`.
-    pub fn set(word: Place<'a, u64>, value: u64) -> Self {
-        Self { word, value, op: sys::MORI_SIGNAL_SET }
-    }
-
-    /// Adds `value` to the word, atomically.
-    pub fn add(word: Place<'a, u64>, value: u64) -> Self {
-        Self { word, value, op: sys::MORI_SIGNAL_ADD }
-    }
+/// The `from` argument of a wait, which is the rank that a timeout blames.
+pub(super) fn blamed_rank(from: Option<usize>) -> Result<i32> {
+    from.map_or(Ok(sys::MORI_ANY_RANK), |from| ffi::int("from", from))
 }
