@@ -1,43 +1,49 @@
 #!/usr/bin/env python3
-"""Writes compile_commands.json for the host's C and C++. Arguments go to Bazel: --config=cuda."""
+"""Writes compile_commands.json for the host's C and C++. Other arguments go to Bazel."""
 
+import argparse
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def bazel(command: str, *arguments: str) -> str:
-    # clangd cannot read g++'s precompiled headers.
-    options = ["--no//tools/toolchains:preludes", *sys.argv[1:]]
-    line = [str(ROOT / "tools/bazel"), command, *options, *arguments]
-    return subprocess.check_output(line, cwd=ROOT, text=True)
+def bazel(*arguments: str) -> str:
+    return subprocess.check_output([ROOT / "tools/bazel", *arguments], cwd=ROOT, text=True)
 
 
 def main() -> None:
-    query = "mnemonic(CppCompile, //...)"
-    actions = json.loads(bazel("aquery", "--output=jsonproto", "--noinclude_artifacts", query))
-    output_base = subprocess.check_output(
-        [ROOT / "tools/bazel", "info", "output_base"], cwd=ROOT, text=True
-    ).strip()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=ROOT / "compile_commands.json")
+    options, for_bazel = parser.parse_known_args()
+
+    # clangd cannot read g++'s precompiled headers.
+    query = ["--no//tools/toolchains:preludes", *for_bazel, "mnemonic(CppCompile, //...)"]
+    actions = json.loads(bazel("aquery", "--output=jsonproto", "--noinclude_artifacts", *query))
+    output_base = bazel("info", "output_base").strip()
 
     # Bazel's own directory of links changes with every build, so the paths go to their targets.
-    def absolute(argument: str) -> str:
-        return argument.replace("external/", f"{output_base}/external/", 1)
+    def for_clang(argument: str) -> str:
+        return f"{output_base}/{argument}" if argument.startswith("external/") else argument
 
     commands = {}
     for action in actions["actions"]:
-        arguments = action["arguments"]
+        compiler, *arguments = action["arguments"]
         source = arguments[arguments.index("-c") + 1]
-        commands[source] = {
-            "directory": str(ROOT),
-            "file": source,
-            "arguments": [absolute(a) if a.startswith("external/") else a for a in arguments],
-        }
-    (ROOT / "compile_commands.json").write_text(json.dumps(list(commands.values()), indent=1))
-    print(f"compile_commands.json has {len(commands)} files")
+        if not (ROOT / source).is_file() or source.startswith("bazel-out/"):
+            continue
+        sdk = Path(compiler).parent.parent
+        arguments = [
+            compiler,
+            f"--sysroot={sdk}/x86_64-conda-linux-gnu/sysroot",
+            # mori.h is otherwise behind a link that only a build makes.
+            "-Icapi",
+            *(for_clang(a) for a in arguments if not a.startswith(("--param", "-fno-canonical"))),
+        ]
+        commands[source] = {"directory": str(ROOT), "file": source, "arguments": arguments}
+    options.output.write_text(json.dumps(list(commands.values()), indent=1))
+    print(f"{options.output} has {len(commands)} files")
 
 
 if __name__ == "__main__":
