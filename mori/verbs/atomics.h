@@ -1,12 +1,13 @@
-// Atomics on a peer's 64-bit words that return what the word was, with two that NICs lack.
+// Atomics on a peer's 64-bit words, which return the word's old value. The masked and the
+// multi-field one, which NICs lack, are loops of compare-swaps.
 #pragma once
 
 #include "mori/verbs/device_context.h"
 
 namespace mori {
 
-// For one thread at a time. Each call waits for the peer. They are atomic with each other and with
-// all atomics through the peer's NIC, but not with its CPU's or GPU's.
+// For one thread at a time. Each call waits for the peer. The calls are atomic with each other and
+// with all atomics through the peer's NIC, but not with its CPU's or GPU's.
 class RdmaAtomics {
  public:
   using Word = RdmaPlace<RdmaRemoteRegion>;
@@ -31,7 +32,8 @@ class RdmaAtomics {
   RdmaAtomics(RdmaEndpoint endpoint, absl::Duration timeout)
       : endpoint_(std::move(endpoint)), timeout_(timeout) {}
 
-  // Replaces the word by what `change` makes of it.
+  // Replaces the word by change(its value), and returns the old value. The first try expects
+  // `guess`.
   absl::StatusOr<uint64_t> Update(Word word, uint64_t guess,
                                   absl::FunctionRef<uint64_t(uint64_t)> change);
 

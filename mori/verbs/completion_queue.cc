@@ -5,7 +5,7 @@
 namespace mori {
 
 absl::StatusOr<int> RdmaCompletionQueue::Poll(std::span<RdmaCompletion> completions) const {
-  const std::scoped_lock lock(poller_->mutex());
+  const MutexLock lock(poller_->mutex());
   MORI_RETURN_IF_ERROR(poller_->Drain());
   if (!poller_->has_completions()) poller_->InspectIfDue();
   return poller_->Take(completions);
@@ -15,15 +15,16 @@ absl::StatusOr<int> RdmaCompletionQueue::Wait(std::span<RdmaCompletion> completi
                                               absl::Duration timeout) const {
   MORI_RETURN_IF_ERROR(CheckWait(timeout));
   if (completions.empty()) return InvalidArgument("there is no room for a completion");
-  std::unique_lock lock(poller_->mutex());
-  absl::Status status =
-      poller_->WaitUntil(lock, Deadline(timeout), [&] { return poller_->has_completions(); });
+  MutexLock lock(poller_->mutex());
+  absl::Status status = poller_->WaitUntil(
+      lock, Deadline(timeout),
+      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(poller_->mutex()) { return poller_->has_completions(); });
   if (!status.ok() && !absl::IsDeadlineExceeded(status)) return status;
   return poller_->Take(completions);
 }
 
 absl::StatusOr<int> RdmaCompletionQueue::Arm() const {
-  const std::scoped_lock lock(poller_->mutex());
+  const MutexLock lock(poller_->mutex());
   return poller_->ArmForUser();
 }
 

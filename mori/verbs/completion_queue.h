@@ -14,7 +14,8 @@ namespace verbs {
 class Poller;
 }
 
-// Thread-safe. Copies share it. It never overflows: completions wait in it until they are taken.
+// Thread-safe. Copies share one queue. It never overflows: completions wait in it until they are
+// taken.
 class RdmaCompletionQueue {
  public:
   explicit RdmaCompletionQueue(std::shared_ptr<verbs::Poller> poller)
@@ -23,12 +24,13 @@ class RdmaCompletionQueue {
   // Fills the start of `completions` with those that are ready, and returns how many.
   absl::StatusOr<int> Poll(std::span<RdmaCompletion> completions) const;
 
-  // The same once there is one, or zero after `timeout`. It spins briefly, then sleeps until the
-  // NIC's interrupt.
+  // Like Poll(), but waits for a completion, and returns zero if none comes within `timeout`. It
+  // spins briefly, then sleeps until the NIC's interrupt.
   absl::StatusOr<int> Wait(std::span<RdmaCompletion> completions, absl::Duration timeout) const;
 
-  // For an event loop. The result is a descriptor of the queue's, always the same. After this call
-  // it is readable when there may be a completion, also one from before. Then poll, and arm again.
+  // Returns a file descriptor for an event loop. The queue owns it, and it is always the same.
+  // After this call it is readable when there may be a completion, also one that came before the
+  // call. Then call Poll(), and Arm() again.
   absl::StatusOr<int> Arm() const;
 
  private:

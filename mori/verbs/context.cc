@@ -19,7 +19,7 @@ absl::Status Unavailable(absl::string_view why) {
   return absl::FailedPreconditionError(absl::StrCat("RDMA is unavailable: ", why));
 }
 
-// rdma-core leaves out what it cannot use, and does not say why.
+// rdma-core leaves out the devices that it cannot use, and does not say why.
 std::string WhyNoDevice(const std::string& sysfs) {
   const auto has_entries = [&](const char* directory) {
     std::error_code error;
@@ -38,21 +38,21 @@ bool HasAddress(const RdmaActivePort& active) {
   return std::ranges::any_of(active.port.gids, verbs::IsRoutable);
 }
 
-verbs::Nic NicOf(const RdmaActivePort& active) {
+verbs::NicPort NicOf(const RdmaActivePort& active) {
   return {active.device.info().name, active.port.number, active.port.gigabits_per_second};
 }
 
-std::vector<verbs::Nic> NicsOf(const std::vector<RdmaActivePort>& ports) {
-  std::vector<verbs::Nic> nics(ports.size());
+std::vector<verbs::NicPort> NicsOf(const std::vector<RdmaActivePort>& ports) {
+  std::vector<verbs::NicPort> nics(ports.size());
   std::ranges::transform(ports, nics.begin(), NicOf);
   return nics;
 }
 
 std::vector<RdmaActivePort> Pick(const std::vector<RdmaActivePort>& ports,
-                                 const std::vector<verbs::Nic>& nics) {
+                                 const std::vector<verbs::NicPort>& nics) {
   std::vector<RdmaActivePort> picked;
   picked.reserve(nics.size());
-  for (const verbs::Nic& nic : nics) picked.push_back(*std::ranges::find(ports, nic, NicOf));
+  for (const verbs::NicPort& nic : nics) picked.push_back(*std::ranges::find(ports, nic, NicOf));
   return picked;
 }
 
@@ -122,7 +122,7 @@ absl::StatusOr<std::vector<RdmaActivePort>> RdmaContext::GetActivePorts() const 
   std::vector<RdmaActivePort> all;
   for (const RdmaDevice& device : devices_) {
     for (int number = 1; number <= device.info().ports; ++number) {
-      // One that has broken must not hide the others.
+      // A port that cannot be queried must not hide the others.
       all.push_back({device, device.QueryPort(number).value_or(RdmaPortInfo{.number = number})});
     }
   }

@@ -15,16 +15,16 @@ struct Library;
 
 enum class RdmaBackendType : uint8_t { kIbVerbs = 1 };
 
-// Thread-safe. Copies share it.
+// One RDMA device. Thread-safe. Copies share it.
 class RdmaDevice {
  public:
   explicit RdmaDevice(std::shared_ptr<const verbs::Domain> domain) : domain_(std::move(domain)) {}
 
   const RdmaDeviceInfo& info() const;
-  // As it is now.
+  // Returns the port's present state.
   absl::StatusOr<RdmaPortInfo> QueryPort(int number) const;
 
-  // Each has its own protection domain and events.
+  // Opens the device. Each context has its own protection domain and events.
   absl::StatusOr<RdmaDeviceContext> CreateRdmaDeviceContext() const;
 
  private:
@@ -38,22 +38,22 @@ struct RdmaActivePort {
   RdmaPortInfo port;
 };
 
-// The devices that were there when it was made. Thread-safe.
+// The devices that were there when the context was made. Thread-safe.
 class RdmaContext {
  public:
   // Where there is no device, it fails with kFailedPrecondition, and says why.
   static absl::StatusOr<RdmaContext> Create(RdmaBackendType type = RdmaBackendType::kIbVerbs);
 
-  // All that this process can open, by name.
+  // All devices that this process can open, sorted by name.
   const std::vector<RdmaDevice>& GetRdmaDeviceList() const { return devices_; }
   absl::StatusOr<RdmaDevice> FindRdmaDevice(absl::string_view name) const;
 
   // Puts `list` in the place of MORI_RDMA_DEVICES.
   void Allow(std::string list) { allowed_ = std::move(list); }
 
-  // Those that are up, and that MORI_RDMA_DEVICES allows. That there is none is an error.
+  // The ports that are up and that MORI_RDMA_DEVICES allows. Fails if there is none.
   absl::StatusOr<std::vector<RdmaActivePort>> GetActivePorts() const;
-  // The same, with the best for a GPU first.
+  // The ports of GetActivePorts(), with the best one for `gpu` first.
   absl::StatusOr<std::vector<RdmaActivePort>> GetActivePortsNear(const DeviceInfo& gpu) const;
 
   // Create() on another table of functions and another /sys, for mori's tests.

@@ -1,4 +1,4 @@
-// An RDMA device, opened. Regions work with the endpoints of the same one.
+// An opened RDMA device. A region works with the endpoints of the context that registered it.
 #pragma once
 
 #include <optional>
@@ -18,8 +18,8 @@ class RdmaDeviceContext {
 
   absl::StatusOr<RdmaEndpoint> CreateRdmaEndpoint(const RdmaEndpointOptions& options = {}) const;
 
-  // Both sides call it, each with the other's handle. A request that reaches a peer before that has
-  // connected is repeated for about 2 s.
+  // Both sides call this, each with the other's handle. A request that reaches a peer that has not
+  // connected yet is repeated for about 2 s.
   absl::Status ConnectEndpoint(const RdmaEndpoint& endpoint, const RdmaEndpointHandle& peer) const;
 
   // Fails with kUnimplemented if the NIC cannot reach a GPU's memory: then stage it through the
@@ -30,13 +30,14 @@ class RdmaDeviceContext {
   // Once it has succeeded, no request of either side reaches the memory.
   absl::Status DeregisterRdmaMemoryRegion(RdmaMemoryRegion& region) const;
 
-  // For endpoints to share. It grows beyond `entries` with their depths, where the device can.
+  // Makes a completion queue for endpoints to share. Where the device can, the queue grows beyond
+  // `entries` to hold their depths.
   absl::StatusOr<RdmaCompletionQueue> CreateCompletionQueue(int entries = 4096) const;
 
   absl::StatusOr<RdmaSharedReceiveQueue> CreateSharedReceiveQueue(
       const RdmaSharedReceiveOptions& options = {}) const;
 
-  // The oldest that has not been taken, or none after `timeout`.
+  // Takes the device's oldest event, or returns none if none comes within `timeout`.
   absl::StatusOr<std::optional<RdmaEvent>> NextEvent(absl::Duration timeout) const;
 
   // For mori's own layers.

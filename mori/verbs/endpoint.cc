@@ -18,7 +18,7 @@ absl::StatusOr<std::shared_ptr<EndpointState>> EndpointState::Create(
   auto state =
       std::make_shared<EndpointState>(std::move(poller), std::move(pool), std::move(pair), timeout);
   {
-    const std::scoped_lock lock(state->poller->mutex());
+    const EndpointLock lock(*state);
     MORI_RETURN_IF_ERROR(state->sends.Attach());
     MORI_RETURN_IF_ERROR(state->receives.Attach());
   }
@@ -35,24 +35,26 @@ EndpointState::EndpointState(std::shared_ptr<Poller> own_poller,
       receives(*poller, pair) {}
 
 EndpointState::~EndpointState() {
-  std::unique_lock lock(poller->mutex());
+  const EndpointLock lock(*this);
   sends.Detach();
   receives.Detach();
   if (pool != nullptr) {
-    // Destroying a queue pair discards its entries, and with them the pool's buffers.
+    // Destroying a queue pair discards its completions, and with them the pool's buffers.
     pair.Fail(absl::CancelledError(""));
     pool->Collect();
   }
   const bool has_left_pool = pool != nullptr && pair.connected();
   pair = {};
   if (has_left_pool) pool->AddSpare();
-  // Where its entries stay, they must not take the room that it has given up.
+  // On devices that keep the destroyed pair's completions, those must not take the room that it has
+  // given up in the completion queue.
   poller->Drain().IgnoreError();
 }
 
 absl::Status EndpointState::Connect(const RdmaEndpointHandle& peer) {
-  const std::scoped_lock lock(poller->mutex());
-  absl::Status status = pair.Connect(peer, [&] { receives.Flush(); });
+  const EndpointLock lock(*this);
+  absl::Status status = pair.Connect(
+      peer, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(receives.mutex()) { receives.Flush(); });
   receives.Flush();
   return status;
 }
@@ -62,7 +64,7 @@ absl::Status EndpointState::Admit(std::span<const RdmaRequest> requests) const {
   for (const RdmaRequest& request : requests) {
     if (!pair.connected() && request.op != RdmaOp::kReceive)
       return absl::FailedPreconditionError("the endpoint is not connected");
-    if (IsPlainlyGood(request, pair.domain())) continue;
+    if (FitsFastPath(request, pair.domain())) continue;
     if (absl::Status status = CheckRequest(request, pair); !status.ok()) {
       if (requests.size() == 1) return status;
       return Annotate(status, absl::StrCat("request ", &request - requests.data()));
@@ -73,8 +75,10 @@ absl::Status EndpointState::Admit(std::span<const RdmaRequest> requests) const {
 
 namespace {
 
-[[gnu::noinline]] absl::Status PostAny(EndpointState& state, Poller::Lock& lock,
-                                       std::span<const RdmaRequest> requests) {
+[[gnu::noinline]] absl::Status PostAny(EndpointState& state, MutexLock& lock,
+                                       std::span<const RdmaRequest> requests)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(state.poller->mutex(), state.sends.mutex(),
+                                  state.receives.mutex()) {
   const auto receives = [](const RdmaRequest& request) { return request.op == RdmaOp::kReceive; };
   const size_t receive_count = std::ranges::count_if(requests, receives);
   const bool sends = receive_count < requests.size();
@@ -107,11 +111,11 @@ int RdmaEndpoint::inline_bytes() const {
 absl::Status RdmaEndpoint::Post(std::span<const RdmaRequest> requests) const {
   verbs::EndpointState& state = *state_;
   MORI_RETURN_IF_ERROR(state.pair.domain().CheckOrigin());
-  bool plain = true;
+  bool fast_path = true;
   for (const RdmaRequest& request : requests)
-    plain &= verbs::IsPlainlyGood(request, state.pair.domain());
-  std::unique_lock lock(state.poller->mutex());
-  if (!plain || state.sends.blocked() || !state.pair.connected() || !state.pair.failure().ok())
+    fast_path &= verbs::FitsFastPath(request, state.pair.domain());
+  verbs::EndpointLock lock(state);
+  if (!fast_path || state.sends.blocked() || !state.pair.connected() || !state.pair.failure().ok())
       [[unlikely]]
     return verbs::PostAny(state, lock, requests);
   state.sends.Post(lock, requests);
@@ -123,20 +127,20 @@ absl::Status RdmaEndpoint::Execute(const RdmaRequest& request) const {
     return InvalidArgument("a receive cannot be executed; post it, and wait on the queue");
   verbs::EndpointState& state = *state_;
   MORI_RETURN_IF_ERROR(state.pair.domain().CheckOrigin());
-  std::unique_lock lock(state.poller->mutex());
+  verbs::EndpointLock lock(state);
   MORI_RETURN_IF_ERROR(state.sends.AwaitTurn(lock));
   MORI_RETURN_IF_ERROR(state.Admit({&request, 1}));
   return state.sends.Execute(lock, request);
 }
 
 int RdmaEndpoint::room() const {
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   state_->poller->Drain().IgnoreError();  // polling reports it
   return state_->sends.room();
 }
 
 absl::Status RdmaEndpoint::status() const {
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   MORI_RETURN_IF_ERROR(state_->poller->Drain());
   state_->pair.Inspect();
   return state_->pair.failure();
@@ -144,7 +148,7 @@ absl::Status RdmaEndpoint::status() const {
 
 void RdmaEndpoint::Abort() const {
   if (state_->pair.domain().origin.inherited()) return;
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   state_->pair.Fail(absl::AbortedError("the endpoint was aborted"));
   state_->receives.Flush();
 }
@@ -154,17 +158,17 @@ absl::StatusOr<RdmaEndpointHandle> RdmaEndpoint::HandleOnPort(int port) const {
 }
 
 absl::Status RdmaEndpoint::LoadAlternatePath(int port, const RdmaEndpointHandle& peer) const {
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   return state_->pair.LoadAlternatePath(port, peer);
 }
 
 absl::Status RdmaEndpoint::ArmAlternatePath() const {
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   return state_->pair.SetMigrationState(IBV_MIG_REARM);
 }
 
 absl::Status RdmaEndpoint::MigrateToAlternatePath() const {
-  const std::scoped_lock lock(state_->poller->mutex());
+  const verbs::EndpointLock lock(*state_);
   return state_->pair.SetMigrationState(IBV_MIG_MIGRATED);
 }
 

@@ -16,15 +16,15 @@ struct EndpointState;
 
 // Sizes are lowered to what the device has.
 struct RdmaEndpointOptions {
-  int port = 0;  // the first that is active
+  int port = 0;  // zero is the first active port
   int send_depth = 256;
   int receive_depth = 256;
   int pieces = 16;  // of one scatter list
   int inline_bytes = 64;
-  std::optional<RdmaCompletionQueue> completion_queue;         // or else one of its own
-  std::optional<RdmaSharedReceiveQueue> shared_receive_queue;  // then it takes no receives
-  std::optional<absl::Duration> timeout;  // of a wait for the peer; MORI_TIMEOUT
-  std::optional<int> gid_index;           // or else the best that the peer can reach
+  std::optional<RdmaCompletionQueue> completion_queue;         // if unset, one of its own
+  std::optional<RdmaSharedReceiveQueue> shared_receive_queue;  // if set, Post() takes no receive
+  std::optional<absl::Duration> timeout;  // of a wait for the peer; if unset, MORI_TIMEOUT
+  std::optional<int> gid_index;           // if unset, the best GID that the peer can reach
   int traffic_class = 0;                  // for RoCE, four times the DSCP
   int service_level = 0;
   int partition_index = 0;  // in an InfiniBand port's table of P_Keys
@@ -32,8 +32,8 @@ struct RdmaEndpointOptions {
 
 enum class RdmaMigrationState : uint8_t { kMigrated = 1, kRearming = 2, kArmed = 3 };
 
-// Thread-safe. Copies share it. When the last goes, the NIC lets go of all its requests' memory,
-// and those that have not completed never do.
+// Thread-safe. Copies share one endpoint. When the last copy is destroyed, the NIC lets go of all
+// its requests' memory, and requests that have not completed never do.
 class RdmaEndpoint {
  public:
   explicit RdmaEndpoint(std::shared_ptr<verbs::EndpointState> state) : state_(std::move(state)) {}
@@ -50,16 +50,16 @@ class RdmaEndpoint {
   absl::Status Post(std::span<const RdmaRequest> requests) const;
   absl::Status Post(const RdmaRequest& request) const { return Post({&request, 1}); }
 
-  // Posts any request but a receive and waits for it. It gives the queue no completion.
+  // Posts any request but a receive and waits for it. The completion queue gets nothing for it.
   absl::Status Execute(const RdmaRequest& request) const;
 
   // How many requests Post() takes now without waiting, if none has to be split. Unsignaled ones
   // can keep up to half of the depth until a later request completes.
   int room() const;
 
-  // Its first failure. It stays, and every request that was under way fails too.
+  // The endpoint's first failure. It stays, and every request that was under way fails too.
   absl::Status status() const;
-  // Fails it, so that its requests complete without waiting for the peer.
+  // Fails the endpoint, so that its requests complete without waiting for the peer.
   void Abort() const;
 
   // Path migration, which only InfiniBand has. Each side gives the other HandleOnPort(), loads the

@@ -11,16 +11,16 @@
 
 namespace mori {
 
-// For a peer that does not use mori, fill one in from what it tells you.
+// For a peer that does not use mori, fill in a handle from what that peer tells you.
 struct RdmaEndpointHandle {
-  std::string name;     // for messages
+  std::string name;     // for error messages
   uint32_t number = 0;  // of the queue pair
   uint32_t first_packet = 0;
   uint16_t lid = 0;
   bool needs_gids = false;
   std::vector<RdmaGid> gids;
   int mtu = 1024;
-  int reads_at_once = 1;  // that it serves, atomics included
+  int reads_at_once = 1;  // how many the endpoint serves, atomics included
   int64_t max_message_bytes = int64_t{1} << 30;
 
   std::string Serialize() const;

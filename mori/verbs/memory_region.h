@@ -27,12 +27,13 @@ enum class RdmaAccess : uint8_t {
 
 struct RdmaRegionOptions {
   RdmaAccess access = RdmaAccess::kReadWrite;
-  Device* device = nullptr;  // that it is on. Null is the host.
+  // that the memory is on. Null is the host.
+  Device* device = nullptr;
 };
 
 enum class RdmaMemoryKind : uint8_t { kHost = 1, kDmaBuf = 2, kPeerMemory = 3 };
 
-// A place in a region. It is valid while the region is, also after a move of that.
+// A place in a region. It is valid while the region lives, also after the region has been moved.
 template <class Region>
 struct RdmaPlace {
   const verbs::AddressMap* map = nullptr;
@@ -64,8 +65,8 @@ class RdmaRemoteRegion {
   std::shared_ptr<const verbs::AddressMap> map_;
 };
 
-// Registered memory, which must outlive it. Destroying it deregisters the memory, once no layout
-// uses it. One that is empty, moved from or deregistered has no bytes.
+// Registered memory, which must outlive the region. Destroying the region deregisters the memory,
+// once no layout uses it. A region that is empty, moved from or deregistered has no bytes.
 class RdmaMemoryRegion {
  public:
   RdmaMemoryRegion() = default;
@@ -85,7 +86,8 @@ class RdmaMemoryRegion {
   RdmaMemoryKind kind() const;  // of a layout's first run
   RdmaPlace<RdmaMemoryRegion> At(int64_t offset) const { return {local_.get(), offset}; }
 
-  // For RdmaRemoteRegion::Parse(). It lets any connected peer in, so treat it as a secret.
+  // Bytes for a peer's RdmaRemoteRegion::Parse(). They let any connected peer in, so treat them as
+  // a secret.
   std::string Descriptor() const;
 
  private:

@@ -28,15 +28,15 @@ class RdmaMulticastGroup {
   ~RdmaMulticastGroup();
 
   int max_message_bytes() const;
-  uint32_t number() const;  // what others see as this sender's
+  uint32_t number() const;  // the `endpoint` that others see in this member's messages
 
-  // Returns when the NIC has sent it.
+  // Returns when the NIC has sent the message.
   absl::Status Send(absl::string_view message) const;
 
   // As RdmaSharedReceiveQueue::Receive().
   absl::StatusOr<int> Receive(RdmaMessageHandler handler, absl::Duration timeout) const;
 
-  // No more messages come, and none can be sent. Destroying it leaves too.
+  // Leaves the group: no more messages come, and none can be sent. The destructor leaves it too.
   void Leave() const;
 
  private:

@@ -28,7 +28,7 @@ struct RdmaGid {
   RdmaProtocol protocol = RdmaProtocol::kRoceV2;
   int index = 0;  // in its port's table
 
-  // As an IP address.
+  // Formats the GID as an IP address.
   std::string ToString() const;
   bool operator==(const RdmaGid&) const = default;
 };
@@ -58,8 +58,8 @@ enum class RdmaEventKind : uint8_t {
 
 struct RdmaEvent {
   RdmaEventKind kind = RdmaEventKind::kOther;
-  int port = 0;           // or zero
-  uint32_t endpoint = 0;  // its number, or zero
+  int port = 0;           // zero if the event is not about a port
+  uint32_t endpoint = 0;  // its number, or zero if the event is not about an endpoint
   std::string text;
 };
 

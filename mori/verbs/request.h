@@ -16,11 +16,12 @@ enum class RdmaOp : uint8_t {
   kWrite = 3,
   kWriteWithImmediate = 4,  // also completes one of the peer's receives
   kRead = 5,
-  kFetchAdd = 6,  // the atomics are on an aligned 64-bit word, and put what it was in `local`
+  kFetchAdd = 6,  // the atomics are on an aligned 64-bit word, and put its old value in `local`
   kCompareSwap = 7,
 };
 
-// Its memory is the NIC's until it has completed, or a later request on the endpoint has.
+// A request's memory is the NIC's until the request has completed, or a later request on the
+// endpoint has.
 struct RdmaRequest {
   RdmaOp op{};
   RdmaPlace<RdmaMemoryRegion> local;
@@ -42,7 +43,8 @@ struct RdmaCompletion {
   RdmaOp op{};
   uint32_t endpoint = 0;  // its number
   int64_t bytes = 0;      // that were moved, which for a receive is the length of the message
-  // Of the peer's write with immediate. That puts no bytes in the receive.
+  // Set if the peer's write with immediate completed this receive. Such a write puts no bytes in
+  // the receive.
   std::optional<uint32_t> immediate;
   absl::Status status;
 };

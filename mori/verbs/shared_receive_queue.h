@@ -18,7 +18,8 @@ class ReceivePool;
 
 struct RdmaMessage {
   absl::string_view bytes;  // valid until the handler returns
-  uint32_t endpoint = 0;    // the number of the one that received it, or of a multicast's sender
+  // The number of the endpoint that received the message, or of a multicast's sender.
+  uint32_t endpoint = 0;
   std::optional<uint32_t> immediate;
   absl::Status status;  // a failure is of that endpoint alone
 };
@@ -36,8 +37,8 @@ class RdmaSharedReceiveQueue {
   explicit RdmaSharedReceiveQueue(std::shared_ptr<verbs::ReceivePool> pool)
       : pool_(std::move(pool)) {}
 
-  // Waits up to `timeout` for a message, and passes on those that have come, in order. Returns how
-  // many. The handler can call anything.
+  // Waits up to `timeout` for a message, and passes all that have come to `handler`, in order.
+  // Returns how many. No lock is held during `handler`, so it can call anything.
   absl::StatusOr<int> Receive(RdmaMessageHandler handler, absl::Duration timeout) const;
 
  private:

@@ -16,13 +16,13 @@ struct RdmaWaitTask {
   int count = 1;
 };
 
-// Sends, receives or any other requests. Their regions must outlive the list.
+// Posts sends, receives or any other requests. Their regions must outlive the list.
 struct RdmaPostTask {
   RdmaEndpoint endpoint;
   std::vector<RdmaRequest> requests;
 };
 
-// In host memory, with the collectives' rules. `to` may be one of `from`.
+// Reduces buffers in host memory, with the collectives' rules. `to` may be one of `from`.
 struct RdmaReduceTask {
   void* to = nullptr;
   std::vector<const void*> from;
@@ -33,7 +33,7 @@ struct RdmaReduceTask {
 
 using RdmaTask = std::variant<RdmaWaitTask, RdmaPostTask, RdmaReduceTask>;
 
-// No public verb lets a NIC do this, so a host thread runs the tasks, in order.
+// A host thread runs the tasks, in order, since no public verb lets a NIC do so.
 class RdmaTaskList {
  public:
   // A wait task fails if it gets no completion for `timeout`.
@@ -42,7 +42,8 @@ class RdmaTaskList {
 
   RdmaTaskList(RdmaTaskList&&) noexcept;
   RdmaTaskList& operator=(RdmaTaskList&&) noexcept;
-  // Ends the list where it is. That fails an endpoint whose full queue it was waiting for.
+  // Stops the list at its current task. If that task is waiting for room in an endpoint's queue,
+  // the endpoint fails.
   ~RdmaTaskList();
 
   // Whether the list has ended within `timeout`, or the error of the task that ended it.

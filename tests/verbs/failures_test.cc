@@ -14,9 +14,9 @@ using enum RdmaOp;
 using enum absl::StatusCode;
 
 TEST(FailuresTest, ABadRequestIsRefusedWithItsWholeBatch) {
-  Link link(100);
-  const Side& a = link.a;
-  const Side& b = link.b;
+  ConnectedPair pair(100);
+  const Side& a = pair.a;
+  const Side& b = pair.b;
   const std::string before = b.memory;
   const auto post = [&](const RdmaRequest& bad) {
     const RdmaRequest batch[] = {a.Request(kWrite, 0, 0, 100), bad};
@@ -47,7 +47,7 @@ TEST(FailuresTest, ABadRequestIsRefusedWithItsWholeBatch) {
 }
 
 TEST(FailuresTest, AccessRightsHold) {
-  auto [a, b] = Link(100);
+  auto [a, b] = ConnectedPair(100);
   static constexpr char kConstant[] = "in a page that is read-only";
   EXPECT_TRUE(Refused(b.context.RegisterRdmaMemoryRegion(kConstant, 8), "need read-only access"));
   const auto constant =
@@ -73,7 +73,7 @@ TEST(FailuresTest, AccessRightsHold) {
 }
 
 TEST(FailuresTest, AfterDeregisteringAWriteFailsAndSoDoesEveryLaterRequest) {
-  auto [a, b] = Link(100, {.send_depth = 8, .receive_depth = 2});
+  auto [a, b] = ConnectedPair(100, {.send_depth = 8, .receive_depth = 2});
   const std::string before = b.memory;
   ASSERT_OK(b.context.DeregisterRdmaMemoryRegion(b.region));
   EXPECT_EQ(b.region.size(), 0);
@@ -101,7 +101,7 @@ TEST(FailuresTest, AfterDeregisteringAWriteFailsAndSoDoesEveryLaterRequest) {
 
 TEST(FailuresTest, AnEndpointThatHasRefusedARequestFailsItsLaterReceives) {
   for (const bool asks : {false, true}) {
-    auto [a, b] = Link(100);
+    auto [a, b] = ConnectedPair(100);
     b.region = {};
     EXPECT_FALSE(a.end.Execute(a.Request(kWrite, 0, 0, 1)).ok());
     if (!asks) {
@@ -112,7 +112,7 @@ TEST(FailuresTest, AnEndpointThatHasRefusedARequestFailsItsLaterReceives) {
 }
 
 TEST(FailuresTest, AReceiveThatIsTooShortFailsBothSides) {
-  auto [a, b] = Link(100);
+  auto [a, b] = ConnectedPair(100);
   const std::string before = b.memory;
   ASSERT_OK(b.end.Post(b.Request(kReceive, 0, 0, 10)));
   EXPECT_TRUE(Fails(a.end.Execute(a.Request(kSend, 0, 0, 11)), kFailedPrecondition,
@@ -133,7 +133,7 @@ TEST(FailuresTest, APeerThatHasGoneIsNamed) {
 }
 
 TEST(FailuresTest, APeerThatPostsNoReceiveEndsAFullQueuesWait) {
-  auto [a, b] = Link(100, {.send_depth = 2, .timeout = absl::Milliseconds(300)});
+  auto [a, b] = ConnectedPair(100, {.send_depth = 2, .timeout = absl::Milliseconds(300)});
   ASSERT_OK(a.end.Post(std::vector<RdmaRequest>(5, {.op = kSend})));
   for (int i = 0; i < 5; ++i)
     EXPECT_TRUE(Fails(a.Next().status, kDeadlineExceeded, "posted no receive"));
@@ -141,15 +141,15 @@ TEST(FailuresTest, APeerThatPostsNoReceiveEndsAFullQueuesWait) {
 }
 
 TEST(FailuresTest, AbortingEndsAnotherThreadsWait) {
-  Link link(100);
-  ASSERT_OK(link.a.end.Post({.op = kReceive}));
+  ConnectedPair pair(100);
+  ASSERT_OK(pair.a.end.Post({.op = kReceive}));
   std::thread other([&] {
     absl::SleepFor(absl::Milliseconds(100));
-    link.a.end.Abort();
+    pair.a.end.Abort();
   });
-  EXPECT_TRUE(Fails(link.a.end.Execute({.op = kSend}), kAborted, "aborted"));
+  EXPECT_TRUE(Fails(pair.a.end.Execute({.op = kSend}), kAborted, "aborted"));
   other.join();
-  EXPECT_TRUE(Fails(link.a.Next().status, kAborted, "the receive of 0 bytes"));
+  EXPECT_TRUE(Fails(pair.a.Next().status, kAborted, "the receive of 0 bytes"));
 }
 
 TEST(FailuresTest, AnInterruptEndsAWaitForRoomOrForTheTurnToPost) {
@@ -158,8 +158,8 @@ TEST(FailuresTest, AnInterruptEndsAWaitForRoomOrForTheTurnToPost) {
     bool Check() override { return check(); }
     std::function<bool()> check;
   };
-  Link link(100, {.send_depth = 1});
-  const RdmaEndpoint& end = link.a.end;
+  ConnectedPair pair(100, {.send_depth = 1});
+  const RdmaEndpoint& end = pair.a.end;
   const Asking blocked([&] {
     EXPECT_TRUE(Fails(end.Post({.op = kSend}), kFailedPrecondition, "in the middle of posting"));
     std::jthread([&] {
@@ -194,7 +194,7 @@ TEST(FailuresTest, APortThatGoesDownAndComesBackIsReported) {
 }
 
 TEST(FailuresTest, SoftRoceRefusesTheMigrationThatItAdvertises) {
-  auto [a, b] = Link(100);
+  auto [a, b] = ConnectedPair(100);
   ASSERT_TRUE(a.context.info().claims_path_migration);
   absl::Status status = a.end.LoadAlternatePath(1, b.end.HandleOnPort(1).value());
   if (status.ok()) status = a.end.ArmAlternatePath();

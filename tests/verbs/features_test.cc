@@ -243,7 +243,7 @@ TEST(TaskListTest, WaitsReducesAndEnablesOtherQueues) {
 }
 
 TEST(TaskListTest, EndsOnAFailureATimeoutOrItsDestruction) {
-  auto [a, b] = Link(64);
+  auto [a, b] = ConnectedPair(64);
   const std::vector<RdmaTask> tasks = {RdmaWaitTask{a.end.completion_queue()},
                                        RdmaPostTask{b.end, {{.op = kWrite}}}};
   EXPECT_TRUE(Fails(RdmaTaskList::Start(tasks, absl::Milliseconds(50))->Wait(kPatience),

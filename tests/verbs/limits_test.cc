@@ -15,7 +15,8 @@ using enum RdmaOp;
 
 TEST(LimitsTest, ARegionAndAMessageOverTheMaximumAreSplit) {
   constexpr int64_t kSize = 100'000;
-  auto [a, b] = Link(kSize, {.send_depth = 4}, {.region_bytes = 16384, .message_bytes = 5000});
+  auto [a, b] =
+      ConnectedPair(kSize, {.send_depth = 4}, {.region_bytes = 16384, .message_bytes = 5000});
   const int64_t boundary = 16384 - reinterpret_cast<intptr_t>(b.memory.data()) % 4096;
   const std::pair<int64_t, int64_t> cases[] = {
       {0, kSize}, {boundary - 1, 2}, {boundary, 1}, {kSize - 1, 1}, {3, 5001}};
@@ -56,9 +57,9 @@ TEST(LimitsTest, LongAndShortSendsEachFillTheirOwnReceive) {
   sender.join();
   EXPECT_TRUE(b.memory == expected);
 
-  // One that ends between two parts is not cut short either.
+  // A receive that ends between two parts of a send fails, and does not cut the message short.
   for (const int64_t room : {5000, 10000}) {
-    auto [from, to] = Link(20000, {}, {.message_bytes = 5000});
+    auto [from, to] = ConnectedPair(20000, {}, {.message_bytes = 5000});
     for (int i = 0; i < 2; ++i) ASSERT_OK(to.end.Post(to.Request(kReceive, 0, 0, room)));
     ASSERT_OK(from.end.Post(from.Request(kSend, 0, 0, room + 1)));
     for (int i = 0; i < 2; ++i)
@@ -148,7 +149,7 @@ struct Scattered {
 };
 
 TEST(LayoutTest, StridedListedAndInterleavedBytesGoWhereTheyBelong) {
-  auto [a, b] = Link(40000, {.send_depth = 8, .pieces = 4}, {.region_bytes = 16384});
+  auto [a, b] = ConnectedPair(40000, {.send_depth = 8, .pieces = 4}, {.region_bytes = 16384});
   std::mt19937 random(1);
   const std::pair<int, int> shapes[] = {{1, 1}, {1, 70}, {50, 1}, {3, 20}};
   for (int round = 0; round < 32; ++round) {
@@ -174,7 +175,7 @@ TEST(LayoutTest, StridedListedAndInterleavedBytesGoWhereTheyBelong) {
 }
 
 TEST(LayoutTest, AMessageGathersFromTwoRegionsAndScatters) {
-  auto [a, b] = Link(100, {.pieces = 6});
+  auto [a, b] = ConnectedPair(100, {.pieces = 6});
   const std::string keys = "ABC";
   const std::string values = "aabbcc";
   auto key_region = a.context.RegisterRdmaMemoryRegion(keys.data(), 3).value();

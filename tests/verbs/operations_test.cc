@@ -33,7 +33,7 @@ TEST(OperationsTest, TheSampleOfTheDocsRuns) {
 }
 
 TEST(OperationsTest, AMessageFillsTheStartOfItsReceive) {
-  auto [a, b] = Link(20000);
+  auto [a, b] = ConnectedPair(20000);
   for (const int64_t bytes : {0, 1, 4095, 4096, 4097, 15000}) {
     std::string expected = b.memory;
     expected.replace(7, bytes, a.memory, bytes % 100, bytes);
@@ -51,7 +51,7 @@ TEST(OperationsTest, AMessageFillsTheStartOfItsReceive) {
 }
 
 TEST(OperationsTest, ReadsAndWritesTouchOnlyTheirBytes) {
-  auto [a, b] = Link(40000);
+  auto [a, b] = ConnectedPair(40000);
   std::string models[] = {a.memory, b.memory};
   std::mt19937 random(1);
   for (int round = 0; round < 100; ++round) {
@@ -69,7 +69,7 @@ TEST(OperationsTest, ReadsAndWritesTouchOnlyTheirBytes) {
 }
 
 TEST(OperationsTest, AnImmediateArrivesAfterItsWrite) {
-  auto [a, b] = Link(9000);
+  auto [a, b] = ConnectedPair(9000);
   for (const int64_t bytes : {9000, 0}) {
     RdmaRequest write =
         bytes > 0 ? a.Request(kWriteWithImmediate, 0, 0, bytes) : RdmaRequest{kWriteWithImmediate};
@@ -84,7 +84,7 @@ TEST(OperationsTest, AnImmediateArrivesAfterItsWrite) {
 }
 
 TEST(OperationsTest, AtomicsGiveWhatTheWordWas) {
-  auto [a, b] = Link(64);
+  auto [a, b] = ConnectedPair(64);
   const auto word = [](const Side& side, int index) {
     return reinterpret_cast<const uint64_t*>(side.memory.data())[index];
   };
@@ -101,7 +101,7 @@ TEST(OperationsTest, AtomicsGiveWhatTheWordWas) {
 }
 
 TEST(OperationsTest, InlineDataIsFreeWhenPostReturns) {
-  auto [a, b] = Link(1000);
+  auto [a, b] = ConnectedPair(1000);
   ASSERT_GE(a.end.inline_bytes(), 64);
   const std::string expected = RandomBytes(128);
   std::string data = expected;
@@ -117,7 +117,7 @@ TEST(OperationsTest, InlineDataIsFreeWhenPostReturns) {
 }
 
 TEST(OperationsTest, AFencedWriteCarriesWhatWasJustRead) {
-  auto [a, b] = Link(60000);
+  auto [a, b] = ConnectedPair(60000);
   RdmaRequest batch[] = {a.Request(kRead, 0, 0, 30000), a.Request(kWrite, 0, 30000, 30000)};
   batch[0].signaled = false;
   batch[1].fenced = true;
@@ -130,7 +130,7 @@ class DepthTest : public ::testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, DepthTest, ::testing::Values(1, 2, 5, 16, 100));
 
 TEST_P(DepthTest, AFullQueueHoldsABatchBackAndOnlySignaledRequestsComplete) {
-  auto [a, b] = Link(1500, {.send_depth = GetParam()});
+  auto [a, b] = ConnectedPair(1500, {.send_depth = GetParam()});
   EXPECT_EQ(a.end.room(), GetParam());
   std::vector<RdmaRequest> batch(500);
   for (int64_t i = 0; i < 500; ++i) {
@@ -158,8 +158,8 @@ TEST(OperationsTest, MoreReceivesThanTheDepthCanBePostedBeforeConnecting) {
 }
 
 TEST(OperationsTest, ThreadsShareAShallowEndpoint) {
-  Link link(4000, {.send_depth = 16});
-  const Side& a = link.a;
+  ConnectedPair pair(4000, {.send_depth = 16});
+  const Side& a = pair.a;
   std::vector<std::thread> threads;
   threads.reserve(4);
   for (int thread = 0; thread < 4; ++thread) {
@@ -178,7 +178,7 @@ TEST(OperationsTest, ThreadsShareAShallowEndpoint) {
     EXPECT_EQ(got.id, std::exchange(next[got.id % 4], got.id + 4));
   }
   for (std::thread& thread : threads) thread.join();
-  EXPECT_TRUE(a.memory == link.b.memory && a.Idle());
+  EXPECT_TRUE(a.memory == pair.b.memory && a.Idle());
 }
 
 TEST(OperationsTest, EndpointsShareACompletionQueueThatGrows) {
@@ -203,21 +203,21 @@ TEST(OperationsTest, EndpointsShareACompletionQueueThatGrows) {
 }
 
 TEST(OperationsTest, AWaitSleepsUntilTheNicsInterrupt) {
-  Link link(64, {}, {.message_bytes = 5000});
+  ConnectedPair pair(64, {}, {.message_bytes = 5000});
   const int before = Interrupts();
   for (int round = 0; round < 20 && Interrupts() == before; ++round) {
-    ASSERT_OK(link.b.end.Post({.op = kReceive}));
+    ASSERT_OK(pair.b.end.Post({.op = kReceive}));
     const std::jthread sender([&] {
       std::this_thread::sleep_for(std::chrono::milliseconds(75));
-      EXPECT_OK(link.a.end.Post({.op = kSend, .signaled = false}));
+      EXPECT_OK(pair.a.end.Post({.op = kSend, .signaled = false}));
     });
-    EXPECT_OK(link.b.Next().status);
+    EXPECT_OK(pair.b.Next().status);
   }
   EXPECT_GT(Interrupts(), before);
 }
 
 TEST(OperationsTest, AnEventLoopIsWokenForEveryCompletion) {
-  auto [a, b] = Link(64);
+  auto [a, b] = ConnectedPair(64);
   const RdmaCompletionQueue queue = b.end.completion_queue();
   pollfd entry{queue.Arm().value(), POLLIN, 0};
   RdmaCompletion completion;

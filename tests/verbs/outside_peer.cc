@@ -23,7 +23,7 @@ absl::Status Require(bool good, const char* problem) {
 }
 
 // Each side writes "LID:QPN:PSN:GID" in hexadecimal, with its final zero.
-absl::Status Greet(uint16_t port, const Side& side) {
+absl::Status ExchangeAddresses(uint16_t port, const Side& side) {
   const Deadline deadline(kPatience);
   MORI_ASSIGN_OR_RETURN(const Fd socket, ConnectTcp({"127.0.0.1", port}, deadline));
   const RdmaEndpointHandle& own = side.end.handle();
@@ -46,7 +46,7 @@ absl::Status Greet(uint16_t port, const Side& side) {
 // The server sends back what it has received, since it has one buffer.
 absl::Status PingPong(uint16_t port, int rounds, int64_t bytes) {
   Side side(OpenSoftRoce(0), 2 * bytes);
-  MORI_RETURN_IF_ERROR(Greet(port, side));
+  MORI_RETURN_IF_ERROR(ExchangeAddresses(port, side));
   for (int round = 0; round < rounds; ++round) {
     RandomBytes(bytes).copy(side.memory.data(), bytes);
     // This is what the server looks for at the start of each page.

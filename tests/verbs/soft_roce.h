@@ -23,14 +23,15 @@ RdmaDeviceContext OpenSoftRoce(int number, LowerLimits limits = {});
 int Interrupts();
 
 void Shell(const std::string& command);
-// What the kernel says that this process has pinned, and how many descriptors it has.
+// How much memory the kernel says that this process has pinned.
 int64_t PinnedKilobytes();
+// How many file descriptors this process has open.
 int64_t OpenDescriptors();
 
 struct Side {
   Side(RdmaDeviceContext opened, int64_t bytes, const RdmaEndpointOptions& options = {});
 
-  // The next completion. That none comes is a failed one.
+  // Waits for the next completion. If none comes, the result is a failed completion.
   RdmaCompletion Next() const;
   bool Idle() const;
   RdmaRequest Request(RdmaOp op, int64_t offset, int64_t peer_offset, int64_t bytes) const;
@@ -44,8 +45,9 @@ struct Side {
 
 void Connect(Side& one, Side& other);
 
-struct Link {
-  explicit Link(int64_t bytes, const RdmaEndpointOptions& options = {}, LowerLimits limits = {})
+struct ConnectedPair {
+  explicit ConnectedPair(int64_t bytes, const RdmaEndpointOptions& options = {},
+                         LowerLimits limits = {})
       : a(OpenSoftRoce(0, limits), bytes, options), b(OpenSoftRoce(1, limits), bytes, options) {
     Connect(a, b);
   }

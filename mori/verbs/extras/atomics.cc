@@ -51,7 +51,7 @@ absl::StatusOr<uint64_t> RdmaAtomics::Update(Word word, uint64_t guess,
                                              absl::FunctionRef<uint64_t(uint64_t)> change) {
   for (const Deadline deadline(timeout_); !deadline.passed();) {
     MORI_ASSIGN_OR_RETURN(const uint64_t found, CompareSwap(word, guess, change(guess)));
-    // If it would leave what it found as it is, then that reading was the whole operation.
+    // If `change` leaves the value that was found as it is, reading it was the whole operation.
     if (found == guess || change(found) == found) return found;
     guess = found;
   }

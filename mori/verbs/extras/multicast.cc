@@ -19,13 +19,16 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
                     const RdmaMulticastOptions& options) {
     MORI_RETURN_IF_ERROR(CheckTimeout(options.timeout));
     MORI_RETURN_IF_ERROR(CheckRange("buffers", options.buffers, 1, domain->info.max_depth));
+    mutex_.AssumeHeld();  // no other thread has the group yet
     timeout_ = options.timeout;
     MORI_ASSIGN_OR_RETURN(membership_, verbs::JoinGroup(*domain, options));
     MORI_ASSIGN_OR_RETURN(const RdmaPortInfo port, domain->ActivePort(membership_.port));
-    outbox_.resize(port.mtu);
-    MORI_ASSIGN_OR_RETURN(region_, verbs::Registration::Register(domain, outbox_.data(), port.mtu,
-                                                                 {.access = RdmaAccess::kLocal}));
+    send_buffer_.resize(port.mtu);
+    MORI_ASSIGN_OR_RETURN(region_,
+                          verbs::Registration::Register(domain, send_buffer_.data(), port.mtu,
+                                                        {.access = RdmaAccess::kLocal}));
     MORI_ASSIGN_OR_RETURN(sent_, verbs::Poller::Create(domain, 1));
+    sent_->mutex().AssumeHeld();  // no other thread has the poller yet
     MORI_ASSIGN_OR_RETURN(tag_, sent_->Add(this, 1));
     // A message that is too long for its buffer would fail the queue pair, so none can be.
     MORI_ASSIGN_OR_RETURN(
@@ -44,12 +47,12 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
   absl::Status Send(absl::string_view message) {
     MORI_RETURN_IF_ERROR(CheckRange("the message's size", std::ssize(message), 0, max_bytes()));
     MORI_RETURN_IF_ERROR(origin_.Check("a multicast group"));
-    const std::scoped_lock turn(mutex_);
+    const MutexLock group_lock(mutex_);
     if (!attached_) return absl::FailedPreconditionError("this member has left the group");
-    std::unique_lock lock(sent_->mutex());
+    MutexLock lock(sent_->mutex());
     const Deadline deadline(timeout_);
-    MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));  // one that has timed out
-    message.copy(outbox_.data(), message.size());
+    MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));  // for an earlier send that has timed out
+    message.copy(send_buffer_.data(), message.size());
     ibv_sge list[2];
     ibv_send_wr work{
         .wr_id = tag_,
@@ -67,7 +70,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
 
   void Leave() {
     if (origin_.inherited()) return;
-    const std::scoped_lock turn(mutex_);
+    const MutexLock group_lock(mutex_);
     if (std::exchange(attached_, false)) {
       pool_->domain().library.detach_mcast(qp_.get(), &membership_.path.grh.dgid,
                                            membership_.path.dlid);
@@ -75,19 +78,20 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     membership_.id.reset();
   }
 
-  void Complete(const ibv_wc& entry) override {
+  void Complete(const ibv_wc& entry) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(sent_->mutex()) {
     sending_ = false;
     result_ = entry.status;
   }
 
-  int max_bytes() const { return static_cast<int>(outbox_.size()); }
+  int max_bytes() const { return static_cast<int>(send_buffer_.size()); }
   uint32_t number() const { return qp_->qp_num; }
   verbs::ReceivePool& pool() const { return *pool_; }
 
  private:
   static constexpr int kLargestMtu = 4096;
 
-  absl::Status StartQueuePair(const verbs::Domain& domain, uint32_t buffers) {
+  absl::Status StartQueuePair(const verbs::Domain& domain, uint32_t buffers)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ibv_qp_init_attr shape{.send_cq = sent_->cq(),
                            .recv_cq = pool_->cq(),
                            .cap = {1, buffers, 2, 2, 0},
@@ -108,8 +112,10 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     return pool_->StartDatagrams(qp_);
   }
 
-  absl::Status AwaitSend(verbs::Poller::Lock& lock, Deadline deadline) {
-    const absl::Status status = sent_->WaitUntil(lock, deadline, [&] { return !sending_; });
+  absl::Status AwaitSend(MutexLock& lock, Deadline deadline)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(sent_->mutex()) {
+    const absl::Status status = sent_->WaitUntil(
+        lock, deadline, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(sent_->mutex()) { return !sending_; });
     if (absl::IsDeadlineExceeded(status))
       return absl::DeadlineExceededError("the NIC has not sent to the group; is its port down?");
     MORI_RETURN_IF_ERROR(status);
@@ -120,7 +126,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
   }
 
   absl::Duration timeout_;
-  std::vector<char> outbox_;
+  std::vector<char> send_buffer_;
   RdmaMemoryRegion region_;
   std::shared_ptr<verbs::Poller> sent_;
   verbs::Poller::Tag tag_ = 0;
@@ -128,12 +134,12 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
   std::shared_ptr<verbs::ReceivePool> pool_;
   std::shared_ptr<ibv_qp> qp_;
 
-  std::mutex mutex_;
-  verbs::Membership membership_;
+  Mutex mutex_;  // held for a whole send, which uses `send_buffer_`
+  verbs::Membership membership_ ABSL_GUARDED_BY(mutex_);
   const Origin origin_;
-  bool attached_ = false;
-  bool sending_ = false;
-  ibv_wc_status result_ = IBV_WC_SUCCESS;
+  bool attached_ ABSL_GUARDED_BY(mutex_) = false;
+  bool sending_ ABSL_GUARDED_BY(sent_->mutex()) = false;
+  ibv_wc_status result_ ABSL_GUARDED_BY(sent_->mutex()) = IBV_WC_SUCCESS;
 };
 
 RdmaMulticastGroup::RdmaMulticastGroup(std::unique_ptr<State> state) : state_(std::move(state)) {}

@@ -18,7 +18,7 @@ namespace verbs {
 absl::StatusOr<std::shared_ptr<ReceivePool>> ReceivePool::Create(
     const std::shared_ptr<const Domain>& domain, int buffers, int buffer_bytes) {
   MORI_RETURN_IF_ERROR(CheckRange("buffers", buffers, 1, domain->limits.max_cqe));
-  // All of them fit in a gibibyte, and so in at most two chunks each.
+  // All the buffers together fit in a gibibyte, so each lies in at most two registered chunks.
   MORI_RETURN_IF_ERROR(CheckRange(absl::StrCat("for ", buffers, " buffers, buffer_bytes"),
                                   buffer_bytes, 1, (1 << 30) / buffers));
   auto pool = std::make_shared<ReceivePool>();
@@ -26,6 +26,7 @@ absl::StatusOr<std::shared_ptr<ReceivePool>> ReceivePool::Create(
   pool->buffers_ = buffers;
   pool->buffer_bytes_ = buffer_bytes;
   MORI_ASSIGN_OR_RETURN(pool->poller_, Poller::Create(domain, 2 * buffers));
+  pool->poller_->mutex().AssumeHeld();  // no other thread has the pool yet
   MORI_RETURN_IF_ERROR(pool->Allocate(buffers));
   return pool;
 }
@@ -55,11 +56,13 @@ absl::Status ReceivePool::StartShared() {
   MORI_ASSIGN_OR_RETURN(
       shared_queue_, Own(own.library.create_srq(own.pd.get(), &attributes), own.library.destroy_srq,
                          "making a shared receive queue"));
+  poller_->mutex().AssumeHeld();  // no other thread has the pool until it has started
   return Refill();
 }
 
 absl::Status ReceivePool::StartDatagrams(std::shared_ptr<ibv_qp> qp) {
   datagram_qp_ = std::move(qp);
+  poller_->mutex().AssumeHeld();  // no other thread has the pool until it has started
   return Refill();
 }
 
@@ -86,8 +89,8 @@ absl::Status ReceivePool::PostSpare() {
 }
 
 void ReceivePool::AddSpare() {
-  const std::scoped_lock lock(poller_->mutex());
-  // What is lost may still count as posted, so only the NIC knows whether there is room.
+  const MutexLock lock(poller_->mutex());
+  // A lost buffer may still count as posted, so only the NIC knows whether there is room.
   PostSpare().IgnoreError();
 }
 
@@ -117,21 +120,24 @@ RdmaMessage ReceivePool::MessageOf(const ibv_wc& entry) const {
   return message;
 }
 
-absl::StatusOr<int> ReceivePool::Receive(RdmaMessageHandler handler, absl::Duration timeout) {
+// Clang cannot follow the lock, which a cleanup takes again after each handler.
+absl::StatusOr<int> ReceivePool::Receive(RdmaMessageHandler handler,
+                                         absl::Duration timeout) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   MORI_RETURN_IF_ERROR(CheckWait(timeout));
-  std::unique_lock lock(poller_->mutex());
-  absl::Status status =
-      poller_->WaitUntil(lock, Deadline(timeout), [&] { return !arrived_.empty(); });
+  MutexLock lock(poller_->mutex());
+  absl::Status status = poller_->WaitUntil(
+      lock, Deadline(timeout),
+      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(poller_->mutex()) { return !arrived_.empty(); });
   if (absl::IsDeadlineExceeded(status)) return 0;
   int count = 0;
   for (; status.ok() && std::cmp_less(count, buffers_) && !arrived_.empty(); ++count) {
     const ibv_wc entry = arrived_.Pop();
     const RdmaMessage message = MessageOf(entry);
     ++with_handlers_;
-    lock.unlock();
-    // Also if the handler throws.
-    const absl::Cleanup refill = [&] {
-      lock.lock();
+    lock.Unlock();
+    // The buffer goes back also if the handler throws.
+    const absl::Cleanup refill = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      lock.Lock();
       --with_handlers_;
       spares_.push_back(static_cast<uint32_t>(entry.wr_id));
       // A spare that cannot be had is no reason to stop while there are buffers.
@@ -144,7 +150,7 @@ absl::StatusOr<int> ReceivePool::Receive(RdmaMessageHandler handler, absl::Durat
 }
 
 void ReceivePool::Collect() {
-  const std::scoped_lock lock(poller_->mutex());
+  const MutexLock lock(poller_->mutex());
   poller_->Drain().IgnoreError();  // Receive() reports it
 }
 

@@ -36,7 +36,7 @@ struct Block {
   std::vector<uint32_t> keys;
 };
 
-// Part of a block. Each repeat of the map's runs takes it `stride` bytes further on.
+// Part of a Block. In each repeat of the map's runs, it starts `stride` bytes further on.
 struct Run {
   int64_t block = 0;
   int64_t offset = 0;
@@ -53,10 +53,12 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
  public:
   using Ptr = std::shared_ptr<const AddressMap>;
 
-  // Refuses a run that leaves its block. A peer's map has no `domain`, which is only compared.
+  // Refuses a run that leaves its block. `domain` is only ever compared, and is null for a peer's
+  // map.
   static absl::StatusOr<Ptr> Make(std::vector<Block> blocks, std::vector<Run> runs, int64_t repeats,
                                   Rights rights, const Domain* domain);
-  // The `block` of each run is an index into `parts`, which are whole blocks.
+  // Makes a layout over `parts`, each of which maps one whole block. The `block` of each run is an
+  // index into `parts`.
   static absl::StatusOr<Ptr> Join(std::span<const AddressMap* const> parts, std::vector<Run> runs,
                                   int64_t repeats);
 

@@ -12,7 +12,7 @@
 namespace mori::verbs {
 namespace {
 
-// Both fields have one bit set.
+// `active_width` and `active_speed` each have one bit set.
 double GigabitsOf(const ibv_port_attr& port) {
   constexpr int kLanes[] = {1, 4, 8, 12, 2, 0, 0, 0, 0};
   constexpr double kPerLane[] = {2.5, 5, 10, 10, 14, 25, 50, 100, 0};
@@ -80,7 +80,7 @@ absl::StatusOr<std::shared_ptr<const Domain>> Domain::Open(const Library& librar
 
 absl::StatusOr<RdmaPortInfo> Domain::QueryPort(int number) const {
   MORI_RETURN_IF_ERROR(CheckRange(absl::StrCat("the port of ", info.name), number, 1, info.ports));
-  // The table is read whole, for all ports, and has only the entries that are in use.
+  // The GID table is read whole, for all ports, and has only the entries that are in use.
   ibv_port_attr attributes{};
   size_t room = 0;
   for (int port = 1; port <= info.ports; ++port) {
@@ -148,7 +148,7 @@ absl::StatusOr<std::optional<RdmaEvent>> Domain::NextEvent(absl::Duration timeou
   }
   RdmaEvent event = Translate(raw);
   event.text = absl::StrCat(info.name, ": ", library.event_type_str(raw.event_type));
-  // Until then, destroying what it is about would wait.
+  // Until the event is acknowledged, destroying the object that it is about would block.
   library.ack_async_event(&raw);
   return event;
 }

@@ -14,7 +14,7 @@ struct Domain {
                                                             ibv_device* device);
 
   absl::StatusOr<RdmaPortInfo> QueryPort(int number) const;
-  // Port zero is the first that is active.
+  // Like QueryPort(), but fails if the port is down. Port zero is the first that is active.
   absl::StatusOr<RdmaPortInfo> ActivePort(int number) const;
   absl::StatusOr<std::optional<RdmaEvent>> NextEvent(absl::Duration timeout) const;
   absl::Status CheckOrigin() const { return origin.Check("an RDMA device context"); }

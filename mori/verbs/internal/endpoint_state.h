@@ -18,14 +18,25 @@ struct EndpointState {
   ~EndpointState();
 
   absl::Status Connect(const RdmaEndpointHandle& peer);
-  // Whether requests may start. It needs the poller's mutex held.
-  absl::Status Admit(std::span<const RdmaRequest> requests) const;
+  // Checks that the endpoint can start `requests`, and that each is valid.
+  absl::Status Admit(std::span<const RdmaRequest> requests) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(poller->mutex());
 
   const std::shared_ptr<Poller> poller;
   const std::shared_ptr<ReceivePool> pool;
   QueuePair pair;
   SendQueue sends;
   ReceiveQueue receives;
+};
+
+// Holds the mutex of an endpoint's poller. It tells clang that the two queues have the same mutex.
+class ABSL_SCOPED_LOCKABLE EndpointLock : public MutexLock {
+ public:
+  explicit EndpointLock(const EndpointState& state)
+      ABSL_EXCLUSIVE_LOCK_FUNCTION(state.poller->mutex(), state.sends.mutex(),
+                                   state.receives.mutex())
+      : MutexLock(state.poller->mutex()) {}
+  ~EndpointLock() ABSL_UNLOCK_FUNCTION() {}
 };
 
 }  // namespace mori::verbs

@@ -22,12 +22,13 @@ class Fifo {
     mask_ = slots_.size() - 1;
   }
 
-  // These two leave a slot's old value in it.
+  // Adds a slot at the end. It still has the value that it last held.
   T& Append() {
     if (size_ == slots_.size()) [[unlikely]]
       Reserve(size_ + 1);
     return (*this)[size_++];
   }
+  // Removes the first `count` values, and leaves them undestroyed in their slots.
   void Drop(size_t count) {
     first_ = (first_ + count) & mask_;
     size_ -= count;

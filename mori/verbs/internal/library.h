@@ -67,12 +67,12 @@ namespace mori::verbs {
 void* FindInProvider(const ibv_context& context, const char* name);
 
 struct Library {
-  // Opens it once, or says why it cannot.
+  // Loads libibverbs once, or says why it cannot.
   static absl::StatusOr<const Library*> Get();
 
   MORI_VERBS_FUNCTIONS(MORI_DECLARE)
   MORI_DECLARE(reg_dmabuf_mr, ibv_reg_dmabuf_mr)  // null before rdma-core 34
-  // Null without the provider for mlx5.
+  // The next three are null without rdma-core's provider for mlx5.
   MORI_DECLARE(is_mlx5, mlx5dv_is_supported)
   MORI_DECLARE(create_mlx5_qp, mlx5dv_create_qp)
   MORI_DECLARE(expose_mlx5, mlx5dv_init_obj)
@@ -91,7 +91,7 @@ struct CmLibrary {
 // A verb's failure with `error` as its errno, and the fix where a limit may have caused it.
 absl::Status VerbsError(absl::string_view doing, int error);
 
-// Those that the library has opened for a device or a channel.
+// The file descriptors that rdma-core has opened for a device or an event channel.
 template <class T>
 std::vector<int> DescriptorsOf([[maybe_unused]] const T* object) {
   std::vector<int> fds;
@@ -101,9 +101,9 @@ std::vector<int> DescriptorsOf([[maybe_unused]] const T* object) {
   return fds;
 }
 
-// Owns what a verb has just returned, or gives that verb's failure. `parents` outlive it. A forked
-// child closes its descriptors, which would keep a dead parent's connections up, and destroys
-// nothing.
+// Owns the object that a verb has just returned, or gives that verb's failure. `parents` outlive
+// the object. A forked child closes the object's descriptors, which would keep a dead parent's
+// connections up, and destroys nothing.
 template <class T, class Result, class... Parents>
 absl::StatusOr<std::shared_ptr<T>> Own(T* object, Result (*destroy)(T*), const char* doing,
                                        const Parents&... parents) {
@@ -115,7 +115,7 @@ absl::StatusOr<std::shared_ptr<T>> Own(T* object, Result (*destroy)(T*), const c
   }));
 }
 
-// So that only poll() sleeps on it, with a deadline.
+// Makes `fd` non-blocking, so that only poll() sleeps on it, with a deadline.
 absl::Status MakeNonBlocking(int fd);
 
 }  // namespace mori::verbs

@@ -20,7 +20,7 @@ std::string RdmaGid::ToString() const {
 namespace verbs {
 namespace {
 
-// Only GIDs of one kind reach each other. A smaller one is better.
+// Only GIDs of one kind reach each other. A smaller kind is better.
 auto KindOf(const RdmaGid& gid) {
   const auto& bytes = gid.bytes;
   const bool link_local = IsIpv4(gid) ? bytes[12] == 169 && bytes[13] == 254
@@ -29,7 +29,7 @@ auto KindOf(const RdmaGid& gid) {
                     link_local && gid.protocol != RdmaProtocol::kInfiniBand, !IsIpv4(gid));
 }
 
-// The same with the sides swapped.
+// Ranks pairs, the best lowest. The cost does not change when the sides are swapped.
 auto CostOf(const GidPair& pair) {
   return std::tuple(KindOf(pair.own), -CommonBits(pair.own, pair.peer),
                     std::min(pair.own.bytes, pair.peer.bytes),

@@ -7,13 +7,14 @@
 
 namespace mori::verbs {
 
-// RoCE v2 before v1. Within each, IPv4, then IPv6, then addresses that no router passes.
+// Sorts the best first: RoCE v2 before v1, and within each IPv4, then IPv6, then link-local
+// addresses, which no router passes.
 void SortGids(std::vector<RdmaGid>& gids);
 
 const char* NameOf(RdmaProtocol protocol);
 bool IsIpv4(const RdmaGid& gid);
 bool IsRoutable(const RdmaGid& gid);
-// At the start of both.
+// The length of the two GIDs' common prefix.
 int CommonBits(const RdmaGid& one, const RdmaGid& other);
 
 struct GidPair {
@@ -21,8 +22,8 @@ struct GidPair {
   RdmaGid peer;
 };
 
-// Both sides get the same pair, so that each accepts what the other sends. It is empty where LIDs
-// are enough.
+// Chooses a GID of each side. Both sides get the same pair, so that each accepts what the other
+// sends. The result is empty where LIDs are enough.
 absl::StatusOr<std::optional<GidPair>> ChooseGids(const RdmaEndpointHandle& own,
                                                   const RdmaEndpointHandle& peer);
 

@@ -88,22 +88,20 @@ void Poller::InspectIfDue() {
   next_inspection_ = Deadline(absl::Seconds(1));
 }
 
-absl::Status Poller::WaitUntil(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+absl::Status Poller::WaitUntil(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
   for (const Deadline spin(kSpin);;) {
     MORI_RETURN_IF_ERROR(Drain());
     if (done()) return absl::OkStatus();
     InspectIfDue();
     if (deadline.passed()) return absl::DeadlineExceededError("");
     if (spin.passed()) MORI_RETURN_IF_ERROR(Sleep(lock, deadline, done));
-    lock.unlock();
-    const bool interrupted = Interrupt::Asked();
-    lock.lock();
+    const bool interrupted = WithoutLock(lock, Interrupt::Asked);
     if (interrupted && !done()) return absl::CancelledError("the wait was interrupted");
   }
 }
 
-// It sleeps in short spans, so that it also sees what changes without the NIC.
-absl::Status Poller::Sleep(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+// Sleeps only briefly, so that the waiter also sees changes that raise no interrupt of the NIC's.
+absl::Status Poller::Sleep(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
   const int milliseconds = std::min<int>(deadline.PollMilliseconds(), Interrupt::kInterval.count());
   if (has_leader_) {
     ++followers_;
@@ -114,10 +112,8 @@ absl::Status Poller::Sleep(Lock& lock, Deadline deadline, absl::FunctionRef<bool
   MORI_RETURN_IF_ERROR(Arm());
   if (!done()) {
     has_leader_ = true;
-    lock.unlock();
     pollfd entry{channel_->fd, POLLIN, 0};
-    poll(&entry, 1, milliseconds);
-    lock.lock();
+    WithoutLock(lock, [&] { return poll(&entry, 1, milliseconds); });
     has_leader_ = false;
     ForgetInterrupts();
   }
@@ -125,7 +121,8 @@ absl::Status Poller::Sleep(Lock& lock, Deadline deadline, absl::FunctionRef<bool
   return absl::OkStatus();
 }
 
-// Only entries after the request raise an interrupt, so it drains those before.
+// Only entries that come after the request for an event raise an interrupt, so this drains the
+// earlier ones.
 absl::Status Poller::Arm() {
   if (const int error = ibv_req_notify_cq(cq(), 0); error != 0)
     return VerbsError("asking for a completion event", error);
@@ -142,7 +139,7 @@ void Poller::ForgetInterrupts() {
 }
 
 void Poller::WakeUser() {
-  if (std::exchange(user_armed_, false)) eventfd_write(user_bell_.get(), 1);
+  if (std::exchange(user_armed_, false)) eventfd_write(user_waker_.get(), 1);
 }
 
 int Poller::Take(std::span<RdmaCompletion> completions) {
@@ -159,9 +156,9 @@ int Poller::Take(std::span<RdmaCompletion> completions) {
 absl::StatusOr<int> Poller::ArmForUser() {
   if (!user_epoll_.valid()) {
     Fd epoll(epoll_create1(EPOLL_CLOEXEC));
-    user_bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!epoll.valid() || !user_bell_.valid()) return SystemError("making an event descriptor");
-    for (const int fd : {channel_->fd, user_bell_.get()}) {
+    user_waker_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!epoll.valid() || !user_waker_.valid()) return SystemError("making an event descriptor");
+    for (const int fd : {channel_->fd, user_waker_.get()}) {
       epoll_event readable{.events = EPOLLIN};
       if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &readable) != 0)
         return SystemError("making an event descriptor");
@@ -169,8 +166,8 @@ absl::StatusOr<int> Poller::ArmForUser() {
     user_epoll_ = std::move(epoll);
   }
   ForgetInterrupts();
-  eventfd_t rung = 0;
-  eventfd_read(user_bell_.get(), &rung);
+  eventfd_t wakes = 0;
+  eventfd_read(user_waker_.get(), &wakes);
   user_armed_ = true;
   MORI_RETURN_IF_ERROR(Arm());
   if (has_completions()) WakeUser();

@@ -1,36 +1,46 @@
-// A NIC's completion queue. It hands each entry to the work queue that it is about, and lets any
-// number of threads wait for what those make of them.
+// A NIC's completion queue. It hands each entry to the work queue that posted the request, and lets
+// any number of threads wait for the results.
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <unordered_map>
 
 #include "absl/functional/function_ref.h"
 #include "mori/base/deadline.h"
 #include "mori/base/fd.h"
+#include "mori/base/mutex.h"
 #include "mori/verbs/internal/domain.h"
 #include "mori/verbs/internal/fifo.h"
 #include "mori/verbs/request.h"
 
 namespace mori::verbs {
 
-// One mutex guards it and its clients. Every method after mutex() needs that held.
+// Runs `body` with `lock` released, and returns its result. If it throws, `lock` stays released.
+// Clang cannot tell which mutex a lock that is passed in holds.
+template <class Body>
+auto WithoutLock(MutexLock& lock, Body body) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  lock.Unlock();
+  const auto result = body();
+  lock.Lock();
+  return result;
+}
+
+// One mutex guards a poller and all its clients.
 class Poller {
  public:
-  using Lock = std::unique_lock<std::mutex>;
-
+  // A work queue whose requests complete here. The poller calls it with the mutex held.
   class Client {
    public:
     virtual void Complete(const ibv_wc& entry) = 0;
+    // Looks for a failure that the NIC reports with no completion.
     virtual void Inspect() {}
 
    protected:
     ~Client() = default;
   };
 
-  // A client's work requests have this in the high half of their ids. Unlike the numbers of queue
-  // pairs, none is used again soon, so an entry that outlives its client is dropped.
+  // A client's work requests have its tag in the high half of their ids. Unlike the numbers of
+  // queue pairs, no tag is used again soon, so an entry that outlives its client is dropped.
   using Tag = uint64_t;
 
   static absl::StatusOr<std::shared_ptr<Poller>> Create(std::shared_ptr<const Domain> domain,
@@ -38,27 +48,28 @@ class Poller {
 
   const Domain& domain() const { return *domain_; }
   ibv_cq* cq() const { return cq_.get(); }
-  std::mutex& mutex() { return mutex_; }
+  Mutex& mutex() ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
 
   // Makes room for a client that has up to `depth` work requests at once.
-  absl::StatusOr<Tag> Add(Client* client, int depth);
-  void Remove(Tag tag);
+  absl::StatusOr<Tag> Add(Client* client, int depth) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Remove(Tag tag) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Hands on all that the NIC has completed.
-  absl::Status Drain();
+  // Hands every entry that the NIC has completed to its client.
+  absl::Status Drain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // For when nothing has come. Once a second, it lets the clients look for what the NIC keeps
-  // quiet.
-  void InspectIfDue();
+  // Calls every client's Inspect(), at most once a second. It is for when no completion has come.
+  void InspectIfDue() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Drains until `done`, and releases the lock meanwhile. Fails with kDeadlineExceeded, or
   // kCancelled if the thread is interrupted.
-  absl::Status WaitUntil(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done);
+  absl::Status WaitUntil(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Adds a completion for users: a success with no bytes, until the caller changes that.
-  RdmaCompletion& Deliver(uint64_t id, RdmaOp op, uint32_t endpoint) {
+  RdmaCompletion& Deliver(uint64_t id, RdmaOp op, uint32_t endpoint)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (user_armed_) WakeUser();
-    RdmaCompletion& completion = ready_.Append();  // whose status Take() has left OK
+    RdmaCompletion& completion = ready_.Append();  // Take() has left its status OK
     completion.id = id;
     completion.op = op;
     completion.endpoint = endpoint;
@@ -66,9 +77,9 @@ class Poller {
     completion.immediate.reset();
     return completion;
   }
-  bool has_completions() const { return !ready_.empty(); }
-  int Take(std::span<RdmaCompletion> completions);
-  absl::StatusOr<int> ArmForUser();
+  bool has_completions() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !ready_.empty(); }
+  int Take(std::span<RdmaCompletion> completions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<int> ArmForUser() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
  private:
   struct Member {
@@ -76,31 +87,33 @@ class Poller {
     int depth;
   };
 
-  absl::Status Sleep(Lock& lock, Deadline deadline, absl::FunctionRef<bool()> done);
-  absl::Status Arm();
-  void ForgetInterrupts();
-  void WakeUser();
+  absl::Status Sleep(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Arm() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ForgetInterrupts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeUser() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::shared_ptr<const Domain> domain_;
   std::shared_ptr<ibv_comp_channel> channel_;
   std::shared_ptr<ibv_cq> cq_;
 
-  std::mutex mutex_;
-  std::unordered_map<Tag, Member> members_;
-  Tag last_tag_ = 0;
-  int64_t reserved_ = 0;
-  Deadline next_inspection_{absl::Seconds(1)};
-  Fifo<RdmaCompletion> ready_;
+  Mutex mutex_;
+  std::unordered_map<Tag, Member> members_ ABSL_GUARDED_BY(mutex_);
+  Tag last_tag_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t reserved_ ABSL_GUARDED_BY(mutex_) = 0;
+  Deadline next_inspection_ ABSL_GUARDED_BY(mutex_){absl::Seconds(1)};
+  Fifo<RdmaCompletion> ready_ ABSL_GUARDED_BY(mutex_);
 
-  // One thread sleeps on the channel, and the others on the condition.
-  bool has_leader_ = false;
-  int followers_ = 0;
+  // One waiting thread, the leader, sleeps on `channel_`. The others sleep on `changed_`.
+  bool has_leader_ ABSL_GUARDED_BY(mutex_) = false;
+  int followers_ ABSL_GUARDED_BY(mutex_) = 0;
   std::condition_variable changed_;
 
-  // A user's loop watches the channel, and a bell for what another thread has taken from that.
-  Fd user_epoll_;
-  Fd user_bell_;
-  bool user_armed_ = false;
+  // A user's event loop watches `user_epoll_`, which has `channel_` and `user_waker_`. That eventfd
+  // stands in for an event that another thread has taken from the channel.
+  Fd user_epoll_ ABSL_GUARDED_BY(mutex_);
+  Fd user_waker_ ABSL_GUARDED_BY(mutex_);
+  bool user_armed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace mori::verbs

@@ -55,12 +55,13 @@ ibv_qp* CreateOnce(const Domain& domain, ibv_qp_init_attr& attributes) {
   return qp;
 }
 
-// No query gives the most inline bytes, and on some NICs wide requests leave less depth.
+// Lowers the sizes until the device takes them. No query gives the most inline bytes, and on some
+// NICs wide requests leave less depth.
 ibv_qp* CreateLargest(const Domain& domain, ibv_qp_init_attr& attributes) {
   for (ibv_qp_cap cap = attributes.cap;; attributes.cap = cap) {
     ibv_qp* const qp = CreateOnce(domain, attributes);
     if (qp != nullptr || errno != EINVAL) {
-      // It may have rounded them up, beyond what the completion queue has room for.
+      // The provider may have rounded the sizes up, beyond what the completion queue has room for.
       attributes.cap.max_send_wr = cap.max_send_wr;
       attributes.cap.max_recv_wr = cap.max_recv_wr;
       attributes.cap.max_send_sge = cap.max_send_sge;
@@ -182,7 +183,8 @@ absl::StatusOr<QueuePair> QueuePair::Adopt(const Domain& domain, std::shared_ptr
   SetPort(pair.handle_, domain, port);
   pair.handle_.number = pair.qp_->qp_num;
   pair.handle_.reads_at_once = std::min<int>(domain.limits.max_qp_rd_atom, UINT8_MAX);
-  // So that packets for an earlier endpoint with this number are not taken for this one's.
+  // The first packet number is random, so that packets for an earlier endpoint with the same number
+  // are not taken for this one's.
   MORI_ASSIGN_OR_RETURN(const std::string random, RandomToken());
   std::ignore = absl::SimpleHexAtoi(random.substr(0, 6), &pair.handle_.first_packet);
 
@@ -331,7 +333,7 @@ void QueuePair::Inspect() {
   if (!failure_.ok() || domain_->library.query_qp(get(), &attributes, IBV_QP_STATE, &unused) != 0 ||
       attributes.qp_state != IBV_QPS_ERR)
     return;
-  // The entries from before say more.
+  // A completion from before the failure may give a more exact cause.
   poller_->Drain().IgnoreError();
   Fail(absl::UnavailableError(absl::StrCat("the connection to ", peer_, " has failed. Most likely ",
                                            CauseOf(IBV_WC_WR_FLUSH_ERR, {}).second)));

@@ -10,7 +10,8 @@ namespace mori::verbs {
 
 const char* NameOf(RdmaOp op);
 
-// Once it is made, its poller's mutex guards it.
+// Not thread-safe. Once it is made, its owner's mutex guards what changes, which is the connection
+// and the failure. For an RdmaEndpoint, that is the poller's mutex.
 class QueuePair {
  public:
   // Where receives come from, if they are shared, and where they complete, if not with the sends.
@@ -22,8 +23,8 @@ class QueuePair {
   static absl::StatusOr<QueuePair> Create(Poller& poller, const RdmaEndpointOptions& options,
                                           SharedReceives shared);
 
-  // Takes over one that a vendor's own verbs have just made, and that only `modify` can change. It
-  // has no poller and no sizes, and is only for Connect() and Fail().
+  // Takes over a queue pair that a vendor's own verbs have just made, and that only `modify` can
+  // change. The result has no poller and no sizes, and is only for Connect() and Fail().
   using Modifier = std::function<int(ibv_qp*, ibv_qp_attr*, int mask)>;
   static absl::StatusOr<QueuePair> Adopt(const Domain& domain, std::shared_ptr<ibv_qp> qp,
                                          Modifier modify, const RdmaEndpointOptions& options);
@@ -36,15 +37,17 @@ class QueuePair {
   absl::Status SetMigrationState(ibv_mig_state state);
   absl::StatusOr<RdmaMigrationState> QueryMigrationState() const;
 
-  // The first cause stays. The NIC then gives back every work request.
+  // Puts the pair in the error state, in which the NIC gives back every work request. The first
+  // cause stays.
   void Fail(absl::Status cause);
-  // Fails it if the NIC has.
+  // Fails the pair if the NIC has put it in the error state.
   void Inspect();
-  // Fails it for an entry that is no success, and gives the error of that entry's request.
+  // Fails the pair for a completion that is no success, and returns the error of that completion's
+  // request.
   absl::Status Blame(const ibv_wc& entry, RdmaOp op, int64_t bytes);
-  // The error of a request that the failure has ended.
+  // The error of a request that the pair's failure has ended.
   absl::Status Abandoned(RdmaOp op, int64_t bytes) const;
-  // Such as "the write of 8 bytes to endpoint 17 of 'node mlx5_0:1'".
+  // Names a request, as in "the write of 8 bytes to endpoint 17 of 'node mlx5_0:1'".
   std::string Describe(RdmaOp op, int64_t bytes) const;
 
   ibv_qp* get() const { return qp_.get(); }
@@ -54,7 +57,7 @@ class QueuePair {
   const std::string& peer() const { return peer_; }
   bool connected() const { return connected_; }
   const absl::Status& failure() const { return failure_; }
-  // Of both sides.
+  // The lesser of the two sides' limits, once the pair is connected.
   int64_t max_message_bytes() const { return max_message_bytes_; }
 
  private:

@@ -56,7 +56,7 @@ void ReceiveQueue::PostWaiting() {
     Report(pair_.Abandoned(RdmaOp::kReceive, receives_[0].bytes));
 }
 
-// They complete in the order that they were posted.
+// Receives complete in the order in which they were posted.
 void ReceiveQueue::Complete(const ibv_wc& entry) {
   --posted_;
   Receive& receive = receives_[0];

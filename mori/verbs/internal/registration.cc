@@ -7,7 +7,7 @@
 namespace mori::verbs {
 namespace {
 
-// Some NICs take less than they claim, but all take this much.
+// Some NICs register less at once than they claim, but all take this much.
 constexpr int64_t kSafeChunkBytes = int64_t{1} << 30;
 
 using RegisterChunk = absl::FunctionRef<ibv_mr*(int64_t offset, int64_t bytes)>;
@@ -19,7 +19,8 @@ int FlagsOf(RdmaAccess access, const Domain& domain) {
          (domain.info.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
 }
 
-// Gives an errno, and then has registered nothing.
+// Registers `block` in chunks of at most `most` bytes. Returns zero, or an errno with nothing
+// registered.
 int RegisterChunks(Registration& registration, Block& block, int64_t most, RegisterChunk verb) {
   block.chunk_bytes = std::max<int64_t>(most / Block::kPageBytes, 1) * Block::kPageBytes;
   for (int64_t offset = 0; offset < block.bytes;) {

@@ -1,4 +1,4 @@
-// What a request must be like, and how it falls into scatter lists.
+// Checks requests, and turns their bytes into scatter lists.
 #pragma once
 
 #include "mori/verbs/internal/address_map.h"
@@ -11,9 +11,9 @@ inline int64_t BytesOf(const RdmaRequest& request) {
   return IsAtomic(request.op) ? 8 : request.bytes;
 }
 
-// Whether it needs no closer look: a read or write within regions that allow it. This is what
-// posting usually costs, so it is inline.
-inline bool IsPlainlyGood(const RdmaRequest& request, const Domain& domain) {
+// Whether a request can skip CheckRequest(): it is a read or write within regions that allow it.
+// Most posts check only this, so it is inline.
+inline bool FitsFastPath(const RdmaRequest& request, const Domain& domain) {
   const AddressMap* const local = request.local.map;
   const AddressMap* const remote = request.remote.map;
   const bool reads = request.op == RdmaOp::kRead;

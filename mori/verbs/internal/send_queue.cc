@@ -7,7 +7,7 @@
 namespace mori::verbs {
 namespace {
 
-// For a failed queue pair to give its work requests back.
+// How long a failed queue pair has to give its work requests back.
 constexpr absl::Duration kFlushTime = absl::Seconds(1);
 
 ibv_wr_opcode OpcodeOf(RdmaOp op, bool last) {
@@ -47,14 +47,13 @@ absl::Status SendQueue::Attach() {
 }
 
 // The blocked thread has a deadline, so this wait needs none.
-absl::Status SendQueue::AwaitTurn(Poller::Lock& lock) {
+absl::Status SendQueue::AwaitTurn(MutexLock& lock) {
   if (blocked_thread_ == std::this_thread::get_id())
     return absl::FailedPreconditionError("this thread is in the middle of posting to the endpoint");
-  while (!turn_.wait_for(lock, Interrupt::kInterval, [&] { return !blocked(); })) {
-    lock.unlock();
-    const bool interrupted = Interrupt::Asked();
-    lock.lock();
-    if (interrupted) return absl::CancelledError("the wait was interrupted");
+  while (!turn_.wait_for(lock, Interrupt::kInterval,
+                         [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) { return !blocked(); })) {
+    if (WithoutLock(lock, Interrupt::Asked))
+      return absl::CancelledError("the wait was interrupted");
   }
   return absl::OkStatus();
 }
@@ -85,7 +84,8 @@ absl::Status SendQueue::AwaitTurn(Poller::Lock& lock) {
     bytes = gathered.bytes;
   }
 
-  // Only a completion frees slots. So some are asked for regardless, and always for the last slot.
+  // Only a completion frees slots. So some work requests are signaled although the user has not
+  // asked for that, and the one in the last free slot always is.
   const bool last = done + bytes == total;
   const bool signaled = request.signaled || outcome != nullptr;
   if ((last && signaled) || ++unsignaled_ > depth_ / 2 || room() == 1) {
@@ -109,7 +109,7 @@ absl::Status SendQueue::AwaitTurn(Poller::Lock& lock) {
   return bytes;
 }
 
-inline void SendQueue::Ring() {
+inline void SendQueue::RingDoorbell() {
   const uint32_t count = staged_ - posted_;
   if (count == 0 || !pair_.failure().ok()) return;
   chain_[count - 1].next = nullptr;
@@ -121,18 +121,18 @@ inline void SendQueue::Ring() {
 }
 
 void SendQueue::Refused(const ibv_send_wr* first, int error) {
-  // Where the doorbell itself has failed, a provider may name none.
+  // Where the doorbell itself has failed, a provider may name no work request.
   if (first != nullptr) posted_ += first - chain_.data();
-  const Slot& slot = SlotOf(posted_);
+  const SlotState& slot = SlotOf(posted_);
   pair_.Fail(absl::InternalError(
       VerbsError(absl::StrCat("posting ", pair_.Describe(slot.op, slot.bytes)), error).message()));
 }
 
-bool SendQueue::MakeRoom(Poller::Lock& lock) {
-  Ring();
+bool SendQueue::MakeRoom(MutexLock& lock) {
+  RingDoorbell();
   if (room() == 0) {
     blocked_thread_ = std::this_thread::get_id();
-    AwaitProgress(lock, [&] { return room() > 0; });
+    AwaitProgress(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) { return room() > 0; });
     blocked_thread_ = {};
     turn_.notify_all();
   }
@@ -140,14 +140,14 @@ bool SendQueue::MakeRoom(Poller::Lock& lock) {
   return pair_.failure().ok();
 }
 
-[[gnu::noinline]] void SendQueue::Add(Poller::Lock& lock, const RdmaRequest& request,
+[[gnu::noinline]] void SendQueue::Add(MutexLock& lock, const RdmaRequest& request,
                                       std::optional<absl::Status>* outcome) {
   const int64_t total = BytesOf(request);
   int64_t done = 0;
   do {
     const bool ready = staged_ - posted_ < kChain && room() > 0 && pair_.failure().ok();
     if (!ready && !MakeRoom(lock)) [[unlikely]] {
-      const Slot slot{request.id, total, outcome, request.op, true, true};
+      const SlotState slot{request.id, total, outcome, request.op, true, true};
       return Report(slot, part_failure_.ok() ? pair_.Abandoned(request.op, total)
                                              : std::exchange(part_failure_, {}));
     }
@@ -155,41 +155,43 @@ bool SendQueue::MakeRoom(Poller::Lock& lock) {
   } while (done < total);
 }
 
-inline void SendQueue::Flush(Poller::Lock& lock) {
-  Ring();
+inline void SendQueue::Flush(MutexLock& lock) {
+  RingDoorbell();
   if (staged_ != posted_) [[unlikely]]
     Abandon(lock);
 }
 
-void SendQueue::Post(Poller::Lock& lock, std::span<const RdmaRequest> requests) {
-  // Most are reads and writes of one piece, which find room. This is Stage() for those.
-  const auto stage_whole = [this](const RdmaRequest& request) {
-    const RdmaOp op = request.op;
-    const int64_t bytes = request.bytes;
-    const uint32_t sequence = staged_;
-    const uint32_t link = sequence - posted_;
-    if ((op != RdmaOp::kWrite && op != RdmaOp::kRead) || request.inline_data != nullptr ||
-        request.fenced || bytes == 0 || link == kChain || room() < 2)
-      return false;
-    const Piece local = request.local.map->At(request.local.offset);
-    const Piece remote = request.remote.map->At(request.remote.offset);
-    if (bytes > std::min({local.bytes, remote.bytes, pair_.max_message_bytes()})) return false;
-    const bool signaled = request.signaled || ++unsignaled_ > depth_ / 2;
-    if (signaled) unsignaled_ = 0;
-    ibv_send_wr& work = chain_[link];
-    ibv_sge& piece = lists_[size_t{link} * pieces_];
-    SlotOf(sequence) = {request.id, bytes, nullptr, op, true, request.signaled};
-    staged_ = sequence + 1;
-    work.wr_id = tag_ | sequence;
-    piece = {local.address, static_cast<uint32_t>(bytes), local.key};
-    work.next = &work + 1;
-    work.sg_list = &piece;
-    work.num_sge = 1;
-    work.opcode = op == RdmaOp::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-    work.send_flags = signaled ? IBV_SEND_SIGNALED : 0;
-    work.wr.rdma = {remote.address, remote.key};
-    return true;
-  };
+void SendQueue::Post(MutexLock& lock, std::span<const RdmaRequest> requests) {
+  // Most requests are reads and writes of one piece, which find room. This is Stage()'s fast path
+  // for those.
+  const auto stage_whole =
+      [this](const RdmaRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) {
+        const RdmaOp op = request.op;
+        const int64_t bytes = request.bytes;
+        const uint32_t sequence = staged_;
+        const uint32_t link = sequence - posted_;
+        if ((op != RdmaOp::kWrite && op != RdmaOp::kRead) || request.inline_data != nullptr ||
+            request.fenced || bytes == 0 || link == kChain || room() < 2)
+          return false;
+        const Piece local = request.local.map->At(request.local.offset);
+        const Piece remote = request.remote.map->At(request.remote.offset);
+        if (bytes > std::min({local.bytes, remote.bytes, pair_.max_message_bytes()})) return false;
+        const bool signaled = request.signaled || ++unsignaled_ > depth_ / 2;
+        if (signaled) unsignaled_ = 0;
+        ibv_send_wr& work = chain_[link];
+        ibv_sge& piece = lists_[size_t{link} * pieces_];
+        SlotOf(sequence) = {request.id, bytes, nullptr, op, true, request.signaled};
+        staged_ = sequence + 1;
+        work.wr_id = tag_ | sequence;
+        piece = {local.address, static_cast<uint32_t>(bytes), local.key};
+        work.next = &work + 1;
+        work.sg_list = &piece;
+        work.num_sge = 1;
+        work.opcode = op == RdmaOp::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+        work.send_flags = signaled ? IBV_SEND_SIGNALED : 0;
+        work.wr.rdma = {remote.address, remote.key};
+        return true;
+      };
   for (const RdmaRequest& request : requests) {
     if (pair_.failure().ok() && stage_whole(request)) [[likely]]
       continue;
@@ -198,7 +200,7 @@ void SendQueue::Post(Poller::Lock& lock, std::span<const RdmaRequest> requests) 
   Flush(lock);
 }
 
-absl::Status SendQueue::Execute(Poller::Lock& lock, const RdmaRequest& request) {
+absl::Status SendQueue::Execute(MutexLock& lock, const RdmaRequest& request) {
   std::optional<absl::Status> outcome;
   Add(lock, request, &outcome);
   Flush(lock);
@@ -207,11 +209,13 @@ absl::Status SendQueue::Execute(Poller::Lock& lock, const RdmaRequest& request) 
   return *outcome;
 }
 
-void SendQueue::AwaitProgress(Poller::Lock& lock, absl::FunctionRef<bool()> done) {
+void SendQueue::AwaitProgress(MutexLock& lock, absl::FunctionRef<bool()> done) {
   while (!done() && pair_.failure().ok()) {
     const uint32_t before = retired_;
-    const absl::Status status = poller_.WaitUntil(
-        lock, Deadline(timeout_), [&] { return retired_ != before || !pair_.failure().ok(); });
+    const absl::Status status =
+        poller_.WaitUntil(lock, Deadline(timeout_), [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) {
+          return retired_ != before || !pair_.failure().ok();
+        });
     if (status.ok()) continue;
     if (!absl::IsDeadlineExceeded(status)) return pair_.Fail(status);
     pair_.Fail(absl::DeadlineExceededError(absl::StrCat(
@@ -220,14 +224,14 @@ void SendQueue::AwaitProgress(Poller::Lock& lock, absl::FunctionRef<bool()> done
   }
 }
 
-// Unsignaled work that had succeeded does not come back, hence the time limit.
-void SendQueue::Abandon(Poller::Lock& lock) {
-  const auto flushed = [&] { return retired_ == posted_; };
-  // Not even an interrupt ends it, since the NIC may have the requests' memory until then.
+// Unsignaled work requests that had succeeded never get a completion, hence the time limit.
+void SendQueue::Abandon(MutexLock& lock) {
+  const auto flushed = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) { return retired_ == posted_; };
+  // Not even an interrupt ends this wait, since the NIC may use the requests' memory until then.
   for (const Deadline deadline(kFlushTime); !flushed() && !deadline.passed();)
     poller_.WaitUntil(lock, deadline, flushed).IgnoreError();
   for (; retired_ != staged_; ++retired_) {
-    const Slot& slot = SlotOf(retired_);
+    const SlotState& slot = SlotOf(retired_);
     if (slot.ends_request) Report(slot, pair_.Abandoned(slot.op, slot.bytes));
   }
   posted_ = staged_;
@@ -236,9 +240,9 @@ void SendQueue::Abandon(Poller::Lock& lock) {
 void SendQueue::Complete(const ibv_wc& entry) {
   const auto sequence = static_cast<uint32_t>(entry.wr_id);
   if (sequence - retired_ >= posted_ - retired_) return;  // it has been abandoned
-  // Those before it were unsignaled, and have succeeded.
+  // The work requests before this one were unsignaled, and have succeeded.
   retired_ = sequence + 1;
-  const Slot& slot = SlotOf(sequence);
+  const SlotState& slot = SlotOf(sequence);
   if (entry.status != IBV_WC_SUCCESS) [[unlikely]]
     return CompleteFailed(entry, slot);
   if (!slot.ends_request || !slot.signaled) return;
@@ -246,12 +250,12 @@ void SendQueue::Complete(const ibv_wc& entry) {
   poller_.Deliver(slot.id, slot.op, pair_.handle().number).bytes = slot.bytes;
 }
 
-void SendQueue::CompleteFailed(const ibv_wc& entry, const Slot& slot) {
+void SendQueue::CompleteFailed(const ibv_wc& entry, const SlotState& slot) {
   if (part_failure_.ok()) part_failure_ = pair_.Blame(entry, slot.op, slot.bytes);
   if (slot.ends_request) Report(slot, std::exchange(part_failure_, {}));
 }
 
-void SendQueue::Report(const Slot& slot, absl::Status status) {
+void SendQueue::Report(const SlotState& slot, absl::Status status) {
   if (slot.outcome != nullptr) {
     *slot.outcome = std::move(status);
     return;

@@ -16,9 +16,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string NameOf(const Nic& nic) { return absl::StrCat(nic.device, ":", nic.port); }
+std::string NameOf(const NicPort& nic) { return absl::StrCat(nic.device, ":", nic.port); }
 
-bool Names(absl::string_view entry, const Nic& nic) {
+bool Names(absl::string_view entry, const NicPort& nic) {
   return absl::EqualsIgnoreCase(entry, nic.device) || absl::EqualsIgnoreCase(entry, NameOf(nic));
 }
 
@@ -43,7 +43,8 @@ struct PciPlace {
   std::string kind;
 };
 
-// Links between the two under one switch. More if the path crosses a root complex, two, or sockets.
+// The number of PCI links between two devices under one switch. The result is ever larger if the
+// path crosses one root complex, two root complexes, or sockets.
 int Distance(const PciPlace& one, const PciPlace& other) {
   if (one.steps.empty() || other.steps.empty()) return 400;
   const auto [here, there] = std::ranges::mismatch(one.steps, other.steps);
@@ -70,21 +71,23 @@ int64_t GpusBefore(const fs::path& gpu_link, const PciPlace& nic) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Nic>> AllowedNics(std::span<const Nic> all, absl::string_view list) {
+absl::StatusOr<std::vector<NicPort>> AllowedNics(std::span<const NicPort> all,
+                                                 absl::string_view list) {
   absl::string_view rest = absl::StripAsciiWhitespace(list);
   const bool excludes = absl::ConsumePrefix(&rest, "^");
   const std::vector<absl::string_view> entries =
       absl::StrSplit(rest, absl::ByAnyChar(", \t"), absl::SkipEmpty());
   for (const absl::string_view entry : entries) {
     // One list of exclusions can serve machines that differ.
-    if (excludes || std::ranges::any_of(all, [&](const Nic& nic) { return Names(entry, nic); }))
+    if (excludes || std::ranges::any_of(all, [&](const NicPort& nic) { return Names(entry, nic); }))
       continue;
-    return InvalidArgument(
-        "MORI_RDMA_DEVICES names ", Quoted(entry), ", but the ports here are ",
-        absl::StrJoin(all, ", ", [](std::string* text, const Nic& nic) { *text += NameOf(nic); }));
+    return InvalidArgument("MORI_RDMA_DEVICES names ", Quoted(entry), ", but the ports here are ",
+                           absl::StrJoin(all, ", ", [](std::string* text, const NicPort& nic) {
+                             *text += NameOf(nic);
+                           }));
   }
-  std::vector<Nic> allowed;
-  for (const Nic& nic : all) {
+  std::vector<NicPort> allowed;
+  for (const NicPort& nic : all) {
     const bool named = std::ranges::any_of(entries, [&](absl::string_view entry) {
       return Names(absl::StripPrefix(entry, "^"), nic);
     });
@@ -93,16 +96,16 @@ absl::StatusOr<std::vector<Nic>> AllowedNics(std::span<const Nic> all, absl::str
   return allowed;
 }
 
-std::vector<Nic> SortByDistance(std::span<const Nic> nics, absl::string_view gpu_bus_id,
-                                const std::string& sysfs) {
-  std::vector<Nic> sorted(nics.begin(), nics.end());
+std::vector<NicPort> SortByDistance(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
+                                    const std::string& sysfs) {
+  std::vector<NicPort> sorted(nics.begin(), nics.end());
   if (sorted.empty() || gpu_bus_id.empty()) return sorted;
   const fs::path gpu_link = fs::path(sysfs) / "bus/pci/devices" / absl::AsciiStrToLower(gpu_bus_id);
   const PciPlace gpu(gpu_link);
-  const auto place = [&](const Nic& nic) {
+  const auto place = [&](const NicPort& nic) {
     return PciPlace(fs::path(sysfs) / "class/infiniband" / nic.device / "device");
   };
-  const auto cost = [&](const Nic& nic) {
+  const auto cost = [&](const NicPort& nic) {
     return std::pair(Distance(gpu, place(nic)), -nic.gigabits_per_second);
   };
   std::ranges::stable_sort(sorted, {}, cost);

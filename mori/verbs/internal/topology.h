@@ -10,20 +10,22 @@
 
 namespace mori::verbs {
 
-struct Nic {
+struct NicPort {
   std::string device;
   int port = 1;
   double gigabits_per_second = 0;
 
-  bool operator==(const Nic&) const = default;
+  bool operator==(const NicPort&) const = default;
 };
 
-// Those of `all` that `list` allows, which is a value of MORI_RDMA_DEVICES.
-absl::StatusOr<std::vector<Nic>> AllowedNics(std::span<const Nic> all, absl::string_view list);
+// The ports in `all` that `list` allows. `list` is a value of MORI_RDMA_DEVICES.
+absl::StatusOr<std::vector<NicPort>> AllowedNics(std::span<const NicPort> all,
+                                                 absl::string_view list);
 
-// The nearest first, and of equally near ones the fastest. GPUs that share several get different
-// ones first. What `sysfs` does not place on the PCI bus comes last.
-std::vector<Nic> SortByDistance(std::span<const Nic> nics, absl::string_view gpu_bus_id,
-                                const std::string& sysfs);
+// Sorts the ports nearest to the GPU first, and equally near ones fastest first. GPUs that share
+// several best ports get different ones first. A port that `sysfs` does not place on the PCI bus
+// comes last.
+std::vector<NicPort> SortByDistance(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
+                                    const std::string& sysfs);
 
 }  // namespace mori::verbs

@@ -57,7 +57,7 @@ class FakeNic {
   verbs::Library library;
   std::vector<Device> devices;
 
-  // Each gives an errno, or zero.
+  // Hooks for the verbs that they name. Each returns an errno with which the verb fails, or zero.
   std::function<int(const Registered&)> on_register;
   std::function<int(const ibv_qp_cap&)> on_create_qp;
   std::function<int(const ibv_qp_attr&, int mask)> on_modify;

@@ -22,7 +22,7 @@ class PostingTest : public ::testing::Test {
   RdmaDeviceContext context_ =
       nic_.Open()->GetRdmaDeviceList()[0].CreateRdmaDeviceContext().value();
   RdmaEndpoint end_ = context_.CreateRdmaEndpoint({.send_depth = 64}).value();
-  // Nothing touches it.
+  // The fake NIC moves no bytes, so the memory of this region need not exist.
   RdmaMemoryRegion local_ = context_.RegisterRdmaMemoryRegion(&nic_, int64_t{8} << 30).value();
   RdmaRemoteRegion remote_ = RdmaRemoteRegion::Parse(local_.Descriptor()).value();
   RdmaCompletion completions_[256];

@@ -12,7 +12,7 @@ using ::testing::ElementsAre;
 using Registered = FakeNic::Registered;
 constexpr uint64_t kAllocation = 0x7f0000000000;
 
-// Its dma-buf is of the whole allocation, as ROCm's is.
+// A GPU whose dma-buf is of the whole allocation, as ROCm's is.
 class FakeGpu final : public CpuDevice {
  public:
   FakeGpu() : CpuDevice({.kind = DeviceKind::kCuda}) {}
