@@ -1,8 +1,8 @@
 #include "mori/queue/context.h"
 
-#include <mutex>
 #include <set>
 
+#include "mori/base/mutex.h"
 #include "mori/base/settings.h"
 #include "mori/base/status.h"
 #include "mori/queue/bnxt/backend.h"
@@ -80,7 +80,8 @@ absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(const RdmaDeviceContex
   if (*options.direct)
     return (queue::IsBnxt(nic) ? queue::OpenBnxt : queue::OpenMlx5)(*options.on_gpu, nic, shape);
   MORI_ASSIGN_OR_RETURN(RdmaEndpoint endpoint, nic.CreateRdmaEndpoint(shape));
-  const int send_depth = std::min(options.send_depth, endpoint.room());  // so it need not wait
+  // The depth is at most the endpoint's, so that the proxy never waits for room.
+  const int send_depth = std::min(options.send_depth, endpoint.room());
   return queue::StartProxy(*options.on_gpu, queue::NewVerbsCarrier(nic, std::move(endpoint)),
                            {send_depth, options.receive_depth, *options.timeout});
 }
@@ -99,8 +100,8 @@ struct QueueContext::State {
   std::optional<RdmaDeviceContext> nic;
   int port = 0;
   std::shared_ptr<queue::Regions> regions = std::make_shared<queue::Regions>();  // without a NIC
-  std::mutex mutex;
-  std::set<const Device*> tested;
+  Mutex mutex;
+  std::set<const Device*> tested ABSL_GUARDED_BY(mutex);  // the devices that have passed SelfTest()
   Origin origin;
 };
 
@@ -154,7 +155,7 @@ absl::StatusOr<QueueEndpoint> QueueContext::CreateEndpoint(
   MORI_RETURN_IF_ERROR(state_->origin.Check("a queue context"));
   MORI_ASSIGN_OR_RETURN(const QueueEndpointOptions settled, Settle(options));
   if (*settled.direct) {
-    const std::scoped_lock lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     const absl::Status status =
         state_->tested.contains(settled.on_gpu) ? absl::OkStatus() : SelfTest(settled);
     if (!status.ok()) return absl::Status(status.code(), absl::StrCat(status.message(), kUseProxy));

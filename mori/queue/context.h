@@ -17,15 +17,17 @@ namespace mori {
 
 // Depths are at most 16384, and are lowered to what the NIC has.
 struct QueueEndpointOptions {
-  Device* on_gpu = nullptr;  // whose kernels use it. Null is the CPU.
+  // The device whose kernels use the endpoint. Null is the CPU.
+  Device* on_gpu = nullptr;
   int send_depth = 256;
   int receive_depth = 256;
-  std::optional<absl::Duration> timeout;  // of a kernel's wait; MORI_TIMEOUT
-  std::optional<bool> direct;             // whether kernels drive the NIC; MORI_GPU_QUEUES
-  // Without a NIC, where it listens for its peer. For one on another machine, give one of this
-  // machine's addresses, or 0.0.0.0 or [::] for all.
+  std::optional<absl::Duration> timeout;  // of a kernel's wait; if unset, MORI_TIMEOUT
+  std::optional<bool> direct;  // whether kernels drive the NIC; if unset, MORI_GPU_QUEUES
+  // Without a NIC, where the endpoint listens for its peer. For a peer on another machine, give one
+  // of this machine's addresses, or 0.0.0.0 or [::] for all.
   std::string listen = "127.0.0.1:0";
-  std::optional<int> gid_index;  // these three as for an RdmaEndpoint
+  // The next three are as in RdmaEndpointOptions.
+  std::optional<int> gid_index;
   int traffic_class = 0;
   int service_level = 0;
 };
@@ -34,13 +36,13 @@ struct QueueEndpointOptions {
 // wait for running kernels, so it belongs in set-up.
 class QueueContext {
  public:
-  // On the NIC that is best for `device`. Where there is none, or MORI_TRANSPORT is tcp, it is like
-  // WithoutNic(). If MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC, that there is none is an
-  // error.
+  // Makes a context on the NIC that is best for `device`. Where there is no NIC, or MORI_TRANSPORT
+  // is tcp, it is like WithoutNic(). It fails if MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC
+  // and there is none.
   static absl::StatusOr<QueueContext> CreateNear(const Device& device);
-  // Port zero is the first that is active.
+  // Makes a context on a port of `nic`. Port zero is the first that is active.
   static QueueContext On(RdmaDeviceContext nic, int port = 0);
-  // Its endpoints use TCP, and reach only others that do.
+  // Makes a context whose endpoints use TCP, and reach only other endpoints that do.
   static QueueContext WithoutNic();
 
   const std::optional<RdmaDeviceContext>& nic() const;
@@ -49,16 +51,16 @@ class QueueContext {
   absl::StatusOr<QueueRegion> Register(const void* data, int64_t bytes,
                                        const RdmaRegionOptions& options = {}) const;
 
-  // Like dropping the last copy of one of its regions, but says if the NIC has refused. The NIC can
-  // then still reach the memory.
+  // Like dropping the last copy of `region`, but fails if the NIC refuses to deregister it. The NIC
+  // can then still reach the memory.
   absl::Status Deregister(QueueRegion& region) const;
 
-  // The first direct one for each device runs SelfTest(). If that fails, or mori cannot drive the
-  // NIC, this fails and does not fall back to the proxy.
+  // The first direct endpoint for each device runs SelfTest(). If that fails, or mori cannot drive
+  // the NIC, this call fails and does not fall back to the proxy.
   absl::StatusOr<QueueEndpoint> CreateEndpoint(const QueueEndpointOptions& options = {}) const;
 
-  // Has a kernel try each operation between two such endpoints, until their rings have wrapped. It
-  // fails with kUnimplemented if there can be no such endpoint.
+  // Has a kernel try each operation between two endpoints with `options`, until their rings have
+  // wrapped. It fails with kUnimplemented if there can be no such endpoint.
   absl::Status SelfTest(const QueueEndpointOptions& options = {}) const;
 
  private:

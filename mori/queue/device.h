@@ -31,7 +31,8 @@ MORI_DEVICE auto WithProvider(const QueueView& view, Body body) {
 // the work, and any may ask for any i. If the queue is full, it rings the doorbell and waits.
 template <ProviderType kProvider, class Scope = ThreadScope, class RequestOf>
 MORI_DEVICE SendTicket PostBatch(const QueueView& view, int count, RequestOf request_of) {
-  return {queue::Batch<kProvider, Scope, RequestOf>(view, view.sends, request_of).Post(count)};
+  return {
+      queue::BatchPoster<kProvider, Scope, RequestOf>(view, view.sends, request_of).Post(count)};
 }
 
 template <ProviderType kProvider, class Scope = ThreadScope>
@@ -58,13 +59,14 @@ MORI_DEVICE SendTicket PostRead(const QueueView& view, QueueAddress local, Queue
   return PostRequest<kProvider, Scope>(view, {QueueOp::kRead, local, remote, bytes});
 }
 
-// It completes once the peer has posted a receive, and holds up later requests until then.
+// A send completes once the peer has posted a receive, and holds up later requests until then.
 template <ProviderType kProvider, class Scope = ThreadScope>
 MORI_DEVICE SendTicket PostSend(const QueueView& view, QueueAddress local, int64_t bytes) {
   return PostRequest<kProvider, Scope>(view, {QueueOp::kSend, local, {}, bytes});
 }
 
-// The atomics put the word's old value in `local`. They are not atomic with a kernel's own.
+// The atomics put the word's old value in `local`. They are not atomic with a kernel's own atomics
+// on that word.
 template <ProviderType kProvider, class Scope = ThreadScope>
 MORI_DEVICE SendTicket PostFetchAdd(const QueueView& view, QueueAddress local, QueueAddress remote,
                                     uint64_t value) {
@@ -80,7 +82,8 @@ MORI_DEVICE SendTicket PostCompareSwap(const QueueView& view, QueueAddress local
 
 namespace queue {
 
-// Has the scope's first thread run step(a Driver), or else gives `refused`.
+// Has the scope's first thread run step(a Driver), and gives all threads the result. If `view` is
+// of another provider, it fails the endpoint and gives `refused`.
 template <ProviderType kProvider, class Scope, class Result, class Step>
 MORI_DEVICE Result Drive(const QueueView& view, const WorkQueue& queue, Result refused, Step step) {
   return ByFirstThread<Scope>([&]() -> Result {
@@ -100,7 +103,8 @@ MORI_DEVICE ReceiveTicket PostRecv(const QueueView& view, QueueAddress local, in
     return QueueRequest{QueueOp::kReceive, local, {}, bytes};
   };
   const uint64_t ticket =
-      queue::Batch<kProvider, Scope, decltype(request_of)>(view, view.receives, request_of).Post(1);
+      queue::BatchPoster<kProvider, Scope, decltype(request_of)>(view, view.receives, request_of)
+          .Post(1);
   queue::Drive<kProvider, Scope>(view, view.receives, false, [](const auto& driver) {
     return driver.AwaitPublished(/*ring=*/true);
   });

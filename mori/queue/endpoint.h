@@ -15,8 +15,8 @@ namespace queue {
 class Backend;
 }
 
-// Thread-safe. Copies share it, and one must outlive the kernels that use it. When the last goes,
-// its requests end. On a GPU, that waits for all running kernels.
+// Thread-safe. Copies share one endpoint, and a copy must outlive the kernels that use it.
+// Destroying the last copy ends its requests, and on a GPU waits for all running kernels.
 class QueueEndpoint {
  public:
   explicit QueueEndpoint(std::shared_ptr<queue::Backend> backend);
@@ -32,7 +32,7 @@ class QueueEndpoint {
 
   // The first failure that a kernel has met, or an abort. It does not wait for kernels.
   absl::Status status() const;
-  // Fails it, so that kernels stop waiting. Once it returns, no request reaches memory.
+  // Fails the endpoint, so that kernels stop waiting. Once it returns, no request reaches memory.
   void Abort() const;
 
  private:

@@ -9,12 +9,14 @@ namespace mori {
 
 class RdmaMemoryRegion;
 
-// Registered memory, which must outlive it. Copies share it, and the last deregisters it.
+// Registered memory, which must outlive the region. Copies share one registration, and the last
+// copy deregisters it.
 struct QueueRegion {
-  QueueAddress local;   // of its first byte, for this side's requests
-  QueueAddress remote;  // for a peer's. It lets any connected peer in, so treat it as a secret.
+  QueueAddress local;  // the first byte, for this side's requests
+  // The first byte, for a peer's requests. It lets any connected peer in, so treat it as a secret.
+  QueueAddress remote;
   std::shared_ptr<const void> registration;
-  RdmaMemoryRegion* on_nic = nullptr;  // which that owns, if there is a NIC
+  RdmaMemoryRegion* on_nic = nullptr;  // owned by `registration`; null without a NIC
 };
 
 }  // namespace mori

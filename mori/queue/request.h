@@ -24,7 +24,7 @@ enum class QueueOp : uint8_t {
   kWriteInline = 2,  // of the low `bytes` of `operand`
   kRead = 3,
   kSend = 4,
-  kFetchAdd = 5,  // the atomics are on an aligned 64-bit word, and put what it was in `local`
+  kFetchAdd = 5,  // the atomics are on an aligned 64-bit word, and put its old value in `local`
   kCompareSwap = 6,
   kReceive = 7,
 };
@@ -32,7 +32,7 @@ enum class QueueOp : uint8_t {
 inline constexpr int64_t kMaxRequestBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxInlineBytes = 8;
 
-// Its memory is the NIC's until it has completed.
+// A request's memory is the NIC's until the request has completed.
 struct QueueRequest {
   QueueOp op{};
   QueueAddress local;
@@ -46,12 +46,12 @@ struct QueueRequest {
   }
 };
 
-// Any but kOk is the endpoint's first failure, which stays.
+// Any status but kOk is the endpoint's first failure, which stays.
 enum class QueueStatus : uint8_t {
   kOk = 0,
   kBadRequest = 1,    // refused before it was posted
   kLocalAccess = 2,   // a local key does not cover its bytes
-  kRemoteAccess = 3,  // nor a remote one
+  kRemoteAccess = 3,  // a remote key does not cover its bytes
   kTooLong = 4,       // a message was longer than its receive
   kRefused = 5,       // the peer's side of kTooLong, or an operation that the peer's NIC lacks
   kPeerLost = 6,
@@ -61,7 +61,7 @@ enum class QueueStatus : uint8_t {
   kNicFault = 10,
 };
 
-// Each stands for a request and for all before it in its queue. Zero is for one that was refused.
+// A ticket stands for a request and for all before it in its queue. A refused request gets zero.
 struct SendTicket {
   uint64_t number = 0;
   MORI_HOST_DEVICE explicit operator bool() const { return number != 0; }
@@ -73,7 +73,8 @@ struct ReceiveTicket {
 
 struct QueueReceipt {
   QueueStatus status = QueueStatus::kOk;
-  // Of the message. It is -1 after a failure, or once a depth of later receives has completed.
+  // The message's length. It is -1 after a failure, or once as many later receives as the queue's
+  // depth have completed.
   int64_t bytes = -1;
 };
 

@@ -17,20 +17,22 @@ namespace queue {
 struct Progress {
   RingCounters counters;
   alignas(128) uint64_t claimed;
-  alignas(128) uint64_t publishing;  // the lock of the next three
+  alignas(128) uint64_t publishing;  // the lock of `recorded`, `rung` and `next_doorbell`
   uint64_t recorded;
   uint64_t rung;
-  uint64_t next_doorbell;           // for `recorded`
-  alignas(128) uint64_t completed;  // counters.polling is the lock of these two
+  uint64_t next_doorbell;           // the doorbell's value for `recorded`
+  alignas(128) uint64_t completed;  // counters.polling is the lock of this and of `head`
   uint64_t head;                    // of the completion queue
 };
 
-// In host memory.
+// The words that an endpoint's kernels share with the host, in host memory.
 struct Control {
   uint64_t failure;  // a copy of QueueView::failure's word, for the host
-  uint64_t stop;     // the host sets it
-  uint64_t ended;    // why a proxy's connection has, for a wait that no completion would tell
-  const uint64_t* late_device_ops;
+  uint64_t stop;     // the host sets it to abort the endpoint
+  // The QueueStatus with which a proxy's connection has ended, or zero. It ends a wait for a
+  // signal, which no completion would.
+  uint64_t ended;
+  const uint64_t* late_device_ops;  // the device's late ring, for RunLateDeviceOps()
   // The RunningClock of a GPU's proxy, or zero. A GPU runs on while its process is stopped.
   uint64_t running_ticks;
   alignas(128) Waker waiters;
@@ -41,8 +43,8 @@ struct WorkQueue {
   Rings rings;
   uint32_t depth = 0;  // how many requests can be under way
   Progress* progress = nullptr;
-  // These have a word of the device's memory for each entry of the work ring.
-  uint64_t* marks = nullptr;    // at the start of a batch that is whole, its end
+  // `marks` and `lengths` each have a word of the device's memory for each entry of the work ring.
+  uint64_t* marks = nullptr;    // at the first slot of a filled batch, the index after its last
   uint64_t* lengths = nullptr;  // of a receive: the low half of its ticket, and its bytes
 };
 

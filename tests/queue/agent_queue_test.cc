@@ -82,7 +82,7 @@ TEST_P(AgentQueueTest, ASignalComesAfterItsData) {
   EXPECT_EQ(PollCq<kProxy>(to_peer.view(), signal), QueueStatus::kOk);
 }
 
-TEST_P(AgentQueueTest, SoItDoesBetweenGpus) {
+TEST_P(AgentQueueTest, ASignalComesAfterItsDataBetweenGpus) {
   ASSERT_OK_AND_ASSIGN(const LocalRegion from,
                        own.agent.Allocate(kBytes, {.device = &LazyGpu::Get()}));
   ASSERT_OK_AND_ASSIGN(const LocalRegion to,
@@ -160,7 +160,7 @@ TEST_P(AgentQueueTest, NothingLandsInARegionThatWasTakenBack) {
   EXPECT_EQ(peer.words[0], 0);
 }
 
-TEST_P(AgentQueueTest, NorInALocalOne) {
+TEST_P(AgentQueueTest, NothingLandsInALocalRegionThatWasTakenBack) {
   peer.words[0] = 1;
   const AgentQueue queue = own.QueueTo(peer);
   ASSERT_OK(own.region.Deregister());

@@ -24,7 +24,7 @@ constexpr uint32_t kPsnBytes = 16;
 constexpr uint32_t kMostKeptFree = 129;
 constexpr uint32_t kSmallestSendRing = 256;
 
-// Whole pages of zeros that the NIC has.
+// Whole pages, zeroed and registered with the NIC.
 struct Pages {
   char* data;
   int64_t bytes;
@@ -46,9 +46,9 @@ struct PairLayout {
   PairSizes sizes;
 };
 
-// Whether the encoding can drive a send ring of `size` requests in these, and their receive ring.
-// The static mode has a longer stride, and the driver's direct verbs size its rings wrongly. Chips
-// with Broadcom's third format of requests have a shorter one for receives.
+// Whether the encoding can drive rings of these `sizes`, with `size` requests in the send ring. The
+// static mode has a longer stride, and the driver's direct verbs size its rings wrongly. Chips with
+// Broadcom's third format of requests have a shorter stride for receives.
 bool Drivable(const PairSizes& sizes, uint32_t size) {
   const bool by_message = sizes.table_stride == kMsnBytes;
   const uint32_t entries = by_message ? size * Encoding::kMessagesPerRequest : sizes.send_slots;
@@ -111,7 +111,8 @@ class Builder {
     const uint32_t size = std::bit_ceil(depth + 1);
     MORI_ASSIGN_OR_RETURN(const Pages pages, NewPages(int64_t{size} * Encoding::kCompletionBytes));
     BnxtLibrary::CompletionSizes sizes;
-    // It maps entries of its own, and never unmaps them. The queue has those of `shape`.
+    // This call maps entries of its own and never unmaps them, so it is asked for only one. The
+    // queue gets the entries of `shape`.
     void* const prepared = library_.prepare_completions(context(), /*entries=*/1, &sizes);
     if (prepared == nullptr) return verbs::VerbsError("making a completion queue", errno);
     BnxtLibrary::CompletionShape shape{.prepared = reinterpret_cast<uintptr_t>(prepared),
@@ -174,7 +175,7 @@ class Builder {
   std::shared_ptr<const verbs::Domain> domain_;
 };
 
-// `work` comes with its size, stride and doorbell.
+// The caller has filled in the size, stride and doorbell of `work`.
 absl::StatusOr<Rings> MapRings(DirectBackend& backend, EntryRing work, const Pages& pages,
                                const Completions& completions) {
   work.number = backend.pair().handle().number;

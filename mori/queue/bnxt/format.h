@@ -17,14 +17,14 @@ struct Format<ProviderType::kBnxt> {
   // An MSN table is this many times as long as the send ring.
   static constexpr uint32_t kMessagesPerRequest = 4;
 
-  // A read takes the numbers of its responses.
+  // A read takes one packet number for each packet of its response.
   static MORI_DEVICE uint32_t Packets(const Rings& rings, const QueueRequest& request) {
     if (rings.receives) return 0;
     return request.bytes == 0 ? 1 : ((request.bytes - 1) >> rings.table.mtu_shift) + 1;
   }
 
   template <class Lane>
-  static MORI_DEVICE void Encode(const Rings& rings, Slot slot, const QueueRequest& request) {
+  static MORI_DEVICE void Encode(const Rings& rings, WorkSlot slot, const QueueRequest& request) {
     const bool is_inline = request.op == QueueOp::kWriteInline && request.bytes > 0;
     const uint64_t flags =
         (slot.signaled && !rings.receives ? kSignaled : 0) | (is_inline ? kInline : 0);
@@ -62,7 +62,7 @@ struct Format<ProviderType::kBnxt> {
     const uint64_t* const entry = rings.completions.At(head);
     // Orders the entry's other words, and the bytes that it announces, after its phase bit.
     const uint64_t last = Lane::LoadAcquire(entry + 3);
-    if (((last & 1) != 0) == rings.completions.OddLap(head)) return {};
+    if (((last & 1) != 0) == rings.completions.OddPass(head)) return {};
     const uint32_t type = last >> 1 & 0xf;
     const uint32_t status = last >> 8 & 0xff;
     if (type != (rings.receives ? kReceived : kSent))
@@ -98,7 +98,7 @@ struct Format<ProviderType::kBnxt> {
   }
 
   template <class Lane>
-  static MORI_DEVICE void EncodePackets(const Rings& rings, Slot slot,
+  static MORI_DEVICE void EncodePackets(const Rings& rings, WorkSlot slot,
                                         const QueueRequest& request) {
     const uint64_t place = (slot.index & (rings.work.size - 1)) * kSlotsUsed;
     const uint64_t first = (rings.table.first_packet + slot.packets_before) & 0xffffff;
@@ -116,11 +116,12 @@ struct Format<ProviderType::kBnxt> {
     }
   }
 
-  // The NIC drops a doorbell that seems older than the last, and tells that by the lap's bit.
+  // The NIC drops a doorbell that seems older than the last. It tells that by the epoch bit, which
+  // changes with each pass of the ring.
   static MORI_DEVICE uint64_t DoorbellOf(const EntryRing& ring, uint32_t type, uint64_t index,
                                          uint32_t step) {
     constexpr uint32_t kValid = 1 << 26;
-    const uint32_t place = (index & (ring.size - 1)) * step | (ring.OddLap(index) ? 1 << 24 : 0);
+    const uint32_t place = (index & (ring.size - 1)) * step | (ring.OddPass(index) ? 1 << 24 : 0);
     return place | uint64_t{(ring.number & 0xfffff) | kValid | type << 28} << 32;
   }
 
@@ -141,7 +142,7 @@ struct Format<ProviderType::kBnxt> {
     }
   }
 
-  // The PSN table has the numbers of ibv_wr_opcode.
+  // The PSN table numbers operations as ibv_wr_opcode does.
   static MORI_DEVICE uint64_t VerbsOpcode(QueueOp op) {
     switch (op) {
       case QueueOp::kSend:

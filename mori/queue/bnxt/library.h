@@ -1,7 +1,7 @@
 // The direct verbs of Broadcom's own libbnxt_re, which has no header that distributions install.
 //
-// Its versions add fields at the ends of structs. So each ends in zeros here, for the library to
-// read or to overwrite.
+// The library's versions add fields at the ends of structs. So each struct here ends in spare
+// zeros, for the library to read or to overwrite.
 #pragma once
 
 #include <cstdint>
@@ -101,13 +101,13 @@ struct BnxtLibrary {
     Spare spare{};
   };
 
-  // Of the provider that runs `domain`, or says what that lacks.
+  // Finds the functions in the provider that runs `domain`, or says which one it lacks.
   static absl::StatusOr<BnxtLibrary> Of(const verbs::Domain& domain);
 
   void* (*register_pages)(ibv_context*, Pages*) = nullptr;
   int (*deregister_pages)(void*) = nullptr;
   // Once anything in the process has used a "prepare", the library needs its result for every
-  // "create". Nothing but that frees the result.
+  // "create". Only the "create" frees that result.
   void* (*prepare_completions)(ibv_context*, int entries, CompletionSizes*) = nullptr;
   ibv_cq* (*create_completions)(ibv_context*, CompletionShape*) = nullptr;
   int (*destroy_completions)(ibv_cq*) = nullptr;

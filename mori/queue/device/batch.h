@@ -17,26 +17,28 @@ MORI_DEVICE bool IsValid(const QueueRequest& request, bool receives) {
   return request.bytes >= 0 && request.bytes <= most;
 }
 
-// Gives all threads what step() gives the first.
+// Runs step() on the scope's first thread, and gives its result to all threads.
 template <class Scope, class Step>
 MORI_DEVICE auto ByFirstThread(Step step) {
   decltype(step()) result{};
-  // No thread of the scope is still waiting elsewhere, for what the first is about to hold.
+  // After this barrier, no thread of the scope is still waiting elsewhere for a slot or a lock that
+  // the first thread is about to hold.
   Scope::Sync();
   if (Scope::Id() == 0) result = step();
   return Scope::Share(result);
 }
 
-// request_of(i) for each i in a range. Any thread may ask for any i, and more than once.
+// Posts request_of(i) for each i in a range. Any thread may ask for any i, and more than once.
 template <ProviderType kProvider, class Scope, class RequestOf>
-class Batch {
+class BatchPoster {
  public:
   using Lane = typename Scope::Lane;
 
-  MORI_DEVICE Batch(const QueueView& view, const WorkQueue& queue, const RequestOf& request_of)
+  MORI_DEVICE BatchPoster(const QueueView& view, const WorkQueue& queue,
+                          const RequestOf& request_of)
       : view_(view), queue_(queue), driver_(view, queue), request_of_(request_of) {}
 
-  // Gives the last request's ticket, or zero. If one is bad, none is posted.
+  // Gives the last request's ticket, or zero. If any request is bad, none is posted.
   MORI_DEVICE uint64_t Post(int count) const {
     int32_t bad = view_.provider != kProvider || count < 1 ? 1 : 0;
     for (int i = Scope::Id(); i < count; i += Scope::Size())
@@ -63,7 +65,7 @@ class Batch {
   MORI_DEVICE uint64_t PostPart(int begin, int size) const {
     uint32_t packets = 0;
     for (int i = 0; i < size; ++i) packets += PacketsOf(begin + i);
-    Slot first;
+    WorkSlot first;
     if constexpr (Scope::kAlone) {
       // The wave's other lanes may need these slots back, so they are filled within the attempt.
       const bool posted = driver_.Await([&] {
@@ -85,7 +87,7 @@ class Batch {
     return first.index + size;
   }
 
-  MORI_DEVICE void Fill(Slot first, int begin, int size) const {
+  MORI_DEVICE void Fill(WorkSlot first, int begin, int size) const {
     uint32_t packets = first.packets_before;
     int counted = 0;
     for (int i = Scope::Id(); i < size; i += Scope::Size()) {

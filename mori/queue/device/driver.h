@@ -17,16 +17,17 @@
 
 namespace mori::queue {
 
-// `reserved` is the sum of all slots, plus that of all packets shifted by this. So one atomic takes
-// both, and requests have their packet numbers in the ring's order.
+// `counters.reserved` counts slots in its low kIndexBits bits, and packets above them. So one
+// atomic takes both, and requests have their packet numbers in the ring's order.
 inline constexpr int kIndexBits = 40;
 
-// `earlier` is any index that is not after the word's.
+// The full slot index in a value of `reserved`. `earlier` is any index that is not after it.
 MORI_DEVICE uint64_t IndexIn(uint64_t word, uint64_t earlier) {
   return earlier + ((word - earlier) & ((uint64_t{1} << kIndexBits) - 1));
 }
 
-// Of all requests that have a slot. `earlier` is any ticket that has been given, or zero at first.
+// The last ticket of all requests that have a slot. `earlier` is any ticket that has been given, or
+// zero at first.
 template <class Lane>
 MORI_DEVICE uint64_t LastTicket(const WorkQueue& queue, uint64_t earlier) {
   return IndexIn(Lane::Load(&queue.progress->counters.reserved), earlier);
@@ -45,7 +46,7 @@ class Driver {
     return static_cast<QueueStatus>(Lane::Load(view_.failure));
   }
 
-  // The first cause stays. After an abort, any failure is due to that.
+  // Fails the endpoint. The first cause stays. After an abort, any failure counts as kAborted.
   MORI_DEVICE void Fail(QueueStatus cause) const {
     if (Lane::Load(&view_.control->stop) != 0) cause = QueueStatus::kAborted;
     const uint64_t word = static_cast<uint8_t>(cause);
@@ -71,7 +72,8 @@ class Driver {
       const uint64_t completed = Lane::Load(&progress_.completed);
       const uint64_t of_host = Lane::Load(&view_.control->running_ticks);
       const uint64_t now = of_host != 0 ? of_host : Lane::Now();
-      // A lap takes milliseconds. In a much longer one, this waiter was itself stopped.
+      // One turn of this loop takes milliseconds. In a much longer one, this waiter was itself
+      // stopped.
       waited = completed != seen ? 0 : waited + Min(now - before, view_.timeout_ticks / 4 + 1);
       before = now;
       seen = completed;
@@ -81,9 +83,9 @@ class Driver {
     return done;
   }
 
-  // Takes `count` slots with their packet numbers, and gives the first. Or else it makes what room
-  // it can for the next try.
-  MORI_DEVICE bool TryReserve(uint32_t count, uint32_t packets, Slot& first) const {
+  // Takes `count` slots with their packet numbers, and sets `first` to the first. If there is no
+  // room, it makes what room it can for the next try, and returns false.
+  MORI_DEVICE bool TryReserve(uint32_t count, uint32_t packets, WorkSlot& first) const {
     if (failure() != QueueStatus::kOk) return false;
     // Orders the filling of these slots after the NIC's reading of what they held.
     const uint64_t reclaimed = Lane::LoadAcquire(&progress_.counters.reclaimed);
@@ -100,7 +102,7 @@ class Driver {
     return true;
   }
 
-  MORI_DEVICE void Fill(Slot slot, const QueueRequest& request) const {
+  MORI_DEVICE void Fill(WorkSlot slot, const QueueRequest& request) const {
     Encoding::template Encode<Lane>(queue_.rings, slot, request);
   }
 
@@ -124,7 +126,8 @@ class Driver {
     return failure() == QueueStatus::kOk;
   }
 
-  // The caller then sees what the requests before `end` have written.
+  // Waits until the requests before `end` have completed. The caller then sees what they have
+  // written.
   MORI_DEVICE QueueStatus AwaitCompleted(uint64_t end) const {
     const auto attempt = [&] {
       if (Lane::LoadAcquire(&progress_.completed) >= end) return true;  // pairs with Consume()
@@ -138,7 +141,7 @@ class Driver {
 
   MORI_DEVICE QueueStatus AwaitWord(const uint64_t* word, uint64_t value) const {
     const auto attempt = [&] {
-      // First, so that a word that the peer wrote before it left still counts.
+      // `ended` is read first, so that a word that the peer wrote before it left still counts.
       const uint64_t ended = Lane::LoadAcquire(&view_.control->ended);
       if (Lane::LoadAcquire(word) >= value) return true;  // orders the peer's earlier writes
       if (ended != 0) Fail(static_cast<QueueStatus>(ended));
@@ -153,7 +156,8 @@ class Driver {
     return failure() == QueueStatus::kOk;
   }
 
-  // Of a receive that has completed, or -1 if a later one has taken its entry.
+  // The length of the completed receive whose ticket is `end`, or -1 if a later receive has taken
+  // its entry.
   MORI_DEVICE int64_t LengthOf(uint64_t end) const {
     const uint64_t word = Lane::Load(&queue_.lengths[(end - 1) & mask()]);
     return word >> 32 == (end & UINT32_MAX) ? static_cast<int64_t>(word & UINT32_MAX) : -1;
@@ -189,11 +193,12 @@ class Driver {
     const uint64_t before = Lane::Load(&progress_.recorded);
     uint64_t end = before;
     if constexpr (Encoding::kHasDoorbell) {
-      // A mark from an earlier lap is not past its own slot. The load pairs with Mark().
+      // A mark from an earlier pass of the ring is not past its own slot. The load pairs with
+      // Mark().
       for (uint64_t next = 0; next = Lane::LoadAcquire(&queue_.marks[end & mask()]), next > end;)
         end = next;
       if (end == before) return end;
-      // Once they are in the record, the NIC may run the requests, and others take their slots.
+      // Once the requests are in the record, the NIC may run them, and others take their slots.
       Lane::Store(&progress_.next_doorbell,
                   Encoding::template DoorbellFor<Lane>(queue_.rings, end));
       Encoding::template Record<Lane>(queue_.rings, end);
@@ -207,7 +212,7 @@ class Driver {
     // Orders the requests and the record before the register, also if that combines writes.
     Lane::FlushWrites();
     Lane::StoreRelease(queue_.rings.work.doorbell, Lane::Load(&progress_.next_doorbell));
-    Lane::FlushWrites();  // and the register before the next lane's
+    Lane::FlushWrites();  // orders this write of the register before the next lane's
   }
 
   // Takes the completions that have come, unless another lane is doing that.
@@ -236,7 +241,8 @@ class Driver {
       const uint64_t completed = Lane::Load(&progress_.completed);
       if (completed != reclaimed) {
         Encoding::template Acknowledge<Lane>(queue_.rings, Lane::Load(&progress_.head));
-        Lane::FlushWrites();  // orders that before the next lane's, and before the slots' reuse
+        // Orders the acknowledgement before the next lane's, and before the slots' reuse.
+        Lane::FlushWrites();
       }
       return completed;
     };

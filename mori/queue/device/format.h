@@ -25,15 +25,15 @@ struct EntryRing {
   char* entries = nullptr;
   uint32_t size = 0;    // a power of two
   uint32_t stride = 0;  // in bytes
-  uint32_t number = 0;  // the NIC's, of the queue pair or the completion queue
+  uint32_t number = 0;  // the NIC's number for the queue pair or the completion queue
   uint32_t* record = nullptr;
   uint64_t* doorbell = nullptr;
 
   MORI_HOST_DEVICE uint64_t* At(uint64_t index) const {
     return reinterpret_cast<uint64_t*>(entries + (index & (size - 1)) * stride);
   }
-  // Changes each time that the index wraps.
-  MORI_HOST_DEVICE bool OddLap(uint64_t index) const { return (index & size) != 0; }
+  // Whether `index` is in an odd pass of the ring. It changes each time that the index wraps.
+  MORI_HOST_DEVICE bool OddPass(uint64_t index) const { return (index & size) != 0; }
 };
 
 // What bnxt searches to send a packet again. Its size follows from the send ring's.
@@ -52,7 +52,8 @@ struct Rings {
   bool receives = false;
 };
 
-struct Slot {
+// A request's place in the work ring, and whether it asks for a completion.
+struct WorkSlot {
   uint64_t index = 0;
   uint32_t packets_before = 0;  // modulo 2^24
   bool signaled = true;

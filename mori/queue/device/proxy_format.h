@@ -19,7 +19,7 @@ struct Format<ProviderType::kProxy> {
   }
 
   template <class Lane>
-  static MORI_DEVICE void Encode(const Rings& rings, Slot slot, const QueueRequest& request) {
+  static MORI_DEVICE void Encode(const Rings& rings, WorkSlot slot, const QueueRequest& request) {
     uint64_t* const entry = rings.work.At(slot.index);
     Lane::StorePair(entry + 2, {{request.local.address, request.remote.address}});
     Lane::StorePair(entry + 4, {{request.operand, request.expected}});
@@ -31,18 +31,19 @@ struct Format<ProviderType::kProxy> {
 
   template <class Lane>
   static MORI_DEVICE CompletionEntry Decode(const Rings& rings, uint64_t head) {
-    // Orders the bytes that the entry announces after it.
+    // Orders the bytes that the entry announces after this load.
     const uint64_t word = Lane::LoadAcquire(rings.completions.At(head));
-    return {((word & 1) != 0) != rings.completions.OddLap(head),
+    return {((word & 1) != 0) != rings.completions.OddPass(head),
             static_cast<QueueStatus>(word >> 8 & 0xff), static_cast<uint32_t>(word >> 16 & 0xffff),
             static_cast<uint32_t>(word >> 32)};
   }
 
-  // There is an entry for each request that can be under way, so the proxy never asks.
+  // Does nothing: there is a completion entry for each request that can be under way, so the proxy
+  // never needs to know which are free.
   template <class Lane>
   static MORI_DEVICE void Acknowledge(const Rings& /*rings*/, uint64_t /*head*/) {}
 
-  // The proxy's side. It takes the request `index`, if that is whole.
+  // For the proxy: reads the request `index`, and returns false if it is not whole yet.
   template <class Lane>
   static MORI_DEVICE bool Take(const Rings& rings, uint64_t index, QueueRequest& request) {
     const uint64_t* const entry = rings.work.At(index);
@@ -60,7 +61,7 @@ struct Format<ProviderType::kProxy> {
   template <class Lane>
   static MORI_DEVICE void Complete(const Rings& rings, uint64_t tail,
                                    const CompletionEntry& entry) {
-    const uint64_t phase = rings.completions.OddLap(tail) ? 0 : 1;
+    const uint64_t phase = rings.completions.OddPass(tail) ? 0 : 1;
     // Pairs with Decode().
     Lane::StoreRelease(rings.completions.At(tail),
                        phase | uint64_t{static_cast<uint8_t>(entry.status)} << 8 |

@@ -22,10 +22,12 @@ enum class ProxyOp : uint8_t {
   kGet,        // the destination; its size
   kGetInline,  // the answer is the bytes
   kQuiet,      // it is done when the ring's earlier commands are complete at their peers
-  // A command with an answer goes through these, and keeps its slot until the second.
+  // A command that has an answer becomes kAnswered and then kReleased, and keeps its slot until it
+  // is kReleased.
   kAnswered,
   kReleased,
-  // It is done when the ring's earlier commands have left the machine, and so need no process here.
+  // kFlush is done when the ring's earlier commands have left the machine, and so no longer need a
+  // process on it.
   kFlush,
 };
 
@@ -49,7 +51,7 @@ struct alignas(64) ProxyCommand {
   uint64_t words[kWords];
 };
 
-// In host memory. It starts as zeros.
+// The ring's slots, in host memory. They start as zeros.
 struct ProxySlots {
   static constexpr uint64_t kDepth = 1024;
 
@@ -58,14 +60,15 @@ struct ProxySlots {
   }
   MORI_HOST_DEVICE ProxyCommand& operator[](uint64_t ticket) { return commands[ticket % kDepth]; }
 
-  // The proxy writes these two. Of all tickets before `done`, the slots are free, the sources have
-  // been read and the destinations written.
+  // The proxy writes `done` and `awaited_peer`. For all tickets before `done`, the slots are free,
+  // the sources have been read and the destinations written.
   alignas(128) uint64_t done;
-  uint64_t awaited_peer;  // for the ticket `done`
+  uint64_t awaited_peer;  // the peer that the ticket `done` waits for
   alignas(128) ProxyCommand commands[kDepth];
 };
 
-// The slot must be free. The proxy sees all that this lane has written or seen written.
+// Hands the command in the slot of `ticket` to the proxy. The slot must have been free. The proxy
+// sees all that this lane has written or seen written.
 template <class Lane>
 MORI_DEVICE void Commit(ProxySlots& slots, uint64_t ticket, ProxyHeader header) {
   header.lap = ProxySlots::LapOf(ticket);

@@ -8,7 +8,7 @@
 
 namespace mori::queue {
 
-// In the memory of the device that fills the ring. It starts as zeros.
+// A ring's counters, in the memory of the device that fills it. They start as zeros.
 struct RingCounters {
   alignas(128) uint64_t reserved;
   alignas(128) uint64_t reclaimed;  // all earlier tickets are done with
@@ -21,8 +21,8 @@ MORI_DEVICE uint64_t Reserve(RingCounters& counters, uint64_t slots) {
   return Lane::FetchAdd(&counters.reserved, slots);
 }
 
-// Adds `slots` to `claimed` unless that would pass `limit`. Beside a claim that is failing, it may
-// fail although there is room.
+// Adds `slots` to `claimed` unless that would pass `limit`. While another lane's claim is failing,
+// this one may fail although there is room.
 template <class Lane>
 MORI_DEVICE bool Claim(uint64_t& claimed, uint64_t slots, uint64_t limit) {
   if (Lane::Load(&claimed) + slots > limit) return false;
@@ -32,7 +32,7 @@ MORI_DEVICE bool Claim(uint64_t& claimed, uint64_t slots, uint64_t limit) {
 }
 
 // Gives `count`, and acquires what was written before it. If `lock` is free, this lane first sets
-// it to step(its old value). None waits here for another.
+// it to step(its old value). No lane waits here for another.
 template <class Lane, class Step>
 MORI_DEVICE uint64_t Advance(uint64_t& count, uint64_t& lock, Step step) {
   if (Lane::Load(&lock) == 0 && Lane::FetchAdd(&lock, 1) == 0) {
@@ -42,9 +42,9 @@ MORI_DEVICE uint64_t Advance(uint64_t& count, uint64_t& lock, Step step) {
   return Lane::LoadAcquire(&count);
 }
 
-// Gives `reclaimed`, which one lane at a time advances to poll(its old value). That must acquire
-// what the consumer wrote. So lanes that wait do not all read the consumer's memory, which would
-// slow it down.
+// Gives `reclaimed`, which one lane at a time advances to poll(its old value). `poll` must acquire
+// what the consumer wrote. With one lane polling, the lanes that wait do not all read the
+// consumer's memory, which would slow the consumer down.
 template <class Lane, class Poll>
 MORI_DEVICE uint64_t Reclaim(RingCounters& counters, Poll poll) {
   return Advance<Lane>(counters.reclaimed, counters.polling, poll);

@@ -9,14 +9,14 @@
 
 namespace mori::queue {
 
-// The part that joins two endpoints. Thread-safe.
-class Connection {
+// The part of a backend that connects an endpoint to its peer. Thread-safe.
+class EndpointConnection {
  public:
-  virtual ~Connection() = default;
+  virtual ~EndpointConnection() = default;
 
   virtual std::string Handle() const = 0;
   virtual absl::Status Connect(absl::string_view peer) = 0;
-  // For messages.
+  // Names the peer, for error messages.
   virtual std::string peer() const = 0;
   // Ends all requests. Once it returns, none of them reaches memory.
   virtual void Abort() = 0;
@@ -27,8 +27,9 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const QueueView& view() const = 0;
-  virtual Connection& connection() = 0;
-  // What it can add about a failure that it has reported as `status`, or nothing. Thread-safe.
+  virtual EndpointConnection& connection() = 0;
+  // Details of a failure that the backend has reported as `status`, or an empty string.
+  // Thread-safe.
   virtual std::string Explain(QueueStatus /*status*/) const { return ""; }
 };
 

@@ -13,21 +13,21 @@ absl::Status DirectBackend::Connect(absl::string_view peer) {
   const RetransmissionTable& table = view().sends.rings.table;
   if (table.entries != nullptr && handle.mtu < 1 << table.mtu_shift) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "direct queues on ", pair_.domain().info.name, " need a peer whose MTU is at least ",
+        "direct queues on ", pair().domain().info.name, " need a peer whose MTU is at least ",
         1 << table.mtu_shift, ", but ", Quoted(handle.name), " has ", handle.mtu,
         "; give both ports the same, or use the proxy"));
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return pair_.Connect(handle, [] {});
 }
 
 std::string DirectBackend::peer() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return pair_.peer();
 }
 
 void DirectBackend::Abort() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   pair_.Fail(absl::AbortedError("the endpoint was aborted"));
 }
 

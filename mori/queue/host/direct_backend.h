@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "mori/base/mutex.h"
 #include "mori/device/device.h"
 #include "mori/queue/host/backend.h"
 #include "mori/queue/host/view_memory.h"
@@ -12,7 +12,7 @@
 
 namespace mori::queue {
 
-class DirectBackend final : public Backend, public Connection {
+class DirectBackend final : public Backend, public EndpointConnection {
  public:
   // What must outlive the pair.
   using Parents = std::vector<std::shared_ptr<const void>>;
@@ -20,7 +20,8 @@ class DirectBackend final : public Backend, public Connection {
   DirectBackend(Device& device, verbs::QueuePair pair, Parents parents)
       : device_(device), parents_(std::move(parents)), pair_(std::move(pair)) {}
 
-  const verbs::QueuePair& pair() const { return pair_; }
+  // Only for what never changes in the pair (its handle, domain and ibv_qp), which needs no lock.
+  const verbs::QueuePair& pair() const ABSL_NO_THREAD_SAFETY_ANALYSIS { return pair_; }
 
   // Gives the address at which kernels reach `data`.
   template <class T>
@@ -30,23 +31,23 @@ class DirectBackend final : public Backend, public Connection {
     return reinterpret_cast<T*>(mappings_.emplace_back(std::move(mapping)).get());
   }
 
-  // The last step. `view` comes with its provider, and with each queue's rings and depth.
+  // The last step of set-up. `view` comes with its provider, and with each queue's rings and depth.
   absl::Status Finish(const QueueView& view, absl::Duration timeout);
 
   const QueueView& view() const override { return memory_.view; }
-  Connection& connection() override { return *this; }
+  EndpointConnection& connection() override { return *this; }
 
-  std::string Handle() const override { return pair_.handle().Serialize(); }
+  std::string Handle() const override { return pair().handle().Serialize(); }
   absl::Status Connect(absl::string_view peer) override;
   std::string peer() const override;
   void Abort() override;
 
  private:
   Device& device_;
-  mutable std::mutex mutex_;  // guards the pair
-  // Each of these goes before those above it.
+  mutable Mutex mutex_;
+  // The order matters: each of these members must be destroyed before those above it.
   Parents parents_;
-  verbs::QueuePair pair_;
+  verbs::QueuePair pair_ ABSL_GUARDED_BY(mutex_);
   std::vector<Memory> mappings_;
   ViewMemory memory_;
 };

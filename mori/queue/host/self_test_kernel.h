@@ -23,7 +23,7 @@ struct SelfTestKernel {
   struct Args {
     QueueView one;
     QueueView other;
-    Words* words;  // which the next two name
+    Words* words;  // `local` and `remote` are their registered addresses
     QueueAddress local;
     QueueAddress remote;
     bool has_atomics;
@@ -40,7 +40,7 @@ struct SelfTestKernel {
       const uint64_t rounds = 36 + args.one.sends.rings.work.size;
       MORI_NO_UNROLL
       for (uint64_t round = 1; round <= rounds && failed == Step::kNone; ++round) {
-        // Its bytes all differ, so that a wrong byte order shows.
+        // The value's bytes all differ, so that a wrong byte order shows.
         const uint64_t value = 0x0102030405060708 + (round << 60) + (round << 8);
         failed = WithProvider(args.one, [&](auto provider) {
           return Round<decltype(provider)::kValue, ThreadOf<Lane>>(args, value);

@@ -19,7 +19,7 @@ struct Format<ProviderType::kMlx5> {
   }
 
   template <class Lane>
-  static MORI_DEVICE void Encode(const Rings& rings, Slot slot, const QueueRequest& request) {
+  static MORI_DEVICE void Encode(const Rings& rings, WorkSlot slot, const QueueRequest& request) {
     uint64_t* const entry = rings.work.At(slot.index);
     if (rings.receives) return EncodeReceive<Lane>(entry, rings.work.stride, request);
     uint32_t segments = 1;
@@ -41,7 +41,7 @@ struct Format<ProviderType::kMlx5> {
                       Big(slot.signaled ? kSignaled : 0)}});
   }
 
-  // It is the start of the last request.
+  // The doorbell's value is the first 8 bytes of the last request.
   template <class Lane>
   static MORI_DEVICE uint64_t DoorbellFor(const Rings& rings, uint64_t end) {
     return rings.receives ? 0 : Lane::Load(rings.work.At(end - 1));
@@ -59,7 +59,7 @@ struct Format<ProviderType::kMlx5> {
     const uint64_t last = Lane::LoadAcquire(entry + 7);
     const uint32_t tail = Big(last >> 32);  // the counter, a signature, the opcode and the owner
     const uint32_t opcode = tail >> 4 & 0xf;
-    if (opcode == kUnwritten || ((tail & 1) != 0) != rings.completions.OddLap(head)) return {};
+    if (opcode == kUnwritten || ((tail & 1) != 0) != rings.completions.OddPass(head)) return {};
     CompletionEntry result{.ready = true, .end = (tail >> 16) + 1};
     if (opcode == kRequestError || opcode == kResponseError) {
       result.status = StatusOf(Lane::Load(entry + 6) >> 56);

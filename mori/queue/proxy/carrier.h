@@ -25,9 +25,9 @@ struct Report {
 };
 
 // One thread calls Start() and Poll(), and neither again after a failure.
-class Carrier : public Connection {
+class Carrier : public EndpointConnection {
  public:
-  // If it can tell when the peer has done something here, it then rings the bells of `control`,
+  // If it can tell when the peer has done something here, it then wakes the Wakers of `control`,
   // until Abort().
   virtual void WakeThrough(Control& /*control*/) {}
 

@@ -8,10 +8,10 @@
 #include <bit>
 #include <cstring>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "mori/base/deadline.h"
+#include "mori/base/mutex.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
 #include "mori/kernels/cpu_lane.h"
@@ -25,16 +25,18 @@ using Encoding = Format<ProviderType::kProxy>;
 
 // After this long without work, the proxy naps, and each time for twice as long.
 constexpr absl::Duration kSpin = absl::Microseconds(200);
-// A GPU's next request would have to wait for the end of a nap.
+// A GPU's proxy spins for longer, as the GPU's next request would have to wait for the end of a
+// nap.
 constexpr absl::Duration kSpinForGpu = absl::Milliseconds(2);
 constexpr absl::Duration kShortestNap = absl::Microseconds(30);
-// A GPU's kernels cannot wake it, nor can a completion, so it looks that often.
+// Neither a GPU's kernels nor a completion can wake the proxy, so it looks at least this often.
 constexpr absl::Duration kLongestNap = absl::Milliseconds(1);
-// Otherwise it looks only for a peer that has gone.
+// An idle proxy of the CPU's kernels is woken for new requests. It looks this often, and only for a
+// peer that has gone.
 constexpr absl::Duration kSleep = absl::Seconds(1);
 
-// Whether `next` can go as a part of `write`. A word stays by itself, since a kernel may wait for
-// it.
+// Whether `next` can be merged into `write`. A write of up to a word is never merged, since a
+// kernel may wait for it.
 bool Continues(const QueueRequest& write, const QueueRequest& next) {
   const auto follows = [&](QueueAddress start, QueueAddress later) {
     return later.key == start.key && later.address == start.At(write.bytes).address;
@@ -45,7 +47,7 @@ bool Continues(const QueueRequest& write, const QueueRequest& next) {
 }
 
 // The proxy's side of one queue.
-class Intake {
+class ProxyQueue {
  public:
   absl::Status Allocate(Device& device, int depth, WorkQueue& queue) {
     static_assert(int64_t{kMaxDepth} * Encoding::kRequestBytes <= Device::kStagingBytes);
@@ -65,7 +67,7 @@ class Intake {
   }
   bool busy() const { return !ends_.empty(); }
 
-  // It merges adjacent writes.
+  // Appends the ring's new requests to `requests`, and merges adjacent writes.
   void TakeInto(std::vector<QueueRequest>& requests) {
     const size_t others = requests.size();
     for (QueueRequest request; Encoding::Take<CpuLane>(rings_, taken_, request);) {
@@ -79,7 +81,7 @@ class Intake {
     }
   }
 
-  // One entry stands for the next `count` of the requests that TakeInto() has given.
+  // Writes one completion for the next `count` of the requests that TakeInto() has given.
   void End(int64_t count, QueueStatus status, uint32_t bytes = 0) {
     if (count == 0) return;
     const auto end = static_cast<uint32_t>(ends_[count - 1]);
@@ -104,11 +106,11 @@ class Intake {
   uint64_t tail_ = 0;
 };
 
-class Proxy final : public Backend {
+class ProxyBackend final : public Backend {
  public:
-  explicit Proxy(std::unique_ptr<Carrier> carrier) : carrier_(std::move(carrier)) {}
+  explicit ProxyBackend(std::unique_ptr<Carrier> carrier) : carrier_(std::move(carrier)) {}
 
-  ~Proxy() override {
+  ~ProxyBackend() override {
     closing_ = true;
     carrier_->Abort();
     if (!thread_.joinable()) return;
@@ -124,25 +126,26 @@ class Proxy final : public Backend {
     carrier_->WakeThrough(control());
     is_woken_ = device.info().kind == DeviceKind::kCpu;
     ticks_per_ns_ = static_cast<double>(device.info().ticks_per_second) / 1e9;
-    ShowRunningTime();
+    PublishRunningTime();
     MORI_ASSIGN_OR_RETURN(thread_, StartThread("mori-queue", [this] { Run(); }));
     return absl::OkStatus();
   }
 
   const QueueView& view() const override { return memory_.view; }
-  Connection& connection() override { return *carrier_; }
+  EndpointConnection& connection() override { return *carrier_; }
   std::string Explain(QueueStatus status) const override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return status == failure_ ? cause_ : "";
   }
 
  private:
   Control& control() const { return *memory_.view.control; }
 
-  // Only a GPU's proxy polls all the time, and a CPU's kernels stop with it.
-  void ShowRunningTime() {
-    if (is_woken_ || !next_showing_.passed()) return;
-    next_showing_ = Deadline(absl::Milliseconds(1));
+  // Gives a GPU's kernels a clock that stops with this process. The CPU's kernels need none, as
+  // they stop with it, and their proxy does not poll all the time.
+  void PublishRunningTime() {
+    if (is_woken_ || !next_publication_.passed()) return;
+    next_publication_ = Deadline(absl::Milliseconds(1));
     const double ticks = ticks_per_ns_ * static_cast<double>(RunningClock::Now().count());
     CpuLane::Store(&control().running_ticks, static_cast<uint64_t>(ticks));
   }
@@ -152,7 +155,7 @@ class Proxy final : public Backend {
     Deadline spin(patience);
     absl::Duration nap = kShortestNap;
     while (!closing_) {
-      ShowRunningTime();
+      PublishRunningTime();
       if (Step()) {
         spin = Deadline(patience);
         nap = kShortestNap;
@@ -170,15 +173,15 @@ class Proxy final : public Backend {
     requests_.clear();
     receives_.TakeInto(requests_);  // first, as the peer may answer a send at once
     sends_.TakeInto(requests_);
-    if (failure_ == QueueStatus::kOk) Carry();
+    if (report_.failure == QueueStatus::kOk) Carry();
     const bool ended = report_.sends > 0 || !report_.receives.empty();
     sends_.End(std::exchange(report_.sends, 0), QueueStatus::kOk);
     for (const uint32_t bytes : report_.receives) receives_.End(1, QueueStatus::kOk, bytes);
     report_.receives.clear();
-    const bool fails = failure_ != QueueStatus::kOk && (sends_.busy() || receives_.busy());
+    const bool fails = report_.failure != QueueStatus::kOk && (sends_.busy() || receives_.busy());
     if (fails) {
-      sends_.EndAll(failure_);
-      receives_.EndAll(failure_);
+      sends_.EndAll(report_.failure);
+      receives_.EndAll(report_.failure);
     }
     if (ended || fails) CpuLane::Wake(&control().waiters);
     return std::exchange(report_.moved, false) || ended || !requests_.empty();
@@ -194,17 +197,18 @@ class Proxy final : public Backend {
     if (report_.failure == QueueStatus::kOk) carrier_->Poll(report_);
     if (report_.failure == QueueStatus::kOk) return;
     carrier_->Abort();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     failure_ = report_.failure;
     cause_ = report_.cause;
-    // After all that the peer has written.
+    // Orders `ended` after all that the peer has written.
     CpuLane::StoreRelease(&control().ended, static_cast<uint8_t>(failure_));
     CpuLane::Wake(&control().waiters);
   }
 
   void Sleep(absl::Duration most) {
     Waker& waker = control().proxy;
-    // Ring() changes `sleepers` too, so either it sees this sleeper or this sees the new request.
+    // CpuLane::Wake() changes `sleepers` too, so either it sees this sleeper or this sees the new
+    // request.
     __atomic_fetch_add(&waker.sleepers, 1, __ATOMIC_ACQ_REL);
     const uint32_t wakes = __atomic_load_n(&waker.wakes, __ATOMIC_ACQUIRE);
     const timespec limit = absl::ToTimespec(most);
@@ -214,18 +218,19 @@ class Proxy final : public Backend {
   }
 
   const std::unique_ptr<Carrier> carrier_;
-  Intake sends_;
-  Intake receives_;
+  ProxyQueue sends_;
+  ProxyQueue receives_;
   ViewMemory memory_;
   bool is_woken_ = false;
   double ticks_per_ns_ = 1;
-  Deadline next_showing_{absl::ZeroDuration()};
+  Deadline next_publication_{absl::ZeroDuration()};
   std::vector<QueueRequest> requests_;
   Report report_;
 
-  mutable std::mutex mutex_;  // the thread holds it to write these two
-  QueueStatus failure_ = QueueStatus::kOk;
-  std::string cause_;
+  mutable Mutex mutex_;
+  // Copies of `report_`'s failure and cause, for other threads.
+  QueueStatus failure_ ABSL_GUARDED_BY(mutex_) = QueueStatus::kOk;
+  std::string cause_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<bool> closing_ = false;
   std::thread thread_;
@@ -236,7 +241,7 @@ class Proxy final : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> StartProxy(Device& device,
                                                     std::unique_ptr<Carrier> carrier,
                                                     const ProxyOptions& options) {
-  auto proxy = std::make_unique<Proxy>(std::move(carrier));
+  auto proxy = std::make_unique<ProxyBackend>(std::move(carrier));
   MORI_RETURN_IF_ERROR(proxy->Start(device, options));
   return proxy;
 }

@@ -11,8 +11,8 @@ namespace mori::queue {
 static_assert(kPieceBytes <= Regions::kMaxPartBytes);
 
 absl::Status TcpResponder::Start(Fd listener, const std::string& token, absl::Duration timeout) {
-  bell_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!bell_.valid()) return SystemError("making an event descriptor");
+  waker_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!waker_.valid()) return SystemError("making an event descriptor");
   const auto run = [this, timeout, gate = std::make_shared<Gate>(std::move(listener), token)] {
     std::optional<mori::Connection> peer = Admit(std::move(*gate));
     if (!peer) return;
@@ -32,7 +32,7 @@ void TcpResponder::Stop() {
     stopping_ = true;
   }
   changed_.notify_one();
-  eventfd_write(bell_.get(), 1);
+  eventfd_write(waker_.get(), 1);
   thread_.join();
 }
 
@@ -55,7 +55,7 @@ void TcpResponder::Fail(QueueStatus status, absl::string_view why) {
 }
 
 bool TcpResponder::Sleep(std::vector<pollfd> entries) const {
-  entries.push_back({.fd = bell_.get(), .events = POLLIN});
+  entries.push_back({.fd = waker_.get(), .events = POLLIN});
   poll(entries.data(), entries.size(), -1);
   return entries.back().revents == 0;
 }

@@ -45,7 +45,7 @@ class TcpResponder {
 
   const std::shared_ptr<Regions> regions_;
   std::atomic<Control*> control_ = nullptr;
-  Fd bell_;
+  Fd waker_;
   Answer answer_;  // that has not been sent
   std::thread thread_;
 

@@ -32,7 +32,7 @@ struct Chip {
   uint32_t most_requests = 65535;
 };
 
-// It runs no request.
+// The made-up library, on a FakeNic. It runs no request.
 class FakeBnxt {
  public:
   struct Pages {
@@ -212,7 +212,7 @@ class FakeBnxt {
   uint32_t last_number_ = 0;
 };
 
-std::string PeerWithMtu(const queue::Connection& like, int mtu) {
+std::string PeerWithMtu(const queue::EndpointConnection& like, int mtu) {
   RdmaEndpointHandle handle = RdmaEndpointHandle::Parse(like.Handle()).value();
   handle.mtu = mtu;
   return handle.Serialize();
@@ -328,7 +328,7 @@ TEST(BnxtBackendTest, AFailureAtAnyStepIsReportedAndLeavesNothing) {
 TEST(BnxtBackendTest, APeerWithASmallerMtuIsRefused) {
   const FakeBnxt bnxt;
   ASSERT_OK_AND_ASSIGN(const auto backend, bnxt.Open());
-  queue::Connection& connection = backend->connection();
+  queue::EndpointConnection& connection = backend->connection();
   EXPECT_TRUE(Fails(connection.Connect(PeerWithMtu(connection, 2048)), Code::kFailedPrecondition,
                     "MTU is at least 4096"));
   EXPECT_OK(connection.Connect(PeerWithMtu(connection, 4096)));

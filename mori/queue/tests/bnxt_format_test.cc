@@ -1,5 +1,5 @@
 // Our encoding for bnxt agrees with values worked out from rdma-core's providers/bnxt_re, which
-// installs no header. They are written as the 32-bit little-endian fields that it has.
+// installs no header. The values are written as that provider's 32-bit little-endian fields.
 #include "mori/queue/bnxt/format.h"
 
 #include <infiniband/verbs.h>
@@ -19,7 +19,7 @@ using TableEntry = std::array<uint32_t, 4>;
 
 class BnxtFormatTest : public ::testing::Test {
  protected:
-  Request Encode(QueueOp op, int64_t bytes, Slot slot = {}) {
+  Request Encode(QueueOp op, int64_t bytes, WorkSlot slot = {}) {
     Bnxt::Encode<CpuLane>(rings, slot,
                           {op,
                            {0xa1'000000a0, 0xa2},

@@ -34,7 +34,7 @@ class SoftBackend final : public queue::Backend {
   }
 
   const QueueView& view() const override { return memory_.view; }
-  queue::Connection& connection() override { return nic_->connection(); }
+  queue::EndpointConnection& connection() override { return nic_->connection(); }
 
  private:
   queue::ViewMemory memory_;

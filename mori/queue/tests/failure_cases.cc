@@ -141,17 +141,17 @@ TEST_P(QueueTest, APeerThatHasGoneFailsAWrite) {
 
 TEST_P(QueueTest, APeerThatGoesFreesThreadsThatWaitForRoom) {
   Connect({.send_depth = 4});
-  const Buffer rows = NewBuffer(0, Words(size_t{3} * 32 * 4 * CrowdKernel::kRowWords));
+  const Buffer rows = NewBuffer(0, Words(size_t{3} * 32 * 4 * ProducersKernel::kRowWords));
   const Buffer remote = NewBuffer(1, Words(rows.count));
-  // No receive takes it, so it holds up all that follows.
+  // No receive takes this send, so it holds up all that follows.
   ASSERT_THAT(Run({Post({kSend}), {Call::kRing}}), ElementsAre(1, true));
   const std::jthread leaver([&] {
     absl::SleepFor(absl::Milliseconds(20));
     ends[1]->Abort();
   });
-  Launch<CrowdKernel>({.blocks = 3, .workers = 1},
-                      {ends[0]->view(), rows.words(), rows.local(), remote.remote(),
-                       remote.remote(), CrowdKernel::Producer::kThread, 32, 4, 1});
+  Launch<ProducersKernel>({.blocks = 3, .workers = 1},
+                          {ends[0]->view(), rows.words(), rows.local(), remote.remote(),
+                           remote.remote(), ProducersKernel::Producer::kThread, 32, 4, 1});
   EXPECT_EQ(ends[0]->status().code(), Code::kUnavailable);
   EXPECT_THAT(Fetch(remote), Each(0));
 }

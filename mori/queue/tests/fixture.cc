@@ -9,7 +9,8 @@
 namespace mori::testing {
 namespace {
 
-[[maybe_unused]] const bool kAdded = AddLaneKernels<ScriptKernel, CrowdKernel, MessagesKernel>();
+[[maybe_unused]] const bool kAdded =
+    AddLaneKernels<ScriptKernel, ProducersKernel, MessagesKernel>();
 
 absl::StatusOr<Device*> OpenUsable(const std::string& name) {
   if (name.starts_with("lanes")) return &LaneDevice(name == "lanes32" ? 32 : 64);
@@ -18,19 +19,19 @@ absl::StatusOr<Device*> OpenUsable(const std::string& name) {
   return device;
 }
 
-// They must be what CrowdKernel should have left.
+// Checks that both sides' rows are what ProducersKernel should have left.
 void CheckRows(const std::vector<uint64_t>& local, const std::vector<uint64_t>& remote) {
-  constexpr int kWords = CrowdKernel::kRowWords;
+  constexpr int kWords = ProducersKernel::kRowWords;
   const int64_t rows = std::ssize(local) / kWords;
   std::vector<uint64_t> counts;
   counts.reserve(rows / 4);
   for (int64_t row = 0; row < rows; row += 4) {
     for (int i = 0; i < kWords; ++i) {
-      const uint64_t word = i < CrowdKernel::WordsIn(row) ? CrowdKernel::WordOf(row, i) : 0;
+      const uint64_t word = i < ProducersKernel::WordsIn(row) ? ProducersKernel::WordOf(row, i) : 0;
       ASSERT_EQ(remote[row * kWords + i], word) << "the write " << row;
       ASSERT_EQ(local[(row + 3) * kWords + i], word) << "the read " << row + 3;
     }
-    ASSERT_EQ(remote[(row + 1) * kWords], CrowdKernel::WordOf(row + 1, 0)) << row + 1;
+    ASSERT_EQ(remote[(row + 1) * kWords], ProducersKernel::WordOf(row + 1, 0)) << row + 1;
     counts.push_back(local[(row + 2) * kWords]);
   }
   std::ranges::sort(counts);
@@ -98,8 +99,8 @@ QueueTest::Results QueueTest::Run(std::vector<Step> steps) {
   return results;
 }
 
-void QueueTest::RunCrowd(Grid grid, CrowdKernel::Args args) {
-  using Producer = CrowdKernel::Producer;
+void QueueTest::RunProducers(Grid grid, ProducersKernel::Args args) {
+  using Producer = ProducersKernel::Producer;
   if (grid.workers == 0) grid.workers = device_->info().workers_per_block;
   const int64_t in_block = args.producer == Producer::kBlock    ? 1
                            : args.producer == Producer::kWorker ? grid.workers
@@ -107,15 +108,15 @@ void QueueTest::RunCrowd(Grid grid, CrowdKernel::Args args) {
   const int64_t rows = in_block * grid.blocks * args.rounds * args.batch;
   // The simulator is too slow to run a kernel for each of so many device ops.
   on_host_ = device_->info().kind == DeviceKind::kCpu;
-  const Buffer local = NewBuffer(0, Words(rows * CrowdKernel::kRowWords));
-  const Buffer remote = NewBuffer(1, Words(rows * CrowdKernel::kRowWords));
+  const Buffer local = NewBuffer(0, Words(rows * ProducersKernel::kRowWords));
+  const Buffer remote = NewBuffer(1, Words(rows * ProducersKernel::kRowWords));
   const Buffer counter = NewBuffer(1, {0});
   args.view = ends[0]->view();
   args.rows = local.words();
   args.local = local.local();
   args.remote = remote.remote();
   args.counter = counter.remote();
-  Launch<CrowdKernel>(grid, args);
+  Launch<ProducersKernel>(grid, args);
   ASSERT_OK(ends[0]->status());
   EXPECT_EQ(Fetch(counter)[0], rows / 4);
   CheckRows(Fetch(local), Fetch(remote));

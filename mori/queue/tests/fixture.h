@@ -49,15 +49,16 @@ class QueueTest : public ::testing::TestWithParam<Setting> {
   Buffer NewBuffer(int side, const Words& words, RdmaAccess access = RdmaAccess::kReadWrite);
   Words Fetch(const Buffer& buffer) const;
 
-  // Each step's result.
+  // Runs `steps` in one ScriptKernel, and returns each step's result.
   Results Run(std::vector<Step> steps);
   template <class K>
   void Launch(const Grid& grid, const typename K::Args& args) {
     Launch(SourceOf<K>(kQueueTestImages), grid, &args);
   }
 
-  // Has all of the grid's producers post, and checks every row. Of `args`, it takes the shape.
-  void RunCrowd(Grid grid, CrowdKernel::Args args);
+  // Has all of the grid's producers post, and checks every row. The caller fills in the fields of
+  // `args` from `producer` on.
+  void RunProducers(Grid grid, ProducersKernel::Args args);
 
   Device& device() const { return *device_; }
   std::optional<QueueEndpoint> ends[2];

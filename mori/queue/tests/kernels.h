@@ -29,7 +29,8 @@ struct ScriptKernel {
     QueueRequest request;
     uint64_t number = 0;
     const uint64_t* word = nullptr;
-    int64_t result = 0;  // a ticket, a bool or a status; for a receive, its length or minus that
+    // A ticket, a bool or a status. For kPollReceive, the length, or minus the status.
+    int64_t result = 0;
   };
   struct Args {
     QueueView sides[2];
@@ -89,7 +90,7 @@ struct ScriptKernel {
 //   1  write the first word inline
 //   2  add one to a counter, with its old value to the row
 //   3  read what turn 0 wrote
-struct CrowdKernel {
+struct ProducersKernel {
   static constexpr int kRowWords = 8;
   static constexpr int64_t kRowBytes = int64_t{8} * kRowWords;
   static MORI_HOST_DEVICE uint64_t WordOf(int64_t row, int word) {
@@ -105,12 +106,12 @@ struct CrowdKernel {
     QueueAddress remote;
     QueueAddress counter;
     Producer producer;
-    int threads;  // that post, in each worker
+    int threads;  // how many threads of each worker post
     int rounds;
-    int batch;        // with `rounds`, it makes whole turns
-    bool polls_each;  // round, or else only the last
+    int batch;        // requests in a round; rounds * batch is a multiple of 4
+    bool polls_each;  // whether every round is polled, or only the last
   };
-  static constexpr char kName[] = "mori_test_queue_crowd";
+  static constexpr char kName[] = "mori_test_queue_producers";
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {

@@ -7,49 +7,49 @@
 namespace mori::testing {
 namespace {
 
-using Producer = CrowdKernel::Producer;
+using Producer = ProducersKernel::Producer;
 
 constexpr int kBlocks = 3;
 
-// Those of each worker that post by themselves. A CPU's worker takes their turns.
+// How many threads of each worker post by themselves. A CPU's worker runs them one after another.
 int ThreadsOn(const Setting& setting) {
   return setting.emulated ? 4 : setting.device == "lanes64" ? 64 : 32;
 }
 
 TEST_P(QueueTest, ManyThreadsShareAQueue) {
-  RunCrowd(
+  RunProducers(
       {kBlocks},
       {.producer = Producer::kThread, .threads = ThreadsOn(GetParam()), .rounds = 4, .batch = 1});
 }
 
 TEST_P(QueueTest, ThreadsOutnumberTheSlots) {
   Connect({.send_depth = 8});
-  RunCrowd(
+  RunProducers(
       {.blocks = kBlocks, .workers = Min(device().info().workers_per_block, 4)},
       {.producer = Producer::kThread, .threads = ThreadsOn(GetParam()), .rounds = 2, .batch = 2});
 }
 
 TEST_P(QueueTest, AQueueOfOneSlot) {
   Connect({.send_depth = 1});
-  RunCrowd({.blocks = kBlocks, .workers = 1},
-           {.producer = Producer::kThread, .threads = 4, .rounds = 2, .batch = 2});
+  RunProducers({.blocks = kBlocks, .workers = 1},
+               {.producer = Producer::kThread, .threads = 4, .rounds = 2, .batch = 2});
 }
 
 TEST_P(QueueTest, WorkersPostBatchesAndPollEach) {
   Connect({.send_depth = 100});
-  RunCrowd({kBlocks},
-           {.producer = Producer::kWorker, .rounds = 4, .batch = 37, .polls_each = true});
+  RunProducers({kBlocks},
+               {.producer = Producer::kWorker, .rounds = 4, .batch = 37, .polls_each = true});
 }
 
 TEST_P(QueueTest, BlocksPostBatchesLongerThanTheRing) {
   Connect({.send_depth = 32});
-  RunCrowd({kBlocks}, {.producer = Producer::kBlock, .rounds = 2, .batch = 130});
+  RunProducers({kBlocks}, {.producer = Producer::kBlock, .rounds = 2, .batch = 130});
 }
 
 TEST_P(QueueTest, SixteenBitIndicesWrap) {
   Connect({.send_depth = 2048});
   // A GPU's proxy copies each request's bytes by itself, so this stops just past the wrap.
-  RunCrowd({kBlocks}, {.producer = Producer::kBlock, .rounds = 44, .batch = 500});
+  RunProducers({kBlocks}, {.producer = Producer::kBlock, .rounds = 44, .batch = 500});
 }
 
 TEST_P(QueueTest, ManyWorkersSendAndReceive) {

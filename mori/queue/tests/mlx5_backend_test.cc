@@ -22,13 +22,13 @@ struct PairMemory {
   uint64_t doorbell;
 };
 
-// With entries of 128 bytes, as on machines with such cache lines.
+// A completion queue with entries of 128 bytes, as on machines with such cache lines.
 struct CompletionMemory {
   mlx5_cqe64 entries[kEntries][2];
   uint32_t records[2];
 };
 
-// It runs no request.
+// The fixture is the made-up provider. It runs no request.
 class Mlx5BackendTest : public ::testing::Test {
  protected:
   Mlx5BackendTest() {

@@ -66,7 +66,7 @@ class Reference {
 
 class Mlx5FormatTest : public ::testing::Test {
  protected:
-  Bytes Encode(QueueOp op, int64_t bytes, Slot slot = {}) {
+  Bytes Encode(QueueOp op, int64_t bytes, WorkSlot slot = {}) {
     work = {};
     Mlx5::Encode<CpuLane>(rings, slot, {op, kLocal, kRemote, bytes, kOperand, kExpected});
     return work[slot.index % work.size()];
@@ -128,7 +128,7 @@ TEST_F(Mlx5FormatTest, IndicesWrapAt16Bits) {
   EXPECT_EQ(record, htobe32(0x345678));
 }
 
-TEST_F(Mlx5FormatTest, ACompletionBelongsToOneLap) {
+TEST_F(Mlx5FormatTest, ACompletionBelongsToOnePassOfTheRing) {
   mlx5_cqe64& entry = completions[1];
   entry.op_own = MLX5_CQE_INVALID << 4;
   EXPECT_FALSE(Decode(1).ready);

@@ -14,7 +14,7 @@ using enum QueueOp;
 
 std::vector<uint64_t> Pattern(int64_t count) {
   std::vector<uint64_t> words(count);
-  for (int64_t i = 0; i < count; ++i) words[i] = CrowdKernel::WordOf(i, 0);
+  for (int64_t i = 0; i < count; ++i) words[i] = ProducersKernel::WordOf(i, 0);
   return words;
 }
 

@@ -124,7 +124,7 @@ class SoftBnxtQueue final : public SoftQueue {
 
   void Complete(uint64_t tail, uint64_t index, QueueStatus status, uint32_t bytes) override {
     Completion entry{};
-    entry.type_and_phase = (rings_.receives ? 2 : 0) | (rings_.completions.OddLap(tail) ? 0 : 1);
+    entry.type_and_phase = (rings_.receives ? 2 : 0) | (rings_.completions.OddPass(tail) ? 0 : 1);
     entry.status = CodeOf(status, rings_.receives);
     if (rings_.receives) {
       entry.bytes = bytes;

@@ -127,7 +127,7 @@ class SoftMlx5Queue final : public SoftQueue {
   }
 
   void Complete(uint64_t tail, uint64_t index, QueueStatus status, uint32_t bytes) override {
-    const uint8_t owner = rings_.completions.OddLap(tail) ? MLX5_CQE_OWNER_MASK : 0;
+    const uint8_t owner = rings_.completions.OddPass(tail) ? MLX5_CQE_OWNER_MASK : 0;
     uint64_t words[8] = {};
     if (status == QueueStatus::kOk) {
       mlx5_cqe64 entry{};

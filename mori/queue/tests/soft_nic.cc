@@ -61,7 +61,7 @@ void SoftNic::LayOut(const Options& options) {
       if (!rings.receives) rings.work.doorbell = reinterpret_cast<uint64_t*>(take(8));
       rings.completions.record = reinterpret_cast<uint32_t*>(take(4));
     } else {
-      // Queue pairs take turns as a newer chip and an older one. It keeps an entry free.
+      // Queue pairs take turns as a newer chip and an older one. bnxt keeps an entry free.
       const bool newer = options.number % 2 == 0;
       rings.work = ring(side->depth + 1, 48, options.number);
       rings.work.doorbell = reinterpret_cast<uint64_t*>(take(8));

@@ -29,16 +29,16 @@ class SoftNic {
 
   const queue::Rings& sends() const { return sends_.rings; }
   const queue::Rings& receives() const { return receives_.rings; }
-  queue::Connection& connection() const { return *carrier_; }
+  queue::EndpointConnection& connection() const { return *carrier_; }
 
-  // Unlike a real one, it then wakes a CPU's kernels, which keeps the tests quick.
+  // Unlike a real NIC, this one then wakes a CPU's kernels, which keeps the tests quick.
   void WakeThrough(queue::Control& control);
 
  private:
   struct Queue {
     void TakeInto(std::vector<QueueRequest>& requests);
     void End(QueueStatus status, uint32_t bytes = 0);
-    // The first gets `cause`, and the rest are flushed.
+    // Ends all requests that are under way. The first gets `cause`, and the rest are flushed.
     void EndAll(QueueStatus cause);
 
     queue::Rings rings;

@@ -20,7 +20,7 @@ class SoftQueue {
 
   // How many requests the kernels have handed over. It acquires them.
   virtual uint64_t Published() = 0;
-  // It is asked for each in turn.
+  // Decodes the request `index`. It is called once for each request, in order.
   virtual SoftRequest Parse(uint64_t index) = 0;
 
   // How many completions the kernels have given back.
