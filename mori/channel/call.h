@@ -1,5 +1,5 @@
-// Names a call in one word, which errors and traces put into text. It is also the signature that
-// the ranks of a collective compare.
+// Names a call in one 64-bit word, which errors and traces put into text. That word is also the
+// signature that the ranks of a collective compare.
 #pragma once
 
 #include <cstdint>
@@ -11,23 +11,24 @@ namespace mori {
 enum class Operation : uint8_t {
   kUsersKernel,
   kAllReduce,      // the detail is 8 times the algorithm, plus the reduction
-  kReduceScatter,  // the reduction
+  kReduceScatter,  // the detail is the reduction
   kAllGather,
-  kBroadcast,  // the root
+  kBroadcast,  // the detail is the root
   kAllToAll,
   kAllToAllV,
   kBarrier,
-  // For these, the detail is the slot, and the count is of tokens.
+  // For the six MoE operations, the detail is the slot, and the count is of tokens.
   kDispatch,
   kDispatchSend,
   kDispatchReceive,
   kCombine,
   kCombineSend,
   kCombineReceive,
-  kShmem,  // a call of the host's
+  kShmem,  // a SHMEM call that the host makes
 };
 
-// It has 56 bits. A count of 2^33 or more is folded into 33 of them.
+// An operation with its count, dtype and detail, in 56 bits. A count of 2^33 or more is folded into
+// 33 bits.
 class CallName {
  public:
   CallName() = default;

@@ -1,4 +1,4 @@
-// A CallName in words.
+// Turns a CallName into text, for errors and traces.
 #pragma once
 
 #include <string>
@@ -8,14 +8,16 @@
 
 namespace mori {
 
-// By their numbers in the enum AllReduceAlgorithm.
+// The all-reduce algorithms' names, indexed by the enum AllReduceAlgorithm.
 inline constexpr absl::string_view kAlgorithmNames[] = {"auto", "one-shot", "two-shot", "ring",
                                                         "recursive-doubling"};
 
-// Such as "all_reduce", "1024 float32, sum, ring", and both together. A word that names no call
-// gives no error.
+// The call's operation, such as "all_reduce". Bits that name no call give no error, in any function
+// of this header.
 absl::string_view OperationName(CallName call);
+// The call's arguments, such as "1024 float32, sum, ring".
 std::string ArgumentsText(CallName call);
+// The call's operation and arguments together.
 std::string CallText(CallName call);
 
 }  // namespace mori

@@ -1,4 +1,5 @@
-// What a kernel is given to reach its peers, and how it and its host tell each other of failure.
+// What a kernel is given to reach its peers, and how the kernel and its host tell each other of
+// failure.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@ namespace mori {
 struct Network;
 struct TraceRing;
 
-// An error that only a kernel can see. The comments give the meaning of its values.
+// An error that only a kernel can see. Each kind's comment lists what Health::fault_values holds.
 enum class FaultKind : uint8_t {
   kNone,
   kLate,              // the rank waited for, or this one if the kernel does not know
@@ -28,7 +29,7 @@ enum class FaultKind : uint8_t {
   kForeignPlacement,  //
   kUnplacedExpert,    // the id
   kRankOverflow,      // the rank; the rows that it needs; those that it has
-  kExpertOverflow,    // the same, for one expert of that rank
+  kExpertOverflow,    // the rank; the rows that one of its experts needs; those that it has
   kOtherCollective,   // the rank whose call differs; that call
   kOtherCounts,       // the rank that disagrees; the bytes for it; the bytes expected from it
   kBadPeer,           // the peer; the number of ranks
@@ -50,28 +51,28 @@ enum class Step : uint8_t {
   kReturnSums,
   kSignal,
   kEnterBarrier,
-  kAnswer,  // its proxy, to what was sent
+  kAnswer,  // a wait for the rank's proxy to answer what was sent
 };
 
-// What a call has long been lacking from a rank.
+// The step of a call for which a kernel has long been waiting on some rank.
 struct Missing {
   static MORI_HOST_DEVICE Missing Of(CallName call, Step step, uint32_t rounds) {
     return {static_cast<uint8_t>(call.bits() * 0x9e3779b97f4a7c15 >> 56), step,
             static_cast<uint16_t>(Min<uint32_t>(rounds, UINT16_MAX))};
   }
 
-  uint8_t call;  // tells it from those on other streams
+  uint8_t call;  // a hash of the CallName, to tell the call from those on other streams
   Step step;
-  uint16_t rounds;  // that are done
+  uint16_t rounds;  // how many rounds of the call are done
 };
 
-// In host memory, so that the host reads and writes it without synchronizing. Kernels read it only
-// when they have been waiting for a while.
+// A communicator's state of failure. It is in host memory, so that the host reads and writes it
+// without synchronizing. Kernels read it only when they have been waiting for a while.
 struct Health {
   uint64_t timeout_ticks;
   uint64_t stop;         // not zero once the communicator is failing
   uint64_t waiting_for;  // 1 + a rank that a kernel has long been waiting for, or zero
-  uint64_t fault_kind;   // written after the next two
+  uint64_t fault_kind;   // written after `fault_call` and `fault_values`
   uint64_t fault_call;
   uint64_t fault_values[3];
   uint32_t closed[kMaxRanks];   // not zero once a rank has left, and its last bytes have come
@@ -88,13 +89,13 @@ struct KernelCounters {
   uint64_t wait_ticks;
 };
 
-// Each rank's part of the communicator's own symmetric memory. After it is a KernelCounters for
-// each rank, and one more for what counts for all of them.
+// Each rank's part of the communicator's own symmetric memory. It is followed by a KernelCounters
+// for each peer, and one more for the calls that count equally for all peers.
 struct ChannelControl {
-  alignas(128) uint64_t failed;  // the device's copy of `stop`, which is cheap to read
-  uint64_t faults;               // how many were raised; the first is recorded
+  alignas(128) uint64_t failed;  // the device's copy of Health::stop, which is cheap to read
+  uint64_t faults;               // how many faults were raised; the first is recorded
   alignas(128) Waker waker;
-  alignas(128) uint64_t traced;  // the records that were written
+  alignas(128) uint64_t traced;  // how many trace records were written
 };
 
 struct ChannelContext {
@@ -104,7 +105,7 @@ struct ChannelContext {
   Region control;
   const Network* network = nullptr;  // null if all ranks are on one node
   TraceRing* trace = nullptr;        // null without MORI_TRACE
-  CallName call;                     // that the kernel is for
+  CallName call;                     // the call that the kernel runs
 
   MORI_HOST_DEVICE ChannelControl* ControlOf(int peer) const {
     return control.At<ChannelControl>(peer, 0);

@@ -12,7 +12,7 @@ struct ProxyRequest {
 
   Kind kind{};
   AtomicOp op{};
-  uint64_t key = 0;  // the memory's
+  uint64_t key = 0;  // the key of the symmetric memory
   int64_t offset = 0;
   int64_t bytes = 0;
   uint64_t value = 0;

@@ -13,7 +13,7 @@ struct DirectNetwork;
 
 inline constexpr int kMaxRings = 8;
 
-// A place on a rank: a Region's key plus an offset.
+// An address on a rank of another node: a Region's key plus an offset.
 struct NetAddress {
   int peer;
   uint64_t address;
@@ -26,15 +26,15 @@ class ProxyDriver {
 
   // Sends what has been posted, as far as the links take it now.
   virtual void Push() = 0;
-  // The same, and receives. Returns whether anything moved.
+  // Sends as Push() does, and also receives. Returns whether anything moved.
   virtual bool Help() = 0;
-  // The caller stops helping. The proxy's thread takes over at once if it is told to, or if there
-  // is something left to send, and otherwise within milliseconds.
+  // Says that the caller stops helping. The proxy's thread takes over at once with `at_once`, or if
+  // there is something left to send, and otherwise within milliseconds.
   virtual void HandBack(bool at_once) = 0;
-  // What has been posted is sent within milliseconds.
+  // Ensures that what has been posted is sent within milliseconds.
   virtual void Nudge() = 0;
-  // For a communicator that has failed. Once it returns, the proxy touches none of the ranks'
-  // memory.
+  // Stops the proxy of a communicator that has failed. Once it returns, the proxy touches none of
+  // the ranks' memory.
   virtual void Halt() = 0;
 };
 
@@ -44,16 +44,18 @@ struct RingProgress {
 };
 
 struct Network {
-  // Set in the address of registered memory, where an access must find its owner still holding it.
+  // A bit that is set in the address of registered memory. An access to such memory must check that
+  // its owner still has it registered.
   static constexpr uint64_t kRegistered = uint64_t{1} << 63;
 
   Topology topology;
-  int32_t rings = 0;  // a power of two
-  // A GPU's atomics are not atomic with its proxy's, so all of them go to the word's owner.
+  int32_t rings = 0;  // how many command rings the proxy has: a power of two
+  // Whether every atomic goes through the proxy of the word's owner, even on this node. A GPU's
+  // atomics are not atomic with its proxy's.
   bool serializes_atomics = false;
-  // A NIC writes long puts itself, and so they can overtake a channel's earlier commands.
+  // Whether a NIC writes long puts itself, so that they can overtake a ring's earlier commands.
   bool reorders_puts = false;
-  queue::ProxySlots* slots = nullptr;  // for each channel
+  queue::ProxySlots* slots = nullptr;  // for each ring
   RingProgress* counters = nullptr;
   ProxyDriver* driver = nullptr;    // in the host's memory
   DirectNetwork* direct = nullptr;  // null unless kernels drive the NIC too

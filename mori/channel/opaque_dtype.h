@@ -11,7 +11,8 @@ namespace mori {
 
 inline constexpr int kFirstOpaqueDType = 128;
 
-// Common types, named as in NumPy and PyTorch, all differ. Other names share 96 values by a hash.
+// The DType for the type called `name`. Common types, named as in NumPy and PyTorch, all differ.
+// Other names share 96 values by a hash.
 DType OpaqueDType(absl::string_view name);
 
 constexpr bool IsOpaque(DType dtype) { return static_cast<int>(dtype) >= kFirstOpaqueDType; }

@@ -19,19 +19,20 @@ enum class Phase : uint8_t {
   kAwaitAcks,
   kAwaitSums,
   kRound,
-  kRest,  // stands for all that a record has no room for
+  kRest,  // stands for all later phases, which a record has no room for
 };
 
 struct TraceRecord {
   static constexpr int kStamps = 14;
   static constexpr int kPhaseBits = 4;
 
-  uint64_t number;  // 1 + its place among all records, or zero while it is being written
+  uint64_t number;  // 1 + the record's index among all, or zero while it is being written
   uint64_t call;
-  uint64_t stamps[kStamps];  // the clock, and below it the Phase that began then
+  uint64_t stamps[kStamps];  // the clock, and in the low bits the Phase that began then
 };
 
-// Later records overwrite those that the host has not read in time.
+// The ring of records in host memory. Later ones overwrite those that the host has not read in
+// time.
 struct TraceRing {
   static constexpr uint64_t kRecords = 1 << 15;
 
@@ -60,15 +61,15 @@ MORI_DEVICE_COLD void Write(const ChannelContext& context, uint64_t* words) {
   const uint64_t place = Lane::FetchAdd(&context.ControlOf(context.rank)->traced, 1);
   TraceRecord& record = context.trace->records[place % TraceRing::kRecords];
   Lane::Store(&record.number, 0);
-  Lane::StoreRelease(&record.call, context.call.bits());  // after the zero
+  Lane::StoreRelease(&record.call, context.call.bits());  // is seen after `number` is zero
   MORI_NO_UNROLL
   for (int i = 0; i < count; ++i) Lane::Store(&record.stamps[i], words[1 + i]);
-  Lane::StoreRelease(&record.number, place + 1);  // after the rest
+  Lane::StoreRelease(&record.number, place + 1);  // is seen after the rest of the record
 }
 
 }  // namespace trace_internal
 
-// For all lanes of a kernel that has a Traced.
+// Records that `phase` begins. All lanes call it, in a kernel that has a Traced.
 template <Worker W>
 MORI_DEVICE void Enter(W& worker, const ChannelContext& context, Phase phase) {
   trace_internal::IfTraced(worker, context, [&](uint64_t* words) {
@@ -79,7 +80,8 @@ MORI_DEVICE void Enter(W& worker, const ChannelContext& context, Phase phase) {
   });
 }
 
-// Lives for as long as its kernel runs.
+// Starts a kernel's trace record, and writes it out when destroyed. It must live for as long as the
+// kernel runs.
 template <Worker W>
 class Traced {
  public:

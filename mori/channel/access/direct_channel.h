@@ -1,5 +1,5 @@
-// One lane's way to other nodes through the queues of its NIC, for what lies in allocations. A rank
-// has one queue to each peer, whose writes land in the order of their tickets.
+// One lane's access to other nodes through the queues of its NIC, for memory that lies in symmetric
+// allocations. A rank has one queue to each peer, whose writes land in the order of their tickets.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ class DirectChannel {
   explicit MORI_DEVICE DirectChannel(const ChannelContext& context)
       : context_(context), direct_(*context.network->direct) {}
 
-  // Bytes as the NIC names them, if they are all in one area.
+  // The NIC's address of some bytes. They are `found` only if all lie in one DirectArea.
   struct Located {
     QueueAddress at;
     bool found = false;
@@ -28,7 +28,7 @@ class DirectChannel {
     return Find(DirectArea::kByPointer, reinterpret_cast<uint64_t>(local), bytes, -1);
   }
 
-  // Posts a request of any length, and gives its ticket. That is zero if the queue has failed.
+  // Posts a request of any length, and returns its ticket, or zero if the queue has failed.
   MORI_DEVICE_COLD uint64_t Post(int peer, QueueRequest request, bool reads = false) const {
     const QueueView& queue = direct_.peers[peer].queue;
     uint64_t ticket = 0;
@@ -47,8 +47,9 @@ class DirectChannel {
     return ticket;
   }
 
-  // Returns false if the communicator has failed. As through the proxy, a write to a peer that has
-  // closed ends without effect, and one that the caller `reads` from is an error.
+  // Waits for the request `ticket` to complete. Returns false if the communicator has failed. As
+  // through the proxy, a write to a peer that has closed ends without effect, and a request that
+  // `reads` from such a peer is an error.
   MORI_DEVICE_COLD bool Await(int peer, uint64_t ticket, bool reads = false) const {
     if (ticket == 0) return !HasFailed<Lane>(context_);
     const QueueView& queue = direct_.peers[peer].queue;
@@ -78,7 +79,7 @@ class DirectChannel {
       MORI_NO_UNROLL
       for (int i = 0; i < count; ++i) {
         if (!Await(first + i, probes[i])) return false;
-        // An older value may win, which only costs a later call a probe.
+        // An older ticket may overwrite a newer one, which only costs a later call a probe.
         if (probes[i] != 0) Lane::StoreRelease(&direct_.peers[first + i].settled, probes[i]);
       }
     }
@@ -94,7 +95,8 @@ class DirectChannel {
     return body(ProviderConstant<ProviderType::kBnxt>{});
   }
 
-  // The address on `peer`, or the local one if that is negative.
+  // Looks up `start` in the areas. Gives its address on `peer`, or the local one if `peer` is
+  // negative.
   MORI_DEVICE_COLD Located Find(DirectArea::Name name, uint64_t start, uint64_t bytes,
                                 int peer) const {
     const auto count = static_cast<int>(Lane::Load(&direct_.area_count));
@@ -112,7 +114,8 @@ class DirectChannel {
     return {};
   }
 
-  // Zero if none is needed.
+  // Posts a read that completes after all earlier writes to `peer`. Returns its ticket, or zero if
+  // no read is needed.
   MORI_DEVICE uint64_t Probe(int peer) const {
     const DirectPeer& entry = direct_.peers[peer];
     if (context_.network->topology.IsIntranode(peer)) return 0;
@@ -121,7 +124,9 @@ class DirectChannel {
     return Post(peer, {QueueOp::kRead, direct_.scratch, entry.probe, 8});
   }
 
-  // For a queue that has failed. A peer's goodbye or failure comes another way, and may be later.
+  // Handles the failure of the queue to `peer`. Word that the peer has closed or failed comes
+  // another way and may be later, so this waits a while for it before it reports the peer
+  // unreachable.
   MORI_DEVICE_COLD bool Lose(int peer, bool reads) const {
     const uint32_t* const closed = &context_.health->closed[peer];
     for (const uint64_t since = Lane::Now(); Lane::Now() - since < direct_.grace_ticks;) {

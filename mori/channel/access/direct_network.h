@@ -18,19 +18,19 @@ struct DirectArea {
 
 struct DirectPeer {
   QueueView queue;
-  QueueAddress probe;    // a word there, whose read follows all earlier writes into memory
-  uint64_t settled = 0;  // the ticket of such a read
+  QueueAddress probe;    // a word on the peer, whose read follows all earlier writes into memory
+  uint64_t settled = 0;  // the ticket of a read of `probe` that has completed
 };
 
 struct DirectNetwork {
   static constexpr int kMaxAreas = 256;
 
-  uint64_t area_count = 0;  // none after these has ever been used
+  uint64_t area_count = 0;  // no entry of `areas` from this index on has ever been used
   DirectArea areas[kMaxAreas];
   QueueAddress* remotes = nullptr;  // for each area, and in it for each rank
   DirectPeer* peers = nullptr;      // for each rank; those of this node are unused
   QueueAddress scratch;             // where probes land
-  uint64_t grace_ticks = 0;         // how long a peer that is out of reach has to say goodbye
+  uint64_t grace_ticks = 0;         // how long to wait for word that an unreachable peer has closed
 };
 
 }  // namespace mori

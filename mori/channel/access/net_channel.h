@@ -1,9 +1,9 @@
-// One lane's way to the ranks on other nodes: it posts commands to a ring of the proxy. A channel's
+// One lane's access to the ranks on other nodes: it posts commands to a ring of the proxy. A ring's
 // commands reach each peer in the order of their tickets, but see Network::reorders_puts. Nothing
 // here is inlined, so that kernels pay little for it where it is not used.
 //
-// With direct queues, what the NIC can do goes there instead. A word that may be a signal then
-// first waits for what has taken the other way.
+// With direct queues, what the NIC can do goes to those queues instead. A store that may be a
+// signal then first waits for whatever took the other of the two paths.
 #pragma once
 
 #include <cstdint>
@@ -13,24 +13,24 @@
 
 namespace mori {
 
-// A GPU's kernel that can drive a NIC takes twice the registers, so its source must ask for that.
-// Any other uses only the proxy.
+// Whether this source's kernels can use direct queues. That takes twice the registers on a GPU, so
+// a GPU source must ask for it with MORI_DIRECT_QUEUES, and otherwise uses only the proxy.
 #if MORI_ON_GPU && !defined(MORI_DIRECT_QUEUES)
 inline constexpr bool kDrivesNics = false;
 #else
 inline constexpr bool kDrivesNics = true;
 #endif
 
-// After a failure, the calls do nothing and give zeros.
+// Once the communicator has failed, the methods do nothing and return zeros.
 template <class Lane>
 class NetChannel {
  public:
-  // `number` wraps around.
-  MORI_DEVICE NetChannel(const ChannelContext& context, int number)
-      : context_(context), number_(number & (context.network->rings - 1)) {}
+  // `ring_index` is taken modulo the number of rings.
+  MORI_DEVICE NetChannel(const ChannelContext& context, int ring_index)
+      : context_(context), ring_index_(ring_index & (context.network->rings - 1)) {}
 
-  // These two return what AwaitLocal() takes. Until then, the local memory is in use. Host memory
-  // that is `pageable` is the proxy's alone to touch.
+  // Starts a put, and returns what AwaitLocal() takes. `from` is in use until that has returned.
+  // Only the proxy may touch host memory that is `pageable`.
   MORI_DEVICE_COLD uint64_t Put(NetAddress to, const void* from, int64_t bytes,
                                 bool pageable = false) const {
     if (uint64_t end = 0; IsDirect(to.peer) && PutDirectly(to, from, bytes, pageable, end))
@@ -48,7 +48,8 @@ class NetChannel {
     }
     return 0;
   }
-  // The word of 8 bytes at `signal` is on the same peer, and `op` is a swap or an add.
+  // A Put(), and then a change of the 8-byte word at `signal`, which is on the same peer. `op` is a
+  // swap or an add.
   MORI_DEVICE_COLD uint64_t PutSignal(NetAddress to, const void* from, int64_t bytes, bool pageable,
                                       NetAddress signal, AtomicOp op, uint64_t value) const {
     using Command = queue::ProxyCommand;
@@ -59,7 +60,8 @@ class NetChannel {
                            : Store(signal, sizeof(value), value);
       return end;
     }
-    // As one command, the two share a fence here, a packet, and a kernel at the peer.
+    // As one command, the put and the signal share a fence here, a packet, and a kernel at the
+    // peer.
     const uint64_t end = Claim();
     if (end == 0) return 0;
     uint64_t* const words = slots()[end - 1].words;
@@ -79,6 +81,8 @@ class NetChannel {
            to);
     return is_inline ? 0 : end;
   }
+  // Starts a get, and returns what AwaitLocal() takes. `to` is in use until that has returned.
+  // `pageable` is as for Put().
   MORI_DEVICE_COLD uint64_t Get(void* to, NetAddress from, int64_t bytes,
                                 bool pageable = false) const {
     if (IsDirect(from.peer) && GetDirectly(to, from, bytes)) return 0;
@@ -103,7 +107,7 @@ class NetChannel {
     return AwaitSlot(Lane::Load(&counters().ring.reserved)) && SettleDirect(context_);
   }
 
-  // On a word of 4 or 8 `bytes`.
+  // Store(), Change() and Fetch() work on a word of 4 or 8 `bytes`.
   MORI_DEVICE void Store(NetAddress word, uint8_t bytes, uint64_t value) const {
     if (!IsDirect(word.peer) || !StoreDirectly(word, bytes, value))
       Post({Op::kStore, bytes}, word, value);
@@ -120,7 +124,8 @@ class NetChannel {
     return before;
   }
 
-  // Returns when all that was posted to any channel is complete, here and at the peers.
+  // Returns when all that was posted to any ring or direct queue is complete, here and at the
+  // peers.
   static MORI_DEVICE_COLD bool Quiet(const ChannelContext& context) {
     uint64_t ends[kMaxRings] = {};
     MORI_NO_UNROLL
@@ -133,28 +138,32 @@ class NetChannel {
     return !HasFailed<Lane>(context);  // a command may have found no slot
   }
 
-  // Returns when what was posted to this channel's ring has left this machine.
+  // Returns when what was posted to this ring has left this machine.
   MORI_DEVICE void Flush() const { AwaitSlot(StartFlush()); }
-  // Its halves. The second waits for all flushes that have been started.
+  // The first half of Flush(). AwaitFlushes() is the second.
   MORI_DEVICE_COLD uint64_t StartFlush() const {
     const uint64_t end = Post({Op::kFlush}, {context_.rank, 0});
     Push();
     return end;
   }
+  // Waits for all flushes that have been started on this ring.
   MORI_DEVICE void AwaitFlushes() const { AwaitSlot(Lane::Load(&counters().ring.reserved)); }
-  // The same for what was posted to the direct queue of `peer`, if there is one.
+  // Returns when the NIC has completed what was posted to the direct queue of `peer`, if there is
+  // one.
   MORI_DEVICE void FlushDirect(int peer) const {
     if (IsDirect(peer)) direct().Flush(peer);
   }
 
-  // A GPU's proxy finds commands by itself, and a CPU's must hear of them: see ProxyDriver.
+  // Push() and Nudge() tell a CPU rank's proxy of new commands: see ProxyDriver. A GPU's proxy
+  // finds them by itself.
   MORI_DEVICE void Push() const {
     if constexpr (kDrives<Lane>) context_.network->driver->Push();
   }
   MORI_DEVICE void Nudge() const {
     if constexpr (kDrives<Lane>) context_.network->driver->Nudge();
   }
-  // For a caller that may not wait again soon.
+  // Sends what is posted and hands the work back to the proxy's thread, for a caller that may not
+  // wait again soon.
   MORI_DEVICE void Leave() const {
     Push();
     if constexpr (kDrives<Lane>) context_.network->driver->HandBack(/*at_once=*/false);
@@ -163,7 +172,8 @@ class NetChannel {
  private:
   using Op = queue::ProxyOp;
   static constexpr int64_t kInline = queue::ProxyCommand::kInlineBytes;
-  // Above a direct queue's ticket is 1 + its peer.
+  // What Put() returns for a direct queue has the ticket in this many low bits, and 1 + the peer
+  // above them.
   static constexpr int kTicketBits = 52;
 
   MORI_DEVICE bool IsDirect(int peer) const {
@@ -176,7 +186,7 @@ class NetChannel {
            DirectChannel<Lane>(context).Settle({0, context.size});
   }
 
-  // These three return false if it is for the proxy to do.
+  // PutDirectly(), GetDirectly() and StoreDirectly() return false if the proxy must do the access.
   MORI_DEVICE bool PutDirectly(NetAddress to, const void* from, int64_t bytes, bool pageable,
                                uint64_t& end) const {
     const auto remote = direct().Locate(to, bytes);
@@ -192,7 +202,8 @@ class NetChannel {
           static_cast<uint64_t>(to.peer + 1) << kTicketBits;
     return true;
   }
-  // It waits, since a later wait could not tell a read from a write that a closed peer may miss.
+  // Waits for the read at once, since a later wait could not tell it from a write, which a closed
+  // peer may miss.
   MORI_DEVICE bool GetDirectly(void* to, NetAddress from, int64_t bytes) const {
     const auto remote = direct().Locate(from, bytes);
     const auto local = direct().Locate(to, bytes);
@@ -219,14 +230,14 @@ class NetChannel {
   MORI_DEVICE bool EndQuiet(uint64_t end) const {
     if (end == 0) return true;
     if (!AwaitSlot(end)) return false;
-    // An older value may win, which only costs a later call a command.
+    // An older ticket may overwrite a newer one, which only costs a later call a command.
     Lane::StoreRelease(&counters().quiet, end);
     return true;
   }
 
   MORI_DEVICE_COLD bool AwaitSlot(uint64_t end) const {
     if (end == 0) return true;
-    // A sleeper must see the proxy's own word, since that is what it is woken for.
+    // A CPU thread may sleep, so it must watch the proxy's own word, for which it is woken.
     if constexpr (kDrives<Lane>)
       return Await(&slots().done, [end](uint64_t done) { return done >= end; });
     queue::RingCounters& ring = counters().ring;
@@ -237,11 +248,11 @@ class NetChannel {
     });
   }
 
-  MORI_DEVICE queue::ProxySlots& slots() const { return context_.network->slots[number_]; }
-  MORI_DEVICE RingProgress& counters() const { return context_.network->counters[number_]; }
+  MORI_DEVICE queue::ProxySlots& slots() const { return context_.network->slots[ring_index_]; }
+  MORI_DEVICE RingProgress& counters() const { return context_.network->counters[ring_index_]; }
 
-  // Gives 1 + the ticket of a free slot, or zero. The slot's last user is a whole ring earlier, and
-  // so in no lane of this wave.
+  // Reserves a slot, and returns 1 + its ticket, or zero after a failure. The slot's last user is a
+  // whole ring earlier, and so is no lane of this wave.
   MORI_DEVICE uint64_t Claim() const {
     const uint64_t end = queue::Reserve<Lane>(counters().ring, 1) + 1;
     constexpr uint64_t kDepth = queue::ProxySlots::kDepth;
@@ -262,7 +273,7 @@ class NetChannel {
     return end;
   }
 
-  // A GPU writes to the host a word at a time.
+  // Copies bytes into a command in whole words, since a GPU writes to the host a word at a time.
   static MORI_DEVICE void CopyIn(uint64_t* words, const uint8_t* from, int bytes) {
     MORI_NO_UNROLL
     for (int first = 0; first < bytes; first += 8) {
@@ -314,7 +325,7 @@ class NetChannel {
   }
 
   const ChannelContext& context_;
-  int number_;
+  int ring_index_;
 };
 
 }  // namespace mori

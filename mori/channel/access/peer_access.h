@@ -1,5 +1,5 @@
-// A kernel's ordered path to each peer: put, signal and wait. It is the peer's memory where that is
-// mapped, and otherwise a ring of the communicator's proxy.
+// A kernel's ordered path to each peer: put, signal and wait. The path is the peer's memory where
+// that is mapped, and otherwise a ring of the communicator's proxy.
 #pragma once
 
 #include <cstdint>
@@ -16,17 +16,17 @@ namespace mori {
 // What a block has done to its peers' memory since it last signalled.
 enum class AccessKind : uint8_t { kRead, kWrote };
 
-// For a call across nodes, after a barrier that follows the last post that its peers need. Once the
-// kernel has ended, the process may end and they still finish. The last worker does it, beside the
-// block's next wait. The blocks share the channels, since an earlier kernel may have had more
-// blocks.
+// Waits until what was posted to other nodes has left, so that the process may end after the kernel
+// and its peers still finish. Call it after a barrier that follows the last post that the peers
+// need. The block's last worker does the waiting, beside the block's next wait. The blocks share
+// out all of the rings, since an earlier kernel may have had more blocks.
 template <Worker W>
 MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   using Net = NetChannel<typename W::Lane>;
   if (context.network == nullptr || worker.index() != worker.workers_per_block() - 1) return;
-  const int access = context.network->rings;
-  const int first = worker.block() & (access - 1);
-  const int own = DivideUp(access - first, worker.blocks());
+  const int rings = context.network->rings;
+  const int first = worker.block() & (rings - 1);
+  const int own = DivideUp(rings - first, worker.blocks());
   const int direct = context.network->direct == nullptr ? 0 : context.size;
   worker.ForEach(own + direct, [&](int i) {
     if (HasFailed<typename W::Lane>(context)) return;
@@ -35,7 +35,8 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   });
 }
 
-// The same for blocks that have each called StartFlushInLane() after their last post.
+// Waits as FlushToOtherNodes() does, for blocks that have each called StartFlushInLane() after
+// their last post.
 template <Worker W>
 MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
   if (context.network == nullptr) return;
@@ -45,12 +46,12 @@ MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
   });
 }
 
-// What is done around a kernel: FlushToOtherNodes() first, AwaitFlushes() last, or nothing, as for
-// one that only sends and must wait for no rank. Beside a wait for the peers' bytes, which have as
-// far to go, a flush costs no time.
+// Which flush goes with a kernel: none, FlushToOtherNodes() before it, or AwaitFlushes() after it.
+// A kernel that only sends has none, since it must wait for no rank. A flush costs no time beside a
+// wait for the peers' bytes, which have as far to go.
 enum class Flushes : uint8_t { kNot, kFirst, kLast };
 
-// Runs the kernel `K` for a communicator that has several nodes, or on a GPU, a trace.
+// Runs the kernel `K` for a communicator that has several nodes, or that is traced on a GPU.
 template <class K, Flushes kFlushes, Worker W>
 MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
                                 const ChannelContext& context) {
@@ -68,8 +69,8 @@ MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
   }
 }
 
-// One worker's channels into one region. All of its lanes make the calls, except for those whose
-// names end in InLane, which are for the callbacks of the worker's loops.
+// One worker's access to every rank's part of one region. All of the worker's lanes make the calls,
+// except for those whose names end in InLane, which are for the callbacks of the worker's loops.
 template <Worker W>
 class PeerAccess {
  public:
@@ -85,10 +86,10 @@ class PeerAccess {
 
   MORI_DEVICE bool MapsAll() const { return !kUsesNetwork<W> || context_.network == nullptr; }
   MORI_DEVICE bool Maps(int peer) const { return MapsAll() || topology().IsIntranode(peer); }
-  // Unless all are mapped.
+  // Requires !MapsAll().
   MORI_DEVICE const Topology& topology() const { return context_.network->topology; }
 
-  // For a mapped peer.
+  // A pointer to `target`, whose rank must be mapped.
   template <class T = char>
   MORI_DEVICE T* PeerPointer(PeerAddress target) const {
     return region_.At<T>(target.rank, target.offset);
@@ -98,18 +99,19 @@ class PeerAccess {
     return PeerPointer<T>({context_.rank, offset});
   }
 
-  // The put to a peer that is not mapped, in the order of this block's other puts and signals.
-  // `from` was written as for SignalInLane(). It is in use until the peer has the bytes, or until
-  // AwaitCarriedInLane() has returned.
-  MORI_DEVICE void CarryInLane(PeerAddress to, const void* from, int64_t bytes) const {
-    net().Put(PlaceOf(to), from, bytes);
+  // Posts a put to a peer that is not mapped, in the order of this block's other puts and signals.
+  // The writes to `from` must have been flushed, as for SignalInLane(). `from` is in use until the
+  // peer has the bytes, or until AwaitNetPutsInLane() has returned.
+  MORI_DEVICE void NetPutInLane(PeerAddress to, const void* from, int64_t bytes) const {
+    net().Put(NetAddressOf(to), from, bytes);
   }
-  MORI_DEVICE bool AwaitCarriedInLane() const { return net().AwaitAllLocal(); }
+  MORI_DEVICE bool AwaitNetPutsInLane() const { return net().AwaitAllLocal(); }
   MORI_DEVICE void StartFlushInLane() const { net().StartFlush(); }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { net().Push(); }
 
-  // These puts are for a mapped peer. `from` may be reused when they return.
+  // Put(), PutToMany(), PutInLane() and PutPairInLane() need a mapped peer. Their source may be
+  // reused when they return.
   MORI_DEVICE void Put(PeerAddress to, const void* from, int64_t bytes) {
     Copy(worker_, PeerPointer(to), from, bytes);
   }
@@ -127,7 +129,7 @@ class PeerAccess {
   MORI_DEVICE void PutInLane(PeerAddress to, T value) const {
     Lane::Write(PeerPointer<T>(to), value);
   }
-  // Each of the two words arrives whole.
+  // Puts two words, each of which arrives whole.
   MORI_DEVICE void PutPairInLane(PeerAddress to, WordPair pair) const {
     Lane::StorePair(PeerPointer<uint64_t>(to), pair);
   }
@@ -138,16 +140,17 @@ class PeerAccess {
     worker_.Sync();  // no lane signals before all have flushed
     worker_.ForEach(1, [&](int) { SignalInLane(word, value); });
   }
-  // Covers the puts of all lanes that called FlushWrites() before the last loop ended.
+  // Signal() from one lane. It covers the puts of all lanes that called FlushWrites() before the
+  // last loop ended.
   MORI_DEVICE void SignalInLane(PeerAddress word, uint64_t value) const {
     Maps(word.rank) ? Lane::StoreRelease(PeerPointer<uint64_t>(word), value)
-                    : CarryWord(word, value);
+                    : NetStore(word, value);
     WakeInLane(word.rank);
   }
   // A cheaper signal that says only that this rank has finished reading, and that its earlier
   // kernels have ended. WakeInLane() must follow.
   MORI_DEVICE void GrantInLane(PeerAddress word, uint64_t value) const {
-    if (!Maps(word.rank)) return CarryWord(word, value);
+    if (!Maps(word.rank)) return NetStore(word, value);
     Lane::StoreAfterReads(PeerPointer<uint64_t>(word), value);
   }
   MORI_DEVICE void WakeInLane(int peer) const {
@@ -169,11 +172,11 @@ class PeerAccess {
 
  private:
   MORI_DEVICE NetChannel<Lane> net() const { return {context_, worker_.block()}; }
-  MORI_DEVICE NetAddress PlaceOf(PeerAddress target) const {
+  MORI_DEVICE NetAddress NetAddressOf(PeerAddress target) const {
     return {target.rank, region_.key + target.offset};
   }
-  MORI_DEVICE void CarryWord(PeerAddress word, uint64_t value) const {
-    net().Store(PlaceOf(word), sizeof(value), value);
+  MORI_DEVICE void NetStore(PeerAddress word, uint64_t value) const {
+    net().Store(NetAddressOf(word), sizeof(value), value);
   }
 
   W& worker_;

@@ -20,7 +20,8 @@ enum class Completion : uint8_t { kStarted, kLocal };
 template <class Lane>
 class PeerChannel {
  public:
-  // If local buffers may be `pageable`, which a GPU cannot touch, the peer is on another node.
+  // `pageable` says that local buffers may be host memory that a GPU cannot touch. The peer must
+  // then be on another node.
   MORI_DEVICE PeerChannel(const ChannelContext& context, int peer, bool pageable = false)
       : context_(context), peer_(peer), pageable_(pageable) {}
 
@@ -31,8 +32,8 @@ class PeerChannel {
     return false;
   }
 
-  // Registered memory can start anywhere, so each part's alignment is its own. A proxy checks that
-  // of a part that is not mapped.
+  // Allows(), and a check that `word` is aligned. Registered memory can start anywhere, so each
+  // rank's part has an alignment of its own. For a part that is not mapped, a proxy checks it.
   template <class T>
   MORI_DEVICE bool AllowsWord(const SymmetricPtr<T>& word) const {
     if (!Allows(word, sizeof(T))) return false;
@@ -48,19 +49,20 @@ class PeerChannel {
     return Lane::LoadCached(&context_.ControlOf(context_.rank)->failed);
   }
 
-  // Null if the peer's part is not mapped.
+  // A pointer to the peer's copy of `at`, or null if the peer's part is not mapped.
   template <class T>
   MORI_DEVICE T* Pointer(const SymmetricPtr<T>& at) const {
     return IsRank() && IsOwn(at) && !IsInternode() ? Mapped(at) : nullptr;
   }
 
-  // What follows needs an access that is allowed. These two need the scope's barrier before them,
-  // and another after them to be complete in all of its threads.
+  // Put(), Get(), Atomic(), Change(), Load() and Store() need an access that Allows() or
+  // AllowsWord() has passed. Put() and Get() also need the scope's barrier before them, and another
+  // after them to be complete in all of the scope's threads.
   template <class Scope>
   MORI_DEVICE void Put(const SymmetricPtr<void>& to, const void* from, int64_t bytes,
                        Completion completion) const {
     if (IsInternode()) {
-      if (Leads<Scope>()) Finish(net().Put(PlaceOf(to), from, bytes, pageable_), completion);
+      if (Leads<Scope>()) Finish(net().Put(NetAddressOf(to), from, bytes, pageable_), completion);
     } else if (void* place = Mapped(to); IsMapped(place)) {
       scope_internal::Copy<Scope>(place, from, bytes);
     } else if (Scope::Id() == 0) {
@@ -71,7 +73,7 @@ class PeerChannel {
   MORI_DEVICE void Get(void* to, const SymmetricPtr<void>& from, int64_t bytes,
                        Completion completion) const {
     if (IsInternode()) {
-      if (Leads<Scope>()) Finish(net().Get(to, PlaceOf(from), bytes, pageable_), completion);
+      if (Leads<Scope>()) Finish(net().Get(to, NetAddressOf(from), bytes, pageable_), completion);
     } else if (const void* place = Mapped(from); IsMapped(place)) {
       scope_internal::Copy<Scope>(to, place, bytes);
     } else if (Scope::Id() == 0) {
@@ -79,33 +81,33 @@ class PeerChannel {
     }
   }
 
-  // By one lane, on a uint32_t or a uint64_t.
+  // Applies `op` to a uint32_t or a uint64_t, and returns the old value. One lane calls it.
   template <class T>
   MORI_DEVICE T Atomic(AtomicOp op, const SymmetricPtr<T>& word, T value, T expected = 0) const {
     if (OwnerRunsAtomics())
-      return static_cast<T>(net().Fetch(op, PlaceOf(word), sizeof(T), value, expected));
+      return static_cast<T>(net().Fetch(op, NetAddressOf(word), sizeof(T), value, expected));
     return IntranodeAtomic(op, word, value, expected);
   }
-  // The same, for a caller that does not need the old value, and so need not wait for it.
+  // Atomic() for a caller that does not need the old value, and so need not wait for it.
   template <class T>
   MORI_DEVICE void Change(AtomicOp op, const SymmetricPtr<T>& word, T value) const {
     if (!OwnerRunsAtomics()) return static_cast<void>(IntranodeAtomic(op, word, value));
-    net().Change(op, PlaceOf(word), sizeof(T), value);
+    net().Change(op, NetAddressOf(word), sizeof(T), value);
     net().Leave();
   }
   template <class T>
   MORI_DEVICE T Load(const SymmetricPtr<T>& word) const {
     if (IsInternode())
-      return static_cast<T>(net().Fetch(AtomicOp::kOr, PlaceOf(word), sizeof(T), 0, 0));
+      return static_cast<T>(net().Fetch(AtomicOp::kOr, NetAddressOf(word), sizeof(T), 0, 0));
     const T* place = Mapped(word);
     return IsMapped(place) ? Lane::Load(place) : IntranodeAtomic<T>(AtomicOp::kOr, word, 0);
   }
-  // On a CPU it is a release, which costs nothing there, and lets ThreadSanitizer follow a fence
-  // and a store.
+  // On a CPU the store is a release, which costs nothing there, and lets ThreadSanitizer follow a
+  // fence and a store.
   template <class T>
   MORI_DEVICE void Store(const SymmetricPtr<T>& word, T value) const {
     if (IsInternode()) {
-      net().Store(PlaceOf(word), sizeof(T), value);
+      net().Store(NetAddressOf(word), sizeof(T), value);
       return net().Leave();
     }
     T* place = Mapped(word);
@@ -114,7 +116,7 @@ class PeerChannel {
     Wake();
   }
 
-  // Checks and puts, and then has one thread set `signal` or add to it, unless there is a veto.
+  // Checks and puts, and then has one thread set `signal` or add to it, unless Veto() forbids that.
   template <class Scope>
   MORI_DEVICE void PutSignal(const SymmetricPtr<void>& to, const void* from, int64_t bytes,
                              const SymmetricPtr<uint64_t>& signal, uint64_t value, bool adds,
@@ -140,8 +142,9 @@ class PeerChannel {
       word = Mapped(signal);
     } else {
       if (!Leads<Scope>() || veto != 0) return;
-      const uint64_t end = net().PutSignal(PlaceOf(to), from, bytes, pageable_, PlaceOf(signal),
-                                           adds ? AtomicOp::kAdd : AtomicOp::kSwap, value);
+      const uint64_t end =
+          net().PutSignal(NetAddressOf(to), from, bytes, pageable_, NetAddressOf(signal),
+                          adds ? AtomicOp::kAdd : AtomicOp::kSwap, value);
       if (completion == Completion::kLocal) net().AwaitLocal(end);
       return net().Leave();
     }
@@ -149,7 +152,7 @@ class PeerChannel {
            : Put<Scope>(to, from, bytes, completion);
     Lane::FlushWrites();
     Scope::Sync();
-    // On a CPU, a proxy may have failed since.
+    // On a CPU, a proxy may have failed since `veto` was loaded.
     if (Scope::Id() != 0 || (kOnGpu ? veto : Veto()) != 0) return;
     if (adds) {
       Lane::Fence();
@@ -176,7 +179,8 @@ class PeerChannel {
   MORI_DEVICE bool IsOwn(const SymmetricPtr<void>& at) const {
     return at.view().communicator == context_.health;
   }
-  // With no branch.
+  // Whether the peer is a rank and the `bytes` at `at` lie in this communicator's memory. It has no
+  // branch.
   MORI_DEVICE bool Holds(const SymmetricPtr<void>& at, int64_t bytes) const {
     const auto size = static_cast<uint64_t>(at.view().bytes);
     bool good = IsRank();
@@ -209,7 +213,7 @@ class PeerChannel {
   MORI_DEVICE bool OwnerRunsAtomics() const {
     return context_.network != nullptr && (context_.network->serializes_atomics || IsInternode());
   }
-  // Each warp keeps to one channel.
+  // Each warp keeps to one ring.
   MORI_DEVICE NetChannel<Lane> net() const {
     if constexpr (Lane::kWidth == 1) {
       return {context_, 0};
@@ -217,11 +221,12 @@ class PeerChannel {
       return {context_, Lane::Block() + Lane::FlatId() / Lane::kWidth};
     }
   }
-  MORI_DEVICE NetAddress PlaceOf(const SymmetricPtr<void>& at) const {
+  MORI_DEVICE NetAddress NetAddressOf(const SymmetricPtr<void>& at) const {
     const uint64_t mark = at.view().parts == nullptr ? 0 : Network::kRegistered;
     return {peer_, (at.view().region.key + at.offset()) | mark};
   }
-  // Whether this thread posts for the scope, whose accesses its commands then follow.
+  // Synchronizes the scope, and returns whether this thread posts for it. That thread's commands
+  // then follow all of the scope's accesses.
   template <class Scope>
   static MORI_DEVICE bool Leads() {
     Lane::FlushWrites();

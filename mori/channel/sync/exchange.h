@@ -2,9 +2,9 @@
 //
 // In a round, each of two blocks may fill its outbox to the other, sends a flag, and waits for the
 // other's. It may then read its inbox until it sends its next flag to that peer. Even and odd
-// rounds have buffers and flags of their own. So a block that fills round n + 2 has seen flag n +
-// 1, which says that round n has been read. The count goes on from call to call, so any order of
-// calls is safe, and nothing is ever reset.
+// rounds have buffers and flags of their own. So before a block fills round n + 2, it has seen the
+// flag of round n + 1, which says that round n has been read. The count goes on from call to call,
+// so any order of calls is safe, and nothing is ever reset.
 //
 // A call's first flag also says that all earlier work on the sender's stream has ended. Every flag
 // carries the call's signature. So if each call's first round includes both neighbours, ranks that
@@ -20,11 +20,12 @@ namespace mori {
 
 // What every kernel that uses an Exchange is given.
 struct ExchangeCall {
-  ChannelContext context;  // its call is the signature
+  ChannelContext context;  // `context.call` is the signature
   Region region;
   ExchangeLayout layout;
-  int64_t peer_bytes = 0;  // for the counters of every peer; negative if the kernel counts itself
-  bool brief = false;      // whether no round carries more than ExchangeLayout::kBriefBytes
+  // To add to every peer's counters; negative if the kernel does its own counting.
+  int64_t peer_bytes = 0;
+  bool brief = false;  // whether no round carries more than ExchangeLayout::kBriefBytes
 };
 
 // `count` ranks, from `first` on in steps of `step`, wrapping around.
@@ -34,13 +35,14 @@ struct Peers {
   int step = 1;
 };
 
-// Says nothing in a round, and accepts whatever it hears.
-struct Silence {
+// The default `say` and `hear` of a round: sends zeros, and accepts any payload.
+struct NoPayload {
   MORI_DEVICE uint64_t operator()(int /*peer*/, int /*word*/) const { return 0; }
   MORI_DEVICE bool operator()(int /*peer*/, int /*word*/, uint64_t /*said*/) const { return true; }
 };
 
-// All workers of a block make the calls. After a failure they must make no more.
+// One block's side of the rounds. All workers of the block make the calls, and after a failure they
+// must make no more.
 template <Worker W>
 class Exchange {
  public:
@@ -57,7 +59,7 @@ class Exchange {
   MORI_DEVICE const Layout& layout() const { return call_.layout; }
   MORI_DEVICE int rank() const { return call_.context.rank; }
   MORI_DEVICE int size() const { return call_.context.size; }
-  // For a number from 0 to twice the size.
+  // `peer` modulo the size, for a `peer` below twice the size.
   MORI_DEVICE int Wrap(int peer) const { return peer < size() ? peer : peer - size(); }
   MORI_DEVICE Peers Others() const { return {rank() + 1, size() - 1}; }
   MORI_DEVICE Peers Neighbours() const {
@@ -68,7 +70,8 @@ class Exchange {
   // The block's scratch memory beyond the exchange's own.
   MORI_DEVICE char* scratch() const { return worker().scratch() + layout().scratch_bytes(); }
 
-  // Comes first. Fails if the communicator has.
+  // Loads the block's counts of rounds, and comes before every other call. Fails if the
+  // communicator has.
   MORI_DEVICE bool Begin() {
     return worker().BlockAll(size() + 1, [&](int i) {
       const uint64_t failed = Lane::Load(&call_.context.ControlOf(rank())->failed);
@@ -83,30 +86,32 @@ class Exchange {
     });
   }
 
-  // Known after Begin(). The first is zero, for the call's lanes to set bits in.
+  // A word in which the call's lanes can set bits. Begin() clears it.
   MORI_DEVICE uint32_t& marks() const { return sent(size()); }
+  // How many earlier calls of this block used LL packets. It is known after Begin().
   MORI_DEVICE uint32_t packet_calls() const { return heard(size()); }
 
-  // The `bytes` that the next round takes to `peer`. For a mapped peer, they are its inbox itself.
+  // Where to put the `bytes` that the next round takes to `peer`. For a mapped peer, that is its
+  // inbox itself.
   MORI_DEVICE char* Outbox(int peer, int64_t bytes) const {
     if (access_.Maps(peer)) return Slot(rank(), peer, heard(peer) + 1);
     Lane::Store(Counter(layout().Filled(block(), peer)), bytes);
     return access_.Local(layout().Outbox(block(), peer, heard(peer) + 1));
   }
-  // What the last round brought.
+  // What the last round brought from `peer`.
   MORI_DEVICE const char* Inbox(int peer) const { return Slot(peer, rank(), heard(peer)); }
   // A slot that no peer uses.
   MORI_DEVICE char* Spare() const { return access_.Local(layout().Inbox(block(), rank(), 0)); }
 
-  // The flags carry say(peer, word) for each word before the signature. It fails if a
-  // hear(peer, word, what that peer said) does.
-  template <class Say = Silence, class Hear = Silence>
+  // Has one round with `peers`. The flags carry say(peer, word) in each word before the signature.
+  // Fails if hear(peer, word, what that peer said) returns false.
+  template <class Say = NoPayload, class Hear = NoPayload>
   MORI_DEVICE bool Round(Peers peers, AccessKind kind, Say say = {}, Hear hear = {}) {
     return RoundAmong(peers, [](int) { return true; }, kind, say, hear);
   }
 
-  // With only those of the peers for whose index takes(i) holds.
-  template <class Takes, class Say = Silence, class Hear = Silence>
+  // Round(), with only those of the `peers` for whose index takes(i) holds.
+  template <class Takes, class Say = NoPayload, class Hear = NoPayload>
   MORI_DEVICE bool RoundAmong(Peers peers, Takes takes, AccessKind kind, Say say = {},
                               Hear hear = {}) {
     if (kind == AccessKind::kWrote) Lane::FlushWrites();
@@ -116,7 +121,7 @@ class Exchange {
     worker().BlockForEach(lanes, [&](int i) {
       if (takes(i / Layout::kWords)) SendInLane(peers, i, kind, say);
     });
-    // Any round may be the call's last.
+    // Any round may be the call's last, so each starts a flush.
     if (!access_.MapsAll()) {
       worker().BlockForEach(1, [&](int) { access_.StartFlushInLane(); });
     }
@@ -126,9 +131,9 @@ class Exchange {
     return met;
   }
 
-  // The halves of a round, for each i below kWords for each peer. A block barrier lies between
-  // them.
-  template <class Say = Silence>
+  // The first half of a round, for each `i` below kWords times the number of peers. A block barrier
+  // must come before the second half.
+  template <class Say = NoPayload>
   MORI_DEVICE void SendInLane(Peers peers, unsigned i, AccessKind kind, Say say = {}) {
     const int peer = PeerAt(peers, i / Layout::kWords);
     const int word = i % Layout::kWords;
@@ -138,7 +143,7 @@ class Exchange {
                            (word == Layout::kSignature ? signature() : say(peer, word));
     if (word != Layout::kSignature) return access_.GrantInLane(flag, value);
     sent(peer) = round;
-    if (!access_.Maps(peer)) CarryOutbox(peer, round);
+    if (!access_.Maps(peer)) SendOutbox(peer, round);
     if (kind == AccessKind::kWrote) {
       access_.SignalInLane(flag, value);
     } else {
@@ -148,7 +153,8 @@ class Exchange {
     Lane::Store(Counter(layout().Rounds(block(), peer)), round);
   }
 
-  template <class Hear = Silence>
+  // The second half of a round, for each `i` that SendInLane() had.
+  template <class Hear = NoPayload>
   MORI_DEVICE bool AwaitInLane(Peers peers, unsigned i, Hear hear = {}) {
     const int peer = PeerAt(peers, i / Layout::kWords);
     // The signature is sent last, and so comes first here.
@@ -183,7 +189,8 @@ class Exchange {
                                       call.layout.Flag(block, rank, round(rank), which));
     };
     const auto begun = [&](int rank) { return round(rank) - scratch[kPerPeer * rank + kEarlier]; };
-    // Only if all ranks meet in the first round is one that misses it known not to have begun.
+    // A rank that misses a round is known not to have begun only if that is a first round in which
+    // all ranks meet.
     bool opens = true;
     MORI_NO_UNROLL
     for (int rank = 0; opens && rank < call.context.size; ++rank)
@@ -204,12 +211,12 @@ class Exchange {
     return KeepWaiting<Lane>(call.context, awaited(peer), flag(peer, word), ready, survey);
   }
 
-  MORI_DEVICE void CarryOutbox(int peer, uint32_t round) const {
+  MORI_DEVICE void SendOutbox(int peer, uint32_t round) const {
     uint64_t* const filled = Counter(layout().Filled(block(), peer));
     const auto bytes = static_cast<int64_t>(Lane::Load(filled));
     if (bytes == 0) return;
-    access_.CarryInLane({peer, layout().Inbox(block(), rank(), round)},
-                        access_.Local(layout().Outbox(block(), peer, round)), bytes);
+    access_.NetPutInLane({peer, layout().Inbox(block(), rank(), round)},
+                         access_.Local(layout().Outbox(block(), peer, round)), bytes);
     Lane::Store(filled, 0);
   }
 
@@ -217,8 +224,8 @@ class Exchange {
     if constexpr (Lane::kWidth == 1) {
       if (!access_.Maps(from)) return access_.Local(layout().Inbox(block(), from, round));
       if (call_.brief) return access_.PeerPointer({to, layout().Brief(block(), from, round)});
-      // A CPU's outbox is the inbox that it read two rounds ago, whose lines its cache still owns.
-      // Between cores that share no cache, that is up to three times as fast.
+      // On a CPU, the outbox is the inbox that this rank read two rounds ago, whose lines its cache
+      // still owns. Between cores that share no cache, that is up to three times as fast.
       if (round / 2 % 2 == 1)
         return access_.PeerPointer({from, layout().Inbox(block(), to, round)});
     }
@@ -230,11 +237,11 @@ class Exchange {
   MORI_DEVICE uint64_t* Counter(int64_t offset) const {
     return access_.template Local<uint64_t>(offset);
   }
-  // The last round that each peer has been heard from in, and sent to. With two copies, each half
-  // of a round writes the one that its other lanes do not read.
+  // heard() is the last round that came from `peer`, and sent() the last that went to it. With two
+  // counts, each half of a round writes the one that its other lanes do not read.
   MORI_DEVICE uint32_t& heard(int peer) const { return scratch_[kPerPeer * peer + kHeard]; }
   MORI_DEVICE uint32_t& sent(int peer) const { return scratch_[kPerPeer * peer + kSent]; }
-  // Its rounds before this call.
+  // How many rounds this block had with `peer` before this call.
   MORI_DEVICE uint32_t& earlier(int peer) const { return scratch_[kPerPeer * peer + kEarlier]; }
 
   PeerAccess<W> access_;

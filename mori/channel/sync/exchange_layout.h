@@ -1,6 +1,6 @@
-// Where an Exchange and its Packets keep their words and buffers, in each rank's part of a region.
-// It starts as zeros. Each block has an area of its own, and talks only to the same block of a
-// peer.
+// Where an Exchange and its LlPackets keep their words and buffers, in each rank's part of a
+// region. The memory starts as zeros. Each block has an area of its own, and talks only to the same
+// block of a peer.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,18 @@ namespace mori {
 
 class ExchangeLayout {
  public:
-  // The words of a flag: the call's own, and then its signature.
+  // How many words a flag has: the call's own payloads, and then its signature.
   static constexpr int kWords = 4;
   static constexpr int kSignature = kWords - 1;
-  // The rest of a word is its round's. That is enough, since every round overwrites all of them.
+  // A flag word's low bits are its payload, and its top byte is the round's number. A byte is
+  // enough, since every round overwrites all words.
   static constexpr int kPayloadBits = 56;
   static constexpr uint64_t kPayloadMask = (uint64_t{1} << kPayloadBits) - 1;
 
   // What fits beside a flag in a CPU's cache line, and so arrives with it.
   static constexpr int64_t kBriefBytes = 32;
 
-  // A packet carries 8 bytes in 16.
+  // An LL packet carries 8 bytes of data in 16.
   static constexpr int64_t kPacketData = 8;
   static constexpr int64_t kPacketBytes = 16;
 
@@ -39,15 +40,16 @@ class ExchangeLayout {
                                          (outboxes ? kLine + 2 * slot_bytes : 0))) {}
 
   int64_t block_bytes() const { return block_bytes_; }
-  // What one round can carry from a block to a peer, and how many packets one call can.
+  // What one round can carry from a block to a peer.
   MORI_HOST_DEVICE int64_t slot_bytes() const { return slot_bytes_; }
+  // How many LL packets one call can send from a block to a peer.
   MORI_HOST_DEVICE int packets() const { return slot_bytes_ / 64; }
 
-  // How many rounds a block has had with `peer`, and how many calls with packets. Only their own
-  // rank uses them.
+  // The offset of the count of a block's rounds with `peer`. Only its own rank uses it.
   MORI_HOST_DEVICE int64_t Rounds(int block, int peer) const {
     return block * block_bytes_ + int64_t{peer} * kWord;
   }
+  // The offset of the count of a block's calls with LL packets. Only its own rank uses it.
   MORI_HOST_DEVICE int64_t PacketCalls(int block) const { return Rounds(block, ranks_); }
 
   MORI_HOST_DEVICE int64_t Flag(int block, int from, uint32_t round, int word) const {
@@ -64,10 +66,11 @@ class ExchangeLayout {
            ((2 * from + call % 2) * packets() + index) * kPacketBytes;
   }
 
-  // Where a block fills a slot for the proxy to carry, and the word that says how much of it.
+  // Where a block fills a slot for the proxy to send.
   MORI_HOST_DEVICE int64_t Outbox(int block, int to, uint32_t round) const {
     return Filled(block, to) + kLine + int64_t{round % 2} * slot_bytes_;
   }
+  // The offset of the word that says how many bytes of the outbox are to be sent.
   MORI_HOST_DEVICE int64_t Filled(int block, int to) const {
     return (block + 1) * block_bytes_ - (to + 1) * (kLine + int64_t{2} * slot_bytes_);
   }

@@ -15,7 +15,7 @@ enum class CallPart : uint8_t { kWhole, kSend, kReceive };
 struct HandshakeState {
   uint64_t call;
   uint32_t block_bound;     // at least as many blocks as any rank has
-  uint32_t sent_signature;  // in a receive
+  uint32_t sent_signature;  // in a receive: the signature of this rank's send
 };
 
 // Each rank has a row of words in every rank's part: its opening, a closing for each block, and
@@ -23,12 +23,13 @@ struct HandshakeState {
 // that the block has started in a whole one.
 class HandshakeLayout {
  public:
-  // The words of an opening. The call's numbers follow these two.
+  // The first two words of an opening. The call's numbers follow them.
   static constexpr int kSignature = 0;
   static constexpr int kBlocks = 1;
   static constexpr int kPreamble = 2;
 
-  // A word's top byte is its call's. That is enough, since every call overwrites all of them.
+  // An opening word's low bits are its payload, and its top byte is the call's number. A byte is
+  // enough, since every call overwrites all words.
   static constexpr int kPayloadBits = 56;
 
   struct Shape {
@@ -64,16 +65,17 @@ class HandshakeLayout {
   MORI_HOST_DEVICE int values_per_word() const { return values_per_word_; }
   MORI_HOST_DEVICE int block_words() const { return block_words_; }
 
-  // How many calls have ended, and how many have been sent. Only their own rank uses them.
+  // The offset of the count of calls that have ended. Only its own rank uses it.
   MORI_HOST_DEVICE int64_t Calls() const { return offset_; }
+  // The offset of the count of sends. Only its own rank uses it.
   MORI_HOST_DEVICE int64_t Sends() const { return offset_ + kWord; }
-  // The last send's pair number and signature.
+  // The offset of the last send's pair number and signature.
   MORI_HOST_DEVICE int64_t LastSend() const { return offset_ + 2 * kWord; }
 
   MORI_HOST_DEVICE int64_t Opening(int from, int word) const {
     return offset_ + 128 + from * row_bytes_ + word * kWord;
   }
-  // A rank's other words follow its opening's.
+  // Indices in a rank's row, where the closings and block words follow the opening.
   MORI_HOST_DEVICE int ClosingIndex(int block) const { return words_.value() + block; }
   MORI_HOST_DEVICE int BlockWordIndex(int block) const { return ClosingIndex(max_blocks_ + block); }
   MORI_HOST_DEVICE int64_t Closing(int from, int block) const {
@@ -90,7 +92,7 @@ class HandshakeLayout {
 
  private:
   static constexpr int64_t kWord = sizeof(uint64_t);
-  // About what a block's lanes poll side by side. Beyond that, numbers share words.
+  // About how many words a block's lanes poll side by side. Beyond that, numbers share words.
   static constexpr int kWordsAtOnce = 512;
 
   int64_t offset_ = 0;

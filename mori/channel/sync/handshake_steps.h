@@ -7,9 +7,9 @@
 //
 // Every word has one writer and carries the call's number.
 //
-// A rank says the same to all. So it reaches another node only through its gateway there, in whose
-// memory that node's ranks read the words. Whoever sees a word there also sees what the word's
-// block has put to the gateway.
+// A rank sends the same words to all ranks. So it reaches another node only through its gateway
+// there, in whose memory that node's ranks read the words. Whoever sees a word there also sees what
+// the word's block has put to the gateway.
 #pragma once
 
 #include <cstdint>
@@ -56,8 +56,8 @@ class HandshakeSteps {
 
   // Writes the opening to every rank, with value(i) for each i below `values`, which is the
   // layout's number or zero. All words go out either way: a peer in another call must get far
-  // enough to see the signature. `closes` says whether this rank's blocks will Close(). For block
-  // 0.
+  // enough to see the signature. `closes` says whether this rank's blocks will Close(). Only block
+  // 0 calls it.
   template <class Value>
   MORI_DEVICE void Open(uint32_t signature, int values, Value value, bool closes) const {
     worker().BlockForEach(size() * layout_.words().value(), [&](int i) {
@@ -101,7 +101,8 @@ class HandshakeSteps {
     });
   }
 
-  // `kind` is what the block has done to the peers' buffers, or to its own that they will read.
+  // Tells every rank that this block has finished. `kind` is what the block has done to the peers'
+  // buffers, or to its own that they will read.
   MORI_DEVICE void Close(AccessKind kind) const {
     if (kind == AccessKind::kWrote) Lane::FlushWrites();
     worker().BlockSync();
@@ -155,7 +156,8 @@ class HandshakeSteps {
   // A word with no payload, and with the call's number where an opening has it.
   MORI_DEVICE uint64_t Tagged() const { return state().call << Layout::kPayloadBits; }
 
-  // Whether this rank's words go to `peer`: it is on this node, or is the gateway on its own.
+  // Whether this rank's words go to `peer`: it is on this node, or is this rank's gateway on
+  // another.
   MORI_DEVICE bool WritesTo(int peer) const {
     return access_.Maps(peer) ||
            peer == access_.topology().Gateway(rank(), access_.topology().NodeOf(peer));
@@ -231,7 +233,8 @@ class HandshakeSteps {
     for (int i = first; i < end; ++i) body(i, (i - first) * layout_.value_bits());
   }
 
-  // A copy: an object that points into itself stays in memory on a GPU, and not in registers.
+  // Held by value: an object that points into itself stays in memory on a GPU, and not in
+  // registers.
   PeerAccess<W> access_;
   const Layout& layout_;
   uint32_t* scratch_;

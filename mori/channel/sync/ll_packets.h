@@ -1,5 +1,5 @@
-// Small messages that need no flag and no fence: half of each 64-bit word is data, and the other
-// half is the call's number. So no value of the data is special.
+// LL (low-latency) packets: small messages that need no flag and no fence. Half of each 64-bit word
+// is data, and the other half is the call's number, so no value of the data is special.
 //
 // A call with packets has one round with every peer. Even and odd calls have buffers of their own,
 // which is safe for the reason that exchange.h gives.
@@ -11,7 +11,8 @@
 
 namespace mori {
 
-// After the exchange's Begin(). The methods are for single lanes.
+// One call's packets. Construct it after the exchange's Begin(). Single lanes call the methods
+// whose names end in InLane.
 template <Worker W>
 class LlPackets {
  public:
@@ -53,10 +54,10 @@ class LlPackets {
     }
   }
 
-  // By all workers of the block, once, in a call that has `used` packets from each rank.
+  // Ends a call that has `used` packets from each rank. All workers of the block call it, once.
   //
-  // Numbers repeat, so a packet that later calls were too short to overwrite would pass for a new
-  // one. Twice in each period, a call of each parity clears what it does not use.
+  // Call numbers repeat, so a packet that later calls were too short to overwrite would pass for a
+  // new one. Twice in each period, a call of each parity clears the packets that it does not use.
   MORI_DEVICE void End(int used) const {
     W& worker = access_.worker();
     if (worker.index() == 0) {
@@ -75,7 +76,8 @@ class LlPackets {
   static constexpr uint32_t kPeriod = 4096;
 
  private:
-  // Before a lane falls back on the wait that has a deadline, and that sleeps on a CPU.
+  // How often a lane polls before it falls back on Await(), which has a deadline, and sleeps on a
+  // CPU.
   static constexpr int kPolls = Lane::kSleeps ? 0 : 256;
 
   static MORI_DEVICE_COLD bool Await(const ChannelContext& context, const uint64_t* packets,

@@ -2,8 +2,8 @@
 // call:
 //
 //   send      LoadCounters, AwaitAcks, Begin, Open, (fill this rank's buffer), Close, End
-//   receive   LoadCounters, Begin, AwaitOpen, AwaitClose, (read the ranks' buffers), Acknowledge,
-//   End
+//   receive   LoadCounters, Begin, AwaitOpen, AwaitClose, (read the ranks' buffers),
+//             Acknowledge, End
 //
 // A block's acknowledgement is the call's number in its block word. Those of call n let a rank
 // overwrite its buffer and its words in call n + 1.

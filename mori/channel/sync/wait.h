@@ -36,19 +36,21 @@ MORI_DEVICE_COLD bool Raise(const ChannelContext& context, FaultKind kind, int64
 struct Awaited {
   int peer;
   Step step = Step::kSignal;
-  // Where many lanes wait for the same thing, only one adds its time to the peer's counters.
+  // Whether the wait's time is added to the peer's counters. Of many lanes that wait for the same
+  // thing, only one sets this.
   bool timed = true;
   uint32_t rounds = 0;  // for Step::kRound
 };
 
-// For a timeout to say what had not come.
+// Records what has not come from a peer, so that a timeout can say so.
 template <class Lane>
 MORI_DEVICE void MarkMissing(const ChannelContext& context, Awaited awaited) {
   Lane::Store(&context.health->missing[awaited.peer],
               BitCast<uint32_t>(Missing::Of(context.call, awaited.step, awaited.rounds)));
 }
 
-// After a wait that has been judged. Any other lane that is still waiting says so again soon.
+// Clears the marks that JudgeWait() left, when the wait ends. Any other lane that is still waiting
+// sets them again soon.
 template <class Lane>
 MORI_DEVICE void Unmark(const ChannelContext& context, int peer) {
   Lane::Store(&context.health->waiting_for, 0);
@@ -61,17 +63,19 @@ MORI_DEVICE uint64_t RunningTicks(const ChannelContext& context) {
   return Lane::Load(&context.health->running_ticks);
 }
 
-// Whether a wait that began at the RunningTicks() `since` must end, and with what fault.
+// Whether a wait must end, and with what fault.
 struct WaitVerdict {
   bool give_up;
   FaultKind fault;
 };
 
+// Judges a long wait, which began at the RunningTicks() `since`, and marks its peer as missing.
 template <class Lane>
 MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, Awaited awaited,
                                        uint64_t since, bool heeds_closing = true) {
   Health& health = *context.health;
-  // Acquires the peer's last signals, and any failure that the host heard of before the goodbye.
+  // Acquires the peer's last signals, and any failure that the host heard of before the peer
+  // closed.
   const bool closed = Lane::LoadAcquire(&health.closed[awaited.peer]) != 0;
   if (Lane::Load(&health.stop) != 0) return {true, FaultKind::kNone};
   if (closed && heeds_closing) return {true, FaultKind::kClosed};
@@ -85,7 +89,7 @@ MORI_DEVICE_COLD WaitVerdict JudgeWait(const ChannelContext& context, Awaited aw
   return {late, FaultKind::kLate};
 }
 
-// Returns false.
+// Fails the communicator as `verdict` says. Returns false, for the caller to pass on.
 template <class Lane>
 MORI_DEVICE bool GiveUp(const ChannelContext& context, int peer, WaitVerdict verdict) {
   if (verdict.fault != FaultKind::kNone) return Raise<Lane>(context, verdict.fault, peer);
@@ -94,7 +98,8 @@ MORI_DEVICE bool GiveUp(const ChannelContext& context, int peer, WaitVerdict ver
   return false;
 }
 
-// A CPU rank receives for itself while it waits, and sleeps once nothing has moved for a while.
+// Spin() on a CPU rank with a network. The rank does its proxy's receiving while it waits, and
+// sleeps once nothing has moved for a while.
 template <class Lane, class Word, class Ready>
 MORI_DEVICE_COLD bool SpinAndHelp(const ChannelContext& context, const Word* word, Ready ready) {
   constexpr uint64_t kPatience = 300'000;  // nanoseconds
@@ -130,8 +135,8 @@ struct NoSurvey {
   MORI_DEVICE void operator()() const {}
 };
 
-// A rank that has left and that the survey finds missing, or -1. A CPU waits for one peer after
-// another, and would otherwise notice that only when the slow ones before it have come.
+// A rank that has closed and that survey() finds missing, or -1. A CPU waits for one peer after
+// another, and would otherwise notice such a rank only when the slow ones before it have come.
 template <class Lane, class Survey>
 MORI_DEVICE_COLD int FindDeparted(const ChannelContext& context, Survey survey) {
   Health& health = *context.health;
