@@ -1,5 +1,5 @@
-// The collectives in which each rank makes one slice of the result, from inputs that come straight
-// to it, and keeps that slice or hands it straight to all:
+// The all-pairs collectives, in which each rank makes one slice of the result, from inputs that
+// come straight to it, and keeps that slice or hands it straight to all:
 //
 //                        sources  reads at     spreads  writes at
 //   one-shot all-reduce  all      0            no       0
@@ -23,8 +23,8 @@ namespace mori::collectives {
 
 struct AllPairsBuffer {
   char* local = nullptr;
-  int64_t step = 0;    // from one rank's place in it to the next one's
-  uint64_t name = 0;   // its key in the catalog, or zero to have it staged
+  int64_t step = 0;    // from one rank's slice of the buffer to the next one's
+  uint64_t name = 0;   // the buffer's key in the catalog, or zero to have it staged
   int64_t stride = 0;  // with a name: from one rank's `local` to the next one's
 };
 
@@ -40,13 +40,13 @@ struct AllPairsArgs {
   int64_t slice_bytes = 0;
   int64_t total_bytes = 0;  // of all slices. The last ones may be short.
   Shares shares;
-  int32_t source = kAll;  // or the root
+  int32_t source = kAll;  // kAll, kItself, or the root
   bool spreads = false;
-  Reduction reduction;  // with kAll
+  Reduction reduction;  // used if `source` is kAll
 };
 
-// What a relay's flags say.
-struct Names {
+// The payloads of an all-pairs round's flags: the names of the input and the output.
+struct BufferNames {
   MORI_DEVICE uint64_t operator()(int /*peer*/, int word) const {
     return word == 0 ? input : word == 1 ? output : 0;
   }
@@ -55,16 +55,17 @@ struct Names {
   uint64_t output;
 };
 
-// A round with all other ranks. It sets the exchange's first mark if an input has another name, and
-// its second for an output.
+// Has a round with all other ranks. Sets bit 0 of the exchange's marks() if a peer's input has
+// another name, and bit 1 if a peer's output has.
 template <Worker W>
-MORI_DEVICE bool CompareNames(Exchange<W>& exchange, AccessKind kind, Names names) {
+MORI_DEVICE bool CompareNames(Exchange<W>& exchange, AccessKind kind, BufferNames names) {
   const bool met =
       exchange.Round(exchange.Others(), kind, names, [&](int peer, int word, uint64_t said) {
         if (said != names(peer, word)) W::Lane::ScratchOr(&exchange.marks(), 1U << word);
         return true;
       });
-  // This block's peers are running, so it cannot take their room. It could take a proxy's.
+  // This block's peers are running, so the stream's next kernel cannot take their room. Across
+  // nodes it could take the room of a proxy's kernel.
   if constexpr (!kUsesNetwork<W>) W::Lane::LetLaterKernelStart();
   return met;
 }
@@ -79,7 +80,7 @@ class AllPairs {
     if (exchange_.Begin()) Resume();
   }
 
-  // Also after a first round that has set marks.
+  // Runs the call after the exchange's Begin(), or again after a first round that has set marks.
   MORI_DEVICE void Resume() {
     MORI_NO_UNROLL
     do {
@@ -90,7 +91,8 @@ class AllPairs {
  private:
   enum Side : uint8_t { kInput, kOutput };
 
-  // Returns false if the communicator has failed, or if names differ.
+  // Runs the call with the sides in `staged_` staged. Returns false if the communicator has failed,
+  // or if names differ.
   MORI_DEVICE bool Attempt() {
     const bool gathers = kReduces || args_.source != AllPairsArgs::kItself;
     const bool stages_input = gathers && Name(kInput) == 0;
@@ -115,7 +117,7 @@ class AllPairs {
       }
     } while (++chunk_ * chunk_bytes_ < longest);
 
-    // Nor may a rank end the call while a peer is still using its buffers.
+    // No rank may end the call while a peer is still using its buffers.
     if (args_.spreads ? stages_output : stages_input) return true;
     return Meet(args_.spreads ? AccessKind::kWrote : AccessKind::kRead);
   }
@@ -186,11 +188,12 @@ class AllPairs {
   MORI_DEVICE uint64_t Name(int side) const {
     return (staged_ >> side & 1) != 0 ? 0 : side == kInput ? args_.input.name : args_.output.name;
   }
-  // This block's part of the slice that `owner` makes, and the current chunk of that.
+  // This block's part of the slice that `owner` makes.
   MORI_DEVICE Range ShareOf(int owner) const {
     return Part(Part(args_.total_bytes, args_.slice_bytes, owner).size(), args_.shares.block_bytes,
                 exchange_.worker().block());
   }
+  // The current chunk of ShareOf(owner).
   MORI_DEVICE Range ChunkOf(int owner) const {
     return PartOf(ShareOf(owner), chunk_bytes_, chunk_);
   }
@@ -200,7 +203,7 @@ class AllPairs {
 
   const AllPairsArgs& args_;
   Exchange<W> exchange_;
-  Pieces<W> pieces_;
+  PieceScheduler<W> pieces_;
   uint32_t staged_ = 0;  // a bit for each side whose names differ
   int64_t chunk_bytes_ = 0;
   int64_t chunk_ = 0;

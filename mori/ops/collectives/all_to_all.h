@@ -11,7 +11,8 @@
 
 namespace mori::collectives {
 
-// In bytes, from the start of the input and of the output.
+// What this rank sends to one peer and receives from it, in bytes from the start of the input and
+// of the output.
 struct PairSpans {
   Range send;
   Range receive;
@@ -62,7 +63,7 @@ class AllToAll {
 
  private:
   enum Word : uint8_t { kKey, kOffset, kCounts };
-  // This block's share, and what the peer has said.
+  // This block's share of a pair's bytes, and the payloads of the peer's first flag.
   struct Pair {
     Range send;
     Range receive;
@@ -103,7 +104,8 @@ class AllToAll {
            });
   }
 
-  // Takes what `round` has brought, and fills the next. Returns whether any pair needs that.
+  // Takes what `round` has brought, and fills the next round. Returns whether any pair needs a next
+  // round.
   MORI_DEVICE bool Step(int64_t round) {
     bool more = false;
     MORI_NO_UNROLL
@@ -133,7 +135,8 @@ class AllToAll {
                  range.size());
   }
 
-  // Whether a pair has a round after `round`. In place, the second one says that both have read.
+  // Whether pair `i` has a round after `round`. In place, the second round says that both ranks
+  // have read.
   MORI_DEVICE bool GoesOn(int i, int64_t round) const {
     if (InPlace(i)) return round == 0 && PeerAt(i) != exchange_.rank();
     return (ChunkIn(i, round) + 1) * slot_bytes() <
@@ -142,7 +145,8 @@ class AllToAll {
   MORI_DEVICE bool InPlace(int i) const {
     return PeerAt(i) == exchange_.rank() || (args_.key != 0 && pairs_[i].said[kKey] == args_.key);
   }
-  // The first round carries a chunk only if neither rank has hoped to be read in place.
+  // The chunk that `round` carries for pair `i`, or -1. The first round carries one only if neither
+  // rank has offered its input to be read in place.
   MORI_DEVICE int64_t ChunkIn(int i, int64_t round) const {
     return (args_.key | pairs_[i].said[kKey]) == 0 ? round : round - 1;
   }
@@ -157,7 +161,7 @@ class AllToAll {
 
   const AllToAllArgs& args_;
   Exchange<W> exchange_;
-  Pieces<W> pieces_;
+  PieceScheduler<W> pieces_;
   Pair* pairs_;
 };
 

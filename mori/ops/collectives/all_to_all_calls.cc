@@ -11,7 +11,8 @@ namespace {
 using collectives::AllToAllArgs;
 using collectives::State;
 
-// `args` has all but the peers, whose spans come from spans_of(peer).
+// Launches the kernel once for each kMaxPeers ranks. `args` has all but the peers, whose spans come
+// from spans_of(peer).
 template <class SpansOf>
 absl::Status LaunchAllToAll(const State& state, AllToAllArgs& args, const SymmetricView& allocation,
                             collectives::Cut cut, SpansOf spans_of, StreamHandle stream) {

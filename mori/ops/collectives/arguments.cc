@@ -101,7 +101,7 @@ absl::Status CheckApart(const void* input, const std::vector<Range>& sent, const
   const auto describe = [](const Span& span) {
     return absl::StrCat(span.written ? "received from rank " : "sent to rank ", span.rank);
   };
-  const Span* furthest[2] = {};  // among those that are read, and those that are written
+  const Span* furthest[2] = {};  // the read span and the written span that end last so far
   for (const Span& span : spans) {
     for (const Span* other : furthest) {
       if (other != nullptr && (span.written || other->written) &&

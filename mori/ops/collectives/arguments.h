@@ -16,7 +16,8 @@ struct Buffer {
   int64_t bytes;
 };
 
-// Small enough to be multiplied by the number of ranks.
+// The bytes of `count` elements. Fails unless they are few enough to be multiplied by the number of
+// ranks.
 absl::StatusOr<int64_t> BytesOfCount(int64_t count, DType dtype);
 
 absl::StatusOr<Reduction> ReductionOf(DType dtype, ReduceOp op, int ranks);
@@ -27,14 +28,15 @@ inline bool IsAt(const void* part, const void* whole, int64_t offset) {
   return reinterpret_cast<uintptr_t>(part) == reinterpret_cast<uintptr_t>(whole) + offset;
 }
 
-// They must not overlap, unless the call is `in_place`. `rule` says what would be.
+// Checks a call's two buffers, which must not overlap unless the call is `in_place`. `rule` tells
+// the caller, in the error, which overlap is allowed.
 absl::Status CheckBuffers(Buffer input, Buffer output, bool in_place, const char* rule);
 
-// The bytes of each rank's portion. `name` is the argument's.
+// The bytes of each rank's portion. `name` is the argument's name, for errors.
 absl::StatusOr<std::vector<Range>> RangesOf(const char* name, const Portions& portions, DType dtype,
                                             int ranks);
 
-// No received portion may overlap another, or one that is sent.
+// Checks that no received portion overlaps another, or a portion that is sent.
 absl::Status CheckApart(const void* input, const std::vector<Range>& sent, const void* output,
                         const std::vector<Range>& received);
 

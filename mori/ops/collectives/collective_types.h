@@ -26,7 +26,7 @@ enum class AllReduceAlgorithm : uint8_t {
   kRecursiveDoubling = 4,
 };
 
-// auto, one-shot, two-shot, ring and recursive-doubling.
+// The algorithms' names are auto, one-shot, two-shot, ring and recursive-doubling.
 std::string AlgorithmName(AllReduceAlgorithm algorithm);
 absl::StatusOr<AllReduceAlgorithm> ParseAlgorithm(absl::string_view text);
 
@@ -34,7 +34,8 @@ absl::StatusOr<AllReduceAlgorithm> ParseAlgorithm(absl::string_view text);
 // entry for each rank, and are not used once the call has returned.
 struct Portions {
   std::span<const int64_t> counts;
-  // In elements. If it is empty, the portions follow each other in the order of ranks.
+  // Where each portion starts, in elements. If empty, the portions follow each other in the order
+  // of ranks.
   std::span<const int64_t> offsets = {};
 };
 

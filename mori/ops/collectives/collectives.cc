@@ -16,7 +16,7 @@ using collectives::AllPairsBuffer;
 using collectives::Buffer;
 using collectives::State;
 
-// A buffer with a place every `step` bytes, which peers use in place if they can.
+// Describes a buffer with a slice every `step` bytes, which peers use in place if they can.
 AllPairsBuffer Shared(const State& state, Buffer buffer, int64_t step, bool staged = false) {
   char* const data = static_cast<char*>(const_cast<void*>(buffer.data));
   const SymmetricView view = staged ? SymmetricView{} : state.AllocationOf(data, buffer.bytes);
@@ -26,7 +26,8 @@ AllPairsBuffer Shared(const State& state, Buffer buffer, int64_t step, bool stag
 
 AllPairsBuffer Private(const void* data) { return {static_cast<char*>(const_cast<void*>(data))}; }
 
-// Without a total, every rank's slice is whole.
+// Picks and launches the kernel for `args`. A `total_bytes` of zero means that every rank's slice
+// is whole.
 absl::Status LaunchAllPairs(const State& state, AllPairsArgs args, StreamHandle stream,
                             bool may_be_hierarchical = true) {
   const bool hierarchical = may_be_hierarchical && state.has_hierarchy;
@@ -122,7 +123,7 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
                                      slice,
                                      cut.shares,
                                      reduction};
-  return state.Launch(algorithm == kOneShot ? state.kernels.packets
+  return state.Launch(algorithm == kOneShot ? state.kernels.ll_all_reduce
                       : algorithm == kRing  ? state.kernels.ring
                                             : state.kernels.doubling,
                       cut.grid, &args, stream);
@@ -196,7 +197,7 @@ absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int 
 }
 
 absl::Status Collectives::Barrier(StreamHandle stream) {
-  // With tiers, it is an all-gather of nothing.
+  // With a hierarchy, a barrier is an all-gather of nothing.
   const bool spreads = state_->has_hierarchy;
   return LaunchAllPairs(*state_,
                         {.call = state_->Call(CallName(Operation::kBarrier), 0),

@@ -41,7 +41,7 @@ class Collectives {
   // Waits for nothing: calls that are queued keep the workspace alive. Graphs do not.
   ~Collectives();
 
-  // With the blocks that the ranks agreed on, and the workspace that was taken.
+  // The options in effect: the blocks that the ranks agreed on, and the workspace that was taken.
   const CollectivesOptions& options() const;
 
   // `output` may be `input`. The dtype is a half type, float32, float64, int32 or int64.

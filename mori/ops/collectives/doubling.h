@@ -16,7 +16,7 @@ class Doubling {
  public:
   MORI_DEVICE Doubling(W& worker, const ReduceArgs& args)
       : args_(args), exchange_(worker, args.call), steps_(worker, args.reduction) {
-    while (2 * players_ <= exchange_.size()) players_ *= 2;
+    while (2 * participants_ <= exchange_.size()) participants_ *= 2;
   }
 
   MORI_DEVICE void Run() {
@@ -28,22 +28,22 @@ class Doubling {
     MORI_NO_UNROLL
     do {
       chunk_ = PartOf(share, chunk_bytes, index);
-      if (!(rank() < 2 * pairs() && rank() % 2 == 0 ? SitOut() : Play())) return;
+      if (!(rank() < 2 * pairs() && rank() % 2 == 0 ? SitOut() : TakePart())) return;
     } while (++index * chunk_bytes < share.size());
   }
 
  private:
   MORI_DEVICE bool SitOut() {
-    const int mate = rank() + 1;
-    ForPieces([&](Range piece) { steps_.Widen(WideOutbox(mate), input(), piece); });
-    if (!Swap(mate) || !Swap(mate)) return false;
-    ForPieces([&](Range piece) { steps_.CopyNarrow(output(), exchange_.Inbox(mate), piece); });
+    const int partner = rank() + 1;
+    ForPieces([&](Range piece) { steps_.Widen(WideOutbox(partner), input(), piece); });
+    if (!Swap(partner) || !Swap(partner)) return false;
+    ForPieces([&](Range piece) { steps_.CopyNarrow(output(), exchange_.Inbox(partner), piece); });
     return true;
   }
 
-  MORI_DEVICE bool Play() {
+  MORI_DEVICE bool TakePart() {
     const bool paired = rank() < 2 * pairs();
-    const int player = paired ? rank() / 2 : rank() - pairs();
+    const int participant = paired ? rank() / 2 : rank() - pairs();
     char* const own = exchange_.Spare();
     const auto fold_with = [&](int peer, bool last) {
       if (!Swap(peer)) return false;
@@ -56,11 +56,11 @@ class Doubling {
     ForPieces([&](Range piece) { steps_.Widen(own, input(), piece); });
     if (paired && !fold_with(rank() - 1, false)) return false;
     MORI_NO_UNROLL
-    for (int apart = 1; apart < players_; apart *= 2) {
-      const int other = player ^ apart;
+    for (int apart = 1; apart < participants_; apart *= 2) {
+      const int other = participant ^ apart;
       const int peer = other < pairs() ? 2 * other + 1 : other + pairs();
       ForPieces([&](Range piece) { steps_.CopyWide(WideOutbox(peer), own, piece); });
-      if (!fold_with(peer, 2 * apart == players_)) return false;
+      if (!fold_with(peer, 2 * apart == participants_)) return false;
     }
     ForPieces([&](Range piece) {
       steps_.Narrow(output(), own, piece);
@@ -72,7 +72,7 @@ class Doubling {
   // A worker has the same pieces every time, so the steps need no barrier between them.
   template <class Task>
   MORI_DEVICE void ForPieces(Task task) const {
-    Pieces<W>(exchange_.worker(), args_.shares.piece_bytes).Share(chunk_.size(), task);
+    PieceScheduler<W>(exchange_.worker(), args_.shares.piece_bytes).Share(chunk_.size(), task);
   }
   MORI_DEVICE char* WideOutbox(int peer) const {
     return exchange_.Outbox(peer, steps_.WideBytes(chunk_));
@@ -80,14 +80,14 @@ class Doubling {
   MORI_DEVICE bool Swap(int peer) { return exchange_.Round({peer}, AccessKind::kWrote); }
 
   MORI_DEVICE int rank() const { return exchange_.rank(); }
-  MORI_DEVICE int pairs() const { return exchange_.size() - players_; }
+  MORI_DEVICE int pairs() const { return exchange_.size() - participants_; }
   MORI_DEVICE const char* input() const { return args_.input + chunk_.begin; }
   MORI_DEVICE char* output() const { return args_.output + chunk_.begin; }
 
   const ReduceArgs& args_;
   Exchange<W> exchange_;
   WideSteps<W> steps_;
-  int players_ = 1;  // the ranks that take part in the steps: a power of two
+  int participants_ = 1;  // the ranks that take part in the steps: a power of two
   Range chunk_{};
 };
 

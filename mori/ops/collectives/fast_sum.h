@@ -1,7 +1,7 @@
-// The relay in its most used case: a two-shot sum of floats, between aligned symmetric buffers, on
-// 2, 4 or 8 ranks of GPUs. It has the same rounds and gives the same bits, so ranks may differ in
-// which of the two they run. Up to a few megabytes, fetching and running the general code would
-// take longer than moving the bytes.
+// The fast path of all_pairs.h, for its most used case: a two-shot sum of floats, between aligned
+// symmetric buffers, on 2, 4 or 8 ranks of GPUs. It has the same rounds and gives the same bits as
+// the general kernel, so ranks may differ in which of the two they run. Up to a few megabytes,
+// fetching and running the general code would take longer than moving the bytes.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ struct FastSumKernel {
     const Traced<W> traced(worker, args.call.context);
     Exchange<W> exchange(worker, args.call);
     if (!exchange.Begin()) return;
-    const Names names{args.input.name, args.output.name};
+    const BufferNames names{args.input.name, args.output.name};
     if (!CompareNames(exchange, AccessKind::kRead, names)) return;
     if (exchange.marks() != 0) [[unlikely]]
       return StartAgain(worker, args);

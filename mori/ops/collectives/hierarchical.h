@@ -1,10 +1,11 @@
-// The relay's collectives where several nodes have several ranks. A slice crosses the network once
-// for each node, between its owner and that one's gateway (see topology.h):
+// The collectives of all_pairs.h where several nodes have several ranks. A slice crosses the
+// network once for each node, between its owner and the owner's gateway there (see topology.h). On
+// its own node, an owner is its own gateway.
 //
-//   reducing    each rank hands its input for a slice to the owner's home on this node. The homes
-//               reduce it, and send that to the owners, which reduce what they get.
-//   spreading   each owner sends its slice to its gateways, and all homes hand theirs to their
-//   node.
+//   reducing    Each rank hands its input for a slice to the owner's gateway on this node. The
+//               gateways reduce it, and send that to the owners, which reduce what they get.
+//   spreading   Each owner sends its slice to its gateways, and every gateway hands its slices
+//               to the ranks of its node.
 //
 // A broadcast's slices are owned by the root's node, to which the root hands them.
 #pragma once
@@ -15,7 +16,8 @@
 
 namespace mori::collectives {
 
-// Within a node, a slot has a *place* for a home's own slice, and one for each seat's.
+// The size of a *place*. Within a node, an exchange's slot has one place for a gateway's own slice,
+// and one for each rail index.
 MORI_HOST_DEVICE int64_t PlaceBytes(const ExchangeLayout& layout, const Topology& topology) {
   return static_cast<int32_t>(layout.slot_bytes()) / (1 + topology.max_rail_peers()) / 16 *
          int64_t{16};
@@ -77,7 +79,8 @@ class Hierarchical {
     return exchange_.RoundAmong({0, exchange_.size()}, is_paired, AccessKind::kWrote);
   }
 
-  // Calls body(owner, its place's offset) for `home` and its rail peers, from the place `first` on.
+  // Calls body(owner, its place's offset) for `gateway` and its rail peers, from the place `first`
+  // on.
   template <class Body>
   MORI_DEVICE void ForPlaces(int gateway, int first, Body body) {
     MORI_NO_UNROLL
@@ -176,17 +179,18 @@ class Hierarchical {
     }
   }
 
-  // Past the last one, if it has none.
+  // The index of the slice that `owner` makes, or one past all slices if it makes none.
   MORI_DEVICE int SliceOf(int owner) const {
     if (!broadcasts()) return owner;
     return topology_.NodeOf(owner) == topology_.NodeOf(args_.source) ? topology_.IndexOf(owner)
                                                                      : exchange_.size();
   }
-  // This block's part of a slice, and the current chunk of an owner's.
+  // This block's part of a slice.
   MORI_DEVICE Range ShareOf(int slice) const {
     return Part(Part(args_.total_bytes, args_.slice_bytes, slice).size(), args_.shares.block_bytes,
                 worker().block());
   }
+  // The current chunk of this block's part of the slice that `owner` makes.
   MORI_DEVICE Range ChunkOf(int owner) const {
     return PartOf(ShareOf(SliceOf(owner)), place_bytes_, chunk_);
   }
@@ -196,7 +200,7 @@ class Hierarchical {
 
   const AllPairsArgs& args_;
   Exchange<W> exchange_;
-  Pieces<W> pieces_;
+  PieceScheduler<W> pieces_;
   const Topology& topology_;
   int64_t place_bytes_;
   int64_t chunk_ = 0;

@@ -1,4 +1,5 @@
-// The collectives' kernels for ranks that are on several nodes, or on a GPU, are traced.
+// The collectives' kernels for ranks that are on several nodes. A GPU also runs them when it is
+// traced.
 #pragma once
 
 #include "mori/ops/collectives/all_pairs.h"
@@ -20,7 +21,7 @@ struct Internode {
   }
 };
 
-// Only for tracing.
+// Only a traced communicator on one node runs this kernel, since LL packets need mapped peers.
 struct InternodeLlAllReduceKernel : Internode<LlAllReduceKernel> {
   static constexpr const char* kName = "mori_internode_ll_all_reduce";
 };

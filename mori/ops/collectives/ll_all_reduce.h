@@ -1,5 +1,5 @@
-// The one-shot all-reduce of a small message: every rank sends all of it to all, as packets. It
-// takes one trip and no fence, and gives the bits that the relay does.
+// The one-shot all-reduce of a small message: every rank sends all of it to all, as LL packets. It
+// takes one trip and no fence, and gives the same bits as the all-pairs kernel.
 #pragma once
 
 #include <cstdint>

@@ -7,7 +7,8 @@
 
 namespace mori::collectives {
 
-// Worked out by the host, since a GPU divides slowly.
+// The sizes of a block's share and of a worker's piece. The host works them out, since a GPU
+// divides slowly.
 struct Shares {
   int64_t block_bytes = 0;  // of each slice. All ranks have the same.
   int64_t piece_bytes = 0;  // a power of two, and at least 64
@@ -22,9 +23,9 @@ MORI_HOST_DEVICE Range PartOf(Range range, int64_t step, int64_t index) {
 // Deals pieces to the workers of a block in turn, with no barrier. Each call goes on with the
 // worker where the last one ended, so that short ranges do not all fall to the first.
 template <Worker W>
-class Pieces {
+class PieceScheduler {
  public:
-  MORI_DEVICE Pieces(W& worker, int64_t piece_bytes)
+  MORI_DEVICE PieceScheduler(W& worker, int64_t piece_bytes)
       : worker_(worker), piece_(piece_bytes), at_(worker.index() * piece_bytes) {}
 
   // Runs task(range) for this worker's pieces of [0, bytes).

@@ -14,7 +14,7 @@ struct ReduceArgs {
   const char* input = nullptr;
   char* output = nullptr;
   int64_t bytes = 0;
-  int64_t slice_bytes = 0;  // all of them, except in a ring
+  int64_t slice_bytes = 0;  // equal to `bytes`, except in a ring
   Shares shares;
   Reduction reduction;
 };

@@ -18,7 +18,7 @@ struct RingKernel {
     Exchange<W> exchange(worker, args.call);
     if (!exchange.Begin()) return;
     const WideSteps<W> steps(worker, args.reduction);
-    Pieces<W> pieces(worker, args.shares.piece_bytes);
+    PieceScheduler<W> pieces(worker, args.shares.piece_bytes);
     const int size = exchange.size();
     const int previous = exchange.Wrap(exchange.rank() + size - 1);
     const int next = exchange.Wrap(exchange.rank() + 1);

@@ -16,14 +16,14 @@ constexpr int64_t kColumn = 512;
 // Across nodes, a one-shot saves a trip through the network, but has a message for every peer.
 constexpr int64_t kMostInOneShotInternode = 256 << 10;
 constexpr int kMostPeersInternode = 16;
-// A round costs system calls there.
+// Across nodes, a round costs a CPU system calls, so its slots are larger.
 constexpr int64_t kLargestCpuSlotInternode = 512 << 10;
 
 struct Limits {
-  int64_t largest_slot;  // larger ones save few rounds, and no longer stay in the cache
+  int64_t largest_slot;  // larger slots save few rounds, and no longer stay in the cache
   int64_t least_block_bytes;
   int64_t longest_piece;
-  // These count what a rank sends to all of its peers together.
+  // Both limits count what a rank sends to all of its peers together.
   int64_t most_in_one_shot;
   int64_t most_staged_anyway;
 };
@@ -44,7 +44,8 @@ const Limits& LimitsOf(bool simt) { return simt ? kGpuLimits : kCpuLimits; }
 }  // namespace
 
 int Sizing::OwnBlocks(int wanted, const DeviceInfo& device, int resident_blocks) {
-  // Blocks wait for other ranks' blocks, so all must fit. The other half is a MoE plan's.
+  // Blocks wait for other ranks' blocks, so all must fit. By default, half of the room is left for
+  // a MoE plan.
   if (wanted == 0 && device.kind != DeviceKind::kCpu)
     wanted = Min(resident_blocks / 2, kDefaultGpuBlocks);
   return std::clamp(wanted, 1, Max(1, resident_blocks));
@@ -69,9 +70,9 @@ absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int b
 }
 
 AllReduceAlgorithm Sizing::AlgorithmFor(int64_t bytes) const {
-  // That is past every threshold, and the products below cannot overflow.
+  // INT32_MAX is past every threshold, and keeps the products below from overflowing.
   bytes = std::clamp<int64_t>(bytes, 0, INT32_MAX);
-  // Where every rank reaches every other directly, the other two only add rounds.
+  // Where every rank reaches every other directly, the ring and recursive doubling only add rounds.
   const bool small =
       !all_mapped_ ? bytes * peers() <= kMostInOneShotInternode && ranks_ <= kMostPeersInternode
       : simt()     ? FitsPackets(bytes)
@@ -84,7 +85,8 @@ bool Sizing::FitsPackets(int64_t bytes) const {
          bytes <= BlockPacketBytes() * blocks_;
 }
 
-// A lane with a second packet to wait for would double the time.
+// The most bytes that one block sends as LL packets. A lane with a second packet to wait for would
+// double the time.
 int64_t Sizing::BlockPacketBytes() const {
   return ExchangeLayout::kPacketData * Min(layout_.packets(), 768);
 }

@@ -20,7 +20,7 @@ struct Cut {
 // Ranks with the same kind of device get the same answers, except for a Grid's workers.
 class Sizing {
  public:
-  // How many blocks a rank can give, of the `wanted` ones.
+  // How many of the `wanted` blocks this rank can run.
   static int OwnBlocks(int wanted, const DeviceInfo& device, int resident_blocks);
   static absl::StatusOr<Sizing> Create(const DeviceInfo& device, int ranks, int blocks,
                                        int64_t workspace_bytes, bool all_mapped);
@@ -37,12 +37,13 @@ class Sizing {
   // two rounds around an access in place.
   bool StagesAnyway(int64_t bytes) const;
 
-  // One rank's slice, when `bytes` are divided among all.
+  // The bytes of one rank's slice, when `bytes` are divided among `owners` ranks.
   static int64_t SliceOf(int64_t bytes, int owners);
-  // For slices of `bytes`, of which a block copies up to `copies` between two rounds.
+  // Cuts up a call with slices of `bytes`, of which a block copies up to `copies` between two
+  // rounds.
   Cut CutSlices(int64_t bytes, int copies) const;
   Cut CutPackets(int64_t bytes) const;
-  // For a call whose size only some ranks know. This one moves about `bytes` with each peer.
+  // Cuts up a call whose size only some ranks know. This rank moves about `bytes` with each peer.
   Cut CutForAnySize(int64_t bytes) const;
 
  private:

@@ -22,14 +22,14 @@ absl::Status State::Prepare() {
   const Sources intranode = {{&kernels.reduce, SourceOf<AllPairsReduceKernel>(kImages)},
                              {&kernels.fast_sum, SourceOf<FastSumKernel>(kImages)},
                              {&kernels.copy, SourceOf<AllPairsCopyKernel>(kImages)},
-                             {&kernels.packets, SourceOf<LlAllReduceKernel>(kImages)},
+                             {&kernels.ll_all_reduce, SourceOf<LlAllReduceKernel>(kImages)},
                              {&kernels.ring, SourceOf<RingKernel>(kImages)},
                              {&kernels.doubling, SourceOf<DoublingKernel>(kImages)},
                              {&kernels.all_to_all, SourceOf<AllToAllKernel>(kImages)}};
   const Sources internode = {
       {&kernels.reduce, SourceOf<InternodeAllPairsReduceKernel>(kInternodeImages)},
       {&kernels.copy, SourceOf<InternodeAllPairsCopyKernel>(kInternodeImages)},
-      {&kernels.packets, SourceOf<InternodeLlAllReduceKernel>(kInternodeImages)},
+      {&kernels.ll_all_reduce, SourceOf<InternodeLlAllReduceKernel>(kInternodeImages)},
       {&kernels.ring, SourceOf<InternodeRingKernel>(kInternodeImages)},
       {&kernels.doubling, SourceOf<InternodeDoublingKernel>(kInternodeImages)},
       {&kernels.all_to_all, SourceOf<InternodeAllToAllKernel>(kInternodeImages)},

@@ -28,15 +28,15 @@ struct State {
   // can name its bytes.
   SymmetricView AllocationOf(const void* data, int64_t bytes) const;
 
-  // `grid` has the scratch memory that the kernel needs beyond its exchange's.
+  // Launches `kernel`. `grid` has the scratch memory that the kernel needs beyond its exchange's.
   absl::Status Launch(Kernel kernel, Grid grid, const void* args, StreamHandle stream) const;
 
   std::shared_ptr<CommunicatorState> communicator;
   CollectivesOptions options;
   Sizing sizing;
-  bool has_hierarchy = false;  // whether calls go by way of gateways: see tiers.h
+  bool has_hierarchy = false;  // whether calls go by way of gateways: see hierarchical.h
   struct {
-    Kernel reduce, fast_sum, copy, packets, ring, doubling, all_to_all, hierarchical_reduce,
+    Kernel reduce, fast_sum, copy, ll_all_reduce, ring, doubling, all_to_all, hierarchical_reduce,
         hierarchical_copy;
   } kernels;
   std::unique_ptr<Launcher> launcher;
@@ -44,7 +44,7 @@ struct State {
   Region region;
 
  private:
-  // What needs no other rank.
+  // The part of Create() that needs no other rank.
   absl::Status Prepare();
 };
 

@@ -1,5 +1,5 @@
-// The steps of an all-reduce that passes partial results from rank to rank. Those of half types
-// are float32, so that the result is still rounded only once.
+// The steps of an all-reduce that passes partial results from rank to rank. The partial results of
+// half types are *wide*, that is float32, so that the result is still rounded only once.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,8 @@
 namespace mori::collectives {
 
 // One worker makes each call. A `piece` counts bytes of the caller's type, and every pointer is to
-// the start of the chunk that the piece is of. They are not inlined, which keeps kernels small.
+// the start of the chunk that holds the piece. The loops are not inlined, which keeps kernels
+// small.
 template <Worker W>
 class WideSteps {
  public:
@@ -36,7 +37,8 @@ class WideSteps {
     CopyNarrow(to, from, Wide(piece));
   }
 
-  // All three are wide. The `last` fold of an average divides.
+  // Reduces `first` and `second` into `to`, all of which are wide. The `last` fold of an average
+  // divides.
   MORI_DEVICE_COLD void Fold(void* to, const void* first, const void* second, Range piece,
                              bool last) const {
     const void* const from[] = {first, second};

@@ -13,7 +13,7 @@ namespace mori::moe {
 inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxSlots = 16;
 inline constexpr int kMaxBlocks = 256;
-// What a block's scratch memory can count.
+// The most bins that a block's scratch memory can count.
 inline constexpr int kMaxBins = 1536;
 
 // A *bin* is a run of rows on one rank: all that the rank receives in the token layout, and one
@@ -38,29 +38,30 @@ struct RowAreas {
   int64_t scales = 0;
   int64_t tokens = 0;
 };
-// For a plan with several nodes. A gateway keeps a copy of each rail peer's outbox. In a combine it
-// gets their *picks*, which name their rows, and returns this node's *sums* of those.
+// The buffers of a plan with several nodes. A gateway keeps a copy of each rail peer's outbox. In a
+// combine it gets each rail peer's *combine index*, which names that peer's rows, and returns this
+// node's *sums* of those rows.
 struct InternodeAreas {
   int32_t max_tokens = 0;
-  int64_t peer_outboxes = 0;  // for each seat
+  int64_t peer_outboxes = 0;  // for each rail index
   int64_t outbox_bytes = 0;
-  int64_t combine_index = 0;  // this rank's, and then each seat's
+  int64_t combine_index = 0;  // this rank's, and then one for each rail index
   int64_t combine_index_bytes = 0;
-  int64_t sums = 0;        // for each seat, and then from each other node
+  int64_t sums = 0;        // for each rail index, and then from each other node
   int64_t sums_bytes = 0;  // of which the weight gradients come first
   int64_t gradients_bytes = 0;
-  int64_t returned =
-      0;  // a word for each other node and block: the last combine that it has summed
+  // A word for each other node and block: the last combine whose sums that block has returned.
+  int64_t returned = 0;
 };
 // What a slot remembers of the rows that it holds.
 struct Holding {
   int32_t count;
-  uint32_t dispatch;   // as in the header of their route
+  uint32_t dispatch;   // as in the header of the rows' route
   int32_t fixed_rows;  // of the last dispatch that wrote ids
 };
 
 struct Areas {
-  // Only their own rank uses these four.
+  // Peers use none of `holding`, `expert_counts`, `expert_offsets` and `cleared_rows`.
   int64_t holding = 0;
   int64_t expert_counts = 0;
   int64_t expert_offsets = 0;
@@ -105,9 +106,9 @@ struct Slot {
   MORI_HOST_DEVICE Holding& holding() const { return *Local<Holding>(areas.holding); }
 };
 
-// What a dispatch does beyond sending plain rows in the token layout. The kernels take this by
-// value, so that a copy of them that knows it to be empty has none of the code: at a few tokens,
-// fetching instructions is much of a kernel's time.
+// What a dispatch does beyond sending rows as they are in the token layout. The kernels take this
+// by value, so that a fast-path kernel, which knows it to be empty, has none of the code: at a few
+// tokens, fetching instructions is much of a kernel's time.
 struct Features {
   bool by_expert = false;
   bool capped = false;  // the rows may not fit, so the call has to check

@@ -35,22 +35,24 @@ class MoePlan {
     state_.swap(other.state_);
     return *this;
   }
-  // Waits for nothing. Calls that are queued still run. But it cannot see a graph's replays, which
-  // must have ended.
+  // Waits for nothing, and calls that are queued still run. Replays of graphs that use the plan
+  // must have ended, since the plan cannot see them.
   ~MoePlan();
 
-  // With the defaults filled in, and `blocks` lowered to what fits on the device.
+  // The plan's options, with the defaults filled in, and `blocks` lowered to what fits on the
+  // device.
   const MoeOptions& options() const;
 
   // The most rows that a rank can receive.
   int64_t capacity() const;
 
-  // Where experts lie without a placement: in contiguous runs. If they do not divide evenly, the
-  // first ranks have one more.
+  // The experts that `rank` serves without a placement: a contiguous run. If the experts do not
+  // divide evenly, the first ranks have one more.
   ExpertRange ExpertsOf(int rank) const;
 
-  // The sizes of a route for `tokens` tokens, and of a placement.
+  // The size of a route for `tokens` tokens.
   int64_t RouteBytes(int64_t tokens) const;
+  // The size of a placement for this plan.
   int64_t PlacementBytes() const;
 
   // Fills `placement`, in stream order, from each rank's list of its local experts. An expert that
@@ -72,8 +74,8 @@ class MoePlan {
   Received Views(int slot = 0) const;
 
   // Room for capacity() rows of expert output, which combine reads with no copy. Null if there is
-  // no such slot. The stream may write there at any time between this slot's calls, but for this:
-  // from a CombineSend() until the slot has received its next dispatch, peers may be reading it.
+  // no such slot. The stream may write there at any time between this slot's calls, except from a
+  // CombineSend() until the slot has received its next dispatch, when peers may be reading it.
   void* CombineBuffer(int slot = 0) const;
 
   // Sums, for each token of `route`, the rows that the ranks made for it, into `out`.
@@ -84,8 +86,9 @@ class MoePlan {
   absl::Status Combine(Rows expert_output, Route route, MutableRows out, const MoeCall& call = {},
                        const CombineOptions& options = {});
 
-  // The same calls in two halves, for a plan made with `split`. A send waits for no rank to reach
-  // it, and a receive waits only for the ranks' sends. The receive is the slot's next call.
+  // Dispatch() and Combine() in two halves each, for a plan made with `split`. A send waits for no
+  // rank to reach it, and a receive waits only for the ranks' sends. The receive must be the slot's
+  // next call.
   //
   // What a send reads is free again when it has run, except for the route and a combine's weights.
   // What the call writes is ready when the receive has run.

@@ -18,10 +18,10 @@ enum class MoeLayout : uint8_t {
 struct MoeOptions {
   int num_experts = 0;
   int top_k = 0;           // 1 to 32
-  int64_t max_tokens = 0;  // that one rank dispatches in one call
+  int64_t max_tokens = 0;  // the most that one rank dispatches in one call
 
-  // These size the buffers, for rows as they arrive. A call may use any width and dtype whose rows
-  // fit in as many bytes.
+  // `hidden`, the dtypes and `scale_bytes` size the buffers, for rows as they arrive. A call may
+  // use any width and dtype whose rows fit in as many bytes.
   int64_t hidden = 0;
   DType dtype{};
   DType combine_dtype{};    // by default `dtype`, or bfloat16 if that is no 16- or 32-bit float
@@ -40,11 +40,11 @@ struct MoeOptions {
   // Whether calls can be split into a send and a receive. It costs an outbox of max_tokens rows.
   bool split = false;
 
-  // For the expert layout. Each expert's rows start at a multiple of `alignment`: right after the
-  // last expert's, or with an `expert_capacity`, that many rows after their start.
+  // In the expert layout, each expert's rows start at a multiple of `alignment`. They follow the
+  // previous expert's rows, or with an `expert_capacity`, start that many rows after their start.
   int64_t alignment = 0;
   int64_t expert_capacity = 0;
-  // Whether the rows that fill up an expert's to the alignment are zeros, and not stale.
+  // Whether the rows that pad an expert's rows to the alignment are zeros, and not stale.
   bool zero_padding = false;
   // Whether the slots of a token that name the same expert share one row, whose weight is the sum
   // of theirs. Then no expert gets more rows than there are tokens.
@@ -92,17 +92,17 @@ struct DispatchInput {
   // [tokens, top_k] global ids. A negative id is an unused slot.
   const void* expert_ids = nullptr;
   DType id_dtype{};  // kInt32 or kInt64
-  // [tokens, top_k]. Without them, weights are 1.
+  // [tokens, top_k] router weights. If null, every weight is 1.
   const float* weights = nullptr;
-  // [tokens, scale_bytes], which travel as they are.
+  // [tokens, scale_bytes] scales, which travel as they are.
   const void* scales = nullptr;
   int64_t scale_bytes = 0;
   DType scale_dtype{};  // only for the ranks to compare; by default float32
 
   Quantization quantize;
-  ScaleLayout scale_layout = ScaleLayout::kRowMajor;  // of those that arrive
+  ScaleLayout scale_layout = ScaleLayout::kRowMajor;  // of the scales that arrive
 
-  // Without one, experts lie as MoePlan::ExpertsOf() says.
+  // Without a placement, experts lie as MoePlan::ExpertsOf() says.
   Placement placement;
   // [num_experts] counters, each of which grows by the slots of `expert_ids` that name its expert.
   int64_t* load = nullptr;
@@ -111,8 +111,9 @@ struct DispatchInput {
   // call takes no ids, weights, placement or load, and only rows, scales and counts arrive.
   bool replay = false;
 
-  // At most the plan's, which is the default. The rows then arrive at the start of the slot's
-  // arrays, as in a plan with this capacity. A replay gives that of its route's dispatch.
+  // The rows for each expert in this call: at most the plan's `expert_capacity`, which is the
+  // default. The rows then arrive at the start of the slot's arrays, as in a plan with this
+  // capacity. A replay must give the capacity of its route's dispatch.
   int64_t expert_capacity = 0;
 };
 
@@ -123,14 +124,14 @@ struct Received {
   int32_t* count = nullptr;  // where the rows end; in the expert layout, with their padding
   void* tokens = nullptr;
   void* scales = nullptr;
-  // [rows, top_k] in the token layout, and [rows] in the expert layout. An id is -1 for an unused
-  // slot, and in every row that holds no token.
+  // `expert_ids` and `weights` are [rows, top_k] in the token layout, and [rows] in the expert
+  // layout. An id is -1 for an unused slot, and in every row that holds no token.
   int32_t* expert_ids = nullptr;
   float* weights = nullptr;
   int32_t* source_ranks = nullptr;
   int32_t* source_indices = nullptr;
 
-  // In the expert layout alone.
+  // Only the expert layout has `expert_counts` and `expert_offsets`.
   int32_t* expert_counts = nullptr;   // [local_experts]
   int32_t* expert_offsets = nullptr;  // [local_experts + 1]: their first rows, and then `count`
 };
@@ -142,11 +143,11 @@ struct WeightGradients {
 };
 
 struct CombineOptions {
-  // The expert layout multiplies each row by the weight that was dispatched with it, unless it is
-  // to use none, or these [tokens, top_k].
+  // In the expert layout, combine multiplies each row by the weight that was dispatched with it.
+  // With `unweighted` it uses no weights, and with `weights`, [tokens, top_k], it uses those.
   bool unweighted = false;
   const float* weights = nullptr;
-  // All ranks give this, or none does.
+  // All ranks give weight gradients, or none does.
   std::optional<WeightGradients> weight_gradients;
 };
 

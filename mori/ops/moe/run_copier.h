@@ -11,12 +11,13 @@ namespace mori::moe {
 template <Worker W>
 class RunCopier {
  public:
-  // Takes the start of scratch memory. The block fills runs() before it copies.
+  // Uses the first RunCopierBytes(count) of scratch memory. The block fills runs() before it
+  // copies.
   MORI_DEVICE RunCopier(W& worker, int count) : worker_(worker), count_(count) {}
 
   MORI_DEVICE RowRun* runs() const { return reinterpret_cast<RowRun*>(worker_.scratch()); }
 
-  // Each row keeps its index.
+  // Copies the runs' rows. Each row has the same index in `to` as in `from`.
   MORI_DEVICE void Copy(Turns<W>& turns, char* to, const char* from, int64_t row_bytes) {
     worker_.BlockSync();
     if (worker_.index() == 0) {
@@ -56,7 +57,7 @@ class RunCopier {
   int count_;
 };
 
-// A multiple of 8.
+// The scratch memory that a RunCopier needs: a multiple of 8.
 MORI_HOST_DEVICE int RunCopierBytes(int runs) { return RoundUp(12 * runs + 4, 8); }
 
 }  // namespace mori::moe

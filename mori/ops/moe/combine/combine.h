@@ -1,6 +1,6 @@
 // The combine kernel: when all experts are done, each rank reads its tokens' rows and sums them. It
-// is a whole call, or the receive that follows offer.h's send. Across nodes it is always the
-// latter, and one row stands for all of another node's.
+// is a whole call, or the receive that follows the send in combine_stage.h. Across nodes it is
+// always a receive, and one row, their sum, stands for all of a token's rows on another node.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 
 namespace mori::moe {
 
-// A plain one is for the calls that TakesFastPath().
+// With `kFastPath`, it has only the code for calls that pass TakesFastPath().
 template <Worker W, bool kFastPath>
 class Combiner {
  public:
@@ -138,7 +138,8 @@ class Combiner {
                         piece.size());
   }
 
-  // This rank's own rows are read where the caller has them.
+  // Where to read the row of `hop`, from `offset` on, or null if the hop adds none. This rank's own
+  // rows are read where the caller has them.
   MORI_DEVICE const void* Source(Hop hop, int cell, int64_t offset) const {
     const int64_t row = hop.makes_row() ? RowOf(hop) : -1;
     if (row < 0) return nullptr;
@@ -161,7 +162,8 @@ class Combiner {
     const Topology& topology = access_.topology();
     return slot_.Local(InternodeOffsets{slot_.areas.internode, topology}.Sums(topology.node, node));
   }
-  // A node's sum takes the place of the token's first row there.
+  // Where to read another node's sum, which takes the place of the token's first row on that node.
+  // Null for the token's later rows there.
   MORI_DEVICE const void* InternodeSource(int cell, int64_t offset) const {
     const int token = cell / slot_.by_top_k;
     const int node = NodeOf(hops()[cell]);
@@ -173,7 +175,7 @@ class Combiner {
            offset;
   }
 
-  // Each slot's gradient comes from the rank that served it.
+  // Reads each top-k slot's weight gradient from the rank that served the slot.
   MORI_DEVICE void ReturnWeightGradients(int token) {
     worker_.ForEach(slot_.top_k, [&](int k) {
       const Hop hop = hops()[token * slot_.top_k + k];
@@ -190,7 +192,7 @@ class Combiner {
     });
   }
 
-  // Fails the communicator, and gives -1, if there is no such row.
+  // The row of `hop` on its rank. Fails the communicator, and gives -1, if there is no such row.
   MORI_DEVICE int64_t RowOf(Hop hop) const {
     if (hop.bin >= 0 && hop.bin < slot_.bins.count) {
       const bool own = hop.bin / slot_.bins.per_rank == slot_.context.rank;

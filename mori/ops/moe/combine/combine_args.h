@@ -14,9 +14,9 @@ struct ExpertOutput {
   RouteView route;
   const char* rows = nullptr;
   int64_t count = 0;
-  int32_t tokens = 0;  // that the caller expects back
+  int32_t tokens = 0;  // how many tokens the caller expects back
 
-  // Fails the communicator if they do not belong together.
+  // Fails the communicator unless the route's `header` fits this plan, these rows and `tokens`.
   template <class Lane>
   MORI_DEVICE bool Check(const Slot& slot, const RouteHeader& header) const {
     return CheckRoute<Lane>(slot, header, tokens) &&
@@ -28,7 +28,7 @@ struct ExpertOutput {
 struct CombineArgs {
   Slot slot;
   CallPart part{};
-  bool holds_rows = false;  // a receive that ends only when its node has read this rank's rows
+  bool holds_rows = false;  // whether a receive ends only when its node has read this rank's rows
   ExpertOutput output;
   RowSplit split;  // with one more task if there are weight gradients
   const float* weights = nullptr;
@@ -38,17 +38,19 @@ struct CombineArgs {
   uint32_t signature = 0;
 };
 
-// The most used kind of call has a kernel of its own, with a tenth of the code.
+// Whether FastCombineKernel can run the call. It serves the most used kind, with a tenth of the
+// code.
 inline bool TakesFastPath(const CombineArgs& args) {
   return args.part == CallPart::kWhole && args.dtype == DType::kBFloat16 &&
          args.weights == nullptr && args.split.tasks.value() == args.split.pieces;
 }
 
-// A block's scratch memory: a list for each worker, the near hops, the handshake's words, and the
-// route's first rows.
+// The bytes of the workers' row lists, with which a block's scratch memory starts.
 MORI_HOST_DEVICE int ListBytes(const CombineArgs& args) {
   return int{kListEntryBytes} * args.split.workers * args.slot.top_k;
 }
+// A block's scratch memory: a list for each worker, the HopCache, the handshake's words, and the
+// route's first rows.
 inline int64_t ScratchBytes(const CombineArgs& args) {
   return ListBytes(args) + kMaxCachedHops * int64_t{sizeof(Hop)} +
          int64_t{4} * (args.slot.handshake.scratch_words() + args.slot.bins.count);

@@ -1,5 +1,5 @@
-// The kernel that puts what peers will read in a combine where they can reach it. It comes before
-// a whole combine from ordinary memory, and is all of a send.
+// The kernel that copies what peers will read in a combine to where they can reach it. It runs
+// before a whole combine from ordinary memory, and is the only kernel of a combine's send.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +19,11 @@ struct CombineStageArgs {
   ExpertOutput output;
   int64_t row_bytes = 0;  // zero if the rows are in place
   const float* weight_gradients = nullptr;
-  const float* weights = nullptr;  // for the picks
+  const float* weights = nullptr;  // for the combine index, across nodes
   uint32_t signature = 0;
 
-  // Two for each of this rank's bins.
+  // How many runs of rows are copied: two for each of this rank's bins, around its own tokens'
+  // rows.
   MORI_HOST_DEVICE int runs() const { return 2 * slot.bins.per_rank.value(); }
   MORI_HOST_DEVICE bool copies() const {
     return row_bytes > 0 || views || weight_gradients != nullptr || slot.context.network != nullptr;
@@ -46,7 +47,8 @@ class CombineStage {
         handshake_({worker, slot_.context, slot_.region}, slot_.handshake,
                    reinterpret_cast<uint32_t*>(worker.scratch() + RunCopierBytes(args.runs()))) {}
 
-  // Peers may still be reading the buffer after a failure, or until they have received.
+  // Writes nothing after a failure, or before the peers have acknowledged the last split combine,
+  // since they may still be reading the buffer.
   MORI_DEVICE void Run() {
     const auto counters = handshake_.LoadCounters();
     const RouteHeader header = *args_.output.route.header;
@@ -73,7 +75,8 @@ class CombineStage {
  private:
   MORI_DEVICE RunCopier<W> copier() const { return {worker_, args_.runs()}; }
 
-  // A whole combine reads this rank's own rows in place, so the runs leave them out.
+  // Checks the route and fills the copier's runs. A whole combine reads this rank's own rows in
+  // place, so the runs leave them out.
   MORI_DEVICE bool FindRuns(const RouteHeader& header, uint32_t held) {
     const RouteView& route = args_.output.route;
     return worker_.BlockAll(slot_.bins.per_rank.value(), [&](int local) {

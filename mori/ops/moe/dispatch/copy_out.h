@@ -19,17 +19,17 @@ struct CopyOutArgs {
   Slot slot;
   Array labels[3];
   Array rows[2];
-  // Scales in column-major order are not among those.
+  // Where scales in column-major order go. They are not among `rows`.
   char* column_scales = nullptr;
   ScaleOrder slot_order;
-  ScaleOrder kept_order;
+  ScaleOrder out_order;
   int32_t* expert_ids = nullptr;
   int32_t* count = nullptr;
   int32_t* expert_counts = nullptr;
   int32_t* expert_offsets = nullptr;
   int64_t capacity = 0;
 
-  // Packed bins leave no gap, so they are one run.
+  // How many runs of rows are copied. Packed bins leave no gap, so they are one run.
   MORI_HOST_DEVICE int runs() const {
     return slot.bins.fixed_rows > 0 ? slot.bins.per_rank.value() : 1;
   }
@@ -109,7 +109,7 @@ class CopyOut {
       const auto start = [&](const ScaleOrder& order) {
         return order.OffsetOf(run.first) + 4 * (task % columns) * order.step();
       };
-      Copy(worker_, args_.column_scales + start(args_.kept_order),
+      Copy(worker_, args_.column_scales + start(args_.out_order),
            slot_.Local(slot_.areas.received.scales + start(args_.slot_order)),
            int64_t{4} * run.rows);
     });

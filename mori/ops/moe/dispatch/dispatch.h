@@ -1,4 +1,4 @@
-// The dispatch kernels.
+// The dispatch kernels, which send each token to the ranks of its experts.
 //
 // A whole dispatch routes, exchanges counts, and writes each row to its final place on the peers. A
 // send has no counts to place rows by, so it leaves them in this rank's outbox, from which each
@@ -43,7 +43,7 @@ class Dispatcher {
     };
     if (BuildRoute(open) && AwaitCounts()) {
       epilogue_.ProbeOldIds();
-      Batch batch = args_.batch;
+      TokenBatch batch = args_.batch;
       batch.hops = hop_cache().hops();
       ForTasks(own(), [&](int token, int task) {
         TokenWriter<W>(access_, args_, features_).Deliver(batch, token, task, [&](Hop hop) {
@@ -57,7 +57,7 @@ class Dispatcher {
       epilogue_.Finish(2 * handshake_.call(), sent());
       if (handshake_.AwaitClose()) return handshake_.End();
     }
-    // If any block fails, block 0 does.
+    // If any block fails, block 0 does too, so it alone clears the results.
     if (worker_.block() == 0) Fail(worker_, args_, features_);
   }
 
@@ -109,8 +109,8 @@ class Dispatcher {
  private:
   MORI_DEVICE int bins() const { return slot_.bins.count; }
   MORI_DEVICE int32_t* sent() const { return ScratchAt(worker_, args_.scratch.sent); }
-  // A receive keeps in the place of sent(), for each rank and each of this rank's bins, that rank's
-  // rows, and then where they start.
+  // In a receive: how many rows rank `from` sends to this rank's bin `local`, which AwaitSends()
+  // then replaces by the row at which they start. These words take the place of sent().
   MORI_DEVICE int32_t& Inflow(int from, int local) const {
     return sent()[from * features_.own_bins(slot_) + local];
   }
@@ -179,8 +179,9 @@ class Dispatcher {
     });
   }
 
-  // Each rank starts at its own outbox, so that they do not all read the same one at once. Other
-  // nodes' rows come in a second pass, as they may still be on their way.
+  // Copies this rank's rows from every outbox. Each rank starts at its own, so that they do not all
+  // read the same one at once. Other nodes' rows come in a second pass, as they may still be on
+  // their way.
   MORI_DEVICE bool Fetch() {
     Turns<W> turns(worker_);
     const int size = slot_.context.size;
@@ -211,9 +212,9 @@ class Dispatcher {
     });
   }
 
-  MORI_DEVICE Batch OutboxOf(int rank) const {
+  MORI_DEVICE TokenBatch OutboxOf(int rank) const {
     const RowAreas& outbox = slot_.areas.outbox;
-    // As if the slot's offsets held for a copy too.
+    // For a gateway's copy of an outbox, `base` is shifted so that the slot's offsets apply to it.
     const char* const base = access_.PeerPointer(
         access_.Maps(rank) ? PeerAddress{rank, 0}
                            : MirrorOf(slot_, access_.topology(), rank, access_.topology().node, 0));
@@ -241,7 +242,7 @@ class Dispatcher {
   uint32_t signature_ = 0;
 };
 
-// A plain kernel is for calls that have no Features.
+// With `kFastPath`, the kernel has only the code for calls whose Features are all off.
 template <CallPart kPart, bool kFastPath>
 struct DispatchKernelOf {
   using Args = DispatchArgs;
@@ -250,7 +251,7 @@ struct DispatchKernelOf {
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     const Traced<W> traced(worker, args.slot.context);
     Features features = kFastPath ? Features{} : args.features;
-    if (kPart == CallPart::kReceive) features.quantizes = false;  // the send has done that
+    if (kPart == CallPart::kReceive) features.quantizes = false;  // the send has quantized
     if constexpr (kPart == CallPart::kWhole) {
       Dispatcher<W, WholeHandshake<W>>(worker, args, features).RunWhole();
     } else if constexpr (kPart == CallPart::kSend) {

@@ -20,12 +20,12 @@ struct ScaleOrder {
     const int32_t in_block = columns ? row % block_rows : 0;
     return (row - in_block) * row_bytes + int64_t{4} * in_block;
   }
-  // From one of a row's words to the next, in words.
+  // The distance from one of a row's words to the next, in words.
   MORI_HOST_DEVICE int32_t step() const { return columns ? block_rows.value() : 1; }
 };
 
 // One rank's tokens: the caller's, or those in a rank's outbox.
-struct Batch {
+struct TokenBatch {
   int rank = 0;
   const char* tokens = nullptr;
   const char* scales = nullptr;
@@ -34,19 +34,20 @@ struct Batch {
   Hops hops;
 };
 
-// Offsets in 32-bit words. Scratch memory starts with the router's words, which the workers' lists
-// later replace.
+// Offsets in a block's scratch memory, in 32-bit words. The memory starts with the router's words,
+// which the workers' lists later replace.
 struct DispatchScratch {
   int32_t hops = 0;
   int32_t handshake = 0;
-  // For each bin: the rows that this rank sends to it, where they start, and its rows in all.
+  // Three arrays with an entry for each bin: how many rows this rank sends to it, where those rows
+  // start, and how many rows all ranks send to it.
   int32_t sent = 0;
   int32_t first_rows = 0;
   int32_t totals = 0;
   int32_t bin_starts = 0;    // for this rank's bins, and where the last one ends
   int32_t overflow = 0;      // not zero if a rank has too little room
-  int32_t cleared_rows = 0;  // a copy of the slot's
-  int32_t tokens = 0;        // in a receive: how many each rank sent
+  int32_t cleared_rows = 0;  // a copy of Areas::cleared_rows
+  int32_t tokens = 0;        // in a receive: how many tokens each rank sent
   int32_t end = 0;
 };
 
@@ -60,11 +61,11 @@ struct DispatchArgs {
   int32_t tokens = 0;
   uint64_t* load = nullptr;
 
-  Batch batch;
+  TokenBatch batch;
   RowSplit split;         // of the rows that the kernel reads
-  int64_t row_bytes = 0;  // of those that it writes
+  int64_t row_bytes = 0;  // of the rows that the kernel writes
   Quantizer quantizer;
-  ScaleOrder scales;  // of those that it writes
+  ScaleOrder scales;  // of the scales that the kernel writes
   uint32_t signature = 0;
 };
 

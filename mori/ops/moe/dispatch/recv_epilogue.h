@@ -20,7 +20,7 @@ class RecvEpilogue {
         offsets_(worker, args, features) {}
 
   // Loads what Finish() needs, in a worker that seldom has a signal to wait for. A barrier must
-  // come between them.
+  // come before Finish().
   MORI_DEVICE void Prepare() {
     if (worker_.block() != 0 || worker_.index() != worker_.workers_per_block() - 1) return;
     worker_.ForEach(own_bins(), [&](int bin) {
@@ -30,11 +30,12 @@ class RecvEpilogue {
     });
   }
 
-  // Callers remap the ids in place, also those that were left at -1. Reading all of them would take
-  // longer than a small dispatch, but a write to the array, or to its first or last rows, shows at
-  // one end of a gap. Finish() then clears all of that gap.
+  // Checks that the ids which earlier calls left at -1 still are, since callers remap ids in place.
+  // Reading all of them would take longer than a small dispatch, but a write to the array, or to
+  // its first or last rows, shows at one end of a gap. Finish() then clears all of that gap.
   //
-  // Once the tally is settled, in a worker that seldom has a row to move. A barrier must follow.
+  // Call it after RecvOffsets::Settle(). It runs in a worker that seldom has a row to move. A
+  // barrier must follow.
   MORI_DEVICE void ProbeOldIds() {
     if (features_.replay || worker_.block() != 0 ||
         worker_.index() != Max(0, worker_.workers_per_block() - 2)) {
@@ -52,7 +53,8 @@ class RecvEpilogue {
     });
   }
 
-  // For all blocks, once the tally is settled.
+  // Zeroes the rows that pad each bin, if the plan asks for that. All blocks call it, after
+  // RecvOffsets::Settle().
   MORI_DEVICE void ZeroPadding() {
     if (!features_.zero_padding) return;
     Turns<W> turns(worker_);
@@ -64,8 +66,9 @@ class RecvEpilogue {
     }
   }
 
-  // For block 0. `dispatch` tells this one from all others of the slot. `sent` has this rank's rows
-  // for each bin, unless the route has them already.
+  // Writes the counts and the route, and clears stale ids. Only block 0 calls it. `dispatch` tells
+  // this dispatch from all others of the slot. `sent` has this rank's rows for each bin, or is null
+  // if the route has them already.
   MORI_DEVICE void Finish(uint64_t dispatch, const int32_t* sent) {
     if (!features_.replay) ClearOldIds();
     worker_.BlockForEach(features_.replay ? own_bins() : slot_.bins.count, [&](int bin) {
@@ -75,8 +78,8 @@ class RecvEpilogue {
     });
   }
 
-  // For block 0. A call that has failed leaves no rows for the experts: the counts are zero, and
-  // only a block that has not seen the failure yet can still give a row its ids.
+  // Leaves the experts no rows after a failure: the counts are zero, and only a block that has not
+  // seen the failure yet can still give a row its ids. Only block 0 calls it.
   MORI_DEVICE void Fail() {
     worker_.BlockSync();
     const int64_t cells = int64_t{slot_.capacity} * slot_.labels.value();
@@ -85,7 +88,7 @@ class RecvEpilogue {
   }
 
  private:
-  // A worker writes this many in less time than it takes to read one.
+  // A worker writes this many ids in less time than it takes to read one.
   static constexpr int kIdsAlwaysCleared = 1024;
 
   MORI_DEVICE bool has_few_ids() const {
@@ -127,14 +130,16 @@ class RecvEpilogue {
                      .received = offsets_.received()};
   }
 
-  // The rows between a bin's and the next one's, or the end of the slot. Their ids must read -1.
+  // The rows from the end of `bin` to the next bin, or to the end of the slot. Their ids must read
+  // -1.
   MORI_DEVICE Range Gap(int bin) const {
     const RowRun run = offsets_.OwnBin(bin);
     return {run.first + run.rows,
             bin == own_bins() - 1 ? slot_.capacity : offsets_.OwnBin(bin + 1).first};
   }
 
-  // By one worker, beside those that move the rows. That keeps it off the call's critical path.
+  // Clears the ids after the last bin. One worker does it, beside those that move the rows, which
+  // keeps it off the call's critical path.
   MORI_DEVICE void ClearLastGap() {
     const int last = own_bins() - 1;
     const Range gap = Gap(last);
@@ -146,7 +151,8 @@ class RecvEpilogue {
     });
   }
 
-  // The last gap can be most of the slot, so the whole block takes it.
+  // Clears the stale ids in every gap. The last gap can be most of the slot, so the whole block
+  // works on that one.
   MORI_DEVICE void ClearOldIds() {
     const int last = own_bins() - 1;
     const auto stale = [&](int bin) {

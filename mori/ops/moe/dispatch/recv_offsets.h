@@ -1,4 +1,5 @@
-// Turns all ranks' counts into rows. Every block of every rank works out the same ones.
+// Turns all ranks' counts into the row at which each rank's tokens start in each bin. Every block
+// of every rank works out the same layout.
 #pragma once
 
 #include <cstdint>
@@ -15,13 +16,14 @@ class RecvOffsets {
   MORI_DEVICE RecvOffsets(W& worker, const DispatchArgs& args, Features features)
       : worker_(worker), scratch_(args.scratch), slot_(args.slot), features_(features) {}
 
-  // Also clears the counts that this rank sends.
+  // Zeroes the totals and offsets, and also the counts that this rank sends.
   MORI_DEVICE void Clear() {
     worker_.BlockForEach(scratch_.cleared_rows - scratch_.sent,
                          [&](int i) { ScratchAt(worker_, scratch_.sent)[i] = 0; });
   }
 
-  // In a lane. Lower ranks' rows come first in a bin.
+  // Counts the `rows` that rank `from` sends to `bin`. Single lanes call it. Lower ranks' rows come
+  // first in a bin.
   MORI_DEVICE void Add(int from, int bin, int32_t rows) const {
     if (rows == 0) return;
     if (from < slot_.context.rank) Lane::ScratchAdd(&first_rows()[bin], rows);
@@ -39,14 +41,15 @@ class RecvOffsets {
     return false;
   }
 
-  // The rest is known after Settle(). For each bin, where this rank's rows start.
+  // For each bin, where this rank's rows start. It is known after Settle().
   MORI_DEVICE int32_t* first_rows() const { return ScratchAt(worker_, scratch_.first_rows); }
 
+  // The rows in this rank's bin `local`. They are known after Settle().
   MORI_DEVICE RowRun OwnBin(int local) const {
     return {features_.by_expert ? bin_starts()[local] : 0,
             totals()[features_.first_own_bin(slot_) + local]};
   }
-  // Where the rows that this rank receives end.
+  // Where the rows that this rank receives end. It is known after Settle().
   MORI_DEVICE int32_t received() const {
     return features_.by_expert ? bin_starts()[features_.own_bins(slot_)] : OwnBin(0).rows;
   }

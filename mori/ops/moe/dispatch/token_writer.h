@@ -17,7 +17,8 @@ struct RowAddress {
   int32_t row = 0;
 };
 
-// A failed call clears the ids while others may still write them, which C++ allows only to atomics.
+// Writes an expert id. A failed call clears the ids while others may still write them, which C++
+// allows only to atomics.
 template <Worker W>
 MORI_DEVICE void WriteId(int32_t* to, int32_t id) {
   if constexpr (W::Lane::kWidth == 1) {
@@ -36,7 +37,7 @@ class TokenWriter {
   // Does task `task` for `token`, which is received at address_of(hop) for each hop that makes a
   // row.
   template <class AddressOf>
-  MORI_DEVICE void Deliver(const Batch& batch, int token, int task, AddressOf address_of) {
+  MORI_DEVICE void Deliver(const TokenBatch& batch, int token, int task, AddressOf address_of) {
     const auto address = [&](int k) {
       const Hop hop = batch.hops[token * slot_.top_k + k];
       return hop.makes_row() ? address_of(hop) : RowAddress{};
@@ -46,8 +47,8 @@ class TokenWriter {
     if (!features_.replay) Label(batch, token, address);
   }
 
-  // The same, into this rank's outbox.
-  MORI_DEVICE void Post(const Batch& batch, int token, int task) {
+  // Does task `task` for `token`, writing it to this rank's outbox.
+  MORI_DEVICE void Post(const TokenBatch& batch, int token, int task) {
     const Areas& areas = slot_.areas;
     if (task <= args_.split.pieces) {
       return Move(batch, token, task, areas.outbox, 1,
@@ -70,13 +71,13 @@ class TokenWriter {
     int32_t id;
     float weight;
   };
-  static MORI_DEVICE Labels LabelsOf(const Batch& batch, int cell) {
+  static MORI_DEVICE Labels LabelsOf(const TokenBatch& batch, int cell) {
     return {static_cast<int32_t>(Max<int64_t>(batch.ids[cell], -1)),
             batch.weights == nullptr ? 1.0F : batch.weights[cell]};
   }
 
-  // The weights of the token's later slots that share the row of `cell`.
-  MORI_DEVICE float RepeatedWeight(const Batch& batch, int token, int cell) const {
+  // The summed weights of the token's later slots that share the row of `cell`.
+  MORI_DEVICE float RepeatedWeight(const TokenBatch& batch, int token, int cell) const {
     float sum = 0;
     MORI_NO_UNROLL
     for (int later = cell + 1; later < (token + 1) * slot_.top_k; ++later) {
@@ -87,37 +88,37 @@ class TokenWriter {
 
   MORI_DEVICE W& worker() const { return access_.worker(); }
 
-  // A piece of the row, or its scales, to address(i) for every i below `spots`.
+  // Copies a piece of the token's row, or its scales, to address(i) for every i below `copies`.
   template <class AddressOf>
-  MORI_DEVICE void Move(const Batch& batch, int token, int task, const RowAreas& to, int spots,
-                        AddressOf address) {
+  MORI_DEVICE void Move(const TokenBatch& batch, int token, int task, const RowAreas& to,
+                        int copies, AddressOf address) {
     const RowSplit& split = args_.split;
     const bool scales = task == split.pieces;
     if (features_.quantizes) {
       if (!scales)
-        Quantize(batch.tokens + token * split.row_bytes, split.Piece(task), to, spots, address);
+        Quantize(batch.tokens + token * split.row_bytes, split.Piece(task), to, copies, address);
       return;
     }
     const int64_t width = scales ? args_.scales.row_bytes : split.row_bytes;
     const Range piece = scales ? Range{0, width} : split.Piece(task);
     if (piece.size() == 0) return;
     const char* from = (scales ? batch.scales : batch.tokens) + token * width + piece.begin;
-    if (scales && features_.column_scales) return Scatter(from, to.scales, spots, address);
+    if (scales && features_.column_scales) return Scatter(from, to.scales, copies, address);
     const int64_t area = (scales ? to.scales : to.tokens) + piece.begin;
     const auto target = [&](int i) {
       const RowAddress at = address(i);
       return PeerAddress{at.rank, area + at.row * width};
     };
-    access_.PutToMany(spots, target, from, piece.size(), ListOf<void*>(worker(), slot_));
+    access_.PutToMany(copies, target, from, piece.size(), ListOf<void*>(worker(), slot_));
   }
 
   template <class AddressOf>
-  MORI_DEVICE void Quantize(const char* row, Range piece, const RowAreas& to, int spots,
+  MORI_DEVICE void Quantize(const char* row, Range piece, const RowAreas& to, int copies,
                             AddressOf address) {
     const int64_t first = piece.begin / 2;
     const int64_t first_scale = to.scales + first / kScaleGroup * 4 * args_.scales.step();
     auto* list = ListOf<QuantizedRow>(worker(), slot_);
-    const int count = worker().Select(spots, list, [&](int i) {
+    const int count = worker().Select(copies, list, [&](int i) {
       const RowAddress at = address(i);
       if (at.rank < 0) return QuantizedRow{};
       return QuantizedRow{
@@ -129,11 +130,11 @@ class TokenWriter {
                             static_cast<int>(piece.size() / 2));
   }
 
-  // Scales that go to column-major order.
+  // Writes one token's scales in column-major order, to address(i) for every i below `copies`.
   template <class AddressOf>
-  MORI_DEVICE void Scatter(const char* from, int64_t area, int spots, AddressOf address) {
+  MORI_DEVICE void Scatter(const char* from, int64_t area, int copies, AddressOf address) {
     auto* list = ListOf<uint32_t*>(worker(), slot_);
-    const int count = worker().Select(spots, list, [&](int i) {
+    const int count = worker().Select(copies, list, [&](int i) {
       const RowAddress at = address(i);
       return at.rank < 0 ? nullptr
                          : access_.template PeerPointer<uint32_t>(
@@ -149,7 +150,7 @@ class TokenWriter {
 
   // Gives each of a token's rows its ids and weights, and says where it came from.
   template <class AddressOf>
-  MORI_DEVICE void Label(const Batch& batch, int token, AddressOf address) {
+  MORI_DEVICE void Label(const TokenBatch& batch, int token, AddressOf address) {
     const Areas& areas = slot_.areas;
     const auto write = [&](RowAddress at, int column, int cell, Labels labels) {
       // A rank that has a replica must not also run a slot that went to another one.

@@ -37,7 +37,7 @@ absl::Status CheckApart(const Span& a, const Span& b) {
   return a.Overlaps(b) ? InvalidArgument(a.name, " must not overlap ", b.name) : absl::OkStatus();
 }
 
-// The bytes of a row, if they fit in those of the plan's.
+// The bytes of a row of the argument `name`. Fails unless they fit in the plan's `limit`.
 absl::StatusOr<int64_t> CheckRow(absl::string_view name, int64_t hidden, DType dtype,
                                  int64_t limit) {
   const int size = MovedSizeOf(dtype);
@@ -205,7 +205,7 @@ absl::Status CheckDispatch(const PlanState& plan, const Slot& slot, const Dispat
       {ReceivingSpan(slot), route_span, load});
 }
 
-absl::Status CheckKept(const PlanState& plan, const DispatchArgs& args, const Received* out) {
+absl::Status CheckCopyOut(const PlanState& plan, const DispatchArgs& args, const Received* out) {
   if (out == nullptr) return absl::OkStatus();
   const Slot& slot = args.slot;
   const int64_t rows = out->capacity;

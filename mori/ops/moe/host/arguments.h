@@ -11,7 +11,7 @@ struct ArrivingRow {
   int64_t scale_bytes;
   DType scale_dtype = DType::kFloat32;
 };
-// For an input whose rows have been checked.
+// The dtype and scales of a row as it arrives, for an input whose rows have been checked.
 ArrivingRow ArrivingRowOf(const DispatchInput& input);
 
 // Whether the rows start in the arrays that the slot's dispatches fill.
@@ -27,8 +27,8 @@ struct CombineRequest {
 absl::Status CheckPlacement(const PlanState& plan, Placement placement);
 absl::Status CheckDispatch(const PlanState& plan, const Slot& slot, const DispatchInput& input,
                            Route route);
-// `out` may be null.
-absl::Status CheckKept(const PlanState& plan, const DispatchArgs& args, const Received* out);
+// Checks the arrays into which a dispatch is to copy its rows. `out` may be null.
+absl::Status CheckCopyOut(const PlanState& plan, const DispatchArgs& args, const Received* out);
 absl::Status CheckCombine(const PlanState& plan, const SlotState& state,
                           const CombineRequest& request);
 

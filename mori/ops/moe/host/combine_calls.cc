@@ -8,7 +8,7 @@ namespace mori {
 namespace moe {
 namespace {
 
-// Those of a whole call.
+// The combine kernel's arguments for a whole call.
 CombineArgs ArgsOf(const PlanState& plan, const Slot& slot, const CombineRequest& request) {
   const MutableRows& out = request.out;
   const CombineOptions& options = request.options;
@@ -29,8 +29,8 @@ CombineArgs ArgsOf(const PlanState& plan, const Slot& slot, const CombineRequest
           .signature = Signature(2, out.hidden, static_cast<int>(out.dtype), gradients)};
 }
 
-// Checks a whole call or a send, and puts what the peers will read where they can. Gives the
-// arguments of the kernel that sums.
+// Checks a whole call or a send, and puts what the peers will read where they can reach it. Returns
+// the arguments of the kernel that sums.
 absl::StatusOr<CombineArgs> Stage(PlanState& plan, const CombineRequest& request,
                                   const MoeCall& call, CallPart part) {
   MORI_ASSIGN_OR_RETURN(SlotState * state, plan.Start(call, part));
@@ -73,7 +73,7 @@ absl::StatusOr<CombineArgs> Stage(PlanState& plan, const CombineRequest& request
 }
 
 absl::Status Sum(PlanState& plan, const CombineArgs& args, const MoeCall& call) {
-  // A gateway works for its guests, however few tokens it has itself.
+  // A gateway works for its rail peers, however few tokens it has itself.
   const int blocks = plan.internode() ? Min(plan.options.blocks, args.slot.handshake.block_words())
                                       : BlocksOf(args.split);
   const Grid grid{blocks, ScratchBytes(args), args.split.tokens * args.split.row_bytes,

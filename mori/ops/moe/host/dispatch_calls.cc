@@ -10,14 +10,14 @@ namespace mori {
 namespace moe {
 namespace {
 
-// For arrays that have room for `capacity` rows.
+// The order of the scales in arrays that have room for `capacity` rows.
 ScaleOrder OrderOf(int64_t row_bytes, bool columns, const Bins& bins, int64_t capacity) {
   return {row_bytes, columns,
           Divisor(bins.fixed_rows > 0 ? bins.fixed_rows
                                       : static_cast<int32_t>(Max<int64_t>(capacity, 1)))};
 }
 
-// Those of a whole call.
+// The dispatch kernel's arguments for a whole call.
 DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput& input,
                     Route route) {
   const Rows& tokens = input.tokens;
@@ -66,7 +66,7 @@ DispatchArgs ArgsOf(const PlanState& plan, const Slot& slot, const DispatchInput
   return args;
 }
 
-// The outbox has its scales by rows.
+// Turns a whole call's arguments into a send's. The outbox has its scales in row-major order.
 DispatchArgs SendArgsOf(DispatchArgs args) {
   args.slot.Rename(Operation::kDispatchSend);
   args.features.column_scales = args.scales.columns = false;
@@ -74,7 +74,8 @@ DispatchArgs SendArgsOf(DispatchArgs args) {
   return args;
 }
 
-// Only the device will know how many tokens the ranks have sent.
+// Turns a whole call's arguments into a receive's. Only the device will know how many tokens the
+// ranks have sent, so the work is split for the most that they can.
 DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
   args.slot.Rename(Operation::kDispatchReceive);
   args.split = SplitRows({plan.options.max_tokens * plan.ranks(), args.row_bytes,
@@ -96,7 +97,7 @@ absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, i
   return state.launcher->Launch(kernel, grid, &args, call.stream);
 }
 
-// Without the arrays that this dispatch does not fill.
+// `all`, without the arrays that this dispatch does not fill.
 Received Filled(Received all, const DispatchArgs& args) {
   if (!args.slot.bins.by_expert) all.expert_counts = all.expert_offsets = nullptr;
   if (!args.features.replay) return all;
@@ -131,7 +132,7 @@ CopyOutArgs CopyOutArgsOf(const DispatchArgs& args, const Received& out) {
                    {out.tokens, areas.received.tokens, args.row_bytes}},
           .column_scales = order.columns ? static_cast<char*>(out.scales) : nullptr,
           .slot_order = order,
-          .kept_order = OrderOf(order.row_bytes, order.columns, slot.bins, out.capacity),
+          .out_order = OrderOf(order.row_bytes, order.columns, slot.bins, out.capacity),
           .expert_ids = out.expert_ids,
           .count = out.count,
           .expert_counts = out.expert_counts,
@@ -158,7 +159,8 @@ absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchA
   return result;
 }
 
-// Takes the arguments of a whole call that has been checked, and gives those of its receive.
+// Launches the send of a call that has been checked, given the arguments of the whole call. Returns
+// those of its receive.
 absl::StatusOr<DispatchArgs> Send(PlanState& plan, DispatchArgs args, const MoeCall& call) {
   SlotState& state = plan.slots[call.slot];
   args.slot.pair = ++state.slot.pair;
@@ -177,7 +179,7 @@ absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route rou
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Start(call, CallPart::kWhole));
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
   const moe::DispatchArgs args = moe::ArgsOf(plan, state->slot, input, route);
-  MORI_RETURN_IF_ERROR(moe::CheckKept(plan, args, out));
+  MORI_RETURN_IF_ERROR(moe::CheckCopyOut(plan, args, out));
   if (!plan.internode())
     return moe::Receive(plan, moe::KernelsFor(plan, args).whole, args, call, out);
   MORI_ASSIGN_OR_RETURN(const moe::DispatchArgs rest, moe::Send(plan, args, call));
@@ -202,7 +204,7 @@ absl::StatusOr<Received> MoePlan::DispatchReceive(const MoeCall& call, const Rec
   moe::PlanState& plan = *state_;
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Resume<moe::DispatchArgs>(call));
   const moe::DispatchArgs args = std::get<moe::DispatchArgs>(state->pending);
-  MORI_RETURN_IF_ERROR(moe::CheckKept(plan, args, out));
+  MORI_RETURN_IF_ERROR(moe::CheckCopyOut(plan, args, out));
   return moe::Receive(plan, moe::KernelsFor(plan, args).receive, args, call, out);
 }
 

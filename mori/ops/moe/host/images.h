@@ -1,4 +1,4 @@
-// The GPU code of a MoE plan, built from kernels.cu and far_kernels.cu.
+// The GPU code of a MoE plan, built from kernels.cu and internode/kernels.cu.
 #pragma once
 
 #include "mori/kernels/images.h"

@@ -16,7 +16,7 @@ absl::StatusOr<std::vector<uint32_t>> EncodePlacement(
     return InvalidArgument("the placement has lists for ", experts_of_ranks.size(),
                            " ranks, but there are ", plan.ranks());
   }
-  std::vector<std::pair<int, int>> physicals;  // each with its expert first
+  std::vector<std::pair<int, int>> physicals;  // pairs of an expert and a physical expert
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     const std::vector<int>& experts = experts_of_ranks[rank];
     if (std::ssize(experts) > options.local_experts) {

@@ -13,7 +13,8 @@
 namespace mori::moe {
 namespace {
 
-// Those that other defaults follow from come first, so that an error names the one that was set.
+// The options that all ranks must share. Those that other defaults follow from come first, so that
+// an error names the one that was set.
 std::vector<Group::Field> SharedFields(const MoeOptions& options) {
   const auto yes = [](bool value) { return value ? "true" : "false"; };
   return {{"num_experts", options.num_experts},
@@ -99,8 +100,9 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
   int most_blocks = 1;
   for (const Payload& budget : budgets)
     most_blocks = Max(most_blocks, WireReader(budget.bytes).Int(1, kMaxBlocks));
-  // Hearing that every block runs is worth it only while a block can poll for all at once, and
-  // AMD's kernels do not start early.
+  // A whole call's blocks report that they have started, so that the next kernel can start early.
+  // That is worth it only while one block can poll for all at once, and AMD's kernels do not start
+  // early.
   const bool reports_starts = most_blocks * communicator.size() <= 256 &&
                               communicator.device().info().kind != DeviceKind::kHip;
   plan->layout.whole_calls.LimitBlockWords(reports_starts ? most_blocks : 0);

@@ -14,7 +14,7 @@
 
 namespace mori::moe {
 
-// A handshake has room for half of a signature.
+// The low 32 bits of SignatureOf(), which is as many as a handshake has room for.
 template <class... Parts>
 uint32_t Signature(Parts... parts) {
   return static_cast<uint32_t>(SignatureOf(parts...));
@@ -39,19 +39,19 @@ struct PlanState {
                                                            const MoeOptions& options);
 
   int ranks() const { return communicator->context().size; }
-  // Whether they are on several nodes. Then a whole call is a send and a receive too.
+  // Whether the ranks are on several nodes. Then a whole call is a send and a receive too.
   bool internode() const { return !communicator->all_mapped(); }
   int workers() const { return communicator->device().info().workers_per_block; }
-  // About what a rank sends, and so what it receives, when it has `tokens` tokens.
+  // About how many rows a rank sends, and so receives, when it has `tokens` tokens.
   int64_t Copies(int64_t tokens) const {
     return tokens *
            (options.layout == MoeLayout::kExpert ? options.top_k : Min(options.top_k, ranks()));
   }
 
-  // The slot of a whole call or a send, which must have no receive to do.
+  // The slot for a whole call or a send. Fails if the slot has a receive pending.
   absl::StatusOr<SlotState*> Start(const MoeCall& call, CallPart part);
 
-  // The slot of a receive, which must have the kind `Args` to do.
+  // The slot for a receive. Fails unless the receive that it has pending takes `Args`.
   template <class Args>
   absl::StatusOr<SlotState*> Resume(const MoeCall& call) {
     MORI_RETURN_IF_ERROR(CheckRange("slot", call.slot, 0, options.slots - 1));
@@ -71,7 +71,7 @@ struct PlanState {
   std::vector<SlotState> slots;
 
  private:
-  // What needs no other rank.
+  // The part of Create() that needs no other rank.
   absl::Status Prepare();
   absl::Status OutOfTurn(int slot) const;
 };

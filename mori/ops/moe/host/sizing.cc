@@ -17,9 +17,9 @@ constexpr int64_t kMaxWidth = 1 << 24;
 constexpr int64_t kMaxPieces = 64;
 constexpr int64_t kMaxAlignment = 1 << 16;
 
-// Enough to fill a link between GPUs, and leaves most of a GPU to the experts.
+// This many blocks fill a link between GPUs, and leave most of a GPU to the experts.
 constexpr int kDefaultGpuBlocks = 32;
-// A piece is whole accesses of a warp, and at most what one has in flight.
+// A piece is a whole number of a warp's accesses, and at most what a warp has in flight.
 constexpr int64_t kPieceUnit = 512;
 constexpr int64_t kLongestPiece = 4096;
 
@@ -192,7 +192,7 @@ absl::StatusOr<int> ChooseBlocks(const MoeOptions& options, const DeviceInfo& de
     return InvalidArgument("slots is ", options.slots, ", but this rank's share of its GPU is ",
                            resident_blocks, " blocks, and each slot needs one");
   }
-  // By default, half is left for collectives that run at the same time.
+  // By default, half of the room is left for collectives that run at the same time.
   return Min(Min(fitting, kMaxBlocks),
              options.blocks == 0 ? std::clamp(fitting / 2, 1, kDefaultGpuBlocks) : options.blocks);
 }

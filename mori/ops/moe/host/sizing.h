@@ -14,7 +14,8 @@ namespace mori::moe {
 absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks);
 
 struct SlotLayout {
-  // Their numbers are the rows that a rank sends to each bin, and in a send, then its tokens.
+  // The handshake of each kind of call. A dispatch opens with the rows that the rank sends to each
+  // bin, and a split one adds the rank's number of tokens.
   HandshakeLayout whole_calls;
   HandshakeLayout split_dispatches;
   HandshakeLayout split_combines;
@@ -22,7 +23,7 @@ struct SlotLayout {
   int64_t bytes = 0;
 };
 
-// These take complete options.
+// BinsOf(), MayOverflow(), LabelsOf() and LayOutSlot() take the result of CompleteOptions().
 Bins BinsOf(const MoeOptions& options, int ranks);
 bool MayOverflow(const MoeOptions& options, int ranks);
 int LabelsOf(const MoeOptions& options);

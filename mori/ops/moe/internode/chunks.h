@@ -8,8 +8,8 @@
 
 namespace mori::moe {
 
-// Calls body(chunk) for the chunks of `tokens`. Between them a CPU rank sends, and takes what has
-// come while that is in the cache. The last chunk goes with the signal that follows it.
+// Calls body(chunk) for the chunks of `tokens`. Between chunks, a CPU rank sends, and receives what
+// has come while that is in the cache. The last chunk goes with the signal that follows it.
 template <Worker W, class Body>
 MORI_DEVICE void ForChunks(const PeerAccess<W>& access, Range tokens, int64_t row_bytes,
                            Body body) {
@@ -25,12 +25,12 @@ MORI_DEVICE void ForChunks(const PeerAccess<W>& access, Range tokens, int64_t ro
   }
 }
 
-// For a whole block that has written the rows of `chunk`. For each destination below `count`, a
-// lane calls carry(destination, run) for each run of tokens for which wanted(destination, token)
-// holds.
-template <Worker W, class Wanted, class Carry>
-MORI_DEVICE void CarryRuns(const PeerAccess<W>& access, int count, Range chunk, Wanted wanted,
-                           Carry carry) {
+// Sends the rows of `chunk`, which the whole block has written, in runs. For each destination below
+// `count`, a lane calls send(destination, run) for each run of tokens for which wanted(destination,
+// token) holds.
+template <Worker W, class Wanted, class Send>
+MORI_DEVICE void SendRuns(const PeerAccess<W>& access, int count, Range chunk, Wanted wanted,
+                          Send send) {
   W& worker = access.worker();
   const auto tokens = static_cast<int>(chunk.size());
   W::Lane::FlushWrites();
@@ -42,7 +42,7 @@ MORI_DEVICE void CarryRuns(const PeerAccess<W>& access, int count, Range chunk, 
     int end = first + 1;
     MORI_NO_UNROLL
     while (end < chunk.end && wanted(to, end)) ++end;
-    carry(to, Range{first, end});
+    send(to, Range{first, end});
   });
 }
 

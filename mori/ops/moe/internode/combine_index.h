@@ -1,5 +1,5 @@
-// A combine across nodes: each rank tells its gateways which rows its tokens have, and each of them
-// returns its node's sum for every token that has a row there.
+// The *combine index*, with which a combine crosses nodes: each rank tells its gateways which rows
+// its tokens have, and each gateway returns its node's sum for every token that has a row there.
 #pragma once
 
 #include <cstdint>
@@ -9,16 +9,16 @@
 
 namespace mori::moe {
 
-// The row of one top-k slot. It is ~row if the slot adds nothing to the sum, since it has no weight
-// of its own and an earlier slot of the token shares the row.
+// Where the row of one top-k slot is. `row` is complemented if the slot adds nothing to the sum,
+// since it has no weight of its own and an earlier slot of the token shares the row.
 struct IndexEntry {
   int32_t rank;  // negative if the slot is unused
   int32_t row;
   float weight;
 };
 
-// Places in a slot's InternodeAreas. Picks are their number of tokens, and then a IndexEntry for
-// each slot.
+// Offsets in a slot's InternodeAreas. A combine index is a header with its number of tokens, and
+// then an IndexEntry for each top-k slot.
 struct InternodeOffsets {
   static constexpr int64_t kHeaderBytes = 16;
 
@@ -29,7 +29,7 @@ struct InternodeOffsets {
   MORI_DEVICE int64_t PeerSums(int rail_index) const {
     return internode.sums + rail_index * internode.sums_bytes;
   }
-  // On a rank of node `at`, what has come from the node `from`.
+  // Where a rank of node `at` has the sums that came from node `from`.
   MORI_DEVICE int64_t Sums(int at, int from) const {
     return PeerSums(topology.max_rail_peers() + Topology::AmongOthers(at, from));
   }
@@ -41,18 +41,19 @@ struct InternodeOffsets {
   const Topology& topology;
 };
 
-// For all workers of a launch, before they close. `weights` may be null. Fails the communicator if
-// the route names a row that there is not.
+// Builds this rank's combine index and sends it to its gateways. All workers of a launch call it,
+// before they close. `weights` may be null. Fails the communicator if the route names a row that
+// does not exist.
 template <Worker W>
 MORI_DEVICE bool SendCombineIndex(const PeerAccess<W>& access, const Slot& slot,
                                   const RouteView& route, int32_t tokens, const float* weights) {
   W& worker = access.worker();
   const Topology& topology = access.topology();
-  const InternodeOffsets places{slot.areas.internode, topology};
+  const InternodeOffsets offsets{slot.areas.internode, topology};
   const Range own = Part(tokens, DivideUp(tokens, worker.blocks()), worker.block());
   const Range cells{own.begin * slot.top_k, own.end * slot.top_k};
   auto* const combine_index =
-      slot.Local<IndexEntry>(places.OwnIndex() + InternodeOffsets::kHeaderBytes);
+      slot.Local<IndexEntry>(offsets.OwnIndex() + InternodeOffsets::kHeaderBytes);
   if (!worker.BlockAll(static_cast<int>(cells.size()), [&](int i) {
         const int64_t cell = cells.begin + i;
         const Hop hop = route.hops[cell];
@@ -71,7 +72,7 @@ MORI_DEVICE bool SendCombineIndex(const PeerAccess<W>& access, const Slot& slot,
   }
   const bool leads = worker.block() == 0;
   worker.BlockForEach(leads ? 1 : 0,
-                      [&](int) { *slot.Local<int32_t>(places.OwnIndex()) = tokens; });
+                      [&](int) { *slot.Local<int32_t>(offsets.OwnIndex()) = tokens; });
   W::Lane::FlushWrites();
   worker.BlockSync();
   const int64_t begin =
@@ -80,9 +81,9 @@ MORI_DEVICE bool SendCombineIndex(const PeerAccess<W>& access, const Slot& slot,
   worker.BlockForEach(topology.nodes - 1, [&](int other) {
     const int node = Topology::Other(topology.node, other);
     const int rank = slot.context.rank;
-    access.CarryInLane(
-        {topology.Gateway(rank, node), places.PeerIndex(topology.RailIndex(rank, node)) + begin},
-        slot.Local(places.OwnIndex() + begin), end - begin);
+    access.NetPutInLane(
+        {topology.Gateway(rank, node), offsets.PeerIndex(topology.RailIndex(rank, node)) + begin},
+        slot.Local(offsets.OwnIndex() + begin), end - begin);
   });
   return true;
 }

@@ -1,5 +1,5 @@
-// Takes what a send has left in its outbox to this rank's gateways. Each gets the tokens that its
-// node needs, once, and at the same places in its copy of the outbox.
+// Sends what a dispatch's send has left in its outbox to this rank's gateways. Each gateway gets
+// the tokens that its node needs, once, and at the same offsets in its copy of the outbox.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,8 @@
 
 namespace mori::moe {
 
-// Where the gateway on `node` has what `rail peer` has at `offset` of its outbox.
+// Where the gateway on `node` has its copy of the bytes at `offset`, which are in the outbox of
+// `rail_peer`.
 MORI_DEVICE PeerAddress MirrorOf(const Slot& slot, const Topology& topology, int rail_peer,
                                  int node, int64_t offset) {
   const InternodeAreas& internode = slot.areas.internode;
@@ -27,23 +28,24 @@ class Forwarder {
 
   MORI_DEVICE void SendRows(Range chunk) const {
     const RowAreas& outbox = slot_.areas.outbox;
-    CarryRuns(
+    SendRuns(
         access_, topology().nodes - 1, chunk,
         [&](int other, int token) { return Needs(NodeAt(other), token); },
         [&](int other, Range run) {
-          Carry(other, outbox.tokens, args_.row_bytes, run);
-          Carry(other, outbox.scales, args_.scales.row_bytes, run);
+          SendArea(other, outbox.tokens, args_.row_bytes, run);
+          SendArea(other, outbox.scales, args_.scales.row_bytes, run);
         });
   }
 
-  // After the rows. Every node gets these for all tokens, since they say which are for it.
+  // Sends the hops, ids and weights, after the rows. Every node gets them for all tokens, since
+  // they say which tokens are for it.
   MORI_DEVICE void SendLabels(Range tokens) const {
     const Areas& areas = slot_.areas;
     access_.worker().BlockForEach(topology().nodes - 1, [&](int other) {
-      Carry(other, areas.outbox_hops, slot_.top_k * int64_t{sizeof(Hop)}, tokens);
+      SendArea(other, areas.outbox_hops, slot_.top_k * int64_t{sizeof(Hop)}, tokens);
       if (features_.replay) return;
-      Carry(other, areas.outbox.expert_ids, int64_t{4} * slot_.top_k, tokens);
-      Carry(other, areas.outbox.weights, int64_t{4} * slot_.top_k, tokens);
+      SendArea(other, areas.outbox.expert_ids, int64_t{4} * slot_.top_k, tokens);
+      SendArea(other, areas.outbox.weights, int64_t{4} * slot_.top_k, tokens);
     });
   }
 
@@ -61,10 +63,10 @@ class Forwarder {
     return false;
   }
 
-  MORI_DEVICE void Carry(int other, int64_t area, int64_t token_bytes, Range tokens) const {
+  MORI_DEVICE void SendArea(int other, int64_t area, int64_t token_bytes, Range tokens) const {
     const int64_t offset = area + tokens.begin * token_bytes;
-    access_.CarryInLane(MirrorOf(slot_, topology(), slot_.context.rank, NodeAt(other), offset),
-                        slot_.Local(offset), tokens.size() * token_bytes);
+    access_.NetPutInLane(MirrorOf(slot_, topology(), slot_.context.rank, NodeAt(other), offset),
+                         slot_.Local(offset), tokens.size() * token_bytes);
   }
 
   PeerAccess<W> access_;

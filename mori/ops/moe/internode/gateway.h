@@ -1,4 +1,5 @@
-// A rank's work for its rail peers in a combine: see picks.h.
+// A gateway's work in a combine: it sums its node's rows for each of its rail peers' tokens, and
+// returns the sums. See combine_index.h.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +28,8 @@ class Gateway {
     }
   }
 
-  // Waits for this rank's own gateways, and until the caller's rows are its own again.
+  // Waits for the sums from this rank's own gateways, and until the network has finished reading
+  // the caller's rows.
   MORI_DEVICE bool AwaitSums() const {
     access_.Enter(Phase::kAwaitSums);
     const int blocks = slot_.handshake.block_words();
@@ -35,11 +37,11 @@ class Gateway {
       const int node = Topology::Other(topology().node, i / blocks);
       return access_.WaitInLane({topology().Gateway(slot_.context.rank, node), Step::kReturnSums,
                                  worker().block() == 0 && i % blocks == 0},
-                                places().Returned(topology().node, node, i % blocks),
+                                offsets().Returned(topology().node, node, i % blocks),
                                 [&](uint64_t seen) { return seen == call_; });
     });
     const bool sent =
-        !RowsAreSums() || worker().BlockAll(1, [&](int) { return access_.AwaitCarriedInLane(); });
+        !RowsAreSums() || worker().BlockAll(1, [&](int) { return access_.AwaitNetPutsInLane(); });
     access_.Enter(Phase::kMove);
     return summed && sent;
   }
@@ -47,9 +49,10 @@ class Gateway {
  private:
   MORI_DEVICE W& worker() const { return access_.worker(); }
   MORI_DEVICE const Topology& topology() const { return access_.topology(); }
-  MORI_DEVICE InternodeOffsets places() const { return {slot_.areas.internode, topology()}; }
+  MORI_DEVICE InternodeOffsets offsets() const { return {slot_.areas.internode, topology()}; }
 
-  // A rank that is alone on its node has one row for a token, in the order of the tokens.
+  // Whether the expert output can be sent as it is. In the token layout, a rank that is alone on
+  // its node has one row for a token, in the order of the tokens.
   MORI_DEVICE bool RowsAreSums() const {
     return !slot_.bins.by_expert && topology().SizeOf(topology().node) == 1;
   }
@@ -58,14 +61,14 @@ class Gateway {
     const InternodeAreas& internode = slot_.areas.internode;
     const RowSplit& split = args_.split;
     const int32_t tokens =
-        Min(*slot_.Local<int32_t>(places().PeerIndex(rail_index)), internode.max_tokens);
+        Min(*slot_.Local<int32_t>(offsets().PeerIndex(rail_index)), internode.max_tokens);
     const auto* combine_index =
-        slot_.Local<IndexEntry>(places().PeerIndex(rail_index) + InternodeOffsets::kHeaderBytes);
-    char* const sums = slot_.Local(places().PeerSums(rail_index));
-    const int64_t there = places().Sums(topology().NodeOf(rail_peer), topology().node);
-    const auto carry = [&](int64_t area, int64_t token_bytes, Range run) {
+        slot_.Local<IndexEntry>(offsets().PeerIndex(rail_index) + InternodeOffsets::kHeaderBytes);
+    char* const sums = slot_.Local(offsets().PeerSums(rail_index));
+    const int64_t there = offsets().Sums(topology().NodeOf(rail_peer), topology().node);
+    const auto send = [&](int64_t area, int64_t token_bytes, Range run) {
       const int64_t offset = area + run.begin * token_bytes;
-      access_.CarryInLane({rail_peer, there + offset}, sums + offset, run.size() * token_bytes);
+      access_.NetPutInLane({rail_peer, there + offset}, sums + offset, run.size() * token_bytes);
     };
     const Range own = Part(tokens, DivideUp(tokens, worker().blocks()), worker().block());
     ForChunks(access_, own, split.row_bytes, [&](Range chunk) {
@@ -78,29 +81,29 @@ class Gateway {
         Sum(slots, sums + internode.gradients_bytes + token * split.row_bytes,
             split.Piece(task % split.tasks));
       });
-      const auto pick_of = [&](int64_t token) {
+      const auto first_entry_of = [&](int64_t token) {
         return FirstHere(combine_index + token * slot_.top_k);
       };
-      CarryRuns(
-          access_, 1, chunk, [&](int, int token) { return pick_of(token).rank >= 0; },
+      SendRuns(
+          access_, 1, chunk, [&](int, int token) { return first_entry_of(token).rank >= 0; },
           [&](int, Range run) {
-            if (!RowsAreSums()) return carry(internode.gradients_bytes, split.row_bytes, run);
-            const int64_t row = RowOf(pick_of(run.begin), run.size());
+            if (!RowsAreSums()) return send(internode.gradients_bytes, split.row_bytes, run);
+            const int64_t row = RowOf(first_entry_of(run.begin), run.size());
             if (row < 0) return;
-            access_.CarryInLane(
+            access_.NetPutInLane(
                 {rail_peer, there + internode.gradients_bytes + run.begin * split.row_bytes},
                 args_.output.rows + row * split.row_bytes, run.size() * split.row_bytes);
           });
     });
     worker().BlockForEach(1, [&](int) {
       if (HasFailed<Lane>(slot_.context)) return;  // a sum may lack a row
-      if (split.tasks.value() > split.pieces) carry(0, int64_t{4} * slot_.top_k, own);
+      if (split.tasks.value() > split.pieces) send(0, int64_t{4} * slot_.top_k, own);
       // As with acks, the blocks stand in for those that were not launched.
       MORI_NO_UNROLL
       for (int block = worker().block(); block < slot_.handshake.block_words();
            block += worker().blocks()) {
         access_.GrantInLane(
-            {rail_peer, places().Returned(topology().NodeOf(rail_peer), topology().node, block)},
+            {rail_peer, offsets().Returned(topology().NodeOf(rail_peer), topology().node, block)},
             call_);
       }
       access_.WakeInLane(rail_peer);
@@ -118,8 +121,8 @@ class Gateway {
     return {-1, -1, 0};
   }
 
-  // Fails the communicator, so that nothing more is sent, and gives -1 if there are not that many
-  // `rows` from there on.
+  // The row of `entry`. Unless there are `rows` rows from there on, it gives -1 and fails the
+  // communicator, so that nothing more is sent.
   MORI_DEVICE int64_t RowOf(IndexEntry entry, int64_t rows = 1) const {
     const int64_t row = entry.row < 0 ? ~entry.row : entry.row;
     if (row + rows <= (entry.rank == slot_.context.rank ? args_.output.count : slot_.capacity))

@@ -1,4 +1,4 @@
-// The kernels of a plan whose ranks are on several nodes, or on a GPU, are traced.
+// The kernels of a plan whose ranks are on several nodes. A GPU also runs them when it is traced.
 #pragma once
 
 #include "mori/ops/moe/combine/combine.h"
@@ -17,7 +17,7 @@ struct Internode {
   }
 };
 
-// Only for tracing.
+// Only a traced plan on one node runs this kernel, since no dispatch across nodes is whole.
 struct InternodeDispatchKernel : Internode<DispatchKernel> {
   static constexpr char kName[] = "mori_moe_internode_dispatch";
 };

@@ -33,12 +33,12 @@ class EvenRuns {
   Divisor short_run_;
 };
 
-// A placement in device memory is this header, then for each expert and one more where its physical
-// experts start in a list, and then that list. A *physical expert* is rank * local_experts + the
-// local expert.
+// A placement in device memory is this header, an array of starts, and a list of physical experts.
+// Expert e's replicas are the entries from starts[e] up to starts[e + 1]. A *physical expert* is
+// rank * local_experts + the local expert.
 struct PlacementHeader {
-  uint32_t shape;     // of the plans that it fits
-  uint32_t contents;  // a hash, which the ranks compare
+  uint32_t shape;     // a hash of the shape of the plans that the placement fits
+  uint32_t contents;  // a hash of the placement, which the ranks compare
 };
 
 struct ExpertIds {
@@ -56,7 +56,7 @@ struct ExpertMap {
 
   ExpertIds ids;
   EvenRuns runs;
-  const PlacementHeader* table = nullptr;  // the caller's memory; without it, `runs`
+  const PlacementHeader* table = nullptr;  // in the caller's memory; if null, `runs` applies
   uint32_t shape = 0;
   Divisor local_experts;
 
@@ -85,7 +85,8 @@ struct ExpertMap {
   }
 
  private:
-  // Tokens take turns at an expert's replicas, and each rank starts at another one.
+  // The physical expert that serves `expert` for `token`, or kBadId. Tokens take turns at an
+  // expert's replicas, and each rank starts at another one.
   MORI_DEVICE int LookUp(const Slot& slot, int expert, int token) const {
     const auto* starts = reinterpret_cast<const uint32_t*>(table + 1);
     const uint32_t physicals = slot.context.size * local_experts.value();

@@ -24,17 +24,18 @@ class ExpertRouter {
                            const ExpertMap& expert_map)
       : worker_(worker), slot_(slot), features_(features), expert_map_(expert_map) {}
 
-  // As in TokenRouter, but only block 0 gets the counts.
+  // Does what TokenRouter::Run() does, but only block 0 gets the counts.
   template <class Counted>
   MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
-    // At a few tokens, fetching code is much of the time, so the usual plan's has no merging in it.
+    // At a few tokens, fetching code is much of the time, so a plan that does not merge runs a copy
+    // without the code for it.
     if (slot_.bins.merges) [[unlikely]]
       return Route<true>(tokens, own, counts, hops, counted);
     return Route<false>(tokens, own, counts, hops, counted);
   }
 
  private:
-  // In a chunk, this minus i stands for a slot that shares the row of the `i`th.
+  // In chunk(), kRepeats - i stands for a slot that shares the row of the chunk's `i`th slot.
   static constexpr int kRepeats = ExpertMap::kBadId - 1;
 
   template <bool kMerges, class Counted>
@@ -58,7 +59,8 @@ class ExpertRouter {
   MORI_DEVICE int32_t* chunk() const { return reinterpret_cast<int32_t*>(worker_.scratch()); }
   MORI_DEVICE int32_t* before() const { return chunk() + kRouterChunk; }
 
-  // The slot that makes the row of a used one, where repeats are merged.
+  // The token's first slot with the same expert as the used slot `cell`. Where repeats are merged,
+  // that slot makes the row.
   MORI_DEVICE int MakerOf(int cell) const {
     const int64_t id = expert_map_.ids[cell];
     int maker = cell / slot_.by_top_k * slot_.top_k;

@@ -15,14 +15,14 @@ class HopCache {
                        Hop* scratch)
       : worker_(worker), slot_(slot), split_(split), all_(all), scratch_(scratch) {}
 
-  // For the whole block. A barrier must follow.
+  // Copies the hops, if they fit. The whole block calls it, and a barrier must follow.
   MORI_DEVICE void Fetch() const {
     if (!fits() || worker_.index() != worker_.workers_per_block() * 3 / 4) return;
     worker_.ForEach(static_cast<int>(split_.TokensOf(worker_.block()).size()) * slot_.top_k,
                     [&](int i) { scratch_[i] = all_[first() + i]; });
   }
 
-  // For this block's tokens alone.
+  // The hops, from the cache if they fit. Only those of this block's tokens may be read.
   MORI_DEVICE Hops hops() const { return fits() ? Hops{scratch_, first()} : Hops{all_}; }
 
  private:

@@ -8,9 +8,9 @@
 
 namespace mori::moe {
 
-// Where one of a token's top-k slots sent it: to the `index`th row that this rank put in `bin`. If
-// it shares that row with an earlier slot of the token, it holds ~index. If it is unused, both are
-// -1.
+// Where one of a token's top-k slots sent the token: to the `index`th row that this rank put in
+// `bin`. If the slot shares that row with an earlier slot of the token, `index` is complemented. If
+// the slot is unused, both fields are -1.
 struct alignas(8) Hop {
   int32_t bin;
   int32_t index;
@@ -20,7 +20,7 @@ struct alignas(8) Hop {
   MORI_HOST_DEVICE Hop Maker() const { return {bin, makes_row() || bin < 0 ? index : ~index}; }
 };
 
-// The hops from the cell `first` on.
+// The hops from the cell `first` on. A *cell* is token * top_k + k, for the token's `k`th slot.
 struct Hops {
   MORI_HOST_DEVICE Hop operator[](int cell) const { return data[cell - first]; }
 
@@ -28,7 +28,7 @@ struct Hops {
   int first = 0;
 };
 
-// See hop_cache.h.
+// The most hops that a HopCache holds.
 inline constexpr int kMaxCachedHops = 64;
 
 // A run of rows on one rank.
@@ -39,11 +39,12 @@ struct alignas(8) RowRun {
 
 struct alignas(8) RouteHeader {
   uint64_t plan_id;
-  uint32_t dispatch;  // which one it was; the same on all ranks
+  uint32_t dispatch;  // identifies the dispatch that wrote the route; the same on all ranks
   int32_t tokens;
   int32_t received;  // where this rank's rows end
 
-  // Makes the calls on different routes differ. An odd multiplier keeps them all apart.
+  // Added to a call's signature, so that calls on different routes differ. An odd multiplier keeps
+  // them all apart.
   MORI_HOST_DEVICE uint32_t signature() const { return dispatch * 0x9e3779b1U; }
 };
 
@@ -70,8 +71,8 @@ struct RouteView {
   }
 };
 
-// Counts a call that has rows(bin) rows for each bin, in a worker that seldom has a signal to wait
-// for.
+// Adds a call that has rows(bin) rows for each bin to the KernelCounters, in a worker that seldom
+// has a signal to wait for.
 template <Worker W, class Rows>
 MORI_DEVICE void CountCall(W& worker, const Slot& slot, int64_t row_bytes, Rows rows) {
   if (worker.block() != 0 || worker.index() != Max(0, worker.workers_per_block() - 2)) return;
@@ -82,7 +83,7 @@ MORI_DEVICE void CountCall(W& worker, const Slot& slot, int64_t row_bytes, Rows 
   });
 }
 
-// Fails the communicator, and returns false.
+// Fails the communicator because of a bad route, and returns false.
 template <class Lane>
 MORI_DEVICE bool RefuseRoute(const Slot& slot) {
   // A failed dispatch leaves its route unwritten, and its error must stay the one reported.

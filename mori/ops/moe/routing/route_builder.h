@@ -17,8 +17,8 @@ class RouteBuilder {
   MORI_DEVICE RouteBuilder(W& worker, const DispatchArgs& args, Features features)
       : worker_(worker), args_(args), slot_(args.slot), features_(features) {}
 
-  // Calls counted(signature) as soon as block 0 has sent(), which must be zeros at first. Fails if
-  // that does, or if an id, the placement or a replayed route is bad.
+  // Calls counted(signature) as soon as block 0 has the counts in sent(), which must be zeros at
+  // first. Fails if counted() does, or if an id, the placement or a replayed route is bad.
   template <class Counted>
   MORI_DEVICE bool Run(Counted counted) {
     if (features_.replay)
@@ -68,7 +68,8 @@ class RouteBuilder {
     });
   }
 
-  // With these checks, even a spoiled route sends no row outside the room that its counts ask for.
+  // Loads the counts of a replayed route. With these checks, even a spoiled route sends no row
+  // outside the room that its counts ask for.
   MORI_DEVICE bool Recall() {
     const RouteView& route = args_.route;
     const int32_t most = args_.tokens * (features_.by_expert ? slot_.top_k : 1);

@@ -17,7 +17,8 @@ class TokenRouter {
  public:
   using Lane = typename W::Lane;
 
-  // Takes `tile_words` words of 32 tokens at a time, in twice as many of scratch for each rank.
+  // Works on tiles of `tile_words` words of 32 tokens each. That takes 2 * `tile_words` words of
+  // scratch memory for each rank.
   MORI_DEVICE TokenRouter(W& worker, const Slot& slot, Features features,
                           const ExpertMap& expert_map, int tile_words)
       : worker_(worker),
@@ -27,7 +28,7 @@ class TokenRouter {
         tile_words_(tile_words) {}
 
   // Adds the rows for each bin to `counts`, and writes the hops of the tokens in `own`. It calls
-  // counted() as soon as the counts are final, and fails if that does, or if an id is bad.
+  // counted() as soon as the counts are final, and fails if counted() does, or if an id is bad.
   template <class Counted>
   MORI_DEVICE bool Run(int tokens, Range own, int32_t* counts, Hop* hops, Counted counted) {
     int first = 0;
@@ -48,8 +49,9 @@ class TokenRouter {
  private:
   MORI_DEVICE int ranks() const { return slot_.context.size; }
   MORI_DEVICE int top_k() const { return slot_.top_k; }
-  // Both are [word][rank]. The second has the tokens of earlier words that go to the rank.
+  // [word][rank]: a bit for each of the word's tokens that goes to the rank.
   MORI_DEVICE uint32_t* bits() const { return reinterpret_cast<uint32_t*>(worker_.scratch()); }
+  // [word][rank]: how many tokens of earlier words go to the rank.
   MORI_DEVICE uint32_t* before() const { return bits() + int64_t{tile_words_} * ranks(); }
 
   MORI_DEVICE bool Mark(int first, int end) {
