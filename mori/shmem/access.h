@@ -1,4 +1,4 @@
-// What the kernels' SHMEM calls start from: who is who, and the checked way to a word.
+// The basis of the kernels' SHMEM calls: the rank and size, and checked access to a peer's word.
 #pragma once
 
 #include "mori/channel/access/peer_channel.h"
@@ -10,7 +10,8 @@ namespace mori {
 MORI_HOST_DEVICE int ShmemRank(const ShmemContext& context) { return context.channel.rank; }
 MORI_HOST_DEVICE int ShmemSize(const ShmemContext& context) { return context.channel.size; }
 
-// An address for ordinary loads and stores. Null if there is no such peer, or it is not mapped.
+// The address of `at` on `peer`, for ordinary loads and stores. Null if there is no such peer, or
+// it is not mapped.
 template <class Scope = ThreadScope, class T>
 MORI_DEVICE T* ShmemPeerPointer(const ShmemContext& context, const SymmetricPtr<T>& at, int peer) {
   return PeerChannel<typename Scope::Lane>(context.channel, peer).Pointer(at);
@@ -18,7 +19,8 @@ MORI_DEVICE T* ShmemPeerPointer(const ShmemContext& context, const SymmetricPtr<
 
 namespace shmem_internal {
 
-// Has one thread of the scope run access(channel, the word as unsigned), if that is allowed.
+// Has one thread of the scope run access(channel, the word as unsigned), if the word passes the
+// checks.
 template <class Scope, class T, class Access>
 MORI_DEVICE void OnWord(const ShmemContext& context, const SymmetricPtr<T>& word, int peer,
                         Access access) {
@@ -29,7 +31,7 @@ MORI_DEVICE void OnWord(const ShmemContext& context, const SymmetricPtr<T>& word
   if (channel.AllowsWord(bits)) access(channel, bits);
 }
 
-// The same, and gives all threads what it returns, or else zero.
+// Runs `access` as OnWord() does, and gives all threads its result, or zero if the word is refused.
 template <class Scope, class T, class Access>
 MORI_DEVICE UnsignedOf<sizeof(T)> FromWord(const ShmemContext& context, const SymmetricPtr<T>& word,
                                            int peer, Access access) {

@@ -31,14 +31,14 @@ MORI_DEVICE void Change(const ShmemContext& context, AtomicOp op, const Symmetri
 
 }  // namespace shmem_internal
 
-// These two return the word's old value.
+// Writes `value`, and returns the word's old value.
 template <class Scope = ThreadScope, ShmemWord T>
 MORI_DEVICE T ShmemAtomicSwap(const ShmemContext& context, const SymmetricPtr<T>& word,
                               std::type_identity_t<T> value, int peer) {
   return shmem_internal::Fetch<Scope>(context, AtomicOp::kSwap, word, value, peer);
 }
 
-// Writes `value` if the word is `expected`.
+// Writes `value` if the word is `expected`, and returns the word's old value.
 template <class Scope = ThreadScope, ShmemWord T>
 MORI_DEVICE T ShmemAtomicCompareSwap(const ShmemContext& context, const SymmetricPtr<T>& word,
                                      std::type_identity_t<T> expected,

@@ -13,7 +13,7 @@ struct CommandKernel {
   struct Args {
     ShmemContext context;
     Command command;
-    bool last;  // of a call, which is complete when this kernel is
+    bool last;  // whether the command ends a call, which is complete when this kernel is
   };
   static constexpr const char* kName = "mori_shmem_command";
 
@@ -35,7 +35,8 @@ struct CommandKernel {
   template <class Scope>
   static MORI_DEVICE void Execute(const ShmemContext& context, const Command& command) {
     using enum Command::Kind;
-    // The device's own copy does these two where the peer is mapped.
+    // Puts and gets come here only for a peer that is not mapped. For others, the host uses the
+    // device's own copy.
     const PeerChannel<typename Scope::Lane> unmapped(context.channel, command.peer,
                                                      command.on_host);
     switch (command.kind) {

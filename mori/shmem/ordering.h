@@ -8,7 +8,7 @@
 
 namespace mori {
 
-// Returns when all of them are complete: puts have arrived, and gets can be read.
+// Returns when the scope's earlier calls are complete: puts have arrived, and gets can be read.
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemQuiet(const ShmemContext& context) {
   shmem_internal::Gather<Scope>();
@@ -23,7 +23,8 @@ MORI_DEVICE void ShmemQuiet(const ShmemContext& context) {
 // At each peer, earlier puts and atomics arrive before later ones.
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemFence(const ShmemContext& context) {
-  // A CPU's calls all take one channel, which may keep their order. Otherwise nothing is cheaper.
+  // A CPU's calls all take one ring, which may keep their order. Otherwise nothing is cheaper than
+  // a quiet.
   const Network* const network = context.channel.network;
   if (!kDrives<typename Scope::Lane> || network == nullptr || network->reorders_puts)
     return ShmemQuiet<Scope>(context);

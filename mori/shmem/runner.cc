@@ -27,8 +27,8 @@ absl::Status Runner::Prepare() {
   Device& device = communicator_->device();
   MORI_ASSIGN_OR_RETURN(kernel_, device.Load(SourceOf<CommandKernel>(kImages)));
   MORI_ASSIGN_OR_RETURN(results_, device.AllocateHostPage());
-  MORI_ASSIGN_OR_RETURN(Port first, Take(std::nullopt));
-  free_ports_.emplace(std::nullopt, std::move(first));
+  MORI_ASSIGN_OR_RETURN(CallResources first, Take(std::nullopt));
+  free_resources_.emplace(std::nullopt, std::move(first));
   return absl::OkStatus();
 }
 
@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
                         group.AllGather(kCreating, {}, runner->Prepare(),
                                         {WireWriter().Int(device.info().ordinal).Take()}));
   absl::StatusOr<bool> has_atomics = true;
-  // Across nodes, each word's owner carries them out.
+  // Across nodes, each word's owner carries out the atomics, so no link needs to have them.
   for (const Payload& ordinal : ordinals) {
     if (has_atomics.value_or(false) && group.nodes().count() == 1)
       has_atomics = device.HasAtomicsOn(WireReader(ordinal.bytes).Int(0, INT32_MAX));
@@ -60,24 +60,25 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
   return runner;
 }
 
-absl::StatusOr<Runner::Port> Runner::Take(std::optional<StreamHandle> stream) {
-  const std::lock_guard lock(mutex_);
-  if (auto free = free_ports_.extract(stream)) return std::move(free.mapped());
+absl::StatusOr<Runner::CallResources> Runner::Take(std::optional<StreamHandle> stream) {
+  const MutexLock lock(mutex_);
+  if (auto free = free_resources_.extract(stream)) return std::move(free.mapped());
   Device& device = communicator_->device();
-  Port port;
-  MORI_ASSIGN_OR_RETURN(port.launcher, device.NewLauncher(1));
-  if (stream.has_value()) return port;
+  CallResources resources;
+  MORI_ASSIGN_OR_RETURN(resources.launcher, device.NewLauncher(1));
+  if (stream.has_value()) return resources;
   constexpr int kResults = Device::kHostPageBytes / sizeof(uint64_t);
   if (results_taken_ == kResults) {
     return absl::ResourceExhaustedError(
         absl::StrCat("more than ", kResults, " threads are blocked in calls of one Shmem"));
   }
-  MORI_ASSIGN_OR_RETURN(port.own_stream, device.NewStream());
-  port.result = reinterpret_cast<uint64_t*>(results_.get()) + results_taken_++;
-  return port;
+  MORI_ASSIGN_OR_RETURN(resources.own_stream, device.NewStream());
+  resources.result = reinterpret_cast<uint64_t*>(results_.get()) + results_taken_++;
+  return resources;
 }
 
-absl::Status Runner::Enqueue(Port& port, Command command, bool last, StreamHandle stream) const {
+absl::Status Runner::Enqueue(CallResources& resources, Command command, bool last,
+                             StreamHandle stream) const {
   const bool puts = command.kind == Command::Kind::kPut;
   if (puts || command.kind == Command::Kind::kGet) {
     // The device's own copy is the fastest, and takes host memory too.
@@ -95,30 +96,30 @@ absl::Status Runner::Enqueue(Port& port, Command command, bool last, StreamHandl
                              " or the host");
     }
     command.on_host = !gpu.has_value();
-  } else if (port.result != nullptr) {
-    *port.result = 0;
-    command.local = port.result;
+  } else if (resources.result != nullptr) {
+    *resources.result = 0;
+    command.local = resources.result;
   }
   CommandKernel::Args args{context_, command, last};
   args.context.channel.call = CallName(Operation::kShmem);
-  return port.launcher->Launch(kernel_, {.workers = 1}, &args, stream);
+  return resources.launcher->Launch(kernel_, {.workers = 1}, &args, stream);
 }
 
 absl::StatusOr<uint64_t> Runner::Run(std::span<const Command> commands,
                                      std::optional<StreamHandle> stream) {
   MORI_RETURN_IF_ERROR(communicator_->Check());
-  MORI_ASSIGN_OR_RETURN(Port port, Take(stream));
+  MORI_ASSIGN_OR_RETURN(CallResources resources, Take(stream));
   const absl::Cleanup give_back = [&] {
-    const std::lock_guard lock(mutex_);
-    free_ports_.emplace(stream, std::move(port));
+    const MutexLock lock(mutex_);
+    free_resources_.emplace(stream, std::move(resources));
   };
   std::optional<OutsideCapture> now;
   if (!stream.has_value()) now.emplace();
-  const StreamHandle target = stream.value_or(port.own_stream.get());
+  const StreamHandle target = stream.value_or(resources.own_stream.get());
   Track* const track = communicator_->track();
   const int64_t begin = track == nullptr ? 0 : absl::GetCurrentTimeNanos();
   for (const Command& command : commands)
-    MORI_RETURN_IF_ERROR(Enqueue(port, command, &command == &commands.back(), target));
+    MORI_RETURN_IF_ERROR(Enqueue(resources, command, &command == &commands.back(), target));
   if (!stream.has_value()) MORI_RETURN_IF_ERROR(communicator_->device().Synchronize(target));
   const Command& first = commands.front();
   if (ReachesPeer(first)) communicator_->Count(first.peer, first.bytes);
@@ -128,11 +129,11 @@ absl::StatusOr<uint64_t> Runner::Run(std::span<const Command> commands,
                ReachesPeer(first) ? absl::StrCat(first.bytes, " bytes, rank ", first.peer) : "");
   }
   MORI_RETURN_IF_ERROR(communicator_->Check());
-  return port.result != nullptr ? *port.result : 0;
+  return resources.result != nullptr ? *resources.result : 0;
 }
 
 bool Runner::Idle() const {
-  return std::ranges::all_of(free_ports_,
+  return std::ranges::all_of(free_resources_,
                              [](const auto& entry) { return entry.second.launcher->Idle(); });
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 using shmem::Command;
 
-// Empty if `at` is not in the communicator's symmetric memory.
+// The symmetric memory that holds `at`, or an empty one if that is not the communicator's.
 SymmetricMemory MemoryOf(CommunicatorState& communicator, const SymmetricPtr<void>& at) {
   if (at.view().communicator != communicator.context().health) return {};
   return communicator.catalog().WithKey(at.view().region.key);
@@ -35,7 +35,8 @@ absl::Status CheckOperation(const Command& command) {
   }
 }
 
-// A copy onto itself changes nothing, and is what a loop over all ranks does in place.
+// Checks a transfer's local buffer. A copy onto itself is allowed: it changes nothing, and is what
+// a loop over all ranks does in place.
 absl::Status CheckLocalBuffer(const Command& command, const SymmetricMemory& memory) {
   if (command.bytes == 0) return absl::OkStatus();
   if (command.local == nullptr)
@@ -73,7 +74,7 @@ absl::Status Check(CommunicatorState& communicator, const Command& command) {
   }
   const int owner = own ? context.rank : command.peer;
   const void* part = memory.PeerPointer(owner);
-  // Any allocation starts at a page. Only its owner knows where an unmapped registration does.
+  // Any allocation starts at a page. Only its owner knows where an unmapped registration starts.
   if ((part == nullptr && memory.registered()) || (command.bytes != 4 && command.bytes != 8) ||
       (reinterpret_cast<uintptr_t>(part) + offset) % command.bytes == 0) {
     return absl::OkStatus();

@@ -39,7 +39,8 @@ class Shmem {
 
   const ShmemContext& context() const;
 
-  // An address on this rank's device. Null if there is no such peer or memory, or it is not mapped.
+  // The address of `at` on `peer`, as this rank's device maps it. Null if there is no such peer or
+  // memory, or it is not mapped.
   template <class T>
   T* PeerPointer(const SymmetricPtr<T>& at, int peer) const {
     return static_cast<T*>(Find(at, peer));
@@ -70,7 +71,7 @@ class Shmem {
     return PutMemSignal(to, from, BytesOf<T>(count), signal, value, op, peer, stream);
   }
 
-  // For values of up to 8 bytes, which must be aligned if they have 4 or 8.
+  // Puts a value of up to 8 bytes. One of 4 or 8 bytes must be aligned.
   template <ShmemValue T>
   absl::Status PutValue(const SymmetricPtr<T>& to, std::type_identity_t<T> value, int peer,
                         OnStream stream = {}) {
@@ -90,24 +91,26 @@ class Shmem {
     }
   }
 
-  // These return the word's old value. `op` is any but kCompareSwap.
+  // Applies `op`, which is any but kCompareSwap, and returns the word's old value.
   template <ShmemWord T>
   absl::StatusOr<T> Atomic(AtomicOp op, const SymmetricPtr<T>& word, std::type_identity_t<T> value,
                            int peer) {
     return Fetch<T>(AtomicCommand<T>(op, word, value, peer, nullptr));
   }
+  // Writes `value` if the word is `expected`, and returns the word's old value.
   template <ShmemWord T>
   absl::StatusOr<T> CompareSwap(const SymmetricPtr<T>& word, std::type_identity_t<T> expected,
                                 std::type_identity_t<T> value, int peer) {
     return Fetch<T>(CompareSwapCommand<T>(word, expected, value, peer, nullptr));
   }
-  // The old value goes to `fetched`, which is device memory or null.
+  // Atomic() on a stream. The old value goes to `fetched`, which is device memory or null.
   template <ShmemWord T>
   absl::Status AtomicOnStream(AtomicOp op, const SymmetricPtr<T>& word,
                               std::type_identity_t<T> value, int peer, StreamHandle stream,
                               std::type_identity_t<T>* fetched = nullptr) {
     return Run(AtomicCommand<T>(op, word, value, peer, fetched), stream).status();
   }
+  // CompareSwap() on a stream. The old value goes to `fetched`, which is device memory or null.
   template <ShmemWord T>
   absl::Status CompareSwapOnStream(const SymmetricPtr<T>& word, std::type_identity_t<T> expected,
                                    std::type_identity_t<T> value, int peer, StreamHandle stream,
@@ -115,7 +118,8 @@ class Shmem {
     return Run(CompareSwapCommand<T>(word, expected, value, peer, fetched), stream).status();
   }
 
-  // On this rank's own word. The timeout blames `from`: see ShmemWaitUntil().
+  // Waits until this rank's own `word` compares with `value` as `compare` says. A timeout blames
+  // `from`: see ShmemWaitUntil().
   template <ShmemWord T>
   absl::Status WaitUntil(const SymmetricPtr<T>& word, Compare compare,
                          std::type_identity_t<T> value, int from = kAnyRank, OnStream stream = {}) {
@@ -129,8 +133,8 @@ class Shmem {
     return held != 0;
   }
 
-  // For what earlier kernels on `stream` have left incomplete, or without one, kernels that have
-  // ended. The host's own calls need neither.
+  // Quiet() and Fence() complete what earlier kernels on `stream` have left incomplete, or without
+  // a stream, what kernels that have ended have. The host's own calls need neither.
   absl::Status Quiet(OnStream stream = {}) { return Run({Kind::kQuiet}, stream).status(); }
   absl::Status Fence(OnStream stream = {}) { return Quiet(stream); }
 
@@ -143,7 +147,7 @@ class Shmem {
   explicit Shmem(std::shared_ptr<shmem::Runner> runner) : runner_(std::move(runner)) {}
 
   void* Find(const SymmetricPtr<void>& at, int peer) const;
-  // Checks and runs it. A call that blocks gets its result.
+  // Checks and runs `command`. A call that blocks gets its result.
   absl::StatusOr<uint64_t> Run(const shmem::Command& command, OnStream stream);
 
   template <class T>

@@ -10,11 +10,12 @@
 
 namespace mori {
 
-// Of a ShmemContext, a SymmetricPtr and all that they point to, and of what these headers do with
-// them. Kernels that were compiled for one version cannot use another.
+// The version of a ShmemContext, a SymmetricPtr and all that they point to, and of what these
+// headers do with them. Kernels that were compiled for one version cannot use another.
 inline constexpr uint32_t kLayoutVersion = 1;
 
-// From Shmem::context(). Kernels take it by value. Its fields are for mori's own layers.
+// What a kernel's SHMEM calls need. It comes from Shmem::context(), and kernels take it by value.
+// Its fields are for mori's own layers.
 struct ShmemContext {
   ChannelContext channel;
   // How many barriers each rank is known to have entered.
@@ -27,7 +28,7 @@ enum class Compare : uint8_t { kEq = 1, kNe = 2, kGt = 3, kGe = 4, kLt = 5, kLe 
 
 enum class SignalOp : uint8_t { kSet = 1, kAdd = 2 };
 
-// For a wait that does not know which rank will end it.
+// The `from` of a wait that does not know which rank will end it.
 inline constexpr int kAnyRank = -1;
 
 // What atomics and waits work on.

@@ -39,20 +39,21 @@ MORI_DEVICE void PutSignal(const ShmemContext& context, const SymmetricPtr<void>
 
 }  // namespace shmem_internal
 
-// These two start a transfer. The local memory is in use until ShmemQuiet().
+// Starts a put. `from` is in use until ShmemQuiet().
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemPutMemNbi(const ShmemContext& context, const SymmetricPtr<void>& to,
                                 const void* from, int64_t bytes, int peer) {
   shmem_internal::Put<Scope>(context, to, from, bytes, peer, Completion::kStarted);
 }
 
+// Starts a get. `to` is in use until ShmemQuiet().
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemGetMemNbi(const ShmemContext& context, void* to,
                                 const SymmetricPtr<void>& from, int64_t bytes, int peer) {
   shmem_internal::Get<Scope>(context, to, from, bytes, peer, Completion::kStarted);
 }
 
-// Returns when `from` may be reused. The bytes may not have arrived yet.
+// Puts, and returns when `from` may be reused. The bytes may not have arrived yet.
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemPutMem(const ShmemContext& context, const SymmetricPtr<void>& to,
                              const void* from, int64_t bytes, int peer) {
@@ -60,7 +61,7 @@ MORI_DEVICE void ShmemPutMem(const ShmemContext& context, const SymmetricPtr<voi
   Scope::Sync();
 }
 
-// Returns when all threads of the scope can read the bytes.
+// Gets, and returns when all threads of the scope can read the bytes.
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemGetMem(const ShmemContext& context, void* to, const SymmetricPtr<void>& from,
                              int64_t bytes, int peer) {
@@ -68,8 +69,8 @@ MORI_DEVICE void ShmemGetMem(const ShmemContext& context, void* to, const Symmet
   Scope::Sync();
 }
 
-// A put, and then a change of the peer's `signal`. Whoever waits for that change sees the bytes.
-// Adding is atomic, so several puts can share a signal.
+// Starts a put, and then a change of the peer's `signal`. Whoever waits for that change sees the
+// bytes. Adding is atomic, so several puts can share a signal. `from` is in use until ShmemQuiet().
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemPutMemSignalNbi(const ShmemContext& context, const SymmetricPtr<void>& to,
                                       const void* from, int64_t bytes,
@@ -79,6 +80,7 @@ MORI_DEVICE void ShmemPutMemSignalNbi(const ShmemContext& context, const Symmetr
                                    Completion::kStarted);
 }
 
+// Does what ShmemPutMemSignalNbi() does, but returns only when `from` may be reused.
 template <class Scope = ThreadScope>
 MORI_DEVICE void ShmemPutMemSignal(const ShmemContext& context, const SymmetricPtr<void>& to,
                                    const void* from, int64_t bytes,
@@ -89,7 +91,7 @@ MORI_DEVICE void ShmemPutMemSignal(const ShmemContext& context, const SymmetricP
   Scope::Sync();
 }
 
-// The same six, with a count of elements.
+// ShmemPutMemNbi() with a count of elements.
 
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemPutNbi(const ShmemContext& context, const SymmetricPtr<T>& to,
@@ -97,24 +99,28 @@ MORI_DEVICE void ShmemPutNbi(const ShmemContext& context, const SymmetricPtr<T>&
   ShmemPutMemNbi<Scope>(context, to, from, BytesOf<T>(count), peer);
 }
 
+// ShmemGetMemNbi() with a count of elements.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemGetNbi(const ShmemContext& context, std::type_identity_t<T>* to,
                              const SymmetricPtr<T>& from, int64_t count, int peer) {
   ShmemGetMemNbi<Scope>(context, to, from, BytesOf<T>(count), peer);
 }
 
+// ShmemPutMem() with a count of elements.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemPut(const ShmemContext& context, const SymmetricPtr<T>& to,
                           const std::type_identity_t<T>* from, int64_t count, int peer) {
   ShmemPutMem<Scope>(context, to, from, BytesOf<T>(count), peer);
 }
 
+// ShmemGetMem() with a count of elements.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemGet(const ShmemContext& context, std::type_identity_t<T>* to,
                           const SymmetricPtr<T>& from, int64_t count, int peer) {
   ShmemGetMem<Scope>(context, to, from, BytesOf<T>(count), peer);
 }
 
+// ShmemPutMemSignalNbi() with a count of elements.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemPutSignalNbi(const ShmemContext& context, const SymmetricPtr<T>& to,
                                    const std::type_identity_t<T>* from, int64_t count,
@@ -123,6 +129,7 @@ MORI_DEVICE void ShmemPutSignalNbi(const ShmemContext& context, const SymmetricP
   ShmemPutMemSignalNbi<Scope>(context, to, from, BytesOf<T>(count), signal, value, op, peer);
 }
 
+// ShmemPutMemSignal() with a count of elements.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemPutSignal(const ShmemContext& context, const SymmetricPtr<T>& to,
                                 const std::type_identity_t<T>* from, int64_t count,
@@ -131,7 +138,8 @@ MORI_DEVICE void ShmemPutSignal(const ShmemContext& context, const SymmetricPtr<
   ShmemPutMemSignal<Scope>(context, to, from, BytesOf<T>(count), signal, value, op, peer);
 }
 
-// A value of 4 or 8 bytes that is aligned to its size arrives whole, and can be waited for.
+// Puts one value. A value of 4 or 8 bytes that is aligned to its size arrives whole, and can be
+// waited for.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE void ShmemPutValue(const ShmemContext& context, const SymmetricPtr<T>& to,
                                std::type_identity_t<T> value, int peer) {
@@ -145,7 +153,8 @@ MORI_DEVICE void ShmemPutValue(const ShmemContext& context, const SymmetricPtr<T
   }
 }
 
-// Such a value is also read whole. A refused call gives zeros.
+// Gets one value. A value of 4 or 8 bytes that is aligned to its size is read whole. A refused call
+// gives zeros.
 template <class Scope = ThreadScope, ShmemValue T>
 MORI_DEVICE T ShmemGetValue(const ShmemContext& context, const SymmetricPtr<T>& from, int peer) {
   if constexpr (shmem_internal::kTravelsWhole<T>) {

@@ -15,7 +15,7 @@ MORI_DEVICE bool ShmemFailed(const ShmemContext& context) {
   return Scope::Share(stopped ? 1U : 0U) != 0;
 }
 
-// Whether `word` compares so with `value` now.
+// Whether `word` now compares with `value` as `compare` says.
 template <class Scope = ThreadScope, ShmemWord T>
 MORI_DEVICE bool ShmemTest(const ShmemContext& context, const SymmetricPtr<T>& word,
                            Compare compare, std::type_identity_t<T> value) {
@@ -33,8 +33,9 @@ MORI_DEVICE bool ShmemTest(const ShmemContext& context, const SymmetricPtr<T>& w
              }) != 0;
 }
 
-// Waits until it does. Returns false if the communicator has failed, or fails now at its timeout.
-// That error blames `from`, and the wait also ends when `from` closes its communicator.
+// Waits until `word` compares with `value` as `compare` says. Returns false if the communicator has
+// failed, or fails now at its timeout. That error blames `from`, and the wait also ends when `from`
+// closes its communicator.
 template <class Scope = ThreadScope, ShmemWord T>
 [[nodiscard]] MORI_DEVICE bool ShmemWaitUntil(const ShmemContext& context,
                                               const SymmetricPtr<T>& word, Compare compare,
