@@ -66,7 +66,7 @@ TEST_P(DeviceTest, WhoeverSeesTheSignalSeesTheBytes) {
   using enum MessageProbe::Way;
   Run({2}, [](Rank& rank) {
     constexpr int kCount = 333;
-    const int laps = Slow() ? 3 : 1000;
+    const int round_trips = Slow() ? 3 : 1000;
     User user(rank);
     auto* const outbox = reinterpret_cast<uint32_t*>(rank.Allocate(kCount * sizeof(uint32_t)));
     for (const MemoryKind kind : {MemoryKind::kAllocated, MemoryKind::kRegistered}) {
@@ -76,7 +76,8 @@ TEST_P(DeviceTest, WhoeverSeesTheSignalSeesTheBytes) {
           auto* const right = reinterpret_cast<int32_t*>(rank.Upload(Bytes(4)));
           rank.Write(memory.data(), Bytes(memory.bytes()));
           rank.Meet();
-          const int used = kind == MemoryKind::kRegistered && !OnGpu() ? Min(laps, 50) : laps;
+          const int used =
+              kind == MemoryKind::kRegistered && !OnGpu() ? Min(round_trips, 50) : round_trips;
           ASSERT_OK(rank.Outcome(
               user.Launch<MessageProbe>({user.context(), scope, way, memory.At<uint64_t>(),
                                          memory.At<uint32_t>(16), outbox, kCount, used, right})));
@@ -237,7 +238,7 @@ TEST_P(OneProcessTest, ScopesReduceAndConvert) {
           value = op != ReduceOp::kProd ? any : any % 16 == 0 ? 2 : any < 0 ? -1 : 1;
         }
         const auto* first = reinterpret_cast<const uint8_t*>(values.data());
-        const int64_t skipped = op == ReduceOp::kSum ? 1 : 0;  // which misaligns the vectors
+        const int64_t skipped = op == ReduceOp::kSum ? 1 : 0;  // misaligns the vectors
         const PrimitivesProbe::Args args{
             scope,
             op,

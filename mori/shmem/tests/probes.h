@@ -89,8 +89,8 @@ struct MessageProbe {
     SymmetricPtr<uint32_t> inbox;
     uint32_t* outbox;
     int count;
-    int laps;
-    int32_t* right;  // how many words were
+    int round_trips;
+    int32_t* right;  // how many of the checked words were right
   };
   static constexpr char kName[] = "probe_message";
 
@@ -101,12 +101,13 @@ struct MessageProbe {
       if (index != 0) return;
       const int rank = ShmemRank(args.context);
       int32_t right = 0;
-      for (uint32_t lap = 1; lap <= static_cast<uint32_t>(args.laps); ++lap) {
-        if (rank == 0) Send<Scope>(args, lap);
-        if (!Await<Scope>(args, lap)) return;
+      for (uint32_t round_trip = 1; round_trip <= static_cast<uint32_t>(args.round_trips);
+           ++round_trip) {
+        if (rank == 0) Send<Scope>(args, round_trip);
+        if (!Await<Scope>(args, round_trip)) return;
         for (int i = args.count - 1 - Scope::Id(); i >= 0; i -= Scope::Size())
-          right += args.inbox.local()[i] == WordOf(1 - rank, lap, i) ? 1 : 0;
-        if (rank == 1) Send<Scope>(args, lap);
+          right += args.inbox.local()[i] == WordOf(1 - rank, round_trip, i) ? 1 : 0;
+        if (rank == 1) Send<Scope>(args, round_trip);
       }
       right = ScopeReduce<Scope>(ReduceOp::kSum, right);
       if (Scope::Id() == 0) *args.right = right;
@@ -114,12 +115,12 @@ struct MessageProbe {
   }
 
  private:
-  static MORI_DEVICE uint32_t WordOf(int rank, uint32_t lap, int i) {
-    return (lap * 2 + rank) * 2654435761U + i;
+  static MORI_DEVICE uint32_t WordOf(int rank, uint32_t round_trip, int i) {
+    return (round_trip * 2 + rank) * 2654435761U + i;
   }
 
   template <class Scope>
-  static MORI_DEVICE void Send(const Args& args, uint32_t lap) {
+  static MORI_DEVICE void Send(const Args& args, uint32_t round_trip) {
     const ShmemContext& context = args.context;
     const int peer = 1 - ShmemRank(context);
     uint32_t* mapped = args.way == Way::kStoresAndTest
@@ -127,10 +128,10 @@ struct MessageProbe {
                            : nullptr;
     Scope::Sync();
     for (int i = Scope::Id(); i < args.count; i += Scope::Size())
-      (mapped != nullptr ? mapped : args.outbox)[i] = WordOf(1 - peer, lap, i);
+      (mapped != nullptr ? mapped : args.outbox)[i] = WordOf(1 - peer, round_trip, i);
     if (args.way == Way::kSet) {
-      return ShmemPutSignal<Scope>(context, args.inbox, args.outbox, args.count, args.signal, lap,
-                                   SignalOp::kSet, peer);
+      return ShmemPutSignal<Scope>(context, args.inbox, args.outbox, args.count, args.signal,
+                                   round_trip, SignalOp::kSet, peer);
     }
     if (args.way == Way::kAdd) {
       ShmemPutSignalNbi<Scope>(context, args.inbox, args.outbox, args.count, args.signal, 1,
@@ -143,18 +144,19 @@ struct MessageProbe {
       return ShmemAtomicAdd<Scope>(context, args.signal, 1, peer);
     }
     ShmemFence<Scope>(context);
-    ShmemPutValue<Scope>(context, args.signal, lap, peer);
+    ShmemPutValue<Scope>(context, args.signal, round_trip, peer);
   }
 
   template <class Scope>
-  static MORI_DEVICE bool Await(const Args& args, uint32_t lap) {
+  static MORI_DEVICE bool Await(const Args& args, uint32_t round_trip) {
     const ShmemContext& context = args.context;
     if (args.way != Way::kStoresAndTest)
-      return ShmemWaitUntil<Scope>(context, args.signal, Compare::kEq, lap, 1 - ShmemRank(context));
+      return ShmemWaitUntil<Scope>(context, args.signal, Compare::kEq, round_trip,
+                                   1 - ShmemRank(context));
     for (int polls = 0; polls < 100 && !ShmemFailed<Scope>(context); ++polls) {
-      if (ShmemTest<Scope>(context, args.signal, Compare::kGt, lap - 1)) return true;
+      if (ShmemTest<Scope>(context, args.signal, Compare::kGt, round_trip - 1)) return true;
     }
-    return ShmemWaitUntil<Scope>(context, args.signal, Compare::kGe, lap);
+    return ShmemWaitUntil<Scope>(context, args.signal, Compare::kGe, round_trip);
   }
 };
 
@@ -170,7 +172,7 @@ struct AtomicsProbe {
   };
   static constexpr char kName[] = "probe_atomics";
 
-  // Spread over all bits of a word.
+  // Spreads `ticket` over all bits of a word.
   static MORI_HOST_DEVICE uint64_t Mixed(uint64_t ticket) {
     return (ticket + 1) * 0x9e3779b97f4a7c15;
   }
@@ -247,7 +249,7 @@ struct FaultProbe {
     if (args.call == Call::kWait)
       good = ShmemWaitUntil<Scope>(context, at, Compare::kNe, 0, args.peer);
     if (args.call == Call::kBarrier) good = ShmemBarrier<Scope>(context);
-    // None of these may reach the next rank after a failure.
+    // None of the following writes may reach the next rank after a failure.
     const int next = (ShmemRank(context) + 1) % ShmemSize(context);
     ShmemFence<Scope>(context);
     ShmemPutValue<Scope>(context, args.word + 1, 1, next);

@@ -29,7 +29,7 @@ TEST_P(ShmemTest, TransfersBlockOrFollowTheirStream) {
       const SymmetricMemory memory = user.NewMemory(kind, kBytes + 15);
       const SymmetricPtr<uint64_t> signal = memory.At<uint64_t>();
       const SymmetricPtr<uint8_t> data = memory.At<uint8_t>(9);
-      for (uint64_t lap = 1; const OnStream stream : {OnStream(), OnStream(rank.stream())}) {
+      for (uint64_t iteration = 1; const OnStream stream : {OnStream(), OnStream(rank.stream())}) {
         seed += 2;
         const Bytes mine = RandomBits(seed + rank.rank(), kBytes);
         const auto* const from =
@@ -38,7 +38,7 @@ TEST_P(ShmemTest, TransfersBlockOrFollowTheirStream) {
         ASSERT_OK(shmem.Fence(stream));
         ASSERT_OK(shmem.PutSignal(data + 100, from + 100, kBytes - 100, signal, 1,
                                   stream ? SignalOp::kAdd : SignalOp::kSet, peer, stream));
-        ASSERT_OK(shmem.WaitUntil(signal, Compare::kEq, lap++, peer, stream));
+        ASSERT_OK(shmem.WaitUntil(signal, Compare::kEq, iteration++, peer, stream));
         EXPECT_EQ(rank.Read(data.local(), kBytes), RandomBits(seed + peer, kBytes));
 
         Bytes back(kBytes);
@@ -119,11 +119,12 @@ TEST_P(ShmemTest, CallsOnAStreamReplayFromAGraph) {
                                               rank.stream()));
       return shmem.Barrier(rank.stream());
     }));
-    for (uint8_t lap = 1; lap <= 3; ++lap) {
-      rank.Write(source, Bytes(4, lap * 16 + rank.rank()));
+    for (uint8_t iteration = 1; iteration <= 3; ++iteration) {
+      rank.Write(source, Bytes(4, iteration * 16 + rank.rank()));
       ASSERT_OK(rank.Outcome(graph(rank.stream())));
-      EXPECT_EQ(rank.Read(memory.data(), 8), BytesOfValue(int64_t{2} * lap));
-      EXPECT_EQ(rank.Read(memory.At(8).local(), 4), Bytes(4, lap * 16 + (rank.rank() + 2) % 3));
+      EXPECT_EQ(rank.Read(memory.data(), 8), BytesOfValue(int64_t{2} * iteration));
+      EXPECT_EQ(rank.Read(memory.At(8).local(), 4),
+                Bytes(4, iteration * 16 + (rank.rank() + 2) % 3));
     }
   });
 }

@@ -15,14 +15,14 @@ inline constexpr ScopeKind kScopes[] = {ScopeKind::kThread, ScopeKind::kWarp, Sc
 
 enum class MemoryKind : uint8_t {
   kAllocated,
-  // These two are slices, which start at another offset on each rank.
+  // Both registered kinds are slices, which start at another offset on each rank.
   kRegistered,
   kRegisteredInAllocation,
 };
 inline constexpr MemoryKind kMemoryKinds[] = {MemoryKind::kAllocated, MemoryKind::kRegistered,
                                               MemoryKind::kRegisteredInAllocation};
 
-// A failure in a helper is a failure of the test.
+// One rank's Shmem and probe kernels. A failure in one of its methods fails the test.
 class User {
  public:
   // Collective.
@@ -31,15 +31,16 @@ class User {
   Shmem& shmem() { return *shmem_; }
   const ShmemContext& context() const { return shmem_->context(); }
 
-  // Collective. Zeros. A slice starts at a multiple of `alignment`, and has 64 zeros on each side.
+  // Collective. Returns zeroed memory. A slice starts at a multiple of `alignment`, and has 64
+  // zeros on each side.
   SymmetricMemory NewMemory(MemoryKind kind, int64_t bytes, int alignment = 8);
 
   // The threads in a probe's block, and how many scopes they make.
   int lanes() const { return lanes_; }
   int CountOf(ScopeKind scope) const;
 
-  // On a GPU, this goes through the driver, with a block of three dimensions that ends in a part of
-  // a warp.
+  // Launches a probe. On a GPU, that goes through the driver, with a block of three dimensions that
+  // ends in a part of a warp.
   template <class K>
   absl::Status Launch(const typename K::Args& args) {
     return Launch(kernels_.at(K::kName), &args);

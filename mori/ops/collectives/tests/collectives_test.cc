@@ -77,7 +77,8 @@ TEST_P(CollectivesTest, LargeMessagesOnSeveralBlocks) {
   });
 }
 
-// GPUs have a kernel of their own for this, which a rank whose buffers differ must be able to join.
+// GPUs have a fast-path kernel for this sum. A rank whose buffers differ runs the general kernel,
+// and must be able to join them.
 TEST_P(CollectivesTest, TheUsualSumOnSymmetricMemory) {
   for (const int ranks : {2, 4, 8}) {
     Run({ranks, /*arena_bytes=*/16 << 20}, [&](Rank& rank) {
@@ -104,7 +105,7 @@ TEST_P(CollectivesTest, TheUsualSumOnSymmetricMemory) {
   }
 }
 
-// Sums of any bits depend on their order, which each algorithm keeps, whatever the memory.
+// A sum of arbitrary floats depends on its order, which each algorithm keeps, whatever the memory.
 TEST_P(CollectivesTest, EveryRankGetsTheSameBitsOnEveryRun) {
   Run({5}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
@@ -177,7 +178,7 @@ TEST_P(CpuTest, ARankThatFlushesSubnormalsGetsTheSameBits) {
   });
 }
 
-// More ranks than one batch of packets, and on the CPU than one launch of an all-to-all.
+// Has more ranks than one batch of LL packets, and on the CPU, than one launch of an all-to-all.
 class ManyRanksTest : public RanksTest {};
 MORI_TEST_ON(ManyRanksTest, ThreadPlatforms());
 

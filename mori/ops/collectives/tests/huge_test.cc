@@ -10,7 +10,7 @@ class HugeTest : public RanksTest {};
 MORI_TEST_ON(HugeTest, (std::vector<Platform>{{"cpu"}, {"cuda"}, {"hip"}}));
 
 TEST_P(HugeTest, EveryPartIsSummedOnce) {
-  // On the CPU it is a little over 2 GiB, which a small machine has twice.
+  // On the CPU the message is a little over 2 GiB, for which a small machine has room twice.
   const int64_t bytes = (int64_t{OnGpu() ? 4 : 2} << 30) + 4096;
   Run({2}, [&](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));

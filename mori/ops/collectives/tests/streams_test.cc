@@ -14,7 +14,7 @@ namespace {
 class StreamsTest : public RanksTest {};
 MORI_TEST_ON(StreamsTest, AllPlatforms());
 
-// Every call and algorithm, staged and in place.
+// Cases for every call and algorithm, staged and in place.
 std::vector<Case> EveryPath(int64_t count) {
   std::vector<Case> cases;
   for (const Place place : {Place::kOrdinary, Place::kSymmetric}) {
@@ -152,7 +152,7 @@ TEST_P(StreamsTest, QueuedCallsOutliveTheirObject) {
   });
 }
 
-// Neither can finish unless both run at once, since the ranks start them in opposite orders.
+// Neither call can finish unless both run at once, since the ranks start them in opposite orders.
 TEST_P(StreamsTest, ACollectiveRunsBesideAMoePlan) {
   Run({2}, [](Rank& rank) {
     const int64_t tokens = Simulated() ? 8 : 512;
@@ -191,10 +191,10 @@ TEST_P(StreamsTest, ACollectiveRunsBesideAMoePlan) {
   });
 }
 
-// Packets carry a call's number, which repeats. One long call is followed by a period of short
+// LL packets carry a call's number, which repeats. One long call is followed by a period of short
 // ones, and by another long one in which a rank is late.
 class PacketsTest : public RanksTest {};
-// The CPU has no packets, and one simulator is slow enough.
+// The CPU uses no LL packets, and one simulator is slow enough.
 std::vector<Platform> PacketPlatforms() {
   std::vector<Platform> platforms = ThreadPlatforms();
   std::erase_if(platforms, [](const Platform& each) {

@@ -32,14 +32,14 @@ enum class Place : uint8_t {
   kMixed,    // symmetric on the odd ranks
 };
 
-// The same on all ranks.
+// A call and the kinds of its buffers. All ranks have the same case.
 struct Case {
-  // Of any call, with up to `bytes` for each rank.
+  // A case of any call, with up to `bytes` for each rank.
   static Case Random(uint32_t seed, int64_t bytes);
   std::string Describe() const;
 
   Call call = Call::kAllReduce;
-  int64_t count = 0;  // of an AllToAllV, the most
+  int64_t count = 0;  // in an AllToAllV, the largest count
   DType dtype = DType::kBFloat16;
   ReduceOp op = ReduceOp::kSum;
   AllReduceAlgorithm algorithm{};
@@ -48,7 +48,7 @@ struct Case {
   int misalignment = 0;  // in bytes; ordinary memory has another on each rank
   bool in_place = false;
   bool only_even_in_place = false;
-  bool any_bits = true;  // where the order of the reduction is the reference's
+  bool any_bits = true;  // use arbitrary values, if the reduction's order is the reference's
   uint32_t seed = 1;     // also picks the root
 };
 
@@ -59,7 +59,7 @@ class Stage {
   Stage(Rank& rank, int64_t bytes);
 
   Rank& rank() const { return rank_; }
-  // With room for guard bytes on both sides. `side` is 0 or 1.
+  // A buffer with room for guard bytes on both sides. `side` is 0 or 1.
   char* Buffer(int side, Place place, int misalignment) const;
 
  private:
@@ -100,7 +100,7 @@ class Trial {
   char* output_;
 };
 
-// A whole trial.
+// Runs a whole trial: writes the buffers, makes the call, and checks it.
 void RunCase(Collectives& collectives, const Stage& stage, const Case& c);
 
 }  // namespace mori::testing

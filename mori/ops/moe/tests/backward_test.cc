@@ -20,7 +20,7 @@ float Slope(int expert, int64_t i) {
   return std::cos(static_cast<float>(1 + expert * kHidden + i));
 }
 
-// Its experts run on the host, on copies.
+// A MoE layer whose experts run on the host, on copies of the rows.
 class Layer {
  public:
   Layer(Rank& rank, MoePlan& plan, const std::vector<int64_t>& ids, Placement placement)
@@ -48,7 +48,7 @@ class Layer {
     return Combine(outputs, {});
   }
 
-  // Returns the gradient of x, and gives that of the weights.
+  // Returns the gradient of x, and writes that of the weights to `weight_gradients`.
   Floats Backward(const Floats& dy, Floats& weight_gradients) {
     const Floats arrived =
         Download(static_cast<float*>(Dispatch({.replay = true}, dy).tokens), rows_ * kHidden);

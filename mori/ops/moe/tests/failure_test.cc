@@ -240,7 +240,7 @@ TEST_P(FailureTest, WhatOnlyTheDeviceSeesInACombineIsAnError) {
 
 TEST_P(FailureTest, TooSmallAnOutIsAnErrorWithTheRowsNeeded) {
   RunRound({1}, [](Rank& rank, MoePlan& plan, Round& round) {
-    Received out = round.kept();
+    Received out = round.own_arrays();
     out.capacity = 7;
     EXPECT_TRUE(Refused(
         rank.Outcome(plan.Dispatch(round.input(), round.route(), round.call(), &out).status()),
@@ -266,7 +266,7 @@ TEST_P(FailureTest, ARankTwoSecondsLateIsNamedByAOneSecondDeadlineSetAfterCaptur
     rank.Meet();
     if (rank.rank() == 2) Sleep(absl::Seconds(2));
     EXPECT_TRUE(Blames(rank.Outcome(graph(rank.stream())), StatusCode::kDeadlineExceeded, 2));
-    EXPECT_EQ(rank.Read(round.kept().count, 4), Bytes(4, 0));
+    EXPECT_EQ(rank.Read(round.own_arrays().count, 4), Bytes(4, 0));
     ExpectANewCommunicatorWorks(rank);
   });
 }
@@ -290,7 +290,7 @@ TEST_P(FailureTest, AfterAbortAGraphsDispatchHasNoRows) {
     round.Check();
     rank.comm().Abort();
     EXPECT_TRUE(Blames(rank.Outcome(graph(rank.stream())), StatusCode::kAborted, 0));
-    EXPECT_EQ(rank.Read(round.kept().count, 4), Bytes(4, 0));
+    EXPECT_EQ(rank.Read(round.own_arrays().count, 4), Bytes(4, 0));
   });
 }
 
@@ -299,7 +299,7 @@ TEST_P(FailureTest, ARankThatClosedIsNamedButItsLastRoundStands) {
     ASSERT_OK(round.Run());
     round.Check();
     if (rank.rank() == 1) {
-      rank.Close();  // before its plan goes
+      rank.Close();  // closes while the plan still exists
       EXPECT_TRUE(Fails(round.Dispatch(), StatusCode::kFailedPrecondition, "closed"));
     }
     rank.Meet();
@@ -317,7 +317,7 @@ TEST_P(QueuedWorkTest, APlanCanGoWhileItsKernelWaitsForAPeer) {
   Run({2}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(std::optional<MoePlan> plan, MoePlan::Create(rank.comm(), kShape));
     ASSERT_OK_AND_ASSIGN(std::optional<MoePlan> unused, MoePlan::Create(rank.comm(), kShape));
-    Round round(rank, *plan, kShape, Full(2), 1, {.keep = true, .ordinary = true});
+    Round round(rank, *plan, kShape, Full(2), 1, {.copies_out = true, .ordinary = true});
     if (rank.rank() == 1) unused.reset();
     rank.Meet();
     // Rank 1 starts only after rank 0's destructors have returned.

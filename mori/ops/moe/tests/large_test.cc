@@ -1,4 +1,4 @@
-// Offsets past 32 bits.
+// Dispatch and combine with offsets that need more than 32 bits.
 #include <cstring>
 
 #include "mori/ops/moe/moe.h"

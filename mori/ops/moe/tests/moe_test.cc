@@ -30,7 +30,7 @@ class MoeTest : public RanksTest {
       ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), shape));
       for (uint64_t seed = 0; const Routing& routing : routings) {
         for (const bool own : {false, true}) {
-          Round round(rank, plan, shape, routing, ++seed, {.keep = own, .ordinary = own});
+          Round round(rank, plan, shape, routing, ++seed, {.copies_out = own, .ordinary = own});
           ASSERT_OK(round.Run());
           round.Check();
         }
@@ -65,10 +65,10 @@ TEST_P(MoeTest, RandomShapes) {
         for (int64_t& count : tokens) count = pick(0, static_cast<int>(shape.max_tokens));
         ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), shape));
         for (const Spread spread : {Spread::kUniform, Spread::kSkewed}) {
-          // Ranks need not agree on any of these.
+          // Ranks need not agree on the choices that these bits make.
           const uint32_t bits = random() >> rank.rank();
           const RoundStyle style{.id_dtype = (bits & 1) != 0 ? DType::kInt32 : DType::kInt64,
-                                 .keep = (bits & 2) != 0,
+                                 .copies_out = (bits & 2) != 0,
                                  .ordinary = (bits & 4) != 0,
                                  .misaligned = (bits & 24) == 0};
           Round round(rank, plan, shape, RandomRouting(shape, tokens, spread, i), random(), style);
@@ -128,12 +128,12 @@ TEST_P(MoeTest, FewerExpertsThanRanks) { Uniform(Shape(2, 2, 8, 16), {8, 8, 8, 8
 TEST_P(MoeTest, MoreTokensThanTheRouterTakesAtOnce) {
   const MoeOptions shape = Shape(9, 2, 40'000, 2);
   if (!Simulated()) return Uniform(shape, {40'000, 3, 16'385, 0});
-  // The more ranks, the fewer tokens: for 40 it is 1632.
+  // The more ranks, the fewer tokens the router takes at a time: 1632 for 40 ranks.
   Routing routing(40);
   routing[5] = RandomRouting(shape, {1640}, Spread::kUniform, 1)[0];
   Run({40}, [&](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), Shape(9, 2, 1640, 2)));
-    Round round(rank, plan, shape, routing, 1, {.keep = true});
+    Round round(rank, plan, shape, routing, 1, {.copies_out = true});
     ASSERT_OK(round.Run());
     round.Check();
   });

@@ -77,7 +77,7 @@ TEST_P(OptionsFailureTest, AnOverflowGivesTheRowsNeededAndThatManyAreEnough) {
         ASSERT_OK_AND_ASSIGN(const Received got,
                              small.Dispatch(fitting.input(), fitting.route(), fitting.call()));
         const Bytes before = rank.Read(got.tokens, small.capacity() * 64);
-        Round over(rank, small, shape, routing, 2, {.keep = true, .split_dispatch = split});
+        Round over(rank, small, shape, routing, 2, {.copies_out = true, .split_dispatch = split});
         rank.Meet();
         const absl::Status status = Outcome(rank, over.Run());
         EXPECT_TRUE(Blames(status, StatusCode::kResourceExhausted, 2));
@@ -85,7 +85,7 @@ TEST_P(OptionsFailureTest, AnOverflowGivesTheRowsNeededAndThatManyAreEnough) {
         // A send that has heard of the failure is not followed by its receive.
         if (!split) {
           EXPECT_EQ(rank.Read(got.count, 4), Bytes(4, 0));
-          EXPECT_EQ(rank.Read(over.kept().count, 4), Bytes(4, 0));
+          EXPECT_EQ(rank.Read(over.own_arrays().count, 4), Bytes(4, 0));
         }
         EXPECT_EQ(rank.Read(got.tokens, small.capacity() * 64), before);
 
@@ -110,7 +110,7 @@ TEST_P(OptionsFailureTest, AfterAFailureNoExpertHasRows) {
     round.Check();
     rank.comm().Abort();
     EXPECT_TRUE(Blames(Outcome(rank, graph(rank.stream())), StatusCode::kAborted, 0));
-    const Received seen = round.kept();
+    const Received seen = round.own_arrays();
     EXPECT_EQ(rank.Read(seen.count, 4), Bytes(4, 0));
     EXPECT_EQ(rank.Read(seen.expert_counts, 24), Bytes(24, 0));
     EXPECT_EQ(rank.Read(seen.expert_offsets, 28), Bytes(28, 0));
@@ -233,7 +233,7 @@ TEST_P(OptionsFailureTest, AReplayOfTheWrongRouteIsAnError) {
     char* route = static_cast<char*>(replay.route().data);
     if (rank.rank() == 1) {
       if (mistake == 1) --input.tokens.count;
-      // Its header, its counts, and its first hop.
+      // These mistakes spoil the route's header, its counts, and its first hop.
       if (mistake == 2) rank.Write(route, Bytes(8, 0));
       if (mistake == 3) rank.Write(route + 24, Bytes(8, 0x7f));
       if (mistake == 4) rank.Write(route + plan.RouteBytes(0) + 4, Bytes(4, 0x7f));

@@ -55,7 +55,7 @@ bool Fits(const MoeOptions& shape, const Routing& routing, const ExpertLists& pl
   MoeOptions narrow = shape;
   narrow.hidden = 1;
   for (int rank = 0; rank < std::ssize(routing); ++rank) {
-    const Exchange data = Expect(narrow, routing, rank, 0, {.placement = placement});
+    const RoundData data = Expect(narrow, routing, rank, 0, {.placement = placement});
     if (shape.max_received > 0 && data.received > shape.max_received) return false;
     if (shape.expert_capacity > 0 && std::ranges::max(data.expert_counts) > shape.expert_capacity)
       return false;
@@ -76,10 +76,10 @@ void ChoosePayload(int payload, MoeOptions& shape, Recipe& recipe) {
 }
 constexpr int kPayloads = 11;
 
-// What ranks need not agree on.
+// Chooses the parts of the style that ranks need not agree on.
 void ChooseOwn(uint32_t bits, RoundStyle& style) {
   style.id_dtype = (bits & 1) != 0 ? DType::kInt32 : DType::kInt64;
-  style.keep = (bits & 2) != 0;
+  style.copies_out = (bits & 2) != 0;
   style.ordinary = (bits & 4) != 0;
   style.misaligned = (bits & 24) == 0;
 }
@@ -233,7 +233,7 @@ TEST_P(OptionsTest, AGraphFollowsAPlacementThatChangesBetweenReplays) {
       const MoeOptions shape = AllPlans()[which];
       ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), shape));
       const auto round_of = [&](int seed) {
-        const RoundStyle style{.keep = true,
+        const RoundStyle style{.copies_out = true,
                                .fixed_layout = true,
                                .recipe = {.placement = RandomPlacement(7, kRanks, 4, seed)}};
         return Round(rank, plan, shape, RandomRouting(shape, {5, 5, 2}, Spread::kSkewed, seed),
@@ -268,7 +268,7 @@ TEST_P(OptionsTest, ReplicasShareAHotExpertEvenly) {
                 {.recipe = {.placement = {{0, 1}, {1, 1}}}});
     ASSERT_OK(round.Run());
     round.Check();
-    EXPECT_EQ(rank.Read(round.kept().expert_counts, 8),
+    EXPECT_EQ(rank.Read(round.own_arrays().expert_counts, 8),
               (Bytes{rank.rank() == 0 ? uint8_t{0} : uint8_t{6}, 0, 0, 0, 6, 0, 0, 0}));
   });
 }

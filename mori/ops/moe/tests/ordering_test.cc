@@ -60,10 +60,10 @@ TEST_P(OrderingTest, ThousandsOfRoundsWithALateRankAndNoBarrier) {
         // The rank is late either to its dispatch or to its combine.
         const absl::Duration delay = draw.DelayOf(rank.rank());
         delays.push_back(i % 2 == 0 ? delay : absl::ZeroDuration());
-        rounds.emplace_back(
-            rank, plan, kShape, draw.routing, draw.seed,
-            RoundStyle{
-                .keep = i % 3 == 0, .ordinary = i % 5 == 0, .expert_time = delay - delays.back()});
+        rounds.emplace_back(rank, plan, kShape, draw.routing, draw.seed,
+                            RoundStyle{.copies_out = i % 3 == 0,
+                                       .ordinary = i % 5 == 0,
+                                       .expert_time = delay - delays.back()});
       }
       for (int i = 0; i < kBatch; ++i) {
         ASSERT_OK(rank.SlowCopy(nullptr, nullptr, 0, delays[i]));
@@ -78,7 +78,7 @@ TEST_P(OrderingTest, ThousandsOfRoundsWithALateRankAndNoBarrier) {
 TEST_P(OrderingTest, ThousandsOfGraphReplaysOfSeveralSizes) {
   Run({kRanks}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(MoePlan plan, MoePlan::Create(rank.comm(), kShape));
-    RoundStyle style{.keep = true, .ordinary = rank.rank() == 1, .fixed_layout = true};
+    RoundStyle style{.copies_out = true, .ordinary = rank.rank() == 1, .fixed_layout = true};
     std::vector<Round> frames;
     std::vector<Graph> graphs;
     for (const int64_t tokens : kTokenCounts) {
@@ -118,7 +118,7 @@ TEST_P(OrderingTest, DispatchesInARowThenCombinesInARowWithSlowExperts) {
             RoundStyle{.ordinary = batch % 2 == 1, .expert_time = 10 * draw.DelayOf(rank.rank())});
       }
       for (Round& round : rounds) ASSERT_OK(round.Dispatch());
-      // As in a backward pass, and then one of them again.
+      // Combines in reverse order, as a backward pass does, and then one of the rounds again.
       for (const int i : {3, 2, 1, 0, 2}) ASSERT_OK(rounds[i].Combine());
       for (Round& round : rounds) round.Check();
     }
@@ -133,7 +133,7 @@ TEST_P(OrderingTest, ViewsStayValidUntilThisRanksNextDispatch) {
     const Round first(rank, plan, kShape, routing, 1);
     Round second(rank, plan, kShape, routing, 2);
     Bytes expected;
-    for (const Arrival& row : Expect(kShape, routing, rank.rank(), 1).arrivals) {
+    for (const ReceivedRow& row : Expect(kShape, routing, rank.rank(), 1).received_rows) {
       expected.insert(expected.end(), row.token.begin(), row.token.end());
     }
     char* copy = rank.Allocate(std::ssize(expected));

@@ -69,7 +69,8 @@ TEST_P(OverlapTest, TwoMicroBatchesOnTwoStreamsWithOneEmpty) {
     for (int step = 0; step < (Slow() ? 2 : 20); ++step) {
       Round full(rank, plan, shape, Draw(shape, {12, 1, 7}, step), step, {.slot = step % 2});
       Round empty(rank, plan, shape, Routing(kRanks), step, {.slot = 1 - step % 2});
-      // The ranks need not interleave the two alike, unless a call that blocks needs a gateway.
+      // The ranks need not interleave the two rounds alike, unless a call that blocks needs a
+      // gateway.
       const bool swaps = rank.rank() == 1 && (OnGpu() || !rank.spans_nodes());
       Round& first = swaps ? full : empty;
       Round& second = swaps ? empty : full;
@@ -123,7 +124,7 @@ TEST_P(OverlapTest, ThousandsOfMixedRoundsWithALateRankAndNoBarrier) {
         for (int64_t& count : tokens) count = static_cast<int64_t>(random() % 3 * random() % 13);
         const uint32_t bits = random();
         rounds.emplace_back(rank, plan, shape, Draw(shape, tokens, random()), bits,
-                            RoundStyle{.keep = (bits >> rank.rank() & 1) != 0,
+                            RoundStyle{.copies_out = (bits >> rank.rank() & 1) != 0,
                                        .ordinary = (bits >> rank.rank() & 16) != 0});
       }
       // Any rank may be late to any half.
@@ -176,7 +177,7 @@ TEST_P(OverlapTest, OnePlanServesGraphsOfSeveralSizes) {
   InBothLayouts([](Rank& rank, MoePlan& plan, const MoeOptions& shape) {
     constexpr int64_t kSizes[] = {0, 1, 5, 12};
     const RoundStyle style{
-        .keep = true, .fixed_layout = true, .split_dispatch = true, .split_combine = true};
+        .copies_out = true, .fixed_layout = true, .split_dispatch = true, .split_combine = true};
     std::vector<Round> frames;
     std::vector<Graph> graphs;
     for (const int64_t tokens : kSizes) {

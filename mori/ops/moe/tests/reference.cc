@@ -9,7 +9,7 @@
 namespace mori::testing {
 namespace {
 
-// The same stream for the same labels, on any rank.
+// A generator that gives the same numbers for the same labels, on any rank.
 std::minstd_rand Generator(std::initializer_list<uint64_t> labels) {
   uint64_t seed = 0;
   for (const uint64_t label : labels) seed = (seed + label + 1) * 6364136223846793005 >> 7;
@@ -34,7 +34,7 @@ Bytes BytesOf(const std::vector<T>& values) {
 
 void Append(Bytes& to, const Bytes& more) { to.insert(to.end(), more.begin(), more.end()); }
 
-// Of very different sizes, so that the order of a sum shows in its bits.
+// A row of values of very different sizes, so that the order of a sum shows in its bits.
 std::vector<uint32_t> ExpertRow(const MoeOptions& shape, std::minstd_rand random) {
   std::vector<uint32_t> codes(shape.hidden);
   for (uint32_t& code : codes) {
@@ -65,7 +65,7 @@ struct Replica {
   int local = 0;
 };
 
-// Works out one rank's Exchange, a token at a time.
+// Works out one rank's RoundData, a token at a time.
 class Model {
  public:
   Model(const MoeOptions& shape, const Routing& routing, uint64_t seed, const Recipe& recipe)
@@ -89,7 +89,7 @@ class Model {
     token_ = token;
   }
 
-  void AddOwn(Exchange& to) const {
+  void AddOwn(RoundData& to) const {
     Append(to.rows, Row());
     if (!quantizes()) Append(to.scales, RandomBytes(shape_.scale_bytes, Random(1)));
     std::vector<float> sums(shape_.hidden);
@@ -114,14 +114,15 @@ class Model {
     AppendCodes(to.combined, shape_.combine_dtype, codes);
   }
 
-  // Adds to the list of each local expert; in the token layout, to the first.
-  void AddArrivals(int rank, std::vector<std::vector<Arrival>>& groups) const {
+  // Adds the token's rows on `rank` to each local expert's list; in the token layout, to the first
+  // list.
+  void AddReceivedRows(int rank, std::vector<std::vector<ReceivedRow>>& groups) const {
     for (int k = 0; k < shape_.top_k; ++k) {
       if (!MakesRow(k) || ReplicaOf(k).rank != rank) continue;
-      Arrival row{.token = Row(),
-                  .scales = RandomBytes(shape_.scale_bytes, Random(1)),
-                  .source_rank = static_cast<int32_t>(source_),
-                  .source_index = static_cast<int32_t>(token_)};
+      ReceivedRow row{.token = Row(),
+                      .scales = RandomBytes(shape_.scale_bytes, Random(1)),
+                      .source_rank = static_cast<int32_t>(source_),
+                      .source_index = static_cast<int32_t>(token_)};
       if (quantizes()) {
         const Quantized small =
             Quantize(Activations(), recipe_.quantize.dtype, recipe_.quantize.power_of_two);
@@ -231,27 +232,29 @@ ExpertLists RandomPlacement(int experts, int ranks, int local_experts, uint64_t 
   return placement;
 }
 
-Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
-                const Recipe& recipe) {
+RoundData Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
+                 const Recipe& recipe) {
   const auto ranks = static_cast<int>(routing.size());
   const int local_experts = std::max(shape.local_experts, (shape.num_experts + ranks - 1) / ranks);
-  std::vector<std::vector<Arrival>> groups(shape.layout == MoeLayout::kExpert ? local_experts : 1);
-  Exchange result{.tokens = std::ssize(routing[rank]) / shape.top_k,
-                  .ids = routing[rank],
-                  .load = std::vector<int64_t>(shape.num_experts)};
+  std::vector<std::vector<ReceivedRow>> groups(shape.layout == MoeLayout::kExpert ? local_experts
+                                                                                  : 1);
+  RoundData result{.tokens = std::ssize(routing[rank]) / shape.top_k,
+                   .ids = routing[rank],
+                   .load = std::vector<int64_t>(shape.num_experts)};
   Model model(shape, routing, seed, recipe);
   for (int source = 0; source < ranks; ++source) {
     for (uint64_t token = 0; token < routing[source].size() / shape.top_k; ++token) {
       model.Visit(source, token);
-      model.AddArrivals(rank, groups);
+      model.AddReceivedRows(rank, groups);
       if (source == rank) model.AddOwn(result);
     }
   }
   int32_t& next = result.received;
-  for (std::vector<Arrival>& group : groups) {
+  for (std::vector<ReceivedRow>& group : groups) {
     result.expert_offsets.push_back(next);
     result.expert_counts.push_back(static_cast<int32_t>(group.size()));
-    for (Arrival& arrival : group) result.arrivals.emplace_back(std::move(arrival)).row = next++;
+    for (ReceivedRow& received_row : group)
+      result.received_rows.emplace_back(std::move(received_row)).row = next++;
     while (shape.alignment > 0 && next % shape.alignment != 0)
       result.padding_rows.push_back(next++);
     if (shape.expert_capacity > 0)

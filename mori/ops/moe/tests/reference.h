@@ -22,7 +22,8 @@ Routing RandomRouting(const MoeOptions& shape, const std::vector<int64_t>& token
 
 // Each rank's local experts.
 using ExpertLists = std::vector<std::vector<int>>;
-// Every expert at least once, shuffled, with replicas and empty placement where there is room.
+// Places every expert at least once, shuffled, with replicas and empty local experts where there is
+// room.
 ExpertLists RandomPlacement(int experts, int ranks, int local_experts, uint64_t seed);
 
 enum class Weighting : uint8_t { kDispatched, kNone, kOther };
@@ -32,14 +33,14 @@ enum class Weighting : uint8_t { kDispatched, kNone, kOther };
 struct Recipe {
   Quantization quantize;
   ScaleLayout scale_layout{};
-  ExpertLists placement;  // none for the default placement
+  ExpertLists placement;  // empty for the default placement
   Weighting weighting{};
   bool weight_gradients = false;
-  std::vector<int> nodes = {};  // each rank's; none if there is one
+  std::vector<int> nodes = {};  // each rank's node; empty if there is one node
 };
 
 // A row that a rank receives, and what its experts make of it.
-struct Arrival {
+struct ReceivedRow {
   int64_t row = 0;
   Bytes token, scales;
   std::vector<int32_t> ids;
@@ -51,14 +52,14 @@ struct Arrival {
 };
 
 // One rank's side of an exchange of random data: what it gives, and what it must get.
-struct Exchange {
+struct RoundData {
   int64_t tokens = 0;
   std::vector<int64_t> ids, load;
   Bytes rows, scales;
   std::vector<float> weights, other_weights;
 
   int32_t received = 0;
-  std::vector<Arrival> arrivals;
+  std::vector<ReceivedRow> received_rows;
   std::vector<int64_t> padding_rows;
   std::vector<int32_t> expert_counts, expert_offsets;
 
@@ -67,7 +68,7 @@ struct Exchange {
 };
 
 // The weights follow from the routing alone, so a replay with another seed has the same ones.
-Exchange Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
-                const Recipe& recipe = {});
+RoundData Expect(const MoeOptions& shape, const Routing& routing, int rank, uint64_t seed,
+                 const Recipe& recipe = {});
 
 }  // namespace mori::testing

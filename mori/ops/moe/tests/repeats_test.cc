@@ -8,7 +8,8 @@
 namespace mori::testing {
 namespace {
 
-// A router's chunk is not a whole number of such tokens, and they fill more than one.
+// A router's chunk is not a whole number of tokens with this top-k, and the test's tokens fill more
+// than one chunk.
 constexpr int kTopK = 5;
 constexpr int kTokens = 30;
 constexpr int kRanks = 3;
@@ -63,7 +64,7 @@ DispatchInput InputOf(Rank& rank) {
           .weights = Upload(rank, weights)};
 }
 
-void CheckArrivals(Rank& rank, const Received& got) {
+void CheckReceived(Rank& rank, const Received& got) {
   for (int64_t local = 0; local < kLocal; ++local) {
     std::vector<float> values, weights;
     for (int i = 0; i < kRows; ++i) {
@@ -79,7 +80,7 @@ void CheckArrivals(Rank& rank, const Received& got) {
   }
 }
 
-// If the experts return their rows as they are.
+// What combine gives `rank` if the experts return their rows as they are.
 std::vector<float> SumsOf(int rank, bool unweighted) {
   std::vector<float> sums(kTokens);
   for (int token = 0; token < kTokens; ++token) {
@@ -116,7 +117,7 @@ TEST_P(RepeatsTest, ShareARowAndKeepTheirWeights) {
       }
       ASSERT_OK_AND_ASSIGN(const Received got,
                            split ? plan.DispatchReceive(call) : plan.Dispatch(input, route, call));
-      CheckArrivals(rank, got);
+      CheckReceived(rank, got);
       for (const bool unweighted : {false, true}) {
         ASSERT_OK(plan.Combine({got.tokens, got.capacity, 1, DType::kFloat32}, route,
                                {out, kTokens, 1, DType::kFloat32}, call,

@@ -102,7 +102,7 @@ TEST_P(ReuseTest, EachDispatchCanHaveASmallerExpertCapacity) {
     for (const int64_t rows : {600, 12, 400, 398, 600, 13, 599}) {
       const bool split = seed % 2 == 0;
       ExpectARoundWorks(rank, plan, ByExpert(rows), seed++,
-                        {.keep = true,
+                        {.copies_out = true,
                          .ordinary = rows % 2 == 0,
                          .split_dispatch = split,
                          .split_combine = split,

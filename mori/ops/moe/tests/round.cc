@@ -34,8 +34,8 @@ T* Round::At(const std::string& name) const {
 }
 
 template <class Member>
-void Round::AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
-                    int shift) {
+void Round::AddRows(const std::string& name, const RoundData& data, Member member,
+                    int64_t row_bytes, int shift) {
   const bool is_output = name.starts_with("received");
   Add(name, Bytes(), is_output, rows_ * row_bytes, shift);
   const int64_t start = areas_.at(name).offset;
@@ -53,22 +53,22 @@ void Round::AddRows(const std::string& name, const Exchange& data, Member member
       if (!is_output) std::memcpy(&before_[at], bytes + i, run);
     }
   };
-  // Views show stale rows. What the caller keeps is not written past the count.
-  for (int64_t row = 0; is_output && row < (style_.keep ? data.received : rows_); ++row)
+  // Views show stale rows. The caller's own arrays are not written past the count.
+  for (int64_t row = 0; is_output && row < (style_.copies_out ? data.received : rows_); ++row)
     set(row, nullptr, true);
   if (shape_.zero_padding && is_output && !name.starts_with("received source")) {
     for (const int64_t row : data.padding_rows) set(row, zeros.data(), false);
   }
-  for (const Arrival& arrival : data.arrivals) {
-    if constexpr (std::is_same_v<Member, int32_t Arrival::*>) {
-      set(arrival.row, reinterpret_cast<const uint8_t*>(&(arrival.*member)), false);
+  for (const ReceivedRow& received_row : data.received_rows) {
+    if constexpr (std::is_same_v<Member, int32_t ReceivedRow::*>) {
+      set(received_row.row, reinterpret_cast<const uint8_t*>(&(received_row.*member)), false);
     } else {
-      set(arrival.row, reinterpret_cast<const uint8_t*>((arrival.*member).data()), false);
+      set(received_row.row, reinterpret_cast<const uint8_t*>((received_row.*member).data()), false);
     }
   }
 }
 
-void Round::AddInputs(const Exchange& data) {
+void Round::AddInputs(const RoundData& data) {
   const Recipe& recipe = style_.recipe;
   Add("tokens", data.rows, false, 0, recipe.quantize.dtype != DType{} ? 2 : SizeOf(shape_.dtype));
   Add("scales", data.scales, false, 0, recipe.scale_layout == ScaleLayout::kRowMajor ? 1 : 4);
@@ -93,30 +93,30 @@ void Round::AddInputs(const Exchange& data) {
   Add("load", load, true);
 }
 
-void Round::AddReceived(const Exchange& data) {
+void Round::AddReceived(const RoundData& data) {
   const bool quantizes = style_.recipe.quantize.dtype != DType{};
   const int size = quantizes ? 1 : SizeOf(shape_.dtype);
   const int64_t labels = shape_.layout == MoeLayout::kExpert ? 1 : shape_.top_k;
   Add("count", std::vector{data.received}, true);
-  AddRows("received tokens", data, &Arrival::token, shape_.hidden * size, size);
-  AddRows("received scales", data, &Arrival::scales,
+  AddRows("received tokens", data, &ReceivedRow::token, shape_.hidden * size, size);
+  AddRows("received scales", data, &ReceivedRow::scales,
           quantizes ? (shape_.hidden + 127) / 128 * 4 : shape_.scale_bytes, 1);
   if (shape_.layout == MoeLayout::kExpert) {
     Add("expert counts", data.expert_counts, true);
     Add("expert offsets", data.expert_offsets, true);
   }
   if (style_.recipe.weight_gradients) {
-    AddRows("gradient rows", data, &Arrival::weight_gradients, labels * 4);
+    AddRows("gradient rows", data, &ReceivedRow::weight_gradients, labels * 4);
     Add("weight gradients", data.weight_gradients, true);
   }
   if (style_.replay_of != nullptr) return;
-  AddRows("received weights", data, &Arrival::weights, labels * 4);
-  AddRows("received source ranks", data, &Arrival::source_rank, 4);
-  AddRows("received source indices", data, &Arrival::source_index, 4);
-  std::vector<int32_t> ids((style_.keep ? rows_ : plan_->capacity()) * labels, -1);
-  for (const Arrival& arrival : data.arrivals) {
-    if (arrival.row * labels < std::ssize(ids))
-      std::ranges::copy(arrival.ids, &ids[arrival.row * labels]);
+  AddRows("received weights", data, &ReceivedRow::weights, labels * 4);
+  AddRows("received source ranks", data, &ReceivedRow::source_rank, 4);
+  AddRows("received source indices", data, &ReceivedRow::source_index, 4);
+  std::vector<int32_t> ids((style_.copies_out ? rows_ : plan_->capacity()) * labels, -1);
+  for (const ReceivedRow& received_row : data.received_rows) {
+    if (received_row.row * labels < std::ssize(ids))
+      std::ranges::copy(received_row.ids, &ids[received_row.row * labels]);
   }
   Add("received ids", ids, true);
 }
@@ -125,19 +125,19 @@ Round::Round(Rank& rank, MoePlan& plan, const MoeOptions& shape, const Routing& 
              uint64_t seed, const RoundStyle& style)
     : rank_(&rank), plan_(&plan), shape_(shape), style_(style) {
   style_.recipe.nodes = rank.nodes();
-  Exchange data = Expect(shape, routing, rank.rank(), seed, style_.recipe);
+  RoundData data = Expect(shape, routing, rank.rank(), seed, style_.recipe);
   // A round that overflows is never checked, but is laid out like any other.
   data.received = std::min(data.received, static_cast<int32_t>(plan.capacity()));
-  std::erase_if(data.arrivals,
-                [&](const Arrival& arrival) { return arrival.row >= data.received; });
+  std::erase_if(data.received_rows,
+                [&](const ReceivedRow& received_row) { return received_row.row >= data.received; });
   std::erase_if(data.padding_rows, [&](int64_t row) { return row >= data.received; });
   tokens_ = data.tokens;
   const bool columns = style.recipe.scale_layout == ScaleLayout::kColumnMajor;
-  rows_ = style.fixed_layout || (columns && !style.keep) ? plan.capacity() : data.received;
+  rows_ = style.fixed_layout || (columns && !style.copies_out) ? plan.capacity() : data.received;
   const int back = SizeOf(shape.combine_dtype);
   AddInputs(data);
   AddReceived(data);
-  AddRows("expert output", data, &Arrival::answer, shape.hidden * back, back);
+  AddRows("expert output", data, &ReceivedRow::answer, shape.hidden * back, back);
   Add("combined", data.combined, true, 0, back);
   block_ = rank.Upload(before_);
   if (areas_.contains("placement")) {
@@ -168,7 +168,7 @@ Route Round::route() const {
   return {At("route"), areas_.at("route").bytes};
 }
 
-Received Round::kept() const {
+Received Round::own_arrays() const {
   return {.capacity = rows_,
           .count = At<int32_t>("count"),
           .tokens = At("received tokens"),
@@ -198,7 +198,7 @@ MutableRows Round::out() const {
 }
 
 absl::Status Round::TakeViews(const absl::StatusOr<Received>& got) {
-  if (!got.ok() || style_.keep) return got.status();
+  if (!got.ok() || style_.copies_out) return got.status();
   const std::pair<const char*, const void*> views[] = {
       {"count", got->count},
       {"received tokens", got->tokens},
@@ -223,15 +223,15 @@ absl::Status Round::Dispatch() {
     MORI_RETURN_IF_ERROR(DispatchSend());
     return DispatchReceive();
   }
-  const Received own = kept();
-  return TakeViews(plan_->Dispatch(input(), route(), call(), style_.keep ? &own : nullptr));
+  const Received own = own_arrays();
+  return TakeViews(plan_->Dispatch(input(), route(), call(), style_.copies_out ? &own : nullptr));
 }
 
 absl::Status Round::DispatchSend() { return plan_->DispatchSend(input(), route(), call()); }
 
 absl::Status Round::DispatchReceive() {
-  const Received own = kept();
-  return TakeViews(plan_->DispatchReceive(call(), style_.keep ? &own : nullptr));
+  const Received own = own_arrays();
+  return TakeViews(plan_->DispatchReceive(call(), style_.copies_out ? &own : nullptr));
 }
 
 absl::StatusOr<Rows> Round::RunExperts() {

@@ -16,7 +16,7 @@ class Round;
 struct RoundStyle {
   int slot = 0;  // also picks the stream
   DType id_dtype = DType::kInt64;
-  bool keep = false;        // use `out`, and do not copy from the slot's views
+  bool copies_out = false;  // use `out`, and do not copy from the slot's views
   bool ordinary = false;    // combine from the block, and not from the plan's buffer
   bool misaligned = false;  // start the rows one element off
   // Make the layout depend only on the number of tokens, so that one round can stand in for
@@ -39,18 +39,18 @@ class Round {
   // The arguments of the calls, for tests that spoil one.
   DispatchInput input() const;
   Route route() const;
-  Received kept() const;
+  Received own_arrays() const;
   Rows expert_output() const;
   MutableRows out() const;
   CombineOptions combine_options() const;
   MoeCall call() const { return {rank_->stream(style_.slot), style_.slot}; }
 
   absl::Status Dispatch();
-  // Runs the experts first.
+  // Runs the experts, and then combines.
   absl::Status Combine();
   absl::Status Run();
 
-  // The halves of those, whatever the style says.
+  // The halves of Dispatch() and Combine(), whatever the style says.
   absl::Status DispatchSend();
   absl::Status DispatchReceive();
   absl::Status CombineSend();
@@ -74,11 +74,11 @@ class Round {
   template <class T = void>
   T* At(const std::string& name) const;
 
-  void AddInputs(const Exchange& data);
-  void AddReceived(const Exchange& data);
+  void AddInputs(const RoundData& data);
+  void AddReceived(const RoundData& data);
   // An area with a row for each received row, of which only those that `data` fills are checked.
   template <class Member>
-  void AddRows(const std::string& name, const Exchange& data, Member member, int64_t row_bytes,
+  void AddRows(const std::string& name, const RoundData& data, Member member, int64_t row_bytes,
                int shift = 0);
 
   absl::Status TakeViews(const absl::StatusOr<Received>& got);
@@ -89,11 +89,11 @@ class Round {
   MoeOptions shape_;
   RoundStyle style_;
   int64_t tokens_ = 0;
-  int64_t rows_ = 0;  // that the areas for received rows have room for
+  int64_t rows_ = 0;  // how many rows the areas for received rows have room for
   std::map<std::string, Area> areas_;
   Bytes before_;
   Bytes after_;
-  Bytes unknown_;  // 1 for each byte where anything may be left there
+  Bytes unknown_;  // 1 for each byte that may end with any value
   char* block_ = nullptr;
 };
 

@@ -45,7 +45,7 @@ void ExpectRoundsWork(Rank& rank, int rounds) {
   ASSERT_OK(rank.comm().HostBarrier());
 }
 
-// With a long timeout, which it must not need.
+// Shrinks with a long timeout, which the call must not need.
 absl::StatusOr<std::vector<int>> ShrinkSoon(Rank& rank) {
   MORI_RETURN_IF_ERROR(rank.comm().SetTimeout(absl::Seconds(40)));
   const Deadline soon(absl::Seconds(20));
@@ -108,9 +108,9 @@ TEST_P(ShrinkTest, RanksThatDoNotJoinAreLeftOutAndToldSo) {
   });
 }
 
-class Deserter final : public Regrouping::Successor {
+class LeavingSuccessor final : public Regrouping::Successor {
  public:
-  Deserter(Group& group, bool connects) : group_(group), connects_(connects) {}
+  LeavingSuccessor(Group& group, bool connects) : group_(group), connects_(connects) {}
 
   absl::Status SetUp(Bootstrap& bootstrap) override {
     if (connects_) {
@@ -135,10 +135,10 @@ TEST_P(ShrinkTest, ARankThatIsLostDuringTheNewSetUpIsLeftOutToo) {
         EXPECT_THAT(left, ElementsAre(0, 2));
         return ExpectRoundsWork(rank, 1);
       }
-      // It agrees with the others, and perhaps joins their new group, and then leaves.
+      // This rank agrees with the others, and perhaps joins their new group, and then leaves.
       Group& group = rank.comm().state()->group();
-      Deserter deserter(group, connects);
-      EXPECT_FALSE(Regrouping(group).Run(deserter).ok());
+      LeavingSuccessor leaving(group, connects);
+      EXPECT_FALSE(Regrouping(group).Run(leaving).ok());
     });
   }
 }
@@ -189,7 +189,7 @@ TEST_P(LostProcessTest, AStoppedRankThatWakesCannotReachTheSurvivors) {
     ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(1)));
     if (rank.rank() == 1) {
       raise(SIGSTOP);
-      // It goes on as if nothing had happened, and writes all over what it has mapped.
+      // This rank goes on as if nothing had happened, and writes all over what it has mapped.
       rank.Outcome(step.Run()).IgnoreError();
       for (const int peer : {0, 2}) rank.Write(old_memory.PeerPointer(peer), Bytes(4096, 0xee));
       // The ranks' parts of a plan lie side by side.
