@@ -13,7 +13,7 @@ struct Address {
   std::string host;
   uint16_t port = 0;  // zero if none was given
 
-  // Takes `name`, `name:80`, `10.0.0.1:80`, `::1`, `[::1]:80` and `tcp://name:80`.
+  // Parses `name`, `name:80`, `10.0.0.1:80`, `::1`, `[::1]:80` or `tcp://name:80`.
   static absl::StatusOr<Address> Parse(absl::string_view text);
   std::string ToString() const;
 };

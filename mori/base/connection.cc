@@ -11,7 +11,8 @@
 namespace mori {
 namespace {
 
-// The same in every version, so that a mismatch can be reported.
+// Precedes each message. Its layout is the same in every version, so that a mismatch of versions
+// can be reported.
 struct Header {
   uint32_t magic = 0x69726f6d;  // "mori"
   uint32_t version = kWireVersion;
@@ -19,8 +20,8 @@ struct Header {
 };
 
 // A sendmsg() or recvmsg() argument for one buffer, with room for one descriptor.
-struct Envelope {
-  Envelope(char* data, size_t size) : buffer{data, size} {}
+struct MsgHdr {
+  MsgHdr(char* data, size_t size) : buffer{data, size} {}
 
   iovec buffer;
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
@@ -42,20 +43,20 @@ void Connection::Send(const Message& message) {
 void Connection::Flush() {
   while (!outbox_.empty()) {
     Message& message = outbox_.front();
-    Envelope envelope(message.bytes.data() + sent_, message.bytes.size() - sent_);
+    MsgHdr msg(message.bytes.data() + sent_, message.bytes.size() - sent_);
     if (message.fd != nullptr && sent_ == 0) {
-      cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+      cmsghdr* rights = CMSG_FIRSTHDR(&msg.header);
       rights->cmsg_len = CMSG_LEN(sizeof(int));
       rights->cmsg_level = SOL_SOCKET;
       rights->cmsg_type = SCM_RIGHTS;
       const int fd = message.fd->get();
       std::memcpy(CMSG_DATA(rights), &fd, sizeof(fd));
     } else {
-      envelope.header.msg_controllen = 0;
+      msg.header.msg_controllen = 0;
     }
-    const ssize_t sent = sendmsg(socket_.get(), &envelope.header, MSG_NOSIGNAL);
+    const ssize_t sent = sendmsg(socket_.get(), &msg.header, MSG_NOSIGNAL);
     if (sent < 0) {
-      // Anything else passes: a full buffer, or too many descriptors in flight for the moment.
+      // Any other error is temporary: a full buffer, or too many descriptors in flight.
       if (errno == EPIPE || errno == ECONNRESET) outbox_.clear(), sent_ = 0;
       return;
     }
@@ -67,12 +68,12 @@ void Connection::Flush() {
 absl::StatusOr<bool> Connection::Fill(size_t size) {
   if (incoming_.bytes.size() < size) incoming_.bytes.resize(size);
   while (received_ < size) {
-    Envelope envelope(incoming_.bytes.data() + received_, size - received_);
+    MsgHdr msg(incoming_.bytes.data() + received_, size - received_);
     const ForkGuard guard;
-    const ssize_t got = recvmsg(socket_.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+    const ssize_t got = recvmsg(socket_.get(), &msg.header, MSG_CMSG_CLOEXEC);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     if (got <= 0) return absl::UnavailableError("the connection was closed");
-    if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    if (const cmsghdr* rights = CMSG_FIRSTHDR(&msg.header);
         rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));

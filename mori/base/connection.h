@@ -23,7 +23,8 @@ struct Message {
   std::shared_ptr<const Fd> fd;  // arrives as null if the receiver is out of descriptors
 };
 
-// Not thread-safe. A connection that the peer closed or reset fails with kUnavailable.
+// One end of a socket that carries Messages. Not thread-safe. A connection that the peer closed or
+// reset fails with kUnavailable.
 class Connection {
  public:
   static constexpr size_t kMaxMessageBytes = size_t{16} << 20;
@@ -33,16 +34,17 @@ class Connection {
   // Sends what fits now and keeps the rest for Flush(). A peer that has gone shows in Receive(),
   // after the messages that it sent first.
   void Send(const Message& message);
+  // Sends as much of what Send() has kept as fits now.
   void Flush();
   bool flushed() const { return outbox_.empty(); }
 
-  // The next message, if all of it has arrived. One over `limit` bytes is an error.
+  // Returns the next message, if all of it has arrived. A message over `limit` bytes is an error.
   absl::StatusOr<std::optional<Message>> Receive(size_t limit = kMaxMessageBytes);
 
   // Flushes and receives until a message comes.
   absl::StatusOr<Message> Await(Deadline deadline);
 
-  // What to give poll() to learn when Flush() or Receive() can get on.
+  // What to give poll() to learn when Flush() or Receive() can make progress.
   pollfd PollEntry() const;
   const Fd& socket() const { return socket_; }
 
@@ -51,8 +53,8 @@ class Connection {
   absl::StatusOr<bool> Fill(size_t size);
 
   Fd socket_;
-  std::deque<Message> outbox_;  // with their headers
-  size_t sent_ = 0;             // of the first
+  std::deque<Message> outbox_;  // messages not yet sent in full, with their headers
+  size_t sent_ = 0;             // bytes sent of the first message in `outbox_`
   Message incoming_;
   size_t received_ = 0;
 };

@@ -20,7 +20,8 @@ inline absl::Status CheckTimeout(absl::Duration timeout) {
                                                  ", but must be above zero and at most a year"));
 }
 
-// A wait for one must sleep in the slices that these members give; see RunningClock.
+// A time on the RunningClock. That clock must be read often, so a wait for a deadline sleeps only
+// for as long as NextLook() or PollMilliseconds() says, and then checks passed().
 class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
@@ -31,8 +32,9 @@ class Deadline {
   bool passed() const { return RunningClock::Now() >= at_; }
   bool operator<(const Deadline& other) const { return at_ < other.at_; }
 
-  // When to look at it again: for a condition variable, and as poll() takes it.
+  // When to check the deadline again, for a condition variable's wait.
   Clock::time_point NextLook() const { return Clock::now() + Slice(); }
+  // How long until the deadline is to be checked again, as poll() takes it.
   int PollMilliseconds() const {
     return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(Slice()).count());
   }

@@ -1,5 +1,6 @@
 // Division by a number that the host knows, as one multiplication. A GPU has no instruction for
-// it, and the twenty that it takes show in a kernel that lasts microseconds.
+// integer division, and the twenty instructions that replace it show in a kernel that lasts
+// microseconds.
 #pragma once
 
 #include <cstdint>

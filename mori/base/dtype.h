@@ -1,4 +1,4 @@
-// Element types.
+// The types of the elements that mori moves and reduces, and their sizes.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,7 @@ MORI_HOST_DEVICE constexpr int SizeOf(DType dtype) {
   return 0;
 }
 
-// Whether it is a floating-point type of at most 32 bits.
+// Whether `dtype` is a floating-point type of at most 32 bits.
 MORI_HOST_DEVICE constexpr bool FitsFloat32(DType dtype) {
   return dtype >= DType::kFloat32 && dtype <= DType::kFloat8E5M2;
 }

@@ -11,7 +11,7 @@ namespace mori {
 
 std::string DTypeName(DType dtype);
 
-// Takes the short names too: bf16, fp8 and so on.
+// Parses what DTypeName() gives, and the short names too: bf16, fp8 and so on.
 absl::StatusOr<DType> ParseDType(absl::string_view text);
 
 }  // namespace mori

@@ -12,7 +12,8 @@ namespace mori {
 class Fd {
  public:
   Fd() = default;
-  // To keep a child from ever having it, open it under a ForkGuard.
+  // Takes over `fd`. To keep a forked child from ever having the descriptor, open it under a
+  // ForkGuard.
   explicit Fd(int fd) : fd_(fd) {
     if (fd >= 0) ForkGuard().Withhold(fd);
   }

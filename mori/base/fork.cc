@@ -7,24 +7,26 @@
 
 #include <cerrno>
 #include <map>
-#include <mutex>
 #include <set>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "mori/base/mutex.h"
 
 namespace mori {
 namespace {
 
-// The number of guards, or kForking. A child could not release a pthread lock of its parent's.
+// `guards` is the number of live ForkGuards, or kForking during a fork. It is not a pthread lock,
+// because a child could not release a lock of its parent's.
 constexpr int kForking = -1;
 std::atomic<int> guards = 0;
 
-// Used only under a guard, so the mutex is free during a fork.
+// What a forked child must close or unmap. It is used only under a ForkGuard, so the mutex is free
+// during a fork.
 struct Withheld {
-  std::mutex mutex;
-  std::set<int> fds;
-  std::map<void*, size_t> pages;
+  Mutex mutex;
+  std::set<int> fds ABSL_GUARDED_BY(mutex);
+  std::map<void*, size_t> pages ABSL_GUARDED_BY(mutex);
 };
 
 void BeforeFork() {
@@ -42,7 +44,8 @@ Withheld& TheWithheld() {
 
 const int ForkGuard::kInstalled = pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild);
 
-void ForkGuard::AfterForkInChild() {
+// This takes no lock: the child has one thread, and no thread held the mutex at the fork.
+void ForkGuard::AfterForkInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const int error = errno;
   for (const int fd : TheWithheld().fds) close(fd);
   for (const auto& [pages, bytes] : TheWithheld().pages) {
@@ -68,22 +71,22 @@ ForkGuard::ForkGuard() {
 ForkGuard::~ForkGuard() { --guards; }
 
 void ForkGuard::Withhold(int fd) const {
-  const std::scoped_lock lock(TheWithheld().mutex);
+  const MutexLock lock(TheWithheld().mutex);
   TheWithheld().fds.insert(fd);
 }
 
 void ForkGuard::Withhold(void* pages, size_t bytes) const {
-  const std::scoped_lock lock(TheWithheld().mutex);
+  const MutexLock lock(TheWithheld().mutex);
   TheWithheld().pages[pages] = bytes;
 }
 
 void ForkGuard::Forget(int fd) const {
-  const std::scoped_lock lock(TheWithheld().mutex);
+  const MutexLock lock(TheWithheld().mutex);
   TheWithheld().fds.erase(fd);
 }
 
 void ForkGuard::Forget(void* pages) const {
-  const std::scoped_lock lock(TheWithheld().mutex);
+  const MutexLock lock(TheWithheld().mutex);
   TheWithheld().pages.erase(pages);
 }
 

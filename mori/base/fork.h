@@ -12,7 +12,7 @@
 
 namespace mori {
 
-// The process in which an object was made. Asking takes one load, and no system call.
+// The process in which an object was made. A check takes one load, and no system call.
 class Origin {
  public:
   bool inherited() const { return forks_ != all_forks_.load(std::memory_order_relaxed); }
@@ -30,8 +30,8 @@ class Origin {
   uint32_t forks_ = all_forks_.load(std::memory_order_relaxed);
 };
 
-// While one lives, fork() waits, so no child sees a resource that is made but not yet listed here.
-// Guards nest, and the code under one must not block.
+// While a ForkGuard lives, fork() waits, so no child sees a resource that has been made but not yet
+// given to Withhold(). Guards nest, and the code under a guard must not block.
 class ForkGuard {
  public:
   ForkGuard();
@@ -39,12 +39,12 @@ class ForkGuard {
   ForkGuard& operator=(const ForkGuard&) = delete;
   ~ForkGuard();
 
-  // A child closes `fd`.
+  // Makes a forked child close `fd`.
   void Withhold(int fd) const;
-  // A child has no access to these pages. Their addresses stay reserved, so that a stale pointer
-  // faults and does not reach other memory.
+  // Denies a forked child access to these pages. Their addresses stay reserved, so that a stale
+  // pointer faults and does not reach other memory.
   void Withhold(void* pages, size_t bytes) const;
-  // Before the resource is closed or unmapped.
+  // Undoes Withhold(). Call it before the resource is closed or unmapped.
   void Forget(int fd) const;
   void Forget(void* pages) const;
 

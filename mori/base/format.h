@@ -1,4 +1,4 @@
-// The start of a serialized form: what one is, and its version.
+// The start of a serialized form: a tag that says what the bytes are, and their version.
 #pragma once
 
 #include "mori/base/wire.h"
@@ -8,7 +8,7 @@ namespace mori {
 struct Format {
   const char* tag;
   int version;
-  const char* what;
+  const char* what;  // the form's name in error messages
 
   WireWriter Start() const {
     WireWriter writer;

@@ -7,10 +7,11 @@
 namespace mori {
 namespace {
 
-// Beyond this, the oldest silent client is dropped, so that strangers cannot use up descriptors.
+// Beyond this many silent clients, the oldest is dropped, so that strangers cannot use up
+// descriptors.
 constexpr size_t kMaxSilentClients = 256;
 
-// Takes the same time wherever the first difference is.
+// Compares in constant time: how long it takes does not show where the first difference is.
 bool SameSecret(const std::string& given, const std::string& secret) {
   if (given.size() != secret.size()) return false;
   volatile unsigned difference = 0;

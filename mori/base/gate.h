@@ -15,13 +15,13 @@ namespace mori {
 
 inline constexpr size_t kMaxTokenBytes = 256;
 
-// The connecting side. It sends its token first, and may send more at once. The first message that
-// it receives is the verdict.
+// Sends the token, which must be the connecting side's first message. More may follow at once.
 void PresentToken(Connection& connection, const std::string& token);
+// Waits for the Gate's verdict, which is the first message that the connecting side receives.
 absl::Status AwaitVerdict(Connection& connection, Deadline deadline);
 
-// Never blocks, so a client that stays silent holds up no other. With an empty token, it admits
-// only this user's processes, over a Unix socket.
+// The listening side. A Gate never blocks, so a client that stays silent holds up no other. With an
+// empty token, it admits only this user's processes, over a Unix socket.
 class Gate {
  public:
   // Admit() refuses a client that has been silent for longer than `patience`.
@@ -31,10 +31,10 @@ class Gate {
   // Returns the connections that have presented the token since the last call.
   absl::StatusOr<std::vector<Connection>> Admit();
 
-  // Appends what poll() should watch to learn when Admit() can get on.
+  // Appends what poll() should watch to learn when Admit() can make progress.
   void AddPollEntries(std::vector<pollfd>& entries) const;
 
-  // When to call it at the latest.
+  // When to call Admit() at the latest, or nothing if no client is waiting.
   std::optional<Deadline> deadline() const;
 
  private:
@@ -49,7 +49,7 @@ class Gate {
   Fd listener_;
   std::string token_;
   absl::Duration patience_;
-  std::list<Client> silent_;  // oldest first
+  std::list<Client> silent_;  // clients whose token has not come, oldest first
 };
 
 }  // namespace mori

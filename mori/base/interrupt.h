@@ -6,7 +6,7 @@
 
 namespace mori {
 
-// While one exists, its thread's waits call Asked() at least every kInterval.
+// While an Interrupt exists, its thread's waits call Asked() at least every kInterval.
 class Interrupt {
  public:
   static constexpr std::chrono::milliseconds kInterval{50};
@@ -14,10 +14,11 @@ class Interrupt {
   Interrupt(const Interrupt&) = delete;
   Interrupt& operator=(const Interrupt&) = delete;
 
+  // Whether this thread has an Interrupt.
   static bool Possible() { return current_ != nullptr; }
 
-  // Whether this thread is to give up. Once it is, it stays so. The caller must hold no lock that
-  // failing a communicator takes.
+  // Whether this thread is to give up its wait. Once true, the answer stays true. The caller must
+  // hold no lock that failing a communicator takes.
   static bool Asked() {
     Interrupt* const self = std::exchange(current_, nullptr);  // Check() may wait too
     if (self == nullptr) return false;
@@ -35,7 +36,8 @@ class Interrupt {
   Interrupt() : outer_(std::exchange(current_, this)) {}
   ~Interrupt() { current_ = outer_; }
 
-  // For a Check() that also heeds the interrupt which was this thread's before.
+  // Asked() for the Interrupt that this thread had before this one. A Check() calls it to heed that
+  // Interrupt too.
   bool OuterAsked() const {
     current_ = outer_;
     const bool asked = Asked();
@@ -44,8 +46,8 @@ class Interrupt {
   }
 
  private:
-  // Kernels' waits end only when their communicator fails, so it must see to that before it says
-  // yes.
+  // Decides whether to interrupt. Kernels' waits end only when their communicator fails, so Check()
+  // must fail the communicator before it returns true.
   virtual bool Check() = 0;
 
   static inline thread_local Interrupt* current_ = nullptr;

@@ -8,7 +8,7 @@
 namespace mori {
 namespace {
 
-// Of the character that `text` starts with, or zero if it starts with none.
+// The length in bytes of the UTF-8 character that `text` starts with, or zero if that is not valid.
 size_t Utf8Length(absl::string_view text) {
   const auto first = static_cast<uint8_t>(text[0]);
   const size_t length = std::countl_one(first);

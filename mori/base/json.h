@@ -1,4 +1,4 @@
-// Text as a JSON string.
+// Escapes text for JSON.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 
 namespace mori {
 
-// With its quotes. A byte that is no part of valid UTF-8 shows as \xNN.
+// Returns `text` as a JSON string, with its quotes. A byte that is no part of valid UTF-8 shows as
+// \xNN.
 std::string JsonString(absl::string_view text);
 
 }  // namespace mori

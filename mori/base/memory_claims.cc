@@ -5,18 +5,19 @@
 
 #include <algorithm>
 #include <list>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "mori/base/fork.h"
+#include "mori/base/mutex.h"
 #include "mori/base/status.h"
 
 namespace mori {
 namespace {
 
+// The claims of this process's live allocations, with one entry for each allocation.
 struct Ledger {
-  std::mutex mutex;
-  std::list<std::vector<MemoryClaim>> entries;
+  Mutex mutex;
+  std::list<std::vector<MemoryClaim>> entries ABSL_GUARDED_BY(mutex);
 };
 
 int64_t WholeBytes(const MemoryClaim& claim) { return claim.bytes; }
@@ -46,7 +47,7 @@ int64_t SumUnder(const MemoryLimit& limit, const std::vector<MemoryClaim>& claim
 }
 
 absl::Status CheckRoom(const MemoryLimit& limit, const std::vector<MemoryClaim>& claims,
-                       const Ledger& ledger) {
+                       const Ledger& ledger) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledger.mutex) {
   const int64_t wanted = SumUnder(limit, claims, WholeBytes);
   int64_t promised = 0;
   // Looking at the pages takes time, and is needed only near the limit.
@@ -70,15 +71,15 @@ absl::StatusOr<std::shared_ptr<char>> ClaimMemory(std::shared_ptr<char> memory,
                                                   const std::vector<MemoryLimit>& limits) {
   if (claims.empty()) return memory;
   auto& ledger = PerProcess<Ledger>();
-  std::unique_lock lock(ledger.mutex);
+  MutexLock lock(ledger.mutex);
   for (const MemoryLimit& limit : limits) MORI_RETURN_IF_ERROR(CheckRoom(limit, claims, ledger));
   std::erase_if(claims, [](const MemoryClaim& claim) { return claim.pages == nullptr; });
   const auto entry = ledger.entries.insert(ledger.entries.end(), std::move(claims));
-  lock.unlock();
+  lock.Unlock();
   char* const data = memory.get();
   auto release = [&ledger, entry, memory = std::move(memory), origin = Origin()](char*) mutable {
     if (!origin.inherited()) {
-      const std::scoped_lock erasing(ledger.mutex);
+      const MutexLock erasing(ledger.mutex);
       ledger.entries.erase(entry);
     }
     memory = nullptr;

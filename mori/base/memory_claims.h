@@ -14,14 +14,18 @@ namespace mori {
 
 // New memory, all of which may be touched later.
 struct MemoryClaim {
-  char* pages = nullptr;  // null for a neighbour's that is not mapped here, and counts only once
+  // Null for another rank's memory that is not mapped here. Such a claim counts only in the call
+  // that makes it.
+  char* pages = nullptr;
   int64_t bytes = 0;
-  // The ids of the limits that its owner is under. Empty stands for all of this process's.
+  // The ids of the limits that the memory's owner is under. Empty stands for all of this process's
+  // limits.
   std::vector<std::string> limits = {};
 };
 
 // Fails with kResourceExhausted unless each limit has room for `claims` and for the untouched pages
-// of earlier ones. The result replaces `memory`, in which the claims lie, and they end with it.
+// of earlier claims. The claims lie in `memory`. Use the result in its place: the claims end when
+// the result is dropped.
 absl::StatusOr<std::shared_ptr<char>> ClaimMemory(
     std::shared_ptr<char> memory, std::vector<MemoryClaim> claims,
     const std::vector<MemoryLimit>& limits = ReadMemoryLimits());

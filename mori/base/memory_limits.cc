@@ -37,7 +37,7 @@ std::optional<int64_t> ReadNumber(const path& file) {
   return std::nullopt;
 }
 
-// A file with a name and a number on each line.
+// Reads a file with a name and a number on each line.
 std::map<std::string, int64_t> ReadCounters(const path& file) {
   std::map<std::string, int64_t> counters;
   std::ifstream lines(file);

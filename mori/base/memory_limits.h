@@ -11,11 +11,11 @@ namespace mori {
 struct MemoryLimit {
   std::string id;    // the same in all processes that are under this limit, also in containers
   std::string name;  // for messages
-  int64_t free_bytes = 0;  // with the caches that the kernel would drop
+  int64_t free_bytes = 0;  // counting the caches that the kernel would drop
 };
 
-// The machine's, and those of this process's cgroup and its ancestors, of version 1 or 2. The files
-// of /proc and /sys are looked for under `root`.
+// Reads the machine's limit, and the limits of this process's cgroup and its ancestors, in cgroups
+// of version 1 or 2. The files of /proc and /sys are looked for under `root`.
 std::vector<MemoryLimit> ReadMemoryLimits(const std::string& root = "");
 
 }  // namespace mori

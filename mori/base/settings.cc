@@ -54,7 +54,8 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text) {
   return timeout;
 }
 
-// A switch for MORI_TRACE in place of a file's name.
+// The file that MORI_TRACE names, or empty for none. The variable may hold a switch such as "on" or
+// "0" in place of a file's name.
 std::string TraceFileOf(absl::string_view text) {
   const std::string word = absl::AsciiStrToLower(text);
   for (const char* off : {"0", "off", "false", "no", "none"}) {
@@ -76,7 +77,7 @@ struct LauncherVariables {
 struct Launched {
   LauncherVariables variables;
   std::string local_job;  // empty unless all ranks are known to be here
-  bool complete = true;   // or else only one of the rank and the size is set
+  bool complete = true;   // false if only one of the rank and the size is set
 };
 
 bool IsSet(const char* name) { return !Variable(name).empty(); }
@@ -99,7 +100,8 @@ std::string LocalSlurmStep() {
   return absl::StrCat("slurm ", Variable("SLURM_JOB_ID"), ".", Variable("SLURM_STEP_ID"));
 }
 
-// The launcher's own store holds the port, so it only tells jobs apart.
+// A job that PyTorch's variables describe. The launcher's own store holds the port, so MASTER_PORT
+// only tells jobs apart.
 Launched TorchJob() {
   Launched job{{"RANK", "WORLD_SIZE", "LOCAL_RANK"}};
   // A script around each task of srun often copies Slurm's numbers into PyTorch's variables.
@@ -124,7 +126,7 @@ Launched TorchJob() {
   return job;
 }
 
-// Variables that srun sets too, or that are only half set.
+// The last resort: launchers whose variables srun sets too, and variables that are only half set.
 std::optional<Launched> FindOtherLauncher() {
   static constexpr LauncherVariables kLaunchers[] = {
       {"RANK", "WORLD_SIZE", "LOCAL_RANK"},
@@ -142,8 +144,8 @@ std::optional<Launched> FindOtherLauncher() {
   return Launched{{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"}, "", IsSet("SLURM_NTASKS")};
 }
 
-// The innermost one: mpirun and PyTorch's launchers often run inside Slurm, torchrun inside mpirun
-// too, and `mori run` inside any.
+// Finds the innermost launcher: mpirun and PyTorch's launchers often run inside Slurm, torchrun
+// inside mpirun too, and `mori run` inside any of them.
 std::optional<Launched> FindLauncher() {
   if (IsSet("MORI_RANK") || IsSet("MORI_WORLD_SIZE"))
     return Launched{{"MORI_RANK", "MORI_WORLD_SIZE", "LOCAL_RANK"}};

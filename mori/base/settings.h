@@ -24,9 +24,9 @@ struct Settings {
   absl::Duration timeout = kDefaultTimeout;
   LogLevel log = LogLevel::kWarning;
   Transport transport = Transport::kAuto;
-  int connections = 1;         // of a communicator, to each rank on another node
+  int connections = 1;         // from a communicator to each rank on another node
   bool direct_queues = false;  // whether kernels drive a NIC's own queues, and not a proxy's
-  // These are as typed.
+  // The strings below are not parsed here: they are as the user typed them.
   std::string rdma_devices;
   std::string socket_interfaces;
   std::string node_id;
@@ -41,13 +41,14 @@ struct JobPlace {
   int local_rank = 0;
 };
 
-// That, and how the ranks meet.
+// This process's place in a job, as in JobPlace, and how the job's ranks meet.
 struct JobSettings {
   int rank = 0;
   int size = 1;
   int local_rank = 0;
-  // With several ranks, either where rank 0 listens and the secret that it asks for, or else what
-  // the launcher calls a job that is all on this machine.
+  // A job of several ranks has either `address` and `token`, which are where rank 0 listens and the
+  // secret that it asks for, or else `local_job`, the launcher's name for a job that is all on this
+  // machine.
   Address address;
   std::string token;
   std::string local_job;
@@ -56,9 +57,11 @@ struct JobSettings {
 // An empty variable counts as unset. An error names the variable and its value.
 absl::StatusOr<Settings> ReadSettings();
 
-// Both are empty if no launcher started this process. Ranks that meet through a framework need only
-// the first, which takes a lone variable such as WORLD_SIZE for no launcher.
+// Reads the rank and the size, which is all that ranks need if they meet through a framework. Empty
+// if no launcher started this process, or if only a lone variable such as WORLD_SIZE is set.
 absl::StatusOr<std::optional<JobPlace>> ReadJobPlace();
+// Reads the rank, the size and how the ranks meet. Empty if no launcher started this process. A
+// lone variable such as WORLD_SIZE is an error.
 absl::StatusOr<std::optional<JobSettings>> ReadJobSettings();
 
 }  // namespace mori

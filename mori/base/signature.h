@@ -7,7 +7,7 @@
 
 namespace mori {
 
-// Its low bits are as good as its high ones.
+// Hashes `parts`. The hash's low bits are as good as its high ones, so it can be cut short.
 template <class... Parts>
 MORI_HOST_DEVICE uint64_t SignatureOf(Parts... parts) {
   uint64_t hash = 0;

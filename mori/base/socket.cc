@@ -46,7 +46,7 @@ Addresses LookUp(const Address& address, int flags = 0) {
   return std::shared_ptr<addrinfo>(list, freeaddrinfo);
 }
 
-// A name service can take any time, so a thread of its own asks it.
+// LookUp() with a deadline. A name service can take any time, so a separate thread asks it.
 Addresses LookUpBy(const Address& address, Deadline deadline) {
   if (Addresses numeric = LookUp(address, AI_NUMERICHOST); numeric.ok()) return numeric;
   const auto promise = std::make_shared<std::promise<Addresses>>();

@@ -17,11 +17,11 @@ namespace mori {
 // take it. Port zero picks a free one.
 absl::StatusOr<Fd> ReserveTcp(const Address& address);
 absl::StatusOr<Fd> ListenTcp(const Address& address);
-// For IPv4, and for IPv6 where the machine has that.
+// Listens on `port` for IPv4, and for IPv6 too where the machine has it.
 absl::StatusOr<Fd> ListenOnAllInterfaces(uint16_t port);
 absl::StatusOr<uint16_t> PortOf(const Fd& socket);
 
-// One attempt. Fails with kUnavailable if nothing listens there.
+// Makes one attempt to connect. Fails with kUnavailable if nothing listens there.
 absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline);
 
 absl::StatusOr<Fd> ListenLocal(absl::string_view name);
@@ -34,7 +34,7 @@ void KeepAlive(const Fd& socket, absl::Duration timeout);
 // The next waiting connection, or an invalid Fd if there is none.
 absl::StatusOr<Fd> Accept(const Fd& listener);
 
-// Of the process at the other end of a Unix socket, when it was connected.
+// Who the process at the other end of a Unix socket was when the socket was connected.
 struct Credentials {
   pid_t process;
   uid_t user;
@@ -42,9 +42,9 @@ struct Credentials {
 std::optional<Credentials> PeerCredentials(int socket);
 bool PeerIsThisUser(const Fd& socket);
 
-// Becomes readable when the process at the other end of a Unix socket ends, which the socket does
-// not show while a child that was cloned without fork() holds it open. Invalid where the kernel
-// cannot tell.
+// Returns a descriptor that becomes readable when the process at the other end of a Unix socket
+// ends. The socket itself does not show that while a child that was cloned without fork() holds it
+// open. The descriptor is invalid where the kernel cannot tell.
 Fd WatchPeerProcess(const Fd& socket);
 
 // Waits for the poll() `events`, and returns false at the deadline.

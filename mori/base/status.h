@@ -57,13 +57,14 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context);
 // Quotes text from a user or a peer for a message, with control characters escaped.
 std::string Quoted(absl::string_view text);
 
-// Out of line, so that a passing check costs only a comparison.
+// A kInvalidArgument error whose message is `parts` joined. It is out of line, so that a passing
+// check costs only a comparison.
 template <class... Parts>
 [[gnu::cold, gnu::noinline]] absl::Status InvalidArgument(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// Refuses a `value` outside [low, high], giving its name and the limits.
+// The error for a `value` outside [low, high]. It gives the value's name and the limits.
 [[gnu::cold]] absl::Status RefuseRange(absl::string_view name, int64_t value, int64_t low,
                                        int64_t high);
 inline absl::Status CheckRange(absl::string_view name, int64_t value, int64_t low, int64_t high) {

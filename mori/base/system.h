@@ -15,14 +15,15 @@ absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> 
 // 128 secret random bits as 32 hexadecimal digits.
 absl::StatusOr<std::string> RandomToken();
 
-// The same in all threads of a process, and different in any other, also after a fork or in
-// another container.
+// An id that is the same in all threads of a process, and different in any other process, also
+// after a fork or in another container.
 absl::StatusOr<std::string> ProcessId();
 
-// The same for all processes under one running kernel.
+// An id that is the same for all processes under one running kernel.
 std::string KernelId();
 
-// The same for those of them that share a network namespace, and so a loopback interface.
+// An id that is the same for all processes that share a kernel and a network namespace, and so a
+// loopback interface.
 std::string NetworkId();
 
 std::string HostName();

@@ -80,7 +80,8 @@ absl::Status TraceFile::Prepare() {
   return absl::OkStatus();
 }
 
-// Of the last whole event. A writer that was killed may have left part of another.
+// Returns the offset at which the last whole event ends. A writer that was killed may have left
+// part of another event, which this cuts off.
 absl::StatusOr<int64_t> TraceFile::FindEnd() const {
   const int64_t size = lseek(fd_.get(), 0, SEEK_END);
   const int64_t from = std::max<int64_t>(0, size - (64 << 10));

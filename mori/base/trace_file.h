@@ -18,7 +18,8 @@ class TraceFile {
   // What the events' times count from, in nanoseconds since 1970.
   int64_t origin_ns() const { return origin_ns_; }
 
-  // Each event comes after ",\n". Gives false if another process is writing.
+  // Appends `events`, each of which starts with a comma and a newline. Returns false, and writes
+  // nothing, if another process is writing.
   absl::StatusOr<bool> TryAppend(const std::string& events);
 
  private:

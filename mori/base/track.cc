@@ -1,5 +1,7 @@
 #include "mori/base/track.h"
 
+#include <mutex>
+
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "mori/base/deadline.h"
@@ -12,7 +14,7 @@ namespace mori {
 namespace {
 
 constexpr std::chrono::milliseconds kInterval{25};
-// More than this cannot be waiting for the file.
+// Events are dropped once this many bytes of them are waiting for a locked file.
 constexpr size_t kMaxUnwritten = 64 << 20;
 
 uint32_t IdOf(const std::string& text) { return 1 + std::hash<std::string>()(text) % INT32_MAX; }
@@ -28,32 +30,37 @@ std::string Detail(absl::string_view detail) {
 
 }  // namespace
 
+Track::Track(TraceFile file, uint32_t id, absl::string_view name, int order)
+    : file_(std::move(file)), id_(id) {
+  Append("M", "process_name", 0, 0, absl::StrCat(R"(,"args":{"name":)", JsonString(name), "}"));
+  Append("M", "process_sort_index", 0, 0, absl::StrCat(R"(,"args":{"sort_index":)", order, "}"));
+}
+
 absl::StatusOr<std::unique_ptr<Track>> Track::Open(const std::string& path, absl::string_view name,
                                                    int order, std::function<void(Track&)> collect) {
   MORI_ASSIGN_OR_RETURN(TraceFile file, TraceFile::Open(path));
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
-  std::unique_ptr<Track> track(new Track(std::move(file)));
-  track->id_ = IdOf(token);
+  std::unique_ptr<Track> track(new Track(std::move(file), IdOf(token), name, order));
   track->collect_ = std::move(collect);
-  track->Append("M", "process_name", 0, 0,
-                absl::StrCat(R"(,"args":{"name":)", JsonString(name), "}"));
-  track->Append("M", "process_sort_index", 0, 0,
-                absl::StrCat(R"(,"args":{"sort_index":)", order, "}"));
-  MORI_ASSIGN_OR_RETURN(
-      track->thread_, StartThread("mori-trace", [self = track.get()] {
-        std::unique_lock lock(self->mutex_);
-        while (!self->changed_.wait_for(lock, kInterval, [self] { return self->closing_; })) {
-          lock.unlock();
-          self->TryWrite();
-          lock.lock();
-        }
-      }));
+  MORI_ASSIGN_OR_RETURN(track->thread_, StartThread("mori-trace", [self = track.get()] {
+                          self->WriteUntilClosed();
+                        }));
   return track;
+}
+
+void Track::WriteUntilClosed() {
+  MutexLock lock(mutex_);
+  const auto closing = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return closing_; };
+  while (!changed_.wait_for(lock, kInterval, closing)) {
+    lock.Unlock();
+    TryWrite();
+    lock.Lock();
+  }
 }
 
 Track::~Track() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     closing_ = true;
   }
   changed_.notify_all();
@@ -69,8 +76,8 @@ void Track::Append(absl::string_view kind, absl::string_view name, uint32_t line
 }
 
 uint32_t Track::Occupy(absl::string_view line, Slice operation) {
-  std::vector<Line>& lines = lines_[std::string(line)];
-  for (Line& each : lines) {
+  std::vector<Timeline>& lines = lines_[std::string(line)];
+  for (Timeline& each : lines) {
     if (each.free_ns > operation.begin_ns) continue;
     each.free_ns = operation.end_ns;
     return each.id;
@@ -85,9 +92,10 @@ uint32_t Track::Occupy(absl::string_view line, Slice operation) {
 
 void Track::Add(absl::string_view line, Slice operation, absl::string_view detail,
                 std::span<const Slice> phases) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint32_t id = Occupy(line, operation);
-  const auto add = [&](const Slice& slice, absl::string_view rest) {
+  const auto add = [&](const Slice& slice,
+                       absl::string_view rest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Append("X", slice.name, id, slice.begin_ns,
            absl::StrCat(R"(,"dur":)", Microseconds(slice.end_ns - slice.begin_ns), rest));
   };
@@ -96,15 +104,15 @@ void Track::Add(absl::string_view line, Slice operation, absl::string_view detai
 }
 
 void Track::Note(absl::string_view name, absl::string_view detail) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Append("i", name, 0, absl::GetCurrentTimeNanos(), R"(,"s":"p")" + Detail(detail));
 }
 
 bool Track::TryWrite() {
-  const std::scoped_lock one_at_a_time(writing_);
+  const MutexLock one_at_a_time(writing_);
   if (collect_) collect_(*this);
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     unwritten_ += std::exchange(events_, {});
   }
   if (unwritten_.empty()) return true;

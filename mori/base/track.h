@@ -6,11 +6,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <thread>
 #include <vector>
 
+#include "mori/base/mutex.h"
 #include "mori/base/trace_file.h"
 
 namespace mori {
@@ -24,44 +24,51 @@ class Track {
     int64_t end_ns;
   };
 
-  // Tracks are shown by their `order`. Before each write, `collect` can add events.
+  // Adds a track to the trace at `path`. A viewer sorts tracks by their `order`. `collect` is
+  // called before each write, never by two threads at once, and can add events.
   static absl::StatusOr<std::unique_ptr<Track>> Open(const std::string& path,
                                                      absl::string_view name, int order,
                                                      std::function<void(Track&)> collect = {});
   ~Track();
 
-  // An operation and its phases, on the line of that name, or on a further one if that is busy.
+  // Adds an operation and its phases on the timeline named `line`. If an earlier operation there
+  // overlaps it, it goes on a further timeline, such as "line (2)".
   void Add(absl::string_view line, Slice operation, absl::string_view detail,
            std::span<const Slice> phases = {});
+  // Adds an instant event at the present time.
   void Note(absl::string_view name, absl::string_view detail);
 
-  // Writes what there is. It waits for other processes' writes for at most a second.
+  // Writes the events so far to the file. It waits for other processes' writes for at most a
+  // second.
   void Flush();
 
  private:
-  struct Line {
+  struct Timeline {
     uint32_t id;
-    int64_t free_ns;  // from when
+    int64_t free_ns;  // when its last operation ends
   };
 
-  explicit Track(TraceFile file) : file_(std::move(file)) {}
+  Track(TraceFile file, uint32_t id, absl::string_view name, int order);
   void Append(absl::string_view kind, absl::string_view name, uint32_t line, int64_t ns,
-              absl::string_view rest);
-  uint32_t Occupy(absl::string_view line, Slice operation);
+              absl::string_view rest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns the id of a timeline of that name that is free for `operation`, and marks it as taken.
+  uint32_t Occupy(absl::string_view line, Slice operation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns false if events are left to write, because another process holds the file.
   bool TryWrite();
+  void WriteUntilClosed();
 
   TraceFile file_;
   uint32_t id_ = 0;
   std::function<void(Track&)> collect_;
   std::thread thread_;
-  std::mutex writing_;  // guards the file, the calls of `collect_`, and the next
-  std::string unwritten_;
+  Mutex writing_;  // also held to append to `file_` and to call `collect_`
+  std::string unwritten_ ABSL_GUARDED_BY(writing_);
 
-  std::mutex mutex_;  // guards the rest
+  Mutex mutex_;
   std::condition_variable changed_;
-  bool closing_ = false;
-  std::string events_;
-  std::map<std::string, std::vector<Line>> lines_;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::string events_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::vector<Timeline>> lines_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mori

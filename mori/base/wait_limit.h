@@ -1,4 +1,4 @@
-// The timeout of a single wait, which unlike that of the settings may be zero.
+// Checks the timeout of a single wait, which may be zero, unlike the timeout of the settings.
 #pragma once
 
 #include "absl/time/time.h"

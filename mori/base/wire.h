@@ -63,7 +63,7 @@ class WireReader {
     return {static_cast<absl::StatusCode>(Int(0, kLastCode)), Int(-1, INT32_MAX), String()};
   }
 
-  // Whether all of the message was read, and no more.
+  // Fails unless every read was valid and the whole message has been read.
   absl::Status Finish(absl::string_view what) const {
     if (ok_ && rest_.empty()) return absl::OkStatus();
     return InvalidArgument(what, " is malformed or cut short");

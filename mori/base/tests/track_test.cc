@@ -36,7 +36,7 @@ TEST(Track, AddsToATraceAndRefusesAnyOtherFile) {
   for (const char* name : {"first", "second"}) ASSERT_OK(Track::Open(path, name, 0));
   const std::string both = Contents(path);
   EXPECT_THAT(both, ::testing::AllOf(HasSubstr("first"), HasSubstr("second")));
-  // As after a writer was killed.
+  // Cuts the last event short, as a writer that is killed would.
   std::ofstream(path) << both.substr(0, both.size() - 9);
   ASSERT_OK(Track::Open(path, "third", 0));
   const size_t whole = both.rfind(",\n") + 2;
