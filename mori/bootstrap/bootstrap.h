@@ -12,7 +12,7 @@
 
 namespace mori {
 
-// One rank's end. Not thread-safe. After an error, make new ones.
+// One rank's end of a bootstrap. Not thread-safe. After an error, every rank needs a new Bootstrap.
 class Bootstrap {
  public:
   static constexpr size_t kMaxBytes = 8 << 10;
@@ -44,20 +44,23 @@ class Bootstrap {
 // interrupt it, so it should have a time limit of its own.
 using AllGatherCallback = std::function<absl::Status(const void* mine, void* all, size_t bytes)>;
 
+// A bootstrap over an allgather that the caller supplies.
 absl::StatusOr<std::unique_ptr<Bootstrap>> CallbackBootstrap(int rank, int size,
                                                              AllGatherCallback all_gather);
 
-// For ranks that are threads of this process: one end for each.
+// Bootstraps for `size` ranks that are threads of this process, one for each rank.
 absl::StatusOr<std::vector<std::unique_ptr<Bootstrap>>> ThreadBootstraps(int size);
 
 // Starts a meeting point in this process, and returns its id: printable text, and a secret. The
 // process need not be a rank, but must live until the ranks have met. An id serves one meeting.
 absl::StatusOr<std::string> NewUniqueId();
 
+// A bootstrap through the meeting point that `id`, from NewUniqueId(), names.
 absl::StatusOr<std::unique_ptr<Bootstrap>> UniqueIdBootstrap(absl::string_view id, int rank,
                                                              int size);
 
-// From what a launcher put in the environment (docs/settings.md). Without one, a single rank.
+// A bootstrap from what a launcher put in the environment (docs/settings.md). Without a launcher,
+// the job has a single rank.
 absl::StatusOr<std::unique_ptr<Bootstrap>> EnvironmentBootstrap();
 
 }  // namespace mori

@@ -8,7 +8,8 @@
 namespace mori {
 namespace {
 
-// A waiting rank says so on every tick. One that has been silent for this long has been stopped.
+// A waiting rank reports whom it waits for on every tick. A rank whose last report is this old has
+// been stopped.
 constexpr absl::Duration kStale = absl::Milliseconds(400);
 
 struct Contribution {
@@ -77,7 +78,8 @@ absl::StatusOr<std::vector<Payload>> Group::AllGather(absl::string_view operatio
   for (Payload& payload : payloads) {
     MORI_ASSIGN_OR_RETURN(all.emplace_back(), Unwrap(payload));
   }
-  // Every rank checks in the same order, so all report the same thing: another call comes first.
+  // Every rank checks in the same order, so all report the same error. A difference in the
+  // operation is reported before a difference in a field.
   for (const auto& compared : {std::vector<Field>(), fields}) {
     for (size_t r = 1; r < all.size(); ++r)
       MORI_RETURN_IF_ERROR(Compare(all[0], all[r], r, compared));
@@ -88,36 +90,39 @@ absl::StatusOr<std::vector<Payload>> Group::AllGather(absl::string_view operatio
 }
 
 absl::StatusOr<std::vector<Payload>> Group::Exchange(absl::string_view operation, Payload mine) {
-  const std::scoped_lock one_at_a_time(collective_mutex_);
+  const MutexLock one_at_a_time(collective_mutex_);
   MORI_RETURN_IF_ERROR(status());
   Tell(Kind::kGather, mine);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   rounds_.Add(rank(), std::move(mine));
   gathering_ = true;
   // The timeout is read anew, since another thread may change it.
-  const auto left = [&, start = RunningClock::Now()] {
+  const auto left = [&, start = RunningClock::Now()]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return start + absl::ToChronoNanoseconds(timeout_) - RunningClock::Now();
   };
-  const auto over = [&] { return error_ || rounds_.Decided() || left().count() <= 0; };
+  const auto over = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return error_ || rounds_.Decided() || left().count() <= 0;
+  };
   while (!changed_.wait_for(
       lock, std::min<std::chrono::nanoseconds>(left(), RunningClock::kLookInterval), over)) {
-    lock.unlock();
+    lock.Unlock();
     if (Interrupt::Asked())
       Fail({absl::StatusCode::kAborted, rank(), absl::StrCat("rank ", rank(), " was interrupted")});
-    lock.lock();
+    lock.Lock();
   }
   gathering_ = false;
   const std::optional<int> missing = rounds_.Missing();
   if (!missing) return rounds_.Take();
   // A rank that has closed may have done so because another had ended.
   const std::vector<int> lacking = rounds_.AllMissing();
-  const auto first_ended = std::ranges::find_if(lacking, [&](int peer) { return ended_[peer]; });
+  const auto first_ended = std::ranges::find_if(
+      lacking, [&](int peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return ended_[peer]; });
   const bool ended = first_ended != lacking.end();
   const int blamed = ended ? *first_ended : *missing;
   const bool has_left = rounds_.HasLeft(blamed);
   const std::string wait =
       absl::StrCat("was ", operation, ", and ", RanksText(lacking), " had not begun that");
-  lock.unlock();
+  lock.Unlock();
   has_left ? Fail(DepartedRank(blamed, ended)) : FailLate(blamed, wait);
   return status();
 }
@@ -130,7 +135,7 @@ void Group::Tell(Kind kind, Payload payload) {
 }
 
 void Group::Fail(const RankError& error) {
-  const std::scoped_lock one_at_a_time(failure_mutex_);
+  const MutexLock one_at_a_time(failure_mutex_);
   if (failed()) return;
   // The device stops before any caller can see the error. Every rank passes the error on, so that
   // none hears this rank's goodbye first and blames it.
@@ -139,14 +144,14 @@ void Group::Fail(const RankError& error) {
     Tell(Kind::kFailure, {WireWriter().Error(error).Take()});
     Log(LogLevel::kInfo, absl::StrCat("rank ", rank(), " failed: ", error.message));
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   error_ = error;
   failed_ = true;
   changed_.notify_all();
 }
 
 void Group::FailLate(int rank, absl::string_view wait) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   int late = rank;
   std::string chain;
   std::vector<bool> seen(size());
@@ -162,18 +167,21 @@ void Group::FailLate(int rank, absl::string_view wait) {
   if (circle)
     absl::StrAppend(&error.message, ": the ranks wait for each other, in different calls");
   absl::StrAppend(&error.message, ". Rank ", this->rank(), " ", wait, chain);
-  lock.unlock();
+  lock.Unlock();
   Fail(error);
 }
 
-std::vector<Group::Note> Group::AwaitNotes(absl::Duration time) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, absl::ToChronoNanoseconds(time), [this] { return !notes_.empty(); });
-  return std::exchange(notes_, {});
+std::vector<Group::RegroupMessage> Group::AwaitRegroupMessages(absl::Duration time) {
+  MutexLock lock(mutex_);
+  const auto any_has_come = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !regroup_messages_.empty();
+  };
+  changed_.wait_for(lock, absl::ToChronoNanoseconds(time), any_has_come);
+  return std::exchange(regroup_messages_, {});
 }
 
 void Group::CatchUp() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ++catching_up_;
   // The pass that is under way may have begun too early.
   for (const int64_t wanted = passes_ + 2; passes_ < wanted && !closing_;) {
@@ -193,25 +201,26 @@ void Group::TellDrained(int rank) {
 
 absl::Status Group::status() const {
   if (!failed()) return absl::OkStatus();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return error_.value_or(RankError{}).ToStatus();
 }
 
 absl::Duration Group::timeout() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return timeout_;
 }
 
 void Group::SetTimeout(absl::Duration timeout) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   timeout_ = timeout;
   changed_.notify_all();
 }
 
 void Group::Observe(Observer* observer) {
   observer_ = observer;
-  // Catch up on what happened before. Telling it twice does no harm.
-  const std::scoped_lock locks(failure_mutex_, mutex_);
+  // Reports what happened before now. Telling the observer of something twice does no harm.
+  const MutexLock no_failure_meanwhile(failure_mutex_);
+  const MutexLock lock(mutex_);
   if (error_) observer->OnFailure(*error_);
   for (int peer = 0; peer < size(); ++peer) {
     if (rounds_.HasLeft(peer)) observer->OnLeft(peer, ended_[peer]);
@@ -232,7 +241,7 @@ void Group::Watch() {
   Deadline tick(kTick);
   while (!closing_) {
     for (Delivery& delivery : mesh_->Receive(tick)) Handle(std::move(delivery));
-    if (const std::scoped_lock lock(mutex_); catching_up_ > 0) {
+    if (const MutexLock lock(mutex_); catching_up_ > 0) {
       ++passes_;
       changed_.notify_all();
     }
@@ -245,7 +254,7 @@ void Group::Watch() {
 void Group::ReportWaiting() {
   Observer* observer = observer_;
   std::optional<int> awaited = observer == nullptr ? std::nullopt : observer->Poll();
-  if (const std::scoped_lock lock(mutex_); gathering_ && !awaited) awaited = rounds_.Missing();
+  if (const MutexLock lock(mutex_); gathering_ && !awaited) awaited = rounds_.Missing();
   if (failed() || (!awaited && reported_waiting_ < 0)) return;
   reported_waiting_ = awaited.value_or(-1);
   Tell(Kind::kWaiting, {WireWriter().Int(reported_waiting_).Take()});
@@ -253,10 +262,10 @@ void Group::ReportWaiting() {
 
 void Group::Handle(Delivery delivery) {
   const int from = delivery.from;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (rounds_.HasLeft(from)) return;
   if (!delivery.payload.ok() || delivery.payload->bytes.empty()) {
-    lock.unlock();
+    lock.Unlock();
     const absl::Status& status = delivery.payload.status();
     if (!status.ok() && !absl::IsUnavailable(status)) Fail(ErrorOfRank(rank(), status));
     return HandleLeaving(from, /*ended=*/true);
@@ -274,26 +283,26 @@ void Group::Handle(Delivery delivery) {
       waiting_[from] = {reader.Int(-1, size() - 1), Deadline(kStale)};
       return;
     case Kind::kFailure:
-      lock.unlock();
+      lock.Unlock();
       return Fail(reader.Error());
-    case Kind::kNote:
-      notes_.push_back({from, false, std::move(payload.bytes)});
+    case Kind::kRegroup:
+      regroup_messages_.push_back({from, false, std::move(payload.bytes)});
       changed_.notify_all();
       return;
     case Kind::kDrained:
-      lock.unlock();
+      lock.Unlock();
       if (Observer* observer = observer_) observer->OnDrained(reader.Int(0, size() - 1));
       return;
     case Kind::kGoodbye:
-      lock.unlock();
+      lock.Unlock();
       return HandleLeaving(from, /*ended=*/false);
   }
 }
 
 void Group::HandleLeaving(int rank, bool ended) {
   {
-    const std::scoped_lock lock(mutex_);
-    notes_.push_back({rank, true});
+    const MutexLock lock(mutex_);
+    regroup_messages_.push_back({rank, true});
     rounds_.Leave(rank);
     ended_[rank] = ended;
     changed_.notify_all();

@@ -5,12 +5,12 @@
 #include <atomic>
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "mori/base/mutex.h"
 #include "mori/base/status.h"
 #include "mori/bootstrap/mesh.h"
 #include "mori/bootstrap/rounds.h"
@@ -20,7 +20,8 @@ namespace mori {
 // Thread-safe, but all ranks must make their collective calls in the same order.
 class Group {
  public:
-  // Links the group to a device. Called without the group's lock, mostly on its thread.
+  // Links the group to a device. Its methods are mostly called on the watcher thread. They run
+  // without the group's `mutex_`, except when Observe() reports what happened earlier.
   class Observer {
    public:
     virtual ~Observer() = default;
@@ -28,8 +29,10 @@ class Group {
     // device's own errors through Fail().
     virtual std::optional<int> Poll() = 0;
     virtual void OnFailure(const RankError& error) = 0;
-    // A rank has closed, or has `ended` without that. The group fails only if it waits for it.
+    // `rank` has closed, or has `ended` without closing. The group fails only if a wait needs that
+    // rank.
     virtual void OnLeft(int rank, bool ended) = 0;
+    // A rank of this node has called TellDrained(rank).
     virtual void OnDrained(int rank) = 0;
   };
 
@@ -45,8 +48,8 @@ class Group {
     std::string value;
   };
 
-  // What a peer gave SendNote(), or word that it has died or closed.
-  struct Note {
+  // What a peer gave SendRegroupMessage(), or, if `gone`, word that the peer has died or closed.
+  struct RegroupMessage {
     int from = 0;
     bool gone = false;
     std::string bytes;
@@ -73,17 +76,17 @@ class Group {
                                                  const absl::Status& status = {},
                                                  Payload mine = {});
 
-  // The first error sticks, and every rank is told.
+  // Fails the group. The first error sticks, and every rank is told of it.
   void Fail(const RankError& error);
 
   // Fails because a wait for `rank` timed out. If that rank is itself waiting, blames the one at
   // the end of the chain. `wait` says what this rank was doing, and what it lacked.
   void FailLate(int rank, absl::string_view wait);
 
-  // Messages to all peers that also work after a failure, for the ranks to regroup with. Returns
-  // those that have come, after waiting up to `time` for one.
-  void SendNote(std::string bytes) { Tell(Kind::kNote, {std::move(bytes)}); }
-  std::vector<Note> AwaitNotes(absl::Duration time);
+  // Sends `bytes` to all peers. It works after a failure too, so that the ranks can regroup.
+  void SendRegroupMessage(std::string bytes) { Tell(Kind::kRegroup, {std::move(bytes)}); }
+  // Returns the regroup messages that have come, after waiting up to `time` for one.
+  std::vector<RegroupMessage> AwaitRegroupMessages(absl::Duration time);
   // Waits until the watcher has read what is in the sockets now, as after this process was stopped.
   void CatchUp();
 
@@ -98,14 +101,16 @@ class Group {
   absl::Duration timeout() const;
   void SetTimeout(absl::Duration timeout);
 
-  // `observer` must stay alive until Close() has returned.
+  // Sets the observer, and tells it of a failure and of ranks that have left so far. `observer`
+  // must stay alive until Close() has returned.
   void Observe(Observer* observer);
 
-  // Tells the peers and stops watching. Waits for none of them.
+  // Tells the peers that this rank has closed, and stops watching them. Waits for none of them.
   void Close();
 
  private:
-  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kNote, kDrained };
+  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kRegroup, kDrained };
+  // The rank that a peer last said it was waiting for, and when that report goes stale.
   struct Waiting {
     int rank = -1;
     Deadline stale{absl::ZeroDuration()};
@@ -114,6 +119,7 @@ class Group {
   Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout);
 
   absl::StatusOr<std::vector<Payload>> Exchange(absl::string_view operation, Payload mine);
+  // Sends `payload` to all peers.
   void Tell(Kind kind, Payload payload);
   void Watch();
   void Handle(Delivery delivery);
@@ -125,21 +131,22 @@ class Group {
   std::atomic<Observer*> observer_ = nullptr;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> failed_ = false;
-  int reported_waiting_ = -1;  // the watcher's own
+  int reported_waiting_ = -1;  // the awaited rank that peers were last told of; watcher only
 
-  std::mutex collective_mutex_;
-  std::mutex failure_mutex_;
-  mutable std::mutex mutex_;  // guards what follows
+  Mutex collective_mutex_;  // lets one collective run at a time
+  Mutex failure_mutex_;     // lets one Fail() run at a time; taken before `mutex_`
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  absl::Duration timeout_;
-  Rounds<Payload> rounds_;
-  std::vector<bool> ended_;  // of the ranks that have left, those that did not close
-  bool gathering_ = false;
-  int64_t passes_ = 0;  // of the watcher over the sockets
-  int catching_up_ = 0;
-  std::vector<Waiting> waiting_;
-  std::vector<Note> notes_;
-  std::optional<RankError> error_;
+  absl::Duration timeout_ ABSL_GUARDED_BY(mutex_);
+  Rounds<Payload> rounds_ ABSL_GUARDED_BY(mutex_);
+  // For each rank, whether it has left without closing.
+  std::vector<bool> ended_ ABSL_GUARDED_BY(mutex_);
+  bool gathering_ ABSL_GUARDED_BY(mutex_) = false;
+  int64_t passes_ ABSL_GUARDED_BY(mutex_) = 0;   // the watcher's passes over the sockets
+  int catching_up_ ABSL_GUARDED_BY(mutex_) = 0;  // threads in CatchUp()
+  std::vector<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RegroupMessage> regroup_messages_ ABSL_GUARDED_BY(mutex_);
+  std::optional<RankError> error_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mori

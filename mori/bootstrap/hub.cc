@@ -158,7 +158,8 @@ class Hub {
   std::vector<bool> joined_;
   int arrivals_ = 0;
   int expected_ = 0;
-  std::optional<Deadline> deadline_;  // the earliest of this round's requests, or to hear an error
+  // The earliest deadline of this round's requests. After an error, when to stop listening.
+  std::optional<Deadline> deadline_;
   absl::Duration timeout_;
   std::shared_ptr<const std::string> error_;  // the reply to every request from now on
 };

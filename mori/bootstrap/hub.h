@@ -11,7 +11,8 @@
 
 namespace mori {
 
-// The hub stops listening when all ranks have joined, and ends when they have all gone.
+// Starts a hub on a detached thread. The hub stops listening when all ranks have joined, and ends
+// when they have all gone.
 absl::Status StartHub(Fd listener, std::string token);
 
 }  // namespace mori

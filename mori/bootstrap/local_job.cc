@@ -20,8 +20,9 @@
 namespace mori {
 namespace {
 
-// After a rank fails, the others get this long to report it, and then this long to obey SIGTERM.
+// After a rank fails, the others get this long to report it before they are sent SIGTERM.
 constexpr absl::Duration kTimeToReport = absl::Milliseconds(500);
+// Ranks get this long to obey SIGTERM before they are sent SIGKILL.
 constexpr absl::Duration kTimeToObey = absl::Seconds(5);
 
 std::vector<char*> Pointers(const std::vector<std::string>& strings) {
@@ -50,7 +51,7 @@ absl::StatusOr<pid_t> Spawn(const std::vector<std::string>& command,
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return SystemError("pipe");
   const Fd from_child(ends[0]);
-  const int to_parent = ends[1];  // no Fd, which the child would close
+  const int to_parent = ends[1];  // not an Fd, which the child would close
   const pid_t parent = getpid();
   const pid_t pid = fork();
   absl::Status forked = pid < 0 ? SystemError("starting a process") : absl::OkStatus();
@@ -181,7 +182,8 @@ absl::StatusOr<int> RunLocalJob(const std::vector<std::string>& command, int ran
       if (code == 0) code = own_code;
       if (!keep_going) escalate.emplace(kTimeToReport);
     }
-    // The others have finished without these, and nobody is left to wake them.
+    // The ranks that are left are all stopped. The others have finished without them, so nobody is
+    // left to wake them.
     if (keep_going && job.running() < ranks && job.AllStopped()) job.Signal(SIGKILL);
     if (escalate && escalate->passed()) {
       job.Signal(std::exchange(next_signal, SIGKILL));

@@ -38,14 +38,15 @@ class LocalJob {
   // Sends `signal` to every rank that is running, and to its children.
   void Signal(int signal) const;
 
-  // A rank that has ended since the last call. What it left running is killed.
+  // Returns a rank that has ended and has not been returned before, if there is one. The processes
+  // that it left running are killed.
   std::optional<RankExit> Poll();
 
  private:
   LocalJob() = default;
 
   Fd port_;                  // reserved for rank 0
-  std::vector<pid_t> pids_;  // zero once ended
+  std::vector<pid_t> pids_;  // by rank; zero once the rank has ended
 };
 
 // The command that starts this program again, with `arguments`.

@@ -9,6 +9,7 @@
 #include "mori/base/gate.h"
 #include "mori/base/interfaces.h"
 #include "mori/base/interrupt.h"
+#include "mori/base/mutex.h"
 #include "mori/base/socket.h"
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
@@ -16,31 +17,31 @@
 
 namespace mori {
 
-struct Mesh::Mailbox {
+struct Mesh::Inbox {
   Fd wake_fd{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  std::mutex mutex;
-  std::vector<Delivery> deliveries;
+  Mutex mutex;
+  std::vector<Delivery> deliveries ABSL_GUARDED_BY(mutex);
 };
 
 // What a rank tells the others about itself.
-struct Mesh::Card {
+struct Mesh::RankInfo {
   std::string network;
   std::string node_id;
   std::string process;
-  std::string name;          // of its socket and its mailbox
-  std::string token;         // that its sockets ask for
-  std::string address = {};  // for other nodes
+  std::string name;          // the name of its Unix socket and of its inbox
+  std::string token;         // the secret that its sockets ask for
+  std::string address = {};  // where other nodes reach it
 };
 
 namespace {
 
-// The mailboxes of this process's ranks, by name.
-struct Directory {
-  std::mutex mutex;
-  std::map<std::string, std::shared_ptr<void>> mailboxes;
+// The inboxes of this process's ranks, by name.
+struct InboxRegistry {
+  Mutex mutex;
+  std::map<std::string, std::shared_ptr<void>> by_name ABSL_GUARDED_BY(mutex);
 };
 
-Directory& TheDirectory() { return PerProcess<Directory>(); }
+InboxRegistry& Inboxes() { return PerProcess<InboxRegistry>(); }
 
 // An allgather that fails on every rank if `status` is an error on any.
 absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
@@ -51,22 +52,22 @@ absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
   writer.Int(kWireVersion).Error(ErrorOfRank(bootstrap.rank(), status)).String(bytes);
   absl::StatusOr<std::vector<std::string>> all = bootstrap.AllGather(writer.Take(), timeout);
   if (!all.ok()) return status.ok() ? all.status() : status;
-  absl::Status hearsay;
+  absl::Status second_hand;
   for (int rank = 0; rank < bootstrap.size(); ++rank) {
     std::string& part = (*all)[rank];
     WireReader reader(part);
     if (reader.Int() != kWireVersion) {
       return absl::FailedPreconditionError("the ranks run different versions of mori's protocol");
     }
-    // A rank's own trouble comes before what its peers have seen of that.
+    // A rank's own error is reported in preference to what its peers have seen of it.
     const RankError error = reader.Error();
     if (error.rank == rank) return rank == bootstrap.rank() ? status : error.ToStatus();
-    hearsay.Update(error.ToStatus());
+    second_hand.Update(error.ToStatus());
     std::string contents = reader.String();
     MORI_RETURN_IF_ERROR(reader.Finish("a rank's greeting"));
     part = std::move(contents);
   }
-  MORI_RETURN_IF_ERROR(hearsay);
+  MORI_RETURN_IF_ERROR(second_hand);
   return all;
 }
 
@@ -77,33 +78,34 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
                                                     const Whereabouts& whereabouts) {
   std::unique_ptr<Mesh> mesh(new Mesh(bootstrap.rank(), bootstrap.size()));
   Fd intranode;
-  const absl::StatusOr<Card> opened =
+  const absl::StatusOr<RankInfo> opened =
       readiness.ok() ? mesh->Open(whereabouts.node_id, intranode) : readiness;
-  const Card mine = opened.value_or(Card{});
+  const RankInfo mine = opened.value_or(RankInfo{});
   WireWriter writer;
   writer.String(mine.network).String(mine.node_id).String(mine.process);
   writer.String(mine.name).String(mine.token);
   MORI_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                         GatherIfAllOk(bootstrap, opened.status(), writer.Take(), timeout));
-  std::vector<Card> cards;
+  std::vector<RankInfo> infos;
   std::vector<std::string> node_names;
   for (const std::string& bytes : all) {
     WireReader in(bytes);
-    cards.push_back({in.String(), in.String(), in.String(), in.String(), in.String()});
+    infos.push_back({in.String(), in.String(), in.String(), in.String(), in.String()});
     MORI_RETURN_IF_ERROR(in.Finish("a rank's address"));
-    node_names.push_back(absl::StrCat(cards.back().network, "/", cards.back().node_id));
+    node_names.push_back(absl::StrCat(infos.back().network, "/", infos.back().node_id));
   }
   mesh->nodes_ = Nodes(node_names);
   Fd internode;
   if (mesh->nodes_.count() > 1) {
     const absl::StatusOr<std::string> own =
-        mesh->OpenToNodes(cards, whereabouts.interfaces, internode);
+        mesh->OpenToNodes(infos, whereabouts.interfaces, internode);
     MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                           GatherIfAllOk(bootstrap, own.status(), own.value_or(""), timeout));
-    for (int rank = 0; rank < mesh->size(); ++rank) cards[rank].address = addresses[rank];
+    for (int rank = 0; rank < mesh->size(); ++rank) infos[rank].address = addresses[rank];
   }
-  // After this round every call is waiting to be answered, so a rank that dies holds up no other.
-  MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(cards, timeout), "", timeout).status());
+  // After this round, every connection has been dialled and only waits to be accepted, so a rank
+  // that dies holds up no other.
+  MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(infos, timeout), "", timeout).status());
   const absl::Status answered = [&, intranode = std::move(intranode),
                                  internode = std::move(internode)]() mutable {
     MORI_RETURN_IF_ERROR(
@@ -116,25 +118,25 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   return mesh;
 }
 
-absl::StatusOr<Mesh::Card> Mesh::Open(const std::string& node_id, Fd& listener) {
+absl::StatusOr<Mesh::RankInfo> Mesh::Open(const std::string& node_id, Fd& listener) {
   MORI_RETURN_IF_ERROR(CheckRange("the length of the node's id", std::ssize(node_id), 0, 64));
-  Card card{NetworkId(), node_id};
-  MORI_ASSIGN_OR_RETURN(card.process, ProcessId());
-  MORI_ASSIGN_OR_RETURN(card.token, RandomToken());
+  RankInfo info{NetworkId(), node_id};
+  MORI_ASSIGN_OR_RETURN(info.process, ProcessId());
+  MORI_ASSIGN_OR_RETURN(info.token, RandomToken());
   MORI_ASSIGN_OR_RETURN(const std::string random, RandomToken());
-  card.name = name_ = absl::StrCat("mori-", random);
+  info.name = name_ = absl::StrCat("mori-", random);
   MORI_ASSIGN_OR_RETURN(listener, ListenLocal(name_));
-  peers_[rank_].mailbox = std::make_shared<Mailbox>();
-  if (!peers_[rank_].mailbox->wake_fd.valid()) return SystemError("eventfd");
-  const std::scoped_lock lock(TheDirectory().mutex);
-  TheDirectory().mailboxes[name_] = peers_[rank_].mailbox;
-  return card;
+  peers_[rank_].inbox = std::make_shared<Inbox>();
+  if (!peers_[rank_].inbox->wake_fd.valid()) return SystemError("eventfd");
+  const MutexLock lock(Inboxes().mutex);
+  Inboxes().by_name[name_] = peers_[rank_].inbox;
+  return info;
 }
 
-absl::StatusOr<std::string> Mesh::OpenToNodes(const std::vector<Card>& cards,
+absl::StatusOr<std::string> Mesh::OpenToNodes(const std::vector<RankInfo>& infos,
                                               const std::string& interfaces, Fd& listener) {
   host_ = "127.0.0.1";
-  if (std::ranges::count(cards, cards[0].network, &Card::network) < size()) {
+  if (std::ranges::count(infos, infos[0].network, &RankInfo::network) < size()) {
     MORI_ASSIGN_OR_RETURN(host_, HostForMachines(interfaces));
     if (IsLoopback(host_)) {
       return absl::FailedPreconditionError(
@@ -147,13 +149,13 @@ absl::StatusOr<std::string> Mesh::OpenToNodes(const std::vector<Card>& cards,
   return Address{host_, port}.ToString();
 }
 
-absl::StatusOr<Fd> Mesh::Reach(int peer, const Card& card, absl::Duration timeout) const {
+absl::StatusOr<Fd> Mesh::Reach(int peer, const RankInfo& info, absl::Duration timeout) const {
   if (OnThisNode(peer)) {
-    absl::StatusOr<Fd> socket = ConnectLocal(card.name);
+    absl::StatusOr<Fd> socket = ConnectLocal(info.name);
     if (absl::IsUnavailable(socket.status())) return LostRank(peer, "has ended").ToStatus();
     return socket;
   }
-  MORI_ASSIGN_OR_RETURN(const Address address, Address::Parse(card.address));
+  MORI_ASSIGN_OR_RETURN(const Address address, Address::Parse(info.address));
   absl::StatusOr<Fd> socket = ConnectTcp(address, Deadline(timeout));
   if (socket.ok() || absl::IsResourceExhausted(socket.status())) return socket;
   return LostRank(peer, absl::StrCat("cannot be reached from rank ", rank_,
@@ -162,17 +164,17 @@ absl::StatusOr<Fd> Mesh::Reach(int peer, const Card& card, absl::Duration timeou
       .ToStatus();
 }
 
-absl::Status Mesh::Dial(const std::vector<Card>& cards, absl::Duration timeout) {
+absl::Status Mesh::Dial(const std::vector<RankInfo>& infos, absl::Duration timeout) {
   for (int peer = 0; peer < size(); ++peer) {
-    if (cards[peer].process == cards[rank_].process) {
-      const std::scoped_lock lock(TheDirectory().mutex);
-      const auto found = TheDirectory().mailboxes.find(cards[peer].name);
-      if (found == TheDirectory().mailboxes.end()) return LostRank(peer, "left").ToStatus();
-      peers_[peer].mailbox = std::static_pointer_cast<Mailbox>(found->second);
+    if (infos[peer].process == infos[rank_].process) {
+      const MutexLock lock(Inboxes().mutex);
+      const auto found = Inboxes().by_name.find(infos[peer].name);
+      if (found == Inboxes().by_name.end()) return LostRank(peer, "left").ToStatus();
+      peers_[peer].inbox = std::static_pointer_cast<Inbox>(found->second);
     } else if (peer < rank_) {
-      MORI_ASSIGN_OR_RETURN(Fd socket, Reach(peer, cards[peer], timeout));
+      MORI_ASSIGN_OR_RETURN(Fd socket, Reach(peer, infos[peer], timeout));
       Connection connection(std::move(socket));
-      PresentToken(connection, cards[peer].token);
+      PresentToken(connection, infos[peer].token);
       connection.Send({WireWriter().Int(rank_).Take()});
       Attach(peer, std::move(connection), timeout);
     }
@@ -185,7 +187,7 @@ absl::Status Mesh::Answer(Fd listener, bool this_node, const std::string& token,
   const Deadline deadline(timeout);
   Gate gate(std::move(listener), token);
   for (int peer = rank_ + 1; peer < size(); ++peer) {
-    while (OnThisNode(peer) == this_node && !peers_[peer].mailbox && !peers_[peer].connection) {
+    while (OnThisNode(peer) == this_node && !peers_[peer].inbox && !peers_[peer].connection) {
       if (deadline.passed() || Interrupt::Asked())
         return LostRank(peer, "did not connect").ToStatus();
       MORI_ASSIGN_OR_RETURN(std::vector<Connection> admitted, gate.Admit());
@@ -222,20 +224,20 @@ void Mesh::Attach(int rank, Connection connection, absl::Duration timeout) {
 }
 
 Mesh::~Mesh() {
-  const std::scoped_lock lock(TheDirectory().mutex);
-  TheDirectory().mailboxes.erase(name_);
+  const MutexLock lock(Inboxes().mutex);
+  Inboxes().by_name.erase(name_);
 }
 
 void Mesh::Send(int to, const Payload& payload, bool droppable) {
-  Peer& peer = peers_[to];
-  if (peer.mailbox != nullptr) {
-    const std::scoped_lock lock(peer.mailbox->mutex);
-    if (droppable && std::ssize(peer.mailbox->deliveries) > int64_t{4} * size()) return;
-    peer.mailbox->deliveries.push_back({rank_, OnThisNode(to) ? payload : Payload{payload.bytes}});
-    if (peer.mailbox->deliveries.size() == 1) eventfd_write(peer.mailbox->wake_fd.get(), 1);
+  PeerLink& peer = peers_[to];
+  if (peer.inbox != nullptr) {
+    const MutexLock lock(peer.inbox->mutex);
+    if (droppable && std::ssize(peer.inbox->deliveries) > int64_t{4} * size()) return;
+    peer.inbox->deliveries.push_back({rank_, OnThisNode(to) ? payload : Payload{payload.bytes}});
+    if (peer.inbox->deliveries.size() == 1) eventfd_write(peer.inbox->wake_fd.get(), 1);
     return;
   }
-  const std::scoped_lock lock(connections_mutex_);
+  const MutexLock lock(connections_mutex_);
   if (!peer.connection) return;
   // A Unix socket stops being writable when a quarter full. The rest is kept for what must arrive,
   // even if the peer has been stopped and reads it only after this process has ended.
@@ -245,31 +247,31 @@ void Mesh::Send(int to, const Payload& payload, bool droppable) {
   if (!peer.connection->flushed()) Interrupt();
 }
 
-void Mesh::Interrupt() { eventfd_write(peers_[rank_].mailbox->wake_fd.get(), 1); }
+void Mesh::Interrupt() { eventfd_write(peers_[rank_].inbox->wake_fd.get(), 1); }
 
 std::vector<Delivery> Mesh::Receive(Deadline deadline) {
-  Mailbox& mailbox = *peers_[rank_].mailbox;
-  std::vector<pollfd> entries = {{.fd = mailbox.wake_fd.get(), .events = POLLIN}};
+  Inbox& inbox = *peers_[rank_].inbox;
+  std::vector<pollfd> entries = {{.fd = inbox.wake_fd.get(), .events = POLLIN}};
   std::vector<int> connected;
-  std::unique_lock lock(connections_mutex_);
+  MutexLock lock(connections_mutex_);
   for (int rank = 0; rank < size(); ++rank) {
-    const Peer& peer = peers_[rank];
+    const PeerLink& peer = peers_[rank];
     if (!peer.connection) continue;
     connected.push_back(rank);
     entries.push_back(peer.connection->PollEntry());
     entries.push_back({.fd = peer.process.get(), .events = POLLIN});
   }
-  lock.unlock();
+  lock.Unlock();
   poll(entries.data(), entries.size(), deadline.PollMilliseconds());
 
   std::vector<Delivery> deliveries;
   {
-    const std::scoped_lock mailbox_lock(mailbox.mutex);
+    const MutexLock inbox_lock(inbox.mutex);
     eventfd_t wakes = 0;
-    eventfd_read(mailbox.wake_fd.get(), &wakes);
-    deliveries.swap(mailbox.deliveries);
+    eventfd_read(inbox.wake_fd.get(), &wakes);
+    deliveries.swap(inbox.deliveries);
   }
-  lock.lock();
+  lock.Lock();
   for (size_t i = 0; i < connected.size(); ++i) {
     const bool ended = entries[2 + 2 * i].revents != 0;
     if (ended || entries[1 + 2 * i].revents != 0) Drain(connected[i], ended, deliveries);

@@ -1,17 +1,17 @@
 // Ordered messages between any two ranks, and word of when a rank's process ends.
 //
 // Ranks in different processes share a Unix socket within a node, and a TCP socket between nodes.
-// Ranks in one process use each other's mailbox, so that many threads need few descriptors.
+// Ranks in one process use each other's inbox, so that many threads need few descriptors.
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "mori/base/connection.h"
 #include "mori/base/interrupt.h"
+#include "mori/base/mutex.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/bootstrap/nodes.h"
 
@@ -47,48 +47,54 @@ class Mesh {
   int size() const { return static_cast<int>(peers_.size()); }
   const Nodes& nodes() const { return nodes_; }
   bool OnThisNode(int rank) const { return nodes_.NodeOf(rank) == nodes_.NodeOf(rank_); }
-  // And on this node.
-  bool InThisProcess(int rank) const { return peers_[rank].mailbox != nullptr && OnThisNode(rank); }
-  // With several nodes: the numeric host by which the others reach this one.
+  // Whether `rank` is in this process and also on this node. A node id can put the threads of one
+  // process on different nodes.
+  bool InThisProcess(int rank) const { return peers_[rank].inbox != nullptr && OnThisNode(rank); }
+  // The numeric host by which other nodes reach this one. Empty if there is only one node.
   const std::string& host() const { return host_; }
 
-  // Thread-safe, and never blocks. A `droppable` payload is not queued behind others.
+  // Sends `payload` to the rank `to`. Thread-safe, and never blocks. A `droppable` payload is
+  // dropped if it would have to queue behind many others.
   void Send(int to, const Payload& payload, bool droppable = false);
 
-  // For one thread. Returns what has arrived, after waiting for something until the deadline.
+  // Returns what has arrived, after waiting for something until the deadline. Only one thread may
+  // call it.
   std::vector<Delivery> Receive(Deadline deadline);
 
   // Makes Receive() return now.
   void Interrupt();
 
  private:
-  struct Mailbox;
-  struct Card;
-  struct Peer {
-    std::shared_ptr<Mailbox> mailbox;
-    std::optional<Connection> connection;
-    Fd process;
+  struct Inbox;
+  struct RankInfo;
+  struct PeerLink {
+    std::shared_ptr<Inbox> inbox;          // if the rank is in this process
+    std::optional<Connection> connection;  // if it is in another process
+    Fd process;                            // becomes readable when that process ends
   };
 
   Mesh(int rank, int size) : rank_(rank), peers_(size) {}
 
-  absl::StatusOr<Card> Open(const std::string& node_id, Fd& listener);
-  absl::StatusOr<std::string> OpenToNodes(const std::vector<Card>& cards,
+  absl::StatusOr<RankInfo> Open(const std::string& node_id, Fd& listener);
+  absl::StatusOr<std::string> OpenToNodes(const std::vector<RankInfo>& infos,
                                           const std::string& interfaces, Fd& listener);
-  absl::StatusOr<Fd> Reach(int peer, const Card& card, absl::Duration timeout) const;
-  absl::Status Dial(const std::vector<Card>& cards, absl::Duration timeout);
+  absl::StatusOr<Fd> Reach(int peer, const RankInfo& info, absl::Duration timeout) const;
+  absl::Status Dial(const std::vector<RankInfo>& infos, absl::Duration timeout);
   absl::Status Answer(Fd listener, bool this_node, const std::string& token,
                       absl::Duration timeout);
   absl::Status AwaitVerdicts(Deadline deadline);
   void Attach(int rank, Connection connection, absl::Duration timeout);
-  void Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries);
+  void Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(connections_mutex_);
 
   int rank_;
   std::string name_;
   Nodes nodes_;
   std::string host_;
-  std::mutex connections_mutex_;
-  std::vector<Peer> peers_;
+  // Guards the `connection` of each of `peers_` once Connect() has returned. The rest of `peers_`
+  // is constant by then and is read without the lock, so the vector carries no mark.
+  Mutex connections_mutex_;
+  std::vector<PeerLink> peers_;
 };
 
 }  // namespace mori

@@ -77,8 +77,8 @@ class Mpi final : public Bootstrap {
 
 }  // namespace mpi_internal
 
-// With the ranks of `comm`, in its order. Creating a communicator makes collective calls on `comm`,
-// from the calling thread. After that, mori makes no MPI call.
+// A bootstrap among the ranks of `comm`, in its order. Creating a communicator makes collective
+// calls on `comm`, from the calling thread. After that, mori makes no MPI call.
 inline absl::StatusOr<std::unique_ptr<Bootstrap>> MpiBootstrap(MPI_Comm comm) {
   int started = 0;
   int ended = 0;

@@ -25,7 +25,7 @@ class Nodes {
 
   int count() const { return static_cast<int>(members_.size()); }
   int NodeOf(int rank) const { return nodes_[rank]; }
-  // In order.
+  // The ranks on `node`, in ascending order.
   std::span<const int> RanksOf(int node) const { return members_[node]; }
 
  private:

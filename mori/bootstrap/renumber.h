@@ -1,5 +1,5 @@
-// Puts an error from the set-up of a new group into the numbers of the group that it comes from,
-// which are the only ones that the caller knows.
+// Renumbers the ranks in an error from the set-up of a new group. The caller knows only the ranks'
+// numbers in the old group, from which the new one is made.
 #pragma once
 
 #include <span>

@@ -17,7 +17,7 @@ inline RankError LateRank(int rank, absl::Duration timeout) {
           absl::StrCat("rank ", rank, " did not take part within ", absl::FormatDuration(timeout))};
 }
 
-// Such as "rank 2" or "ranks 2, 3 and 5".
+// Lists `ranks` for a message, such as "rank 2" or "ranks 2, 3 and 5".
 inline std::string RanksText(const std::vector<int>& ranks) {
   constexpr size_t kMost = 32;
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
@@ -31,13 +31,14 @@ inline RankError LostRank(int rank, absl::string_view how) {
   return {absl::StatusCode::kUnavailable, rank, absl::StrCat("rank ", rank, " ", how)};
 }
 
-// For a rank that was waited for after it had `ended` without closing, or else had closed.
+// The error of a wait for a rank that has left: it has `ended` without closing, or else has closed.
 inline RankError DepartedRank(int rank, bool ended) {
   return LostRank(rank, ended ? "ended without closing its communicator, or cannot be reached"
                               : "has closed its communicator");
 }
 
-// `rank`'s own `status`, to be passed to the others. One that blames a rank already stays as it is.
+// Turns `rank`'s own `status` into an error to pass to the other ranks. A status that blames a rank
+// already keeps that rank and its wording.
 inline RankError ErrorOfRank(int rank, const absl::Status& status) {
   if (status.ok()) return {};
   const std::string message(status.message().substr(0, 2048));
@@ -46,7 +47,7 @@ inline RankError ErrorOfRank(int rank, const absl::Status& status) {
   return {status.code(), rank, absl::StrCat("rank ", rank, ": ", message)};
 }
 
-// Not thread-safe.
+// A queue of entries for each rank. A round is the first entry of every queue. Not thread-safe.
 template <class Entry>
 class Rounds {
  public:
@@ -54,11 +55,11 @@ class Rounds {
 
   void Add(int rank, Entry entry) { queues_[rank].push_back(std::move(entry)); }
 
-  // `rank` will add no more.
+  // Records that `rank` will add no more entries.
   void Leave(int rank) { left_[rank] = true; }
   bool HasLeft(int rank) const { return left_[rank]; }
 
-  // A rank that has no entry for this round: one that has left, if there is such a one.
+  // A rank that has no entry for this round, if there is any. A rank that has left is preferred.
   std::optional<int> Missing() const {
     std::optional<int> missing;
     for (int rank = static_cast<int>(queues_.size()) - 1; rank >= 0; --rank) {
@@ -81,7 +82,7 @@ class Rounds {
     return !missing || left_[*missing];
   }
 
-  // Ends a complete round.
+  // Ends a complete round, and returns its entries in rank order.
   std::vector<Entry> Take() {
     std::vector<Entry> entries;
     for (std::deque<Entry>& queue : queues_) {

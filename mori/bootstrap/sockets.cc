@@ -26,7 +26,8 @@ namespace {
 constexpr absl::string_view kIdVersion = "1";
 constexpr size_t kIdTokenBytes = 32;
 
-// The hub keeps the deadline, because it knows who is missing. This is the time to hear from it.
+// The hub enforces the deadline, because it knows who is missing. A rank waits this much longer, to
+// hear from the hub.
 constexpr absl::Duration kHubGrace = absl::Seconds(1);
 
 bool IsIpv6(const Address& address) { return absl::StrContains(address.host, ':'); }
@@ -36,8 +37,8 @@ struct HubAddress {
   std::string token;
   // Whether rank 0 starts the hub when it joins. Otherwise it is running already.
   bool started_by_rank_0 = false;
-  // In place of the address and the token: the hub is on a Unix socket that is named after this
-  // job, and each end checks that the other is the same user.
+  // If not empty, this replaces the address and the token: the hub is on a Unix socket that is
+  // named after this job, and each end checks that the other is the same user.
   std::string local_job;
 
   // Why rank 0 cannot listen on the address itself, or nothing if it can. The other machines may
@@ -72,7 +73,8 @@ struct HubAddress {
     return absl::PermissionDeniedError("another user's process listens in its place");
   }
 
-  // A program that is run by hand inherits the variables of a shell that a launcher started.
+  // Adds to a timeout the hint on how to run alone. A program that is run by hand inherits the
+  // variables of a shell that a launcher started, and then waits for ranks that do not exist.
   absl::Status Explain(const absl::Status& status) const {
     if (local_job.empty() || !absl::IsDeadlineExceeded(status)) return status;
     return Annotate(status, absl::StrCat("meeting the ranks ", Describe(),
@@ -80,7 +82,7 @@ struct HubAddress {
                                          "MORI_RANK=0 and MORI_WORLD_SIZE=1)"));
   }
 
-  // A socket's name is short, and a job's may not be.
+  // Hashes the job's name, which may be too long for a socket's name.
   std::string SocketName() const {
     uint64_t hash = 0;
     for (const char c : local_job) hash = SignatureOf(hash, c);

@@ -9,11 +9,12 @@ namespace {
 
 constexpr absl::string_view kSplitting = "splitting a communicator";
 
-// The parts may need different numbers of rounds, and all ranks must join each. So one that has
-// finished goes on with empty messages until all have.
-class Part final : public Bootstrap {
+// The bootstrap among the ranks of one color. The parts may need different numbers of rounds, and
+// all of the group's ranks must join each round. So a part that has finished goes on with empty
+// messages until all have.
+class PartBootstrap final : public Bootstrap {
  public:
-  Part(Group& group, const std::vector<int>& members)
+  PartBootstrap(Group& group, const std::vector<int>& members)
       : Bootstrap(static_cast<int>(std::ranges::find(members, group.rank()) - members.begin()),
                   static_cast<int>(members.size())),
         group_(group),
@@ -39,12 +40,12 @@ class Part final : public Bootstrap {
 
 absl::StatusOr<std::vector<int>> FindMembers(Group& group, int color, int key) {
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Payload> wishes,
+      const std::vector<Payload> requests,
       group.AllGather(kSplitting, {}, {}, {WireWriter().Int(color).Int(key).Take()}));
   std::vector<int> members;
   std::vector<int64_t> keys;
   for (int rank = 0; rank < group.size(); ++rank) {
-    WireReader reader(wishes[rank].bytes);
+    WireReader reader(requests[rank].bytes);
     if (reader.Int() == color) members.push_back(rank);
     keys.push_back(reader.Int());
   }
@@ -52,7 +53,8 @@ absl::StatusOr<std::vector<int>> FindMembers(Group& group, int color, int key) {
   return members;
 }
 
-// `status` numbers the ranks as the part does.
+// Turns `status`, which numbers the ranks as the part does, into an error that blames a rank of the
+// whole group.
 RankError InGroup(const absl::Status& status, int color, const std::vector<int>& members) {
   const int blamed = BlamedRank(status).value_or(-1);
   if (blamed < 0 || blamed >= std::ssize(members))
@@ -67,7 +69,7 @@ RankError InGroup(const absl::Status& status, int color, const std::vector<int>&
 absl::Status SplitGroup(Group& group, int color, int key,
                         absl::FunctionRef<absl::Status(Bootstrap&)> set_up) {
   MORI_ASSIGN_OR_RETURN(const std::vector<int> members, FindMembers(group, color, key));
-  Part part(group, members);
+  PartBootstrap part(group, members);
   const absl::Status status = color < 0 ? absl::OkStatus() : set_up(part);
   const RankError error = group.failed() ? RankError{} : InGroup(status, color, members);
   // A rank that has missed a whole deadline does not get another.

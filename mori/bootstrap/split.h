@@ -9,7 +9,8 @@
 namespace mori {
 
 // Collective. Ranks of one `color` call `set_up` with a bootstrap among them, ordered by `key` and
-// then by their ranks. Those with a negative color do not. If any call fails, all ranks do.
+// then by their ranks. Ranks with a negative color do not call it. If any call fails, all ranks
+// fail.
 absl::Status SplitGroup(Group& group, int color, int key,
                         absl::FunctionRef<absl::Status(Bootstrap&)> set_up);
 

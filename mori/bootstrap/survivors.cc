@@ -20,9 +20,9 @@ bool IsLostOrLate(const RankError& error) {
 
 }  // namespace
 
-class Regrouping::Among final : public Bootstrap {
+class Regrouping::SurvivorBootstrap final : public Bootstrap {
  public:
-  Among(Regrouping& owner, int rank, int size) : Bootstrap(rank, size), owner_(owner) {}
+  SurvivorBootstrap(Regrouping& owner, int rank, int size) : Bootstrap(rank, size), owner_(owner) {}
 
  private:
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes,
@@ -34,13 +34,13 @@ class Regrouping::Among final : public Bootstrap {
 };
 
 // Keeps a rank in touch while it waits inside a set-up, and ends that wait once it is pointless.
-class Regrouping::Watch final : public Interrupt {
+class Regrouping::SetUpInterrupt final : public Interrupt {
  public:
-  explicit Watch(Regrouping& owner) : owner_(owner) {}
+  explicit SetUpInterrupt(Regrouping& owner) : owner_(owner) {}
 
  private:
   bool Check() override {
-    OuterAsked();  // which closes the group
+    OuterAsked();  // an outer interrupt closes the group
     owner_.Listen(absl::ZeroDuration());
     return owner_.outdated();
   }
@@ -51,7 +51,7 @@ class Regrouping::Watch final : public Interrupt {
 Regrouping::Regrouping(Group& group)
     : group_(group),
       lost_(group.size(), '\0'),
-      letters_(group.size()),
+      inboxes_(group.size()),
       gone_(group.size()),
       blamed_(group.size()) {}
 
@@ -89,7 +89,7 @@ absl::Status Regrouping::Run(Successor& successor) {
       can_retry_ = true;
       return error->ToStatus();
     }
-    // The rank has sent its outcome, so it runs again. It gets one more chance.
+    // The blamed rank has sent its outcome, so it is running again. It gets one more chance.
     if (blamed_[error->rank]) lost_[error->rank] = 1;
     blamed_[error->rank] = true;
   }
@@ -105,14 +105,15 @@ std::optional<RankError> Regrouping::Attempt(Successor& successor) {
   set_up_.clear();
 
   const std::vector<int> ranks = survivors();
-  Among among(*this, static_cast<int>(std::ranges::find(ranks, group_.rank()) - ranks.begin()),
-              static_cast<int>(ranks.size()));
+  SurvivorBootstrap bootstrap(
+      *this, static_cast<int>(std::ranges::find(ranks, group_.rank()) - ranks.begin()),
+      static_cast<int>(ranks.size()));
   const absl::Status status = [&] {
-    const Watch watch(*this);
-    return successor.SetUp(among);
+    const SetUpInterrupt interrupt(*this);
+    return successor.SetUp(bootstrap);
   }();
   if (status.ok()) set_up_ = agreed_;
-  const RankError own = Renumber(ErrorOfRank(among.rank(), status), ranks);
+  const RankError own = Renumber(ErrorOfRank(bootstrap.rank(), status), ranks);
   const absl::StatusOr<std::vector<std::string>> outcomes = Gather(WireWriter().Error(own).Take());
   if (!outcomes.ok()) return std::nullopt;
 
@@ -129,9 +130,9 @@ std::optional<RankError> Regrouping::Attempt(Successor& successor) {
 }
 
 absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view bytes) {
-  // Lost ranks get it too, so that one that was only stopped finds out when it wakes.
+  // Lost ranks get the message too, so that a rank that was only stopped finds out when it wakes.
   if (!outdated()) Send(group_, Kind::kRound, lost_, bytes);
-  letters_[group_.rank()] = {{lost_, std::string(bytes)}};
+  inboxes_[group_.rank()] = {{lost_, std::string(bytes)}};
   const std::vector<int> ranks = survivors();
   for (Listen(absl::ZeroDuration()); !outdated();) {
     std::vector<int> overdue;
@@ -151,8 +152,8 @@ absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view by
     if (heard == std::ssize(ranks)) {
       std::vector<std::string> all;
       for (const int rank : ranks) {
-        all.push_back(std::move(letters_[rank].front().bytes));
-        letters_[rank].pop_front();
+        all.push_back(std::move(inboxes_[rank].front().bytes));
+        inboxes_[rank].pop_front();
       }
       return all;
     }
@@ -164,10 +165,11 @@ absl::StatusOr<std::vector<std::string>> Regrouping::Gather(absl::string_view by
 }
 
 bool Regrouping::Hear(int rank) {
-  // Sets only grow, and this rank's holds every one that it has read, so other letters are old.
-  std::deque<Letter>& letters = letters_[rank];
-  while (!letters.empty() && letters.front().lost != agreed_) letters.pop_front();
-  return !letters.empty();
+  // Sets only grow, and this rank's set includes every set that it has read, so a message with
+  // another set is out of date.
+  std::deque<RoundMessage>& inbox = inboxes_[rank];
+  while (!inbox.empty() && inbox.front().lost != agreed_) inbox.pop_front();
+  return !inbox.empty();
 }
 
 void Regrouping::Listen(absl::Duration time) {
@@ -175,7 +177,7 @@ void Regrouping::Listen(absl::Duration time) {
     Send(group_, Kind::kHeartbeat, lost_);
     next_heartbeat_ = Deadline(group_.timeout() / kHeartbeatsPerTimeout);
   }
-  for (const Group::Note& note : group_.AwaitNotes(time)) Read(note);
+  for (const Group::RegroupMessage& received : group_.AwaitRegroupMessages(time)) Read(received);
 }
 
 void Regrouping::CatchUp() {
@@ -183,32 +185,34 @@ void Regrouping::CatchUp() {
   Listen(absl::ZeroDuration());
 }
 
-void Regrouping::Read(const Group::Note& note) {
+void Regrouping::Read(const Group::RegroupMessage& received) {
   if (gone_on_) return;
-  WireReader reader(note.bytes);
+  WireReader reader(received.bytes);
   const auto kind = static_cast<Kind>(reader.Int(0, static_cast<int>(Kind::kGoneOn)));
-  Letter letter{reader.String(), reader.String()};
-  if (note.gone || !reader.Finish("").ok() || letter.lost.size() != lost_.size()) {
-    gone_[note.from] = true;
+  RoundMessage message{reader.String(), reader.String()};
+  if (received.gone || !reader.Finish("").ok() || message.lost.size() != lost_.size()) {
+    gone_[received.from] = true;
     return;
   }
-  if (lost_[note.from] != 0) {
-    // Two ranks have given each other up, and the other has been first to go on, with no fewer.
-    if (kind == Kind::kGoneOn && letter.lost[group_.rank()] != 0 &&
-        std::ranges::count(letter.lost, 0) >= std::ranges::count(lost_, 0))
+  if (lost_[received.from] != 0) {
+    // This rank and the sender have given each other up. This rank yields if the sender has gone on
+    // first, and with at least as many survivors.
+    if (kind == Kind::kGoneOn && message.lost[group_.rank()] != 0 &&
+        std::ranges::count(message.lost, 0) >= std::ranges::count(lost_, 0))
       lost_[group_.rank()] = 1;
     return;
   }
-  silent_[note.from] = Deadline(group_.timeout());
-  gone_on_ = kind == Kind::kGoneOn && letter.lost == set_up_ && lost_[group_.rank()] == 0;
+  silent_[received.from] = Deadline(group_.timeout());
+  gone_on_ = kind == Kind::kGoneOn && message.lost == set_up_ && lost_[group_.rank()] == 0;
   for (size_t rank = 0; rank < lost_.size(); ++rank) {
-    if (letter.lost[rank] != 0) lost_[rank] = 1;
+    if (message.lost[rank] != 0) lost_[rank] = 1;
   }
-  if (kind == Kind::kRound) letters_[note.from].push_back(std::move(letter));
+  if (kind == Kind::kRound) inboxes_[received.from].push_back(std::move(message));
 }
 
 void Regrouping::Send(Group& group, Kind kind, const std::string& lost, absl::string_view bytes) {
-  group.SendNote(WireWriter().Int(static_cast<int>(kind)).String(lost).String(bytes).Take());
+  group.SendRegroupMessage(
+      WireWriter().Int(static_cast<int>(kind)).String(lost).String(bytes).Take());
 }
 
 void Regrouping::Disown(Group& group) {

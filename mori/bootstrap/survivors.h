@@ -21,14 +21,14 @@
 
 namespace mori {
 
-// For one thread, and only one for a group.
+// One rank's side of the protocol. Not thread-safe, and a group may have only one Regrouping.
 class Regrouping {
  public:
   // What the survivors make together.
   class Successor {
    public:
     virtual ~Successor() = default;
-    // Collective among them. Its waits must heed Interrupt.
+    // Makes the successor. Collective among the survivors. Its waits must heed Interrupt.
     virtual absl::Status SetUp(Bootstrap& bootstrap) = 0;
     // Drops what SetUp() has made, which no survivor will use.
     virtual void Discard() = 0;
@@ -43,48 +43,49 @@ class Regrouping {
   // Whether all survivors have got the same error from Run(), and so can call it again.
   bool can_retry() const { return can_retry_; }
 
-  // Their ranks in the group, in their new order.
+  // The survivors' ranks in the old group, in their new order.
   std::vector<int> survivors() const;
 
-  // For a group that was set up and is being discarded. A rank that has gone on with it after being
-  // given up as lost learns that when it regroups.
+  // Tells the peers in `group`, which was set up and is being discarded, that they are all lost. A
+  // rank that has gone on with that group after being given up as lost learns so when it regroups.
   static void Disown(Group& group);
 
  private:
-  class Among;
-  class Watch;
+  class SurvivorBootstrap;
+  class SetUpInterrupt;
   enum class Kind : uint8_t { kRound, kHeartbeat, kGoneOn };
-  struct Letter {
-    std::string lost;
+  struct RoundMessage {
+    std::string lost;  // the sender's set of lost ranks
     std::string bytes;
   };
 
+  // Whether the attempt that is under way has become pointless.
   bool outdated() const { return lost_ != agreed_ || gone_on_ || group_.closed(); }
   // Gives the error that the ranks agree on, which is OK if they all have set up, or nothing if
   // they must start over.
   std::optional<RankError> Attempt(Successor& successor);
-  // Fails at once if the set grows.
+  // Runs one round, an allgather among the survivors. Fails at once if the set of lost ranks grows.
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes);
   // Returns whether `rank` has sent this round.
   bool Hear(int rank);
   // Reads what has come within `time`, and shows the others that this rank is running.
   void Listen(absl::Duration time);
-  // The same, for all that has reached this machine.
+  // Like Listen(), but reads all that has reached this machine, and waits for no more.
   void CatchUp();
-  void Read(const Group::Note& note);
+  void Read(const Group::RegroupMessage& received);
   static void Send(Group& group, Kind kind, const std::string& lost, absl::string_view bytes = "");
 
   Group& group_;
-  // A character for each rank, which is not zero if that is lost.
-  std::string lost_;
-  std::string agreed_;
-  std::string set_up_;    // the set for which the successor stands, or empty
-  bool gone_on_ = false;  // with that
+  // A set of lost ranks has a character for each rank, which is not zero if that rank is lost.
+  std::string lost_;      // this rank's set
+  std::string agreed_;    // the set of the current attempt, and in the end the result
+  std::string set_up_;    // the set for which the successor has been set up, or empty
+  bool gone_on_ = false;  // whether the ranks go on with the successor of `set_up_`
   bool can_retry_ = false;
-  std::vector<std::deque<Letter>> letters_;
-  std::vector<bool> gone_;
-  std::vector<Deadline> silent_;  // when each rank will have been so for too long
-  std::vector<bool> blamed_;      // for an attempt that has failed
+  std::vector<std::deque<RoundMessage>> inboxes_;  // by sender
+  std::vector<bool> gone_;                         // the ranks that have died or closed
+  std::vector<Deadline> silent_;  // when each rank will have been silent for too long
+  std::vector<bool> blamed_;      // the ranks that a failed attempt has blamed
   Deadline next_heartbeat_{absl::ZeroDuration()};
 };
 

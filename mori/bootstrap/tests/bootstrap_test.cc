@@ -1,4 +1,5 @@
-// Every kind of bootstrap behaves alike. The environment's is tested wherever ranks are processes.
+// Every kind of bootstrap behaves alike. EnvironmentBootstrap() is tested wherever ranks are
+// processes.
 #include "mori/bootstrap/bootstrap.h"
 
 #include <barrier>
@@ -27,14 +28,14 @@ Ends Sockets(int size) {
 
 Ends Callbacks(int size) {
   const auto barrier = std::make_shared<std::barrier<>>(size);
-  const auto offers = std::make_shared<std::vector<const void*>>(size);
+  const auto sources = std::make_shared<std::vector<const void*>>(size);
   Ends ends(size);
   for (int rank = 0; rank < size; ++rank) {
     ends[rank] = CallbackBootstrap(rank, size, [=](const void* mine, void* all, size_t bytes) {
-                   (*offers)[rank] = mine;
+                   (*sources)[rank] = mine;
                    barrier->arrive_and_wait();
                    for (int r = 0; r < size; ++r)
-                     std::memcpy(static_cast<char*>(all) + r * bytes, (*offers)[r], bytes);
+                     std::memcpy(static_cast<char*>(all) + r * bytes, (*sources)[r], bytes);
                    barrier->arrive_and_wait();
                    return absl::OkStatus();
                  }).value();

@@ -8,7 +8,7 @@ namespace {
 class MeshTest : public RanksTest {};
 
 // Rank 1 reads nothing until rank 0's mesh has gone, as if it had been stopped.
-TEST_P(MeshTest, NoticesThatMayBeDroppedLeaveRoomForALastWord) {
+TEST_P(MeshTest, DroppableMessagesLeaveRoomForALastOne) {
   Run({2}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(std::unique_ptr<Mesh> mesh,
                          Mesh::Connect(rank.bootstrap(), absl::Seconds(20), {}));
