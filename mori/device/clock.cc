@@ -1,10 +1,10 @@
 #include "mori/device/clock.h"
 
 #include <map>
-#include <mutex>
 
 #include "absl/time/clock.h"
 #include "mori/base/deadline.h"
+#include "mori/base/mutex.h"
 #include "mori/base/status.h"
 #include "mori/device/clock_kernel.h"
 #include "mori/device/kernel_source.h"
@@ -12,6 +12,11 @@
 
 namespace mori {
 namespace {
+
+struct Readings {
+  Mutex mutex;
+  std::map<Device*, ClockReading> by_device ABSL_GUARDED_BY(mutex);
+};
 
 absl::StatusOr<ClockReading> Measure(Device& device) {
   if (device.info().kind == DeviceKind::kCpu)
@@ -22,7 +27,8 @@ absl::StatusOr<ClockReading> Measure(Device& device) {
   MORI_ASSIGN_OR_RETURN(const auto launcher, device.NewLauncher(1));
   const ClockKernel::Args args{reinterpret_cast<uint64_t*>(page.get())};
   ClockReading best;
-  // The host sees the word a microsecond after it was written, unless something comes between.
+  // The host sees the word a microsecond after it was written, unless something delays the host. So
+  // the quickest of several tries is kept.
   for (int64_t tries = 0, shortest = INT64_MAX; tries < 8; ++tries) {
     CpuLane::Store(args.ticks, 0);
     const int64_t start = absl::GetCurrentTimeNanos();
@@ -40,12 +46,12 @@ absl::StatusOr<ClockReading> Measure(Device& device) {
 }  // namespace
 
 absl::StatusOr<ClockReading> ReadClocks(Device& device) {
-  static auto* const kMutex = new std::mutex;
-  static auto* const kReadings = new std::map<Device*, ClockReading>;
-  const std::scoped_lock lock(*kMutex);
-  if (const auto known = kReadings->find(&device); known != kReadings->end()) return known->second;
+  static auto* const kReadings = new Readings;
+  const MutexLock lock(kReadings->mutex);
+  if (const auto known = kReadings->by_device.find(&device); known != kReadings->by_device.end())
+    return known->second;
   MORI_ASSIGN_OR_RETURN(const ClockReading reading, Measure(device));
-  return (*kReadings)[&device] = reading;
+  return kReadings->by_device[&device] = reading;
 }
 
 }  // namespace mori

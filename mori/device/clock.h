@@ -7,7 +7,7 @@
 
 namespace mori {
 
-// One moment by both, to within a few microseconds.
+// One moment by the device's clock and by the host's, to within a few microseconds.
 struct ClockReading {
   uint64_t ticks = 0;
   int64_t unix_ns = 0;

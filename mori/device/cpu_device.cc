@@ -24,7 +24,8 @@ constexpr int kMaxThreads = 256;
 using Recording = std::vector<std::function<void()>>;
 thread_local Recording* recording = nullptr;
 
-// Ranks must round alike, and a program may have told its threads to flush subnormals to zero.
+// Gives the thread the default floating-point mode for a scope. Ranks must round alike, and a
+// program may have told its threads to flush subnormals to zero.
 class DefaultRounding {
  public:
   DefaultRounding() {
@@ -72,7 +73,8 @@ DeviceInfo DescribeCpu() {
           .segment_alignment = sysconf(_SC_PAGESIZE)};
 }
 
-// Whether it fits beside what else there is shows later, when its pages are claimed.
+// Refuses more than the machine has in all. Whether `bytes` fit beside other allocations shows
+// later, when their pages are claimed.
 absl::Status CheckFits(int64_t bytes, const DeviceInfo& info) {
   if (bytes < 0) return InvalidArgument("cannot allocate ", bytes, " bytes");
   if (bytes <= info.memory_bytes) return absl::OkStatus();

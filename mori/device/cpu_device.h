@@ -49,8 +49,8 @@ class CpuDevice : public Device {
   using Device::Device;
 };
 
-// While one lives, this thread's work on the CPU runs at once, like a GPU's on a stream that is not
-// being captured.
+// While an OutsideCapture lives, this thread's work on the CPU runs at once, like a GPU's on a
+// stream that is not being captured.
 class OutsideCapture {
  public:
   OutsideCapture();

@@ -27,12 +27,12 @@ struct DeviceInfo {
   std::string model;
   std::string bus_id;  // tells a node's GPUs apart, however each process numbers them
   int64_t memory_bytes = 0;
-  int resident_blocks = 1;  // how many can run at once
+  int resident_blocks = 1;  // how many blocks can run at once
   int workers_per_block = 1;
   int64_t segment_alignment = 0;
   int64_t ticks_per_second = 1'000'000'000;
 
-  // Whether its kernels run on lanes, as a GPU's do, and not on host threads.
+  // Whether the device's kernels run on lanes, as a GPU's do, and not on host threads.
   bool simt() const { return workers_per_block > 1; }
 };
 
@@ -58,13 +58,13 @@ struct Segment {
 struct SegmentList {
   std::vector<std::shared_ptr<const Fd>> fds;
   int64_t segment_bytes = 0;
-  int64_t offset = 0;  // of the first byte that was asked for
+  int64_t offset = 0;  // where the first byte that was asked for lies
 };
 
-// GPU memory as the kernel's other drivers take it.
+// GPU memory in the form that Linux's other drivers take, such as a NIC's.
 struct DmaBuf {
   Fd fd;
-  int64_t offset = 0;  // of the first byte that was asked for
+  int64_t offset = 0;  // where the first byte that was asked for lies
 };
 
 enum class HostMemoryKind : uint8_t { kOrdinary, kRegisters };
@@ -87,22 +87,25 @@ class Device {
   const DeviceInfo& info() const { return info_; }
   std::string name() const;
 
-  // Aligned to 256 bytes, and not cleared. On a GPU, releasing it waits for all running kernels.
+  // Allocates device memory, aligned to 256 bytes and not cleared. On a GPU, releasing it waits for
+  // all running kernels.
   virtual absl::StatusOr<Memory> Allocate(int64_t bytes) = 0;
 
-  // Between any two of host and device memory, in stream order.
+  // Copies between any two places in host or device memory, in stream order.
   virtual absl::Status Copy(void* to, const void* from, int64_t bytes, StreamHandle stream) = 0;
 
   virtual absl::StatusOr<Stream> NewStream() = 0;
   virtual absl::Status Synchronize(StreamHandle stream) = 0;
 
-  // Marks what is on `stream` now. HasPassed() tells, without waiting, whether that has run.
+  // Returns an event that marks the work that is on `stream` now.
   virtual absl::StatusOr<Event> RecordEvent(StreamHandle stream) = 0;
+  // Tells, without waiting, whether the work that `event` marks has run.
   virtual absl::StatusOr<bool> HasPassed(void* event) = 0;
 
   // Whether work that this thread puts on `stream` goes into a graph.
   virtual absl::StatusOr<bool> IsCapturing(StreamHandle stream) = 0;
-  // Whether all of its work has ended, and no graph is recording it. It breaks no capture.
+  // Whether all work on `stream` has ended, and no graph is recording the stream. Asking breaks no
+  // capture.
   virtual absl::StatusOr<bool> IsIdle(StreamHandle stream) = 0;
 
   // Records what `enqueue` puts on `stream` from this thread, without running it. Whatever that
@@ -110,29 +113,30 @@ class Device {
   virtual absl::StatusOr<Graph> Capture(StreamHandle stream,
                                         absl::FunctionRef<absl::Status()> enqueue) = 0;
 
-  // Loading can wait for running kernels, so it belongs in set-up.
+  // Loads a kernel. That can wait for running kernels, so it belongs in set-up.
   virtual absl::StatusOr<Kernel> Load(const KernelSource& source) = 0;
   virtual absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_blocks) = 0;
 
-  // The rest is for mori's own layers. Releasing what they return waits for no kernel.
+  // The rest is for mori's own layers. Releasing what these calls return waits for no kernel.
 
-  // Zeroed host memory that kernels reach at the same address.
+  // AllocateHostPage() gives this much zeroed host memory, which kernels reach at the same address.
   static constexpr int64_t kHostPageBytes = 16 << 10;
   virtual absl::StatusOr<Memory> AllocateHostPage() = 0;
 
-  // The same, but larger and not zeroed, to stage transfers through.
+  // AllocateStaging() gives this much host memory to stage transfers through. Kernels reach it at
+  // the same address. It is not zeroed.
   static constexpr int64_t kStagingBytes = 4 << 20;
   virtual absl::StatusOr<Memory> AllocateStaging() = 0;
 
   // Gives the address at which kernels reach memory that another driver has mapped for the host.
-  // Unlike the rest, releasing it may wait for kernels.
+  // Releasing this mapping, as an exception, may wait for kernels.
   virtual absl::StatusOr<Memory> MapHostMemory(void* data, int64_t bytes, HostMemoryKind kind) = 0;
 
   // Copies a word from a host page to the device, beside whatever is running there. `owner` keeps
-  // both words alive until then.
+  // both words alive until the copy has landed.
   virtual absl::Status Poke(uint64_t* to, const uint64_t* from, std::shared_ptr<void> owner) = 0;
 
-  // `bytes` is a multiple of the segment alignment.
+  // Makes a segment of `bytes`, which is a multiple of DeviceInfo::segment_alignment.
   virtual absl::StatusOr<Segment> NewSegment(int64_t bytes) = 0;
 
   // Maps segments of `bytes` each, one after another, for the devices with the given ordinals.
@@ -146,19 +150,22 @@ class Device {
   // The ordinal of the GPU whose memory `data` is in. Nothing for the host's, pinned or not.
   virtual std::optional<int> GpuHolding(const void* data) = 0;
 
-  // For memory that a user allocated on this device. Exporting gives what lets another process
-  // import it, or nothing if the device cannot share it. Releasing an import may wait for kernels.
+  // Fails unless the `bytes` at `data` are memory that a user allocated on this device.
   virtual absl::Status CheckUserMemory(const void* data, int64_t bytes) = 0;
+  // Returns what lets another process import a user's memory, or an empty string if the device
+  // cannot share it.
   virtual absl::StatusOr<std::string> ExportUserMemory(const void* data) = 0;
+  // Maps what another process has exported. Releasing the import may wait for kernels.
   virtual absl::StatusOr<Memory> ImportUserMemory(const std::string& exported) = 0;
-  // These fail with kUnimplemented where the memory cannot take that form. Segments are what the
-  // driver's virtual-memory calls have made, as for PyTorch's expandable segments.
+  // Exports a user's memory that the driver's virtual-memory calls have made, as for PyTorch's
+  // expandable segments. Fails with kUnimplemented for other memory.
   virtual absl::StatusOr<SegmentList> ExportSegments(const void* data, int64_t bytes) = 0;
+  // Exports memory as a dma-buf. Fails with kUnimplemented where it cannot take that form.
   virtual absl::StatusOr<DmaBuf> ExportDmaBuf(const void* data, int64_t bytes) = 0;
 
   // Lets kernels use what this process has allocated on the device `ordinal`.
   virtual absl::Status ReachDevice(int ordinal) = 0;
-  // Whether this device's atomics on that one's memory are atomic.
+  // Whether this device's atomics are atomic on the memory of the device `ordinal`.
   virtual absl::StatusOr<bool> HasAtomicsOn(int ordinal) = 0;
 
  protected:

@@ -1,5 +1,5 @@
-// The kernel that is launched for device ops: one block, with scratch memory for a whole list. It
-// stays while more keep coming, since a launch takes longer than most device ops do.
+// The kernel that runs device ops: one block, with scratch memory for a whole DeviceOpRing. It
+// keeps running while more ops come, since a launch takes longer than most device ops do.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,12 @@ namespace mori {
 
 struct DeviceOpKernel {
   struct Args {
-    DeviceOpRing* list;
+    DeviceOpRing* ring;
     uint64_t* turn;
-    uint64_t launch;
-    // In the device's ticks: how long it waits for another device op, and how long it stays in all.
+    uint64_t launch;  // this launch's number, for DeviceOpRing::launches_ended
+    // How long the kernel waits for another device op, in the device's ticks.
     uint64_t patience;
+    // How long the kernel runs in all, in the device's ticks.
     uint64_t lifetime;
   };
   static constexpr char kName[] = "mori_device_ops";
@@ -38,36 +39,36 @@ struct DeviceOpKernel {
         count = AwaitOps<Lane>(args, done);
       count = Scope::Share(count);
       if (count == 0) break;
-      RunOps(worker, *args.list, done, count);
+      RunOps(worker, *args.ring, done, count);
       done += count;
-      if (Scope::Id() == 0) Lane::StoreRelease(&args.list->done, done);  // after the device ops
+      if (Scope::Id() == 0) Lane::StoreRelease(&args.ring->done, done);  // after the device ops
     }
     if (Scope::Id() != 0) return;
-    if (done != kTaken) EndTurn<Lane>(*args.list, args.turn, done);
-    Lane::Store(&args.list->launches_ended, args.launch);
+    if (done != kTaken) EndTurn<Lane>(*args.ring, args.turn, done);
+    Lane::Store(&args.ring->launches_ended, args.launch);
   }
 
  private:
-  // Gives how many there are after the first `done`.
+  // Returns how many device ops are posted after the first `done`, or zero if none comes in time.
   template <class Lane>
   static MORI_DEVICE uint64_t AwaitOps(const Args& args, uint64_t done) {
     MORI_NO_UNROLL
     for (const uint64_t since = Lane::Now();;) {
-      // Orders the device ops and their bytes.
-      const uint64_t count = Lane::LoadAcquire(&args.list->posted) - done;
+      // The acquire orders the reads of the device ops, and of the bytes that they copy.
+      const uint64_t count = Lane::LoadAcquire(&args.ring->posted) - done;
       if (count > 0 || Lane::Now() - since > args.patience) return count;
     }
   }
 
   template <Worker W>
-  static MORI_DEVICE void RunOps(W& worker, const DeviceOpRing& list, uint64_t first,
+  static MORI_DEVICE void RunOps(W& worker, const DeviceOpRing& ring, uint64_t first,
                                  uint64_t count) {
     using Lane = typename W::Lane;
     using Scope = BlockScopeOf<W>;
-    // Each read of host memory is slow, so the block reads them all at once.
+    // Each read of host memory is slow, so the block fetches all the ops at once.
     auto* const ops = reinterpret_cast<DeviceOp*>(worker.scratch());
     worker.BlockForEach(count,
-                        [&](uint64_t i) { ops[i] = list.ops[(first + i) % DeviceOpRing::kDepth]; });
+                        [&](uint64_t i) { ops[i] = ring.ops[(first + i) % DeviceOpRing::kDepth]; });
     MORI_NO_UNROLL
     for (const DeviceOp* op = ops; op < ops + count; ++op) {
       if (op->kind == DeviceOp::Kind::kCopy) {

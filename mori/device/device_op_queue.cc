@@ -3,10 +3,10 @@
 #include <atomic>
 #include <condition_variable>
 #include <map>
-#include <mutex>
 #include <thread>
 
 #include "mori/base/deadline.h"
+#include "mori/base/mutex.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
 #include "mori/device/device_op_kernel.h"
@@ -18,20 +18,22 @@ namespace {
 
 static_assert(sizeof(DeviceOpRing) <= Device::kHostPageBytes);
 
-// A launch that has not ended after this long may be held up.
+// A launch that has not ended after this long may be held up, and its ring counts as late.
 constexpr absl::Duration kLate = absl::Milliseconds(2);
-// The kernel waits this long for another device op. It ends after its lifetime even if there is
-// one, for what may be behind it in a hardware queue, or waiting for the whole GPU.
+// The kernel waits this long for another device op.
 constexpr absl::Duration kPatience = absl::Microseconds(250);
+// The kernel ends after this long even if device ops keep coming, since other work may be behind it
+// in a hardware queue, or waiting for the whole GPU.
 constexpr absl::Duration kLifetime = absl::Milliseconds(1);
 // The launching thread sleeps after this long without a request.
 constexpr absl::Duration kSpin = absl::Milliseconds(2);
-// A lane is a thousand times as slow as the kernel, so it takes little at a time.
+// Copies are cut into device ops of at most this size. A waiting lane may have to run one, and a
+// lane is a thousand times as slow as the kernel.
 constexpr int64_t kLongestCopy = 256 << 10;
-constexpr int64_t kMaxLists = 4096;
+constexpr int64_t kMaxRings = 4096;
 
-// A list, and all that launching for it takes. A lane that has heard the bell may come to it at any
-// later time, so it is never freed, but used again.
+// A DeviceOpRing, and all that launching kernels for it takes. A lane that has read the ring's
+// address as the late ring may come to it at any later time, so it is never freed, but used again.
 struct RingResources {
   Memory page;
   Stream stream;
@@ -41,15 +43,15 @@ struct RingResources {
 
 // What a process has for each device.
 struct DeviceState {
-  Memory late_ring;
-  Memory turns;
+  Memory late_ring;  // a host word: the address of a ring that is late, or zero
+  Memory turns;      // device memory: each ring's DeviceOpRing::turn
   std::vector<std::unique_ptr<RingResources>> rings;
   std::vector<RingResources*> spares;
 };
 
 struct Registry {
-  std::mutex mutex;
-  std::map<Device*, DeviceState> by_device;
+  Mutex mutex;
+  std::map<Device*, DeviceState> by_device ABSL_GUARDED_BY(mutex);
 };
 
 Registry& All() {
@@ -58,7 +60,7 @@ Registry& All() {
 }
 
 absl::StatusOr<uint64_t*> LateRing(Device& device) {
-  const std::scoped_lock lock(All().mutex);
+  const MutexLock lock(All().mutex);
   Memory& late_ring = All().by_device[&device].late_ring;
   if (late_ring == nullptr) {
     MORI_ASSIGN_OR_RETURN(late_ring, device.AllocateHostPage());
@@ -67,16 +69,16 @@ absl::StatusOr<uint64_t*> LateRing(Device& device) {
 }
 
 absl::StatusOr<RingResources*> TakeRing(Device& device) {
-  const std::scoped_lock lock(All().mutex);
+  const MutexLock lock(All().mutex);
   DeviceState& state = All().by_device[&device];
   if (!state.spares.empty()) {
     RingResources* const spare = state.spares.back();
     state.spares.pop_back();
     return spare;
   }
-  if (std::ssize(state.rings) == kMaxLists) {
+  if (std::ssize(state.rings) == kMaxRings) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("more than ", kMaxLists, " proxies use ", device.name()));
+        absl::StrCat("more than ", kMaxRings, " proxies use ", device.name()));
   }
   auto resources = std::make_unique<RingResources>();
   MORI_ASSIGN_OR_RETURN(resources->kernel, device.Load(SourceOf<DeviceOpKernel>(kDeviceOpImages)));
@@ -84,8 +86,8 @@ absl::StatusOr<RingResources*> TakeRing(Device& device) {
   MORI_ASSIGN_OR_RETURN(resources->stream, device.NewStream());
   MORI_ASSIGN_OR_RETURN(resources->launcher, device.NewLauncher(1));
   if (state.turns == nullptr) {
-    const std::vector<uint64_t> zeros(kMaxLists);
-    constexpr int64_t kBytes = kMaxLists * sizeof(uint64_t);
+    const std::vector<uint64_t> zeros(kMaxRings);
+    constexpr int64_t kBytes = kMaxRings * sizeof(uint64_t);
     MORI_ASSIGN_OR_RETURN(Memory turns, device.Allocate(kBytes));
     MORI_RETURN_IF_ERROR(device.Copy(turns.get(), zeros.data(), kBytes, resources->stream.get()));
     MORI_RETURN_IF_ERROR(device.Synchronize(resources->stream.get()));
@@ -97,14 +99,14 @@ absl::StatusOr<RingResources*> TakeRing(Device& device) {
 }
 
 void GiveBack(Device& device, RingResources* resources) {
-  const std::scoped_lock lock(All().mutex);
+  const MutexLock lock(All().mutex);
   All().by_device[&device].spares.push_back(resources);
 }
 
 }  // namespace
 
-// What the owner shares with the thread that launches for it. That thread can be held in the driver
-// for as long as any kernel runs, so nobody waits for it.
+// What a DeviceOpQueue shares with the thread that launches its kernels. That thread can be held in
+// the driver for as long as any kernel runs, so nobody waits for it.
 class DeviceOpQueue::Launching {
  public:
   Launching(Device& device, RingResources& resources, uint64_t& late_ring)
@@ -112,52 +114,55 @@ class DeviceOpQueue::Launching {
   Launching(const Launching&) = delete;
   Launching& operator=(const Launching&) = delete;
   ~Launching() {
-    if (!failed_) GiveBack(device_, &resources_);  // otherwise device ops may be left in its list
+    // After a failure, device ops may be left in the ring, so it is not used again.
+    if (!failed_) GiveBack(device_, &resources_);
   }
 
-  DeviceOpRing& list() const { return *reinterpret_cast<DeviceOpRing*>(resources_.page.get()); }
-  uint64_t undone() const { return list().posted - CpuLane::LoadAcquire(&list().done); }
+  DeviceOpRing& ring() const { return *reinterpret_cast<DeviceOpRing*>(resources_.page.get()); }
+  uint64_t undone() const { return ring().posted - CpuLane::LoadAcquire(&ring().done); }
   absl::Status status() const { return failed_ ? failure_ : absl::OkStatus(); }
 
-  // A launch covers all that is posted while it runs. Once it is old, the next is put behind it.
+  // Asks the thread for a launch, if one is needed. A launch runs all device ops that are posted
+  // while it lasts. Once it nears the end of its lifetime, the next launch is queued behind it.
   void Request() {
     if (undone() == 0) return;
-    const uint64_t running = requested_ - CpuLane::Load(&list().launches_ended);
+    const uint64_t running = requested_ - CpuLane::Load(&ring().launches_ended);
     if (running > 1 || (running == 1 && !old_.passed())) return;
-    // The second begins when the first has ended.
+    // A queued launch begins only when the running one has ended, so it gets old later.
     old_ = Deadline(running == 0 ? kLifetime * 0.75 : kLifetime);
     late_ = Deadline(kLate);
     Tell([&] {
       ++requested_;
-      is_ahead_ = running == 1;
+      queued_early_ = running == 1;
     });
   }
   void Close() {
     Tell([this] { closing_ = true; });
   }
 
+  // Waits until all posted device ops are done, or a launch has failed.
   void Await() {
-    const auto own = reinterpret_cast<uint64_t>(&list());
-    // Lists that are late together take the bell from each other, and so take turns.
-    const auto ring = [&](bool rings) {
-      if (rings) return CpuLane::StoreRelease(&late_ring_, own);
+    const auto own = reinterpret_cast<uint64_t>(&ring());
+    // Rings that are late together overwrite each other as the late ring, and so take turns.
+    const auto set_late = [&](bool late) {
+      if (late) return CpuLane::StoreRelease(&late_ring_, own);
       if (CpuLane::Load(&late_ring_) == own)
         CpuLane::Atomic<uint64_t>(AtomicOp::kCompareSwap, &late_ring_, 0, own);
     };
     for (; undone() > 0 && !failed_; std::this_thread::yield()) {
       Request();
-      ring(late_.passed());
+      set_late(late_.passed());
     }
-    ring(false);
+    set_late(false);
   }
 
-  // The thread.
+  // The body of the launching thread.
   void Serve(uint64_t launched) {
     absl::Status status;
     while (status.ok() && AwaitRequest(launched, status)) {
-      const DeviceOpKernel::Args args{&list(), list().turn, ++launched, Ticks(kPatience),
+      const DeviceOpKernel::Args args{&ring(), ring().turn, ++launched, Ticks(kPatience),
                                       Ticks(kLifetime)};
-      // Half a block leaves room for another.
+      // Half a block leaves room on its multiprocessor for another block.
       const Grid grid{.scratch_bytes = sizeof(DeviceOpRing::ops),
                       .workers = DivideUp(device_.info().workers_per_block, 2)};
       status = resources_.launcher->Launch(resources_.kernel, grid, &args, resources_.stream.get());
@@ -170,7 +175,7 @@ class DeviceOpQueue::Launching {
  private:
   template <class Change>
   void Tell(Change change) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     change();
     changed_.notify_one();
   }
@@ -181,20 +186,20 @@ class DeviceOpQueue::Launching {
 
   bool AwaitRequest(uint64_t launched, absl::Status& status) {
     const auto wanted = [&] { return requested_ != launched || closing_; };
-    if (is_ahead_) {
-      // So is the next likely to be, and then this thread has time to wake, and need not take a
-      // core.
-      std::unique_lock lock(mutex_);
+    if (queued_early_) {
+      // The last launch was queued behind a running one, so the next probably will be too. That
+      // leaves this thread time to wake, so it sleeps and does not take a core by spinning.
+      MutexLock lock(mutex_);
       changed_.wait_for(lock, absl::ToChronoNanoseconds(kSpin), wanted);
     } else {
       for (const Deadline spin(kSpin); !wanted() && !spin.passed();) std::this_thread::yield();
     }
     // Only the driver can tell of a kernel that never will end.
-    if (requested_ == launched && CpuLane::Load(&list().launches_ended) != launched)
+    if (requested_ == launched && CpuLane::Load(&ring().launches_ended) != launched)
       status = device_.Synchronize(resources_.stream.get());
     if (!status.ok()) return false;
     if (!wanted()) {
-      std::unique_lock lock(mutex_);
+      MutexLock lock(mutex_);
       changed_.wait(lock, wanted);
     }
     return requested_ != launched;
@@ -203,14 +208,17 @@ class DeviceOpQueue::Launching {
   Device& device_;
   RingResources& resources_;
   uint64_t& late_ring_;
-  Deadline old_{kLifetime};  // these two are the owner's
-  Deadline late_{kLate};
-  std::mutex mutex_;  // held to change the next three
-  std::atomic<bool> is_ahead_ = false;
-  std::atomic<uint64_t> requested_ = list().launches_ended;
+  // Only the queue's owner uses `old_` and `late_`.
+  Deadline old_{kLifetime};  // when to queue the next launch
+  Deadline late_{kLate};     // when the ring counts as late
+  // Held to change `queued_early_`, `requested_` or `closing_`, so that a wait on `changed_` misses
+  // no change. They are atomics, and are read without it.
+  Mutex mutex_;
+  std::atomic<bool> queued_early_ = false;
+  std::atomic<uint64_t> requested_ = ring().launches_ended;
   std::atomic<bool> closing_ = false;
   std::condition_variable changed_;
-  absl::Status failure_;  // written before the next
+  absl::Status failure_;  // written before `failed_` is set
   std::atomic<bool> failed_ = false;
 };
 
@@ -238,12 +246,12 @@ DeviceOpQueue::~DeviceOpQueue() {
 }
 
 void DeviceOpQueue::Post(const DeviceOp& op) {
-  DeviceOpRing& list = launching_->list();
+  DeviceOpRing& ring = launching_->ring();
   if (launching_->undone() == DeviceOpRing::kDepth) launching_->Await();
   if (!launching_->status().ok()) return;
-  list.ops[list.posted % DeviceOpRing::kDepth] = op;
+  ring.ops[ring.posted % DeviceOpRing::kDepth] = op;
   CpuLane::FlushWrites();  // the bytes to copy may have come by streaming stores
-  CpuLane::StoreRelease(&list.posted, list.posted + 1);
+  CpuLane::StoreRelease(&ring.posted, ring.posted + 1);
 }
 
 void DeviceOpQueue::Copy(void* to, const void* from, int64_t bytes) {
@@ -259,11 +267,11 @@ void DeviceOpQueue::Store(void* word, int bytes, uint64_t value) {
 
 void DeviceOpQueue::Atomic(AtomicOp op, void* word, int bytes, uint64_t operand,
                            uint64_t expected) {
-  Post({word, &launching_->list().fetched, operand, expected, DeviceOp::Kind::kAtomic, op,
+  Post({word, &launching_->ring().fetched, operand, expected, DeviceOp::Kind::kAtomic, op,
         static_cast<uint8_t>(bytes)});
 }
 
-uint64_t DeviceOpQueue::fetched() const { return CpuLane::Load(&launching_->list().fetched); }
+uint64_t DeviceOpQueue::fetched() const { return CpuLane::Load(&launching_->ring().fetched); }
 
 void DeviceOpQueue::Start() { launching_->Request(); }
 

@@ -12,20 +12,23 @@ namespace mori {
 
 struct DeviceOp;
 
-// Not thread-safe. The calls take effect in order, on memory that kernels can reach, and have done
-// so after Finish(). The first error sticks, and Finish() gives it.
+// A queue of copies, stores and atomics on memory that kernels can reach. Not thread-safe. The ops
+// take effect in order, and have done so after Finish(). The first error sticks, and Finish() gives
+// it.
 class DeviceOpQueue {
  public:
   // A copy is fastest between addresses that are a multiple of this apart.
   static constexpr size_t kAlignment = 128;
-  // How much to add to `buffer` for that.
+  // How much to add to `buffer` to put it a multiple of kAlignment away from `other`.
   static size_t PaddingFor(const void* buffer, const void* other) {
     return (reinterpret_cast<uintptr_t>(other) - reinterpret_cast<uintptr_t>(buffer)) % kAlignment;
   }
 
-  // The first calls of these for a device can wait for running kernels, so they belong in set-up.
+  // Making a queue can wait for the device's running kernels, so it belongs in set-up.
   static absl::StatusOr<DeviceOpQueue> Create(Device& device);
-  // For RunLateDeviceOps(). It lasts as long as the process, and is null for the CPU.
+  // The word that RunLateDeviceOps() takes, which points to a late ring if there is one. It lasts
+  // as long as the process, and is null for the CPU. The first call for a device can wait for
+  // running kernels, so it belongs in set-up.
   static absl::StatusOr<const uint64_t*> LateRingOf(Device& device);
 
   DeviceOpQueue(DeviceOpQueue&&) = default;
@@ -33,14 +36,16 @@ class DeviceOpQueue {
   ~DeviceOpQueue();
 
   void Copy(void* to, const void* from, int64_t bytes);
-  // These two are on an aligned word of 4 or 8 bytes. Whoever sees it change sees all before.
+  // Stores to an aligned word of 4 or 8 bytes. Whoever sees the word change sees all earlier ops.
   void Store(void* word, int bytes, uint64_t value);
+  // An atomic on an aligned word of 4 or 8 bytes, ordered after earlier ops as Store() is.
   void Atomic(AtomicOp op, void* word, int bytes, uint64_t operand, uint64_t expected);
   // After Finish(): the old value of the last atomic.
   uint64_t fetched() const;
 
-  // Lets the GPU begin, and does not wait.
+  // Lets the GPU begin the ops so far, and does not wait.
   void Start();
+  // Waits until all ops have taken effect.
   absl::Status Finish();
 
  private:

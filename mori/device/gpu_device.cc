@@ -3,11 +3,11 @@
 #include <array>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <thread>
 
 #include "mori/base/deadline.h"
 #include "mori/base/interrupt.h"
+#include "mori/base/mutex.h"
 #include "mori/base/portable.h"
 #include "mori/base/status.h"
 #include "mori/device/gpu_driver.h"
@@ -27,7 +27,8 @@ using gpu::Handle;
 using gpu::Scope;
 
 constexpr int kBlockLanes = 1024;
-// For runtimes that report the clock's rate as zero. A slower clock only lengthens timeouts.
+// The clock rate to assume where a runtime reports zero. If the real clock is slower, timeouts only
+// get longer.
 constexpr int kUsualAmdKilohertz = 100'000;
 
 // Owns `handle`, and ends it with the driver's function `destroy`.
@@ -71,7 +72,8 @@ class GpuLauncher final : public Launcher {
   }
 
  private:
-  // A graph cannot wait for work outside it, so its replays are the caller's to order.
+  // Makes `stream` wait for the last launch, which was on another stream. A graph cannot wait for
+  // work outside it, so its replays are the caller's to order.
   absl::Status FollowLastLaunch(const Current& driver, StreamHandle stream) {
     int capturing = 0;
     driver->is_capturing(stream, &capturing);
@@ -179,7 +181,7 @@ class GpuDevice final : public Device {
     if (graph != nullptr) driver->destroy_graph(graph);
     MORI_RETURN_IF_ERROR(status);
     auto owner = Own(context_, executable, driver->destroy_executable);
-    // Spares the first replay from loading it, which can wait for other ranks' kernels.
+    // Spares the first replay from loading the graph, which can wait for other ranks' kernels.
     if (driver->is_cuda()) {
       MORI_RETURN_IF_ERROR(
           driver->Check(driver->cuda_upload_graph(executable, stream), "loading a graph"));
@@ -199,7 +201,7 @@ class GpuDevice final : public Device {
                        ": install mori with MORI_BUILD_GPUS=", DeviceKindName(info().kind),
                        ", or build it with --config=", DeviceKindName(info().kind)));
     }
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Handle& module = modules_[image.begin];
     if (module == nullptr) {
       MORI_RETURN_IF_ERROR(driver->Check(driver->load_module(&module, image.begin),
@@ -300,7 +302,7 @@ class GpuDevice final : public Device {
 
   // Freeing pinned memory waits for every running kernel, so it is kept for the next user.
   absl::StatusOr<Memory> AllocatePinned(int64_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     std::vector<void*>& spares = spare_pinned_[bytes];
     void* data = nullptr;
     if (spares.empty()) {
@@ -314,16 +316,16 @@ class GpuDevice final : public Device {
       spares.pop_back();
     }
     return Memory(static_cast<char*>(data), [this, &spares](char* spare) {
-      const std::scoped_lock relock(mutex_);
+      const MutexLock relock(mutex_);
       spares.push_back(spare);
     });
   }
 
   Context context_;
   Handle own_stream_;
-  std::mutex mutex_;
-  std::map<const void*, Handle> modules_;
-  std::map<int64_t, std::vector<void*>> spare_pinned_;  // by size
+  Mutex mutex_;
+  std::map<const void*, Handle> modules_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, std::vector<void*>> spare_pinned_ ABSL_GUARDED_BY(mutex_);  // by size
 };
 
 absl::StatusOr<DeviceInfo> Describe(const Context& context) {
@@ -362,6 +364,11 @@ absl::StatusOr<DeviceInfo> Describe(const Context& context) {
       .ticks_per_second = int64_t{1000} * (kilohertz > 0 ? kilohertz : kUsualAmdKilohertz)};
 }
 
+struct OpenedGpus {
+  Mutex mutex;
+  std::map<std::pair<DeviceKind, int>, Device*> devices ABSL_GUARDED_BY(mutex);
+};
+
 absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {
   Context context{driver, ordinal};
   if (driver->is_cuda()) {
@@ -393,10 +400,9 @@ absl::StatusOr<int> CountGpus(DeviceKind kind) {
 absl::StatusOr<Device*> OpenGpu(DeviceKind kind, std::optional<int> ordinal) {
   MORI_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get(kind));
   if (!ordinal && driver->current_device(&ordinal.emplace()) != 0) ordinal = 0;
-  static std::mutex mutex;
-  static auto* const kOpened = new std::map<std::pair<DeviceKind, int>, Device*>;
-  const std::scoped_lock lock(mutex);
-  Device*& device = (*kOpened)[{kind, *ordinal}];
+  static auto* const kOpened = new OpenedGpus;
+  const MutexLock lock(kOpened->mutex);
+  Device*& device = kOpened->devices[{kind, *ordinal}];
   if (device == nullptr) {
     MORI_ASSIGN_OR_RETURN(device, NewGpu(driver, *ordinal));
   }

@@ -31,7 +31,8 @@ struct Access {
   int flags = 3;  // read and write
 };
 
-// Lets a kernel be set up while the one before it ends. It must then wait for that one itself.
+// A launch attribute that lets a kernel be set up while the one before it ends. The kernel must
+// then wait for the earlier one itself.
 struct EarlyLaunch {
   int64_t attribute = 6;
   int allowed = 1;
@@ -160,7 +161,7 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
   X(hip_version, hipRuntimeGetVersion, (int*))                  \
   X(hip_copy, hipMemcpyAsync, (void*, const void*, size_t, int, Handle))
 
-// Of the library under the HIP runtime. Null where that lacks them.
+// Functions of HSA, the library under the HIP runtime. They are null where it lacks them.
 #define MORI_HSA_FUNCTIONS(X) \
   X(hsa_export_dmabuf, hsa_amd_portable_export_dmabuf, (const void*, size_t, int*, uint64_t*))
 
@@ -216,8 +217,9 @@ class Current {
   bool switched_ = false;
 };
 
-// The same for any call. It keeps them from breaking a graph capture that is going on elsewhere,
-// and restores the GPU that was current even if a callback has chosen another.
+// Like Current, but enough for any call of the driver. It keeps the calls from breaking a graph
+// capture that is going on elsewhere, and restores the GPU that was current even if a callback has
+// chosen another.
 class Scope : public Current {
  public:
   explicit Scope(const Context& context);

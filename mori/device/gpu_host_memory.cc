@@ -3,23 +3,23 @@
 #include <unistd.h>
 
 #include <map>
-#include <mutex>
 
+#include "mori/base/mutex.h"
 #include "mori/base/portable.h"
 #include "mori/base/status.h"
 
 namespace mori::gpu {
 namespace {
 
-// A driver registers a page only once, and NICs keep the words of many queues in one.
+// A driver registers a page only once, and NICs keep the words of many queues in one page.
 struct Registrations {
   struct Entry {
     size_t bytes;
     int users;
   };
 
-  std::mutex mutex;
-  std::map<char*, Entry> by_page;
+  Mutex mutex;
+  std::map<char*, Entry> by_page ABSL_GUARDED_BY(mutex);
 };
 
 Registrations& All() {
@@ -28,14 +28,14 @@ Registrations& All() {
 }
 
 void Unregister(const Context& context, char* page) {
-  const std::scoped_lock lock(All().mutex);
+  const MutexLock lock(All().mutex);
   if (--All().by_page[page].users > 0) return;
   Scope(context)->unregister_host(page);
   All().by_page.erase(page);
 }
 
 absl::Status Register(const Context& context, char* page, size_t bytes, HostMemoryKind kind) {
-  const std::scoped_lock lock(All().mutex);
+  const MutexLock lock(All().mutex);
   const auto known = All().by_page.find(page);
   if (known != All().by_page.end() && known->second.bytes >= bytes) {
     ++known->second.users;

@@ -50,7 +50,7 @@ absl::StatusOr<Handle> Import(const Scope& driver, int fd) {
 absl::StatusOr<Segment> NewSegment(const Context& context, int64_t bytes) {
   const Scope driver(context);
   AllocationProperties pinned{.location = {.ordinal = context.ordinal}};
-  // A NIC can register only what was made for that.
+  // A NIC can register only memory that was allocated as RDMA-capable.
   int for_nics = 0;
   if (driver->is_cuda()) driver->device_attribute(&for_nics, kCudaRdmaToSegments, context.ordinal);
   if (for_nics != 0) pinned.flags = kCudaRdmaCapable;

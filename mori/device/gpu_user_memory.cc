@@ -11,20 +11,20 @@ namespace mori::gpu {
 namespace {
 
 // Where `data` lies in the allocation that holds it.
-struct Place {
+struct AllocationSlice {
   void* base = nullptr;
   int64_t offset = 0;
   int64_t bytes_left = 0;
 };
 
-absl::StatusOr<Place> Locate(const Scope& driver, const void* data) {
-  Place place;
+absl::StatusOr<AllocationSlice> Locate(const Scope& driver, const void* data) {
+  AllocationSlice slice;
   size_t bytes = 0;
-  if (!driver->Check(driver->address_range(&place.base, &bytes, const_cast<void*>(data)), "").ok())
+  if (!driver->Check(driver->address_range(&slice.base, &bytes, const_cast<void*>(data)), "").ok())
     return InvalidArgument("data is not GPU memory");
-  place.offset = static_cast<const char*>(data) - static_cast<char*>(place.base);
-  place.bytes_left = static_cast<int64_t>(bytes) - place.offset;
-  return place;
+  slice.offset = static_cast<const char*>(data) - static_cast<char*>(slice.base);
+  slice.bytes_left = static_cast<int64_t>(bytes) - slice.offset;
+  return slice;
 }
 
 bool IsSegment(const Scope& driver, const void* data) {
@@ -49,7 +49,7 @@ std::optional<int> GpuHolding(const Context& context, const void* data) {
 
 absl::Status CheckUserMemory(const Context& context, const void* data, int64_t bytes) {
   const Scope driver(context);
-  MORI_ASSIGN_OR_RETURN(const Place place, Locate(driver, data));
+  MORI_ASSIGN_OR_RETURN(const AllocationSlice slice, Locate(driver, data));
   int owner = 0;
   MORI_RETURN_IF_ERROR(
       driver->Check(driver->pointer_attribute(&owner, kPointerDevice, const_cast<void*>(data)),
@@ -57,12 +57,12 @@ absl::Status CheckUserMemory(const Context& context, const void* data, int64_t b
   if (owner != context.ordinal)
     return InvalidArgument("data is on GPU ", owner, ", but this rank's is ", context.ordinal);
   // Only segments join up into one range.
-  for (int64_t covered = place.bytes_left; covered < bytes;) {
+  for (int64_t covered = slice.bytes_left; covered < bytes;) {
     const char* const next = static_cast<const char*>(data) + covered;
     if (!IsSegment(driver, data) || !IsSegment(driver, next))
       return InvalidArgument("bytes is ", bytes, ", but the allocation ends ", covered,
                              " bytes after data");
-    MORI_ASSIGN_OR_RETURN(const Place more, Locate(driver, next));
+    MORI_ASSIGN_OR_RETURN(const AllocationSlice more, Locate(driver, next));
     covered += more.bytes_left;
   }
   return absl::OkStatus();
@@ -71,13 +71,13 @@ absl::Status CheckUserMemory(const Context& context, const void* data, int64_t b
 // A handle names a whole allocation, so a slice travels with its offset.
 absl::StatusOr<std::string> ExportUserMemory(const Context& context, const void* data) {
   const Scope driver(context);
-  MORI_ASSIGN_OR_RETURN(const Place place, Locate(driver, data));
+  MORI_ASSIGN_OR_RETURN(const AllocationSlice slice, Locate(driver, data));
   IpcHandle handle{};
-  MORI_RETURN_IF_ERROR(driver->Check(driver->export_ipc(&handle, place.base),
+  MORI_RETURN_IF_ERROR(driver->Check(driver->export_ipc(&handle, slice.base),
                                      "sharing memory with other processes or GPUs (it must come "
                                      "from cudaMalloc or hipMalloc, and not "
                                      "from a pool, managed memory or expandable segments)"));
-  return WireWriter().Int(place.offset).String({handle.bytes, sizeof(handle)}).Take();
+  return WireWriter().Int(slice.offset).String({handle.bytes, sizeof(handle)}).Take();
 }
 
 absl::StatusOr<Memory> ImportUserMemory(const Context& context, const std::string& exported) {
@@ -97,12 +97,12 @@ absl::StatusOr<Memory> ImportUserMemory(const Context& context, const std::strin
 absl::StatusOr<SegmentList> ExportSegments(const Context& context, const void* data,
                                            int64_t bytes) {
   const Scope driver(context);
-  MORI_ASSIGN_OR_RETURN(const Place first, Locate(driver, data));
+  MORI_ASSIGN_OR_RETURN(const AllocationSlice first, Locate(driver, data));
   SegmentList list{.segment_bytes = first.offset + first.bytes_left, .offset = first.offset};
   for (int64_t at = 0; at < first.offset + bytes; at += list.segment_bytes) {
     char* const start = static_cast<char*>(first.base) + at;
-    MORI_ASSIGN_OR_RETURN(const Place place, Locate(driver, start));
-    if (place.offset != 0 || place.bytes_left != list.segment_bytes)
+    MORI_ASSIGN_OR_RETURN(const AllocationSlice slice, Locate(driver, start));
+    if (slice.offset != 0 || slice.bytes_left != list.segment_bytes)
       return absl::UnimplementedError("the memory's segments differ in size");
     Handle handle = nullptr;
     int fd = -1;
@@ -125,7 +125,7 @@ absl::StatusOr<DmaBuf> ExportDmaBuf(const Context& context, const void* data, in
   int fd = -1;
   uint64_t offset = 0;
   if (driver->is_cuda()) {
-    // It takes whole pages of the host's size.
+    // CUDA exports only whole pages of the host's size.
     const auto page = static_cast<uint64_t>(getpagesize());
     offset = reinterpret_cast<uintptr_t>(data) % page;
     char* first = static_cast<char*>(const_cast<void*>(data)) - offset;

@@ -37,7 +37,7 @@ struct Grid {
   int64_t scratch_bytes = 0;
   // About how much the kernel writes. The CPU bypasses its cache when that is a lot.
   int64_t written_bytes = 0;
-  // In each block, up to DeviceInfo::workers_per_block. Zero is that many.
+  // The workers in each block, up to DeviceInfo::workers_per_block. Zero means that maximum.
   int workers = 0;
 };
 

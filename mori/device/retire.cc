@@ -2,18 +2,18 @@
 
 #include <chrono>
 #include <list>
-#include <mutex>
 
 #include "mori/base/fork.h"
+#include "mori/base/mutex.h"
 #include "mori/base/system.h"
 
 namespace mori {
 namespace {
 
 struct Retired {
-  std::mutex mutex;
-  std::list<std::function<bool()>> entries;
-  bool sweeping = false;
+  Mutex mutex;
+  std::list<std::function<bool()>> entries ABSL_GUARDED_BY(mutex);
+  bool sweeping ABSL_GUARDED_BY(mutex) = false;
 };
 
 void Sweep(Retired& retired) {
@@ -21,7 +21,7 @@ void Sweep(Retired& retired) {
   while (true) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     waiting.remove_if([](const std::function<bool()>& idle) { return idle(); });
-    const std::scoped_lock lock(retired.mutex);
+    const MutexLock lock(retired.mutex);
     waiting.splice(waiting.end(), retired.entries);
     retired.sweeping = !waiting.empty();
     if (!retired.sweeping) return;
@@ -33,7 +33,7 @@ void Sweep(Retired& retired) {
 void Retire(std::function<bool()> idle) {
   if (idle()) return;
   auto& retired = PerProcess<Retired>();
-  const std::scoped_lock lock(retired.mutex);
+  const MutexLock lock(retired.mutex);
   retired.entries.push_back(std::move(idle));
   if (retired.sweeping) return;
   // If no thread can be had, the entry waits for the next call.

@@ -7,18 +7,18 @@
 namespace mori {
 
 absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Start(int size) {
-  auto block = std::make_unique<ThreadPool>();
+  auto pool = std::make_unique<ThreadPool>();
   for (int i = 1; i < size; ++i) {
     MORI_ASSIGN_OR_RETURN(std::thread helper,
-                          StartThread("mori-helper", [self = block.get()] { self->Help(); }));
-    block->helpers_.push_back(std::move(helper));
+                          StartThread("mori-helper", [self = pool.get()] { self->Help(); }));
+    pool->helpers_.push_back(std::move(helper));
   }
-  return block;
+  return pool;
 }
 
 ThreadPool::~ThreadPool() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   work_.notify_all();
@@ -27,29 +27,33 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::Run(int count, absl::FunctionRef<void(int)> task) {
   if (count == 1) return task(0);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   task_ = &task;
   unclaimed_ = unfinished_ = count - 1;
-  lock.unlock();
+  lock.Unlock();
   work_.notify_all();
   task(0);
-  lock.lock();
-  while (!done_.wait_for(lock, Interrupt::kInterval, [this] { return unfinished_ == 0; })) {
-    lock.unlock();
+  lock.Lock();
+  const auto finished = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return unfinished_ == 0; };
+  while (!done_.wait_for(lock, Interrupt::kInterval, finished)) {
+    lock.Unlock();
     Interrupt::Asked();
-    lock.lock();
+    lock.Lock();
   }
 }
 
 void ThreadPool::Help() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
-    work_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });
+    work_.wait(lock, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return stopping_ || unclaimed_ > 0;
+    });
     if (stopping_) return;
     const int index = unclaimed_--;
-    lock.unlock();
-    (*task_)(index);
-    lock.lock();
+    const absl::FunctionRef<void(int)> task = *task_;
+    lock.Unlock();
+    task(index);
+    lock.Lock();
     if (--unfinished_ == 0) done_.notify_one();
   }
 }

@@ -1,14 +1,14 @@
-// The calling thread and its helpers, which sleep between tasks.
+// Runs tasks side by side on the calling thread and on helper threads, which sleep between tasks.
 #pragma once
 
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "mori/base/mutex.h"
 
 namespace mori {
 
@@ -25,13 +25,13 @@ class ThreadPool {
   void Help();
 
   std::vector<std::thread> helpers_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable work_;
   std::condition_variable done_;
-  const absl::FunctionRef<void(int)>* task_ = nullptr;
-  int unclaimed_ = 0;
-  int unfinished_ = 0;
-  bool stopping_ = false;
+  const absl::FunctionRef<void(int)>* task_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  int unclaimed_ ABSL_GUARDED_BY(mutex_) = 0;
+  int unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace mori

@@ -10,7 +10,7 @@ namespace {
 
 class DeviceOpQueueTest : public RanksTest {};
 
-TEST_P(DeviceOpQueueTest, RandomOnesTakeEffectInOrder) {
+TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
   constexpr size_t kBytes = 600'000;
   Run({1}, [](Rank& rank) {
     std::mt19937_64 random(5);
@@ -18,7 +18,7 @@ TEST_P(DeviceOpQueueTest, RandomOnesTakeEffectInOrder) {
     for (size_t i = 0; i < kBytes; ++i) pinned.get()[i] = static_cast<char>(random());
     Bytes model(kBytes);
     char* const memory = rank.Upload(model);
-    // The later ones take over the lists of the first.
+    // Each later queue takes over the ring of an earlier one.
     for (int owner = 0; owner < 3; ++owner) {
       ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops, DeviceOpQueue::Create(rank.device()));
       for (int i = 0; i < 700; ++i) {
@@ -41,7 +41,7 @@ TEST_P(DeviceOpQueueTest, RandomOnesTakeEffectInOrder) {
           ops.Atomic(AtomicOp::kAdd, memory + word, word_bytes, value, 0);
           std::memcpy(&model[word], &sum, word_bytes);
         }
-        // The first owner fills its list several times over.
+        // The first owner fills its ring several times over.
         if (owner > 0 && i % 5 == 0) ops.Start();
         if (owner > 0 && i % 30 == 2) {
           ASSERT_OK(ops.Finish());

@@ -16,7 +16,7 @@
 namespace mori::testing {
 namespace {
 
-// Read and not loaded: starting the runtime needs a GPU.
+// Reads the library as a file and does not load it, since starting the runtime needs a GPU.
 std::set<std::string> ExportedFunctions(const char* path) {
   std::ostringstream contents;
   contents << std::ifstream(path, std::ios::binary).rdbuf();
