@@ -91,7 +91,7 @@ struct CpuLane {
     if (__atomic_fetch_add(&waker->sleepers, 0, __ATOMIC_ACQ_REL) != 0) WakeSleepers(waker);
   }
 
-  // A locked instruction, which ThreadSanitizer accepts where it refuses a fence.
+  // The fence is a locked instruction, because ThreadSanitizer refuses a real fence.
   static void Fence() {
     uint32_t unused = 0;
     __atomic_fetch_add(&unused, 1, __ATOMIC_SEQ_CST);
@@ -138,7 +138,7 @@ struct CpuLane {
   static constexpr int kYields = 64;
 
   __attribute__((noinline)) static void Sleep(Waker* waker, uint32_t wakes) {
-    // Short, because a failure of the communicator rings no waker.
+    // Short, because a failure of the communicator wakes no sleeper.
     const timespec nap{0, 10'000'000};
     syscall(SYS_futex, &waker->wakes, FUTEX_WAIT, wakes, &nap);
     Interrupt::Asked();

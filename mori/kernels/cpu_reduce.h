@@ -79,7 +79,7 @@ HWY_NOINLINE void ReduceRows(Reduction reduction, RowLists rows, Range bytes) {
   const hn::ScalableTag<uint8_t> tag;
   constexpr int64_t kVector = hn::MaxLanes(tag);
   constexpr int64_t kAhead = 1024;
-  // Copies that no store can change, and that so stay in registers.
+  // Local copies of the rows' pointers. No store can change them, so they stay in registers.
   const void* fixed_from[Max(kFrom, 1)] = {};
   void* fixed_to[Max(kTo, 1)] = {};
   std::copy_n(rows.from, kFrom, fixed_from);
@@ -127,7 +127,7 @@ inline void Reduce(Reduction reduction, RowLists rows, Range bytes) {
   });
 }
 
-// Between float32 and a half type. The last vector goes through a buffer.
+// Converts between float32 and a half type. The last vector goes through a buffer.
 template <DType kHalf, bool kWidens>
 void ConvertHalves(void* to, const void* from, int64_t count) {
   const hn::Rebind<uint16_t, WordTag> halves;

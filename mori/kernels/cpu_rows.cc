@@ -40,18 +40,18 @@ void Write(Words words, void* row, int64_t at, bool streaming) {
 }
 
 // The part of a row that is whole cache lines. Streaming only part of a line is slow.
-struct Lines {
+struct WholeLines {
   int64_t begin;
   int64_t end;
 
-  Lines(const void* row, int64_t bytes)
+  WholeLines(const void* row, int64_t bytes)
       : begin(Min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(row) % kLineBytes)),
         end(begin + (bytes - begin) / kLineBytes * kLineBytes) {}
 };
 
 // Streams to rows that all start at the same place in a cache line.
 void StreamToMany(void* const* to, int count, const void* from, int64_t bytes) {
-  const Lines lines(to[0], bytes);
+  const WholeLines lines(to[0], bytes);
   for (int64_t at = lines.begin; at < lines.end; at += kLineBytes) {
     Words line[kLineVectors];
     HWY_UNROLL(4)
@@ -90,7 +90,7 @@ template <DType kType, class Row>
 void Sum(void* to, const Row* from, int count, int64_t bytes, bool streaming) {
   constexpr int64_t kSize = SizeOf(kType);
   constexpr int kParts = 4 / kSize;
-  const Lines lines(streaming ? to : nullptr, bytes);
+  const WholeLines lines(streaming ? to : nullptr, bytes);
   for (int64_t at = lines.begin; at < lines.end; at += kLineBytes) {
     Floats sums[kLineVectors][kParts];
     HWY_UNROLL(16)
@@ -120,7 +120,7 @@ void SumFromMany(DType dtype, void* to, const Row* from, int count, int64_t byte
                 [&](auto type) { Sum<decltype(type)::kValue>(to, from, count, bytes, streaming); });
 }
 
-// A whole group. Returns its scale.
+// Quantizes one whole group of kScaleGroup values, and returns its scale.
 template <DType kType>
 float QuantizeVectors(const void* from, uint8_t* codes, bool power_of_two) {
   constexpr int64_t kBytes = int64_t{2} * kScaleGroup;
@@ -200,7 +200,7 @@ HWY_AFTER_NAMESPACE();
 namespace mori {
 namespace {
 
-// Highway's own dispatch is in its shared library.
+// Picks the instruction sets without Highway's own dispatch, which would need its shared library.
 std::vector<CpuRows> FindSupported() {
   std::vector<CpuRows> found;
 #if HWY_TARGETS & HWY_AVX3

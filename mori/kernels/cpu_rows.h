@@ -12,10 +12,12 @@
 
 namespace mori {
 
-// Above this, what a kernel writes would leave the cache before anyone reads it.
+// A kernel that writes more than this bypasses the cache, which its writes would leave anyway
+// before anyone reads them.
 inline constexpr int64_t kStreamingBytes = 8 << 20;
 
-// See worker.h. With `streaming`, writes bypass the cache, which saves reading each line first.
+// The row functions of worker.h for one instruction set. With `streaming`, writes bypass the cache,
+// which saves reading each line first.
 struct CpuRows {
   const char* instruction_set;
   void (*copy_to_many)(void* const* to, int count, const void* from, int64_t bytes, bool streaming);
@@ -29,7 +31,7 @@ struct CpuRows {
   void (*convert)(DType to_dtype, void* to, DType from_dtype, const void* from, int64_t count);
 };
 
-// The versions that this CPU can run, fastest first. All give the same bits, but for NaN's.
+// The versions that this CPU can run, fastest first. All give the same bits, except in a NaN.
 std::span<const CpuRows> SupportedCpuRows();
 
 }  // namespace mori

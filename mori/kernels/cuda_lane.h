@@ -65,8 +65,9 @@ struct CudaLane {
   template <DType kType>
   using Word = CudaWord<kType>;
 
-  // From sm_90 on, the host lets a kernel start before the last one's writes are visible: when that
-  // one has ended, or has said so in all of its blocks.
+  // Waits until the earlier kernel's writes are visible. From sm_90 on, the host lets a kernel
+  // start before they are: once the earlier kernel has ended, or has called LetLaterKernelStart()
+  // in all of its blocks.
   static MORI_DEVICE void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -74,7 +75,7 @@ struct CudaLane {
   }
 
   // A kernel's arguments begin outside the cache, and code that reads them as it needs them waits
-  // for one line after another. Here each worker fetches one.
+  // for one line after another. Here each worker fetches one line.
   template <class Args>
   static MORI_DEVICE void FetchArgs(const Args& args) {
     constexpr unsigned kLineWords = 16;
@@ -132,7 +133,8 @@ struct CudaLane {
     return __syncthreads_and(static_cast<int>(vote)) != 0;
   }
 
-  // Evicted first, so that rows that pass through do not displace what is used again.
+  // What this load caches is evicted first, so that rows that pass through do not displace data
+  // that is used again.
   static MORI_DEVICE Vector ReadOnce(const Vector* from) {
     Vector v;
     asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -153,7 +155,7 @@ struct CudaLane {
     *to = value;
   }
 
-  // The same functions for words of 32 and 64 bits.
+  // MORI_CUDA_WORD defines the loads, stores and atomics for words of one size, 32 or 64 bits.
   // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and strings.
 #define MORI_CUDA_ATOM(instruction, reg)                               \
   asm volatile("atom.relaxed.sys.global." instruction " %0, [%1], %2;" \
@@ -226,7 +228,8 @@ struct CudaLane {
   // No fence: the end of a kernel has put its writes in the L2 cache through which peers read this
   // GPU's memory, and a load whose value was used is complete.
   static MORI_DEVICE void StoreAfterReads(uint64_t* to, uint64_t value) { Store(to, value); }
-  // A release covers the writes of all threads that reached a barrier before it.
+  // No flush is needed: a release covers the writes of all threads that reached a barrier before
+  // it.
   static MORI_DEVICE void FlushWrites() {}
 
   template <class T, class Ready>

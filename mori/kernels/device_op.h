@@ -1,6 +1,7 @@
-// The copies and atomics that a proxy asks of its GPU. A kernel is launched for them, but that can
-// be held up by a kernel that is waiting for the proxy: in a hardware queue that the two share, or
-// in the driver. The host then rings a bell, and a lane that waits does them instead.
+// Device ops: the copies and atomics that a proxy asks of its GPU. A kernel is launched to run
+// them, but it can be held up by a kernel that is waiting for the proxy: in a hardware queue that
+// the two share, or in the driver. The host then publishes the ops' ring as the *late ring*, and a
+// waiting lane runs them instead.
 #pragma once
 
 #include <cstdint>
@@ -22,20 +23,23 @@ struct DeviceOp {
   uint8_t word_bytes = 0;
 };
 
-// In host memory. DeviceOpQueue are done once each and in order, and the counts never start again.
+// A ring of device ops, in host memory. Each op runs once and in order, and the counts are never
+// reset.
 struct DeviceOpRing {
   static constexpr uint64_t kDepth = 256;
 
-  // In the device's memory: twice the device ops that are done, plus one while somebody does more.
+  // The lock of whoever runs the ops, a word in the device's memory. It holds twice the number of
+  // ops that are done, plus one while a kernel or a lane is running more.
   uint64_t* turn;
-  uint64_t posted;
-  alignas(128) uint64_t done;
-  uint64_t launches_ended;
-  uint64_t fetched;
+  uint64_t posted;             // how many ops the host has written
+  alignas(128) uint64_t done;  // how many ops have run
+  uint64_t launches_ended;     // the number of the last launch that has ended
+  uint64_t fetched;            // the old value of the last atomic's word
   alignas(128) DeviceOp ops[kDepth];
 };
 
-// Gives the next device op's number if the turn was free. Nobody waits for it.
+// Takes the ring's turn if it is free, and then sets `next` to the next device op's number. Returns
+// false otherwise: nobody waits for the turn.
 template <class Lane>
 MORI_DEVICE bool TryTurn(uint64_t* turn, uint64_t& next) {
   if (Lane::Atomic(AtomicOp::kOr, turn, uint64_t{1}, uint64_t{0}) % 2 == 1) return false;
@@ -43,9 +47,10 @@ MORI_DEVICE bool TryTurn(uint64_t* turn, uint64_t& next) {
   return true;
 }
 
+// Gives the turn back, with `done` ops done in all.
 template <class Lane>
-MORI_DEVICE void EndTurn(DeviceOpRing& list, uint64_t* turn, uint64_t done) {
-  Lane::StoreRelease(&list.done, done);  // after the device ops, and before the next turn's count
+MORI_DEVICE void EndTurn(DeviceOpRing& ring, uint64_t* turn, uint64_t done) {
+  Lane::StoreRelease(&ring.done, done);  // after the device ops, and before the next turn's count
   Lane::StoreRelease(turn, 2 * done);
 }
 
@@ -65,7 +70,8 @@ MORI_DEVICE void RunOnWord(const DeviceOp& op) {
   op.word_bytes == 8 ? RunOnWordOf<Lane, uint64_t>(op) : RunOnWordOf<Lane, uint32_t>(op);
 }
 
-// Every kernel that waits has this code, so it trades speed for few registers.
+// Runs a copy in one lane. Every kernel that waits has this code, so it trades speed for few
+// registers.
 MORI_DEVICE void CopyInLane(const DeviceOp& op) {
   struct alignas(16) Unit {
     uint32_t words[8];
@@ -85,24 +91,25 @@ MORI_DEVICE void CopyInLane(const DeviceOp& op) {
   }
 }
 
-// Does the next device op of the list that has rung, if it can.
+// Runs the next device op of the late ring, and returns whether it did. It does not if no ring is
+// late, or if a kernel or another lane has the turn.
 template <class Lane>
 MORI_DEVICE_COLD bool RunLateDeviceOp(const uint64_t* late_ring) {
-  auto* const list = reinterpret_cast<DeviceOpRing*>(Lane::LoadAcquire(late_ring));
+  auto* const ring = reinterpret_cast<DeviceOpRing*>(Lane::LoadAcquire(late_ring));
   uint64_t next = 0;
-  if (list == nullptr || !TryTurn<Lane>(list->turn, next)) return false;
-  const bool any = next < Lane::LoadAcquire(&list->posted);  // orders the device op and its bytes
+  if (ring == nullptr || !TryTurn<Lane>(ring->turn, next)) return false;
+  const bool any = next < Lane::LoadAcquire(&ring->posted);  // orders the device op and its bytes
   if (any) {
-    const DeviceOp& op = list->ops[next++ % DeviceOpRing::kDepth];
+    const DeviceOp& op = ring->ops[next++ % DeviceOpRing::kDepth];
     op.kind == DeviceOp::Kind::kCopy ? CopyInLane(op) : RunOnWord<Lane>(op);
     Lane::FlushWrites();
   }
-  EndTurn<Lane>(*list, list->turn, next);
+  EndTurn<Lane>(*ring, ring->turn, next);
   return any;
 }
 
-// For a lane that has been waiting. `bell` is DeviceOpQueue::LateRingOf() its device. A CPU's proxy
-// has no device ops.
+// Lets a lane that has been waiting run the late ring's device ops. `late_ring` is
+// DeviceOpQueue::LateRingOf() the lane's device. A CPU's proxy has no device ops.
 template <class Lane>
 MORI_DEVICE void RunLateDeviceOps([[maybe_unused]] const uint64_t* late_ring) {
   if constexpr (Lane::kWidth > 1) {

@@ -86,7 +86,8 @@ struct FloatFormat<DType::kFloat8E4M3Fnuz> : SmallFloatFormat<uint8_t, 3, 8, 0x7
 template <>
 struct FloatFormat<DType::kFloat8E5M2> : SmallFloatFormat<uint8_t, 2, 15, 0x7b, 0x7c, 0x7f> {};
 
-// The elements of a 32-bit word, lowest first. A GPU replaces this where it has an instruction.
+// Unpacks and packs the elements of a 32-bit word, lowest first. A GPU's lane replaces this where
+// it has an instruction for the conversion.
 template <DType kType>
 struct WordFormat {
   using Format = FloatFormat<kType>;
@@ -144,7 +145,7 @@ MORI_DEVICE void WithHalfConversion(DType to, DType from, Body body) {
   body(DTypeTag<DType::kFloat16>{}, kWide);
 }
 
-// Element `index` of the sum of `count` rows, one element at a time.
+// Writes element `index` of the sum of `count` rows. It is the scalar path, for one element.
 template <DType kType, class Row>
 MORI_DEVICE void SumElement(void* to, const Row* rows, int count, int64_t index) {
   using Format = FloatFormat<kType>;

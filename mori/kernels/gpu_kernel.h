@@ -9,7 +9,8 @@
 #define MORI_GPU_LANE ::mori::HipLane
 #define MORI_GPU_ENTRY __attribute__((global, amdgpu_flat_work_group_size(1, 1024)))
 #define MORI_GPU_CONSTANT [[maybe_unused]]
-// Read in place. Taking the parameter's own address would give every lane a copy of it.
+// The arguments are read in place. Taking the parameter's own address would give every lane a copy
+// of it.
 #define MORI_GPU_ARGS(Args, args) (*(const Args*)__builtin_amdgcn_kernarg_segment_ptr())
 #else
 #include "mori/kernels/cuda_lane.h"
@@ -19,7 +20,8 @@
 #define MORI_GPU_ARGS(Args, args) args
 #endif
 
-// Defined by a .cu file whose kernels are short, have many arguments and start early.
+// MORI_FETCH_ARGS is defined by a .cu file whose kernels are short, have many arguments and start
+// early.
 #ifdef MORI_FETCH_ARGS
 #define MORI_GPU_FETCH(args) MORI_GPU_LANE::FetchArgs(args)
 #else

@@ -37,7 +37,7 @@ struct HipLane {
   template <DType kType>
   using Word = HipWord<kType>;
 
-  static MORI_DEVICE void AwaitEarlierKernels() {}  // the stream does
+  static MORI_DEVICE void AwaitEarlierKernels() {}  // the stream has waited for them
   static MORI_DEVICE void LetLaterKernelStart() {}
   template <class Args>
   static MORI_DEVICE void FetchArgs(const Args& /*args*/) {}  // no kernel starts early
@@ -164,9 +164,9 @@ struct HipLane {
     FlushWrites();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
   }
-  // The end of a kernel may release only to this GPU, so this needs the write-back too.
+  // The end of a kernel may release only to this GPU, so this store needs the cache write-back too.
   static MORI_DEVICE void StoreAfterReads(uint64_t* to, uint64_t value) { StoreRelease(to, value); }
-  // A wave can wait only for its own stores, so each one sends its own out of the caches.
+  // A wave can wait only for its own stores, so each wave sends its own out of the caches.
   static MORI_DEVICE void FlushWrites() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
     AwaitWriteBack();
@@ -228,7 +228,8 @@ struct HipLane {
 #endif
   }
 
-  // A pointer that came from memory would otherwise get the slower flat instructions.
+  // Casts `pointer` to the global address space. A pointer that came from memory would otherwise
+  // get the slower flat instructions.
   template <class T>
   static MORI_DEVICE __attribute__((address_space(1))) T* Global(const void* pointer) {
     return reinterpret_cast<__attribute__((address_space(1))) T*>(

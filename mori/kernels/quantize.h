@@ -8,7 +8,7 @@
 
 namespace mori {
 
-// The values that share a scale. A row's last group may be shorter.
+// How many values share a scale. A row's last group may be shorter.
 inline constexpr int kScaleGroup = 128;
 
 struct Quantizer {
@@ -29,7 +29,7 @@ MORI_HOST_DEVICE float ScaleOf(uint32_t magnitude, bool power_of_two) {
   return power_of_two ? BitCast<float>((BitCast<uint32_t>(scale) + 0x7fffff) & 0x7f800000) : scale;
 }
 
-// Group `group` of a row of `values` values, one value at a time.
+// Quantizes group `group` of a row of `values` values, one value at a time.
 template <DType kType>
 MORI_DEVICE void QuantizeGroup(Quantizer quantizer, const QuantizedRow* to, int count,
                                const void* from, int values, int group) {

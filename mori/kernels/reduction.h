@@ -13,8 +13,8 @@ namespace mori {
 
 struct Reduction {
   DType dtype{};
-  ReduceOp op{};        // kAvg adds; the division is the next field's
-  int32_t divisor = 1;  // of the result
+  ReduceOp op{};        // kAvg only adds, and leaves the division to `divisor`
+  int32_t divisor = 1;  // what the result is divided by
 };
 
 // The rows of one reduction. Each of `to` gets the result, and may be one of `from`.
@@ -75,7 +75,8 @@ struct ElementFormat<DType::kInt64> : NativeFormat<int64_t> {};
 template <DType kType>
 using ComputedAs = decltype(ElementFormat<kType>::Decode(0));
 
-// Integers wrap around. A minimum or maximum with a NaN is NaN, and of two equals it is the first.
+// Combines two values by `op`. Integers wrap around. A minimum or maximum with a NaN is NaN, and of
+// two equals it is the first.
 template <class T>
 MORI_HOST_DEVICE T Fold(ReduceOp op, T first, T second) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, UnsignedOf<sizeof(T)>, T>;
@@ -93,7 +94,8 @@ MORI_HOST_DEVICE T Fold(ReduceOp op, T first, T second) {
   // NOLINTEND(misc-redundant-expression)
 }
 
-// Which NaN an instruction passes on depends on how it was compiled, so results have only one.
+// Replaces any NaN by one fixed NaN. Which NaN an instruction passes on depends on how it was
+// compiled, and a result must not depend on that.
 template <class T>
 MORI_HOST_DEVICE T WithOneNan(T value) {
   if constexpr (std::is_integral_v<T>) {
@@ -104,7 +106,8 @@ MORI_HOST_DEVICE T WithOneNan(T value) {
   }
 }
 
-// Elements at any address. A GPU faults on a misaligned access.
+// Loads the element `at` bytes into `row`, at any alignment. A GPU faults on an ordinary access
+// that is misaligned.
 template <class T>
 MORI_DEVICE T LoadAnywhere(const void* row, int64_t at) {
   const char* from = static_cast<const char*>(row) + at;
@@ -115,6 +118,7 @@ MORI_DEVICE T LoadAnywhere(const void* row, int64_t at) {
   return value;
 }
 
+// Stores an element `at` bytes into `row`, at any alignment.
 template <class T>
 MORI_DEVICE void StoreAnywhere(void* row, int64_t at, T value) {
   char* to = static_cast<char*>(row) + at;

@@ -19,7 +19,7 @@ struct QuantizedRow {
   MORI_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 };
 
-// With these, one loop serves lists of plain pointers too.
+// DataOf() and WeightOf() let one loop serve lists of plain pointers and lists of these structs.
 MORI_HOST_DEVICE const void* DataOf(const void* row) { return row; }
 MORI_HOST_DEVICE const void* DataOf(const WeightedRow& row) { return row.data; }
 MORI_HOST_DEVICE const void* DataOf(const QuantizedRow& row) { return row.data; }
@@ -28,7 +28,8 @@ struct NoWeight {
   friend MORI_HOST_DEVICE float operator*(float value, NoWeight /*one*/) { return value; }
 };
 MORI_HOST_DEVICE NoWeight WeightOf(const void* /*row*/) { return {}; }
-// Read anew at each use: a GPU has no registers left to keep the weights of eight rows.
+// The weight is read anew at each use: a GPU has no registers left to keep the weights of eight
+// rows.
 MORI_HOST_DEVICE float WeightOf(const WeightedRow& row) {
   return *static_cast<const volatile float*>(&row.weight);
 }

@@ -73,10 +73,11 @@ struct BlockOf {
   }
 };
 
-// The scopes of a worker of worker.h, and of its block.
+// The scope of the lanes of one worker of worker.h.
 template <class W>
 using WorkerScope =
     std::conditional_t<W::Lane::kWidth == 1, ThreadOf<typename W::Lane>, WarpOf<typename W::Lane>>;
+// The scope of a worker's whole block.
 template <class W>
 using BlockScopeOf =
     std::conditional_t<W::Lane::kWidth == 1, ThreadOf<typename W::Lane>, BlockOf<typename W::Lane>>;

@@ -89,7 +89,7 @@ MORI_DEVICE int64_t ConvertGroups(void* to, const void* from, int64_t count) {
   return count / 8 * 8;
 }
 
-// Leaves the result for the warp's first `count` threads in thread 0.
+// Folds the values of the warp's first `count` threads, and leaves the result in thread 0.
 template <class Warp, class T>
 MORI_DEVICE T FoldWarp(ReduceOp op, T value, int count) {
   MORI_UNROLL
@@ -103,7 +103,8 @@ MORI_DEVICE T FoldWarp(ReduceOp op, T value, int count) {
 
 }  // namespace scope_internal
 
-// At any alignment. The two must not overlap. It starts and ends with a barrier of the scope.
+// Copies `bytes` at any alignment. `to` and `from` must not overlap. The call starts and ends with
+// a barrier of the scope.
 template <class Scope>
 MORI_DEVICE void ScopeCopy(void* to, const void* from, int64_t bytes) {
   Scope::Sync();
@@ -111,8 +112,9 @@ MORI_DEVICE void ScopeCopy(void* to, const void* from, int64_t bytes) {
   Scope::Sync();
 }
 
-// The same for `count` elements, between float32, float16, bfloat16 and the FP8 types. It rounds to
-// nearest, ties to even, and FP8 saturates.
+// Converts `count` elements between float32, float16, bfloat16 and the FP8 types. It rounds to
+// nearest, ties to even, and FP8 saturates. As in ScopeCopy(), any alignment will do, `to` and
+// `from` must not overlap, and the call starts and ends with a barrier of the scope.
 template <class Scope, DType kTo, DType kFrom>
 MORI_DEVICE void ScopeConvert(void* to, const void* from, int64_t count) {
   static_assert(FitsFloat32(kTo) && FitsFloat32(kFrom));

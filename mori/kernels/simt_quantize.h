@@ -64,7 +64,8 @@ class SimtQuantizer {
     }
   }
 
-  // Without their signs, floats order as their bits do, with infinity and NaN on top.
+  // The largest magnitude in this lane's group, as bfloat16 bits. Without their signs, floats order
+  // as their bits do, with infinity and NaN on top.
   static MORI_DEVICE uint32_t GroupMagnitude(const Vector* pair) {
     uint32_t most = 0;
     MORI_UNROLL

@@ -12,7 +12,7 @@ namespace mori {
 template <class Lane, DType kType>
 class SimtReducer {
  public:
-  // `bytes` begins at a multiple of 16.
+  // Reduces the range `bytes` of the rows, which begins at a multiple of 16.
   static MORI_DEVICE void Reduce(Reduction reduction, RowLists rows, Range bytes) {
     const bool aligned = AllAligned<Lane>(kVector, nullptr, rows.from, rows.from_count) &&
                          AllAligned<Lane>(kVector, nullptr, rows.to, rows.to_count);

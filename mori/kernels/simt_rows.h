@@ -24,7 +24,7 @@ MORI_DEVICE bool AllAligned(uintptr_t alignment, const void* one, const Row* man
 template <class Lane>
 class SimtRows {
  public:
-  // `begin` is a multiple of 16.
+  // Copies the bytes [begin, end) of `from` to each of to[0..count). `begin` is a multiple of 16.
   static MORI_DEVICE void CopyToMany(void* const* to, int count, const void* from, int64_t begin,
                                      int64_t end) {
     const bool aligned = AllAligned<Lane>(sizeof(Vector), from, to, count);
@@ -81,8 +81,9 @@ class SimtRows {
     return units * kSize;
   }
 
-  // A loop for each small number of rows has no test and no pointer to load in it. The 8-bit types,
-  // whose conversions are long, go without.
+  // Sums up to kRows rows, or returns false. Each small number of rows has its own loop, with no
+  // test and no pointer to load in it. The 8-bit types, whose conversions are long, have no such
+  // loops.
   template <DType kType, int kRows = 8, class Row>
   static MORI_DEVICE bool SumFewRows(void* to, const Row* from, int count, int64_t vectors) {
     if constexpr (kRows == 0 || SizeOf(kType) == 1) {

@@ -4,12 +4,12 @@
 //   Id(), IdInBlock(), BlockLanes(), Block(), Blocks(), Scratch()
 //   Ballot(b), Sync()          among the worker's lanes
 //   Swap(v, apart)             the v of the lane whose number is this one's XOR `apart`
-//   BlockSync(), BlockAnd(b)     among the block's; both are barriers
+//   BlockSync(), BlockAnd(b)   among the block's lanes; both are barriers
 //   ReadOnce(p), Write(p, v)   global memory, for a Vector, a uint32_t or a uint8_t
 //
 // and for the scopes of scope.h, whose blocks can have any shape,
 //
-//   FlatId(), FlatLanes()      this lane's number in its block, and how many that has
+//   FlatId(), FlatLanes()      this lane's number in its block, and how many lanes the block has
 //   Shuffle(v, id)             the v of the worker's lane `id`
 #pragma once
 
@@ -75,7 +75,7 @@ class SimtWorker {
     for (int first = 0; first < count; first += Lane::kWidth) {
       const int i = first + Lane::Id();
       int32_t before = done;
-      int32_t sum = i < count ? size(i) : 0;  // of ever larger blocks of lanes
+      int32_t sum = i < count ? size(i) : 0;  // over ever larger groups of lanes
       MORI_UNROLL
       for (int apart = 1; apart < Lane::kWidth; apart *= 2) {
         const auto other = static_cast<int32_t>(Lane::Swap(sum, apart));

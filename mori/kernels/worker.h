@@ -4,20 +4,21 @@
 //
 //   template <Worker W> static MORI_DEVICE void Run(W& worker, const Args& args);
 //
-// A *worker* is a warp, a wavefront or one CPU thread, and is made of *lanes*. A *block* is the
-// workers of one thread block, which share scratch memory; on the CPU it is one worker. All lanes
-// of a worker take the same path through an algorithm. They differ only inside the callbacks of
+// A *worker* is a warp, a wavefront or one CPU thread, and is made of *lanes*. A *block* is a
+// thread block, whose workers share scratch memory; on the CPU it is one worker. All lanes of
+// a worker take the same path through an algorithm. They differ only inside the callbacks of
 // the loops below, where they must not call the worker, and must not wait for each other.
 //
-// Where it is
-//   block(), blocks()            this block's index, and how many were launched
-//   index(), workers_per_block()       this worker's index in its block, and how many that has
+// Where the worker is
+//   block(), blocks()          this block's index, and how many were launched
+//   index()                    this worker's index in its block
+//   workers_per_block()        how many workers the block has
 //   scratch()                  the block's memory: 16-byte aligned, not cleared
 //
 // By one worker. Each returns when its writes are visible to all of the worker's lanes.
-//   Sync()                     only that
+//   Sync()                     only makes the earlier writes visible
 //   ForEach(n, f)              f(i) for every i below n
-//   All(n, f)                  the same, and returns whether all f(i) were true. It may stop early.
+//   All(n, f)                  whether f(i) is true for every i below n. It may stop early.
 //   Select(n, list, f)         packs the f(i) that are not null into `list`, in order; counts them
 //   Scan(n, size, f)           f(i, the sum of size(j) for j below i), and returns the sum of all.
 //                              Sizes are int32_t and not negative, and sums stop at INT32_MAX.
@@ -27,7 +28,7 @@
 //   Reduce(reduction, rows, bytes)
 //                              folds that Range of the rows in order: see reduction.h
 //   Convert(to_dtype, to, from_dtype, from, count)
-//                              between float32 and a half type
+//                              converts between float32 and a half type
 //   SumFromMany(dtype, to, from, count, bytes)
 //                              adds the rows from[0..count) to zero, in order, in float32, and
 //                              rounds once. Rows are aligned to their element. If they are
@@ -37,31 +38,35 @@
 //
 // By all workers of a block together. Each returns when its writes are visible to the whole block.
 //   BlockSync(), BlockForEach(n, f), BlockAll(n, f)
-//                              as above. Worker 0 runs f(0).
+//                              like Sync(), ForEach() and All(). Worker 0 runs f(0).
 //
 // Inside a callback, `W::Lane` has:
-//   kWidth, Word<dtype>        the lanes in a worker; like WordFormat
+//   kWidth                     the number of lanes in a worker
+//   Word<dtype>                unpacks and packs a 32-bit word, as WordFormat does
 //   ReadOnce(p), Write(p, v)   an ordinary load from device memory, and a store
 //   Load(p), Store(p, v)       atomic at system scope, in no particular order
-//   LoadCached(p)              cheaper: it need see only what was ordered before it
+//   LoadCached(p)              a cheaper Load(): it need see only what was ordered before it
 //   LoadPair(p), StorePair(p, v)
-//                              the same for each of two 64-bit words, aligned to 16 bytes
-//   Atomic(op, p, v, expected) the same, on 32 or 64 bits: see atomic_op.h
+//                              Load() or Store() for each of two 64-bit words, aligned to 16 bytes
+//   Atomic(op, p, v, expected) changes a word of 32 or 64 bits, atomically at system scope and in
+//                              no particular order: see atomic_op.h
 //   Fence()                    orders all of this lane's accesses, at system scope
-//   StoreRelease(p, v)         after all that this lane wrote, or saw written, including other
-//                              lanes' writes from before a FlushWrites() and the end of a loop
-//   StoreAfterReads(p, v)      cheaper: after earlier kernels on the stream, and after loads whose
-//                              values have been used, but not after this kernel's writes
-//   FlushWrites()              see StoreRelease. Called outside a callback, by every lane.
-//   LoadAcquire(p)             before all that follows
+//   StoreRelease(p, v)         stores after all that this lane wrote or saw written, including
+//                              other lanes' writes from before a FlushWrites() and a loop's end
+//   StoreAfterReads(p, v)      a cheaper StoreRelease(): it stores after earlier kernels on the
+//                              stream, and after loads whose values have been used, but not after
+//                              this kernel's writes
+//   FlushWrites()              lets another lane's StoreRelease() cover this lane's writes. Called
+//                              outside a callback, by every lane.
+//   LoadAcquire(p)             loads before all accesses that follow
 //   Poll(p, ready, n)          acquires `*p` until ready(*p), or gives up after n tries
-//   SpinUntil(p, ready, waker)  the same, but gives up after a few milliseconds
-//   Wake(waker)                 wakes those who sleep in SpinUntil, if kSleeps
-//   FetchAdd(p, v)             acquire and release, among the kernels of one device
-//   Add(p, v)                  atomic among the kernels of one device, in no particular order
+//   SpinUntil(p, ready, waker) like Poll(), but gives up after a few milliseconds
+//   Wake(waker)                wakes those who sleep in SpinUntil(), if kSleeps
+//   FetchAdd(p, v)             adds with acquire and release, among the kernels of one device
+//   Add(p, v)                  adds atomically among one device's kernels, in no particular order
 //   ScratchOr(p, v), ScratchAdd(p, v)
 //                              atomic within the block
-//   BlockWords()                32 words of the block's, apart from its scratch memory
+//   BlockWords()               32 words that the block shares, apart from its scratch memory
 //   LetLaterKernelStart()      the stream's next kernel may take its room on the GPU, and wait
 //                              there for this one to end. Called outside a callback.
 //   Rejoin()                   keeps the compiler from moving what a lane does in a loop's last
@@ -159,7 +164,7 @@ class Turns {
  private:
   W& worker_;
   int turn_;
-  int64_t first_ = 0;  // of this round's tasks, counted from the start of the next list
+  int64_t first_ = 0;  // this round's first task, counted from the start of the next list
 };
 
 // Has all workers of a launch copy one range.

@@ -22,7 +22,7 @@ TEST(CpuRowsTest, EveryInstructionSetCopiesSumsAndQuantizesAnyBits) {
   }
 }
 
-// The values that docs/moe.md promises, worked out by hand.
+// The values that docs/moe.md promises, written out as constants.
 TEST(CpuRowsTest, QuantizesZerosInfinitiesAndNanAsDocumented) {
   struct Case {
     DType dtype;

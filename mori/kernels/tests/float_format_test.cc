@@ -30,8 +30,9 @@ void CheckEveryCode() {
     // The tie with the next code, and the floats on either side of it.
     const float tie = value / 2 + ValueOf(kType, code ^ 1) / 2;
     const float other_tie = value / 2 + ValueOf(kType, Max(code, 1U) - 1) / 2;
-    for (const float near : {value, tie, other_tie}) {
-      for (const float x : {near, std::nextafter(near, 0.0F), std::nextafter(near, 2 * near)})
+    for (const float center : {value, tie, other_tie}) {
+      for (const float x :
+           {center, std::nextafter(center, 0.0F), std::nextafter(center, 2 * center)})
         ExpectEncodes<kType>(x);
     }
   }

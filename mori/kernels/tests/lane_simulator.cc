@@ -54,8 +54,9 @@ class Simulator {
 
  private:
   static void Enter();
-  // Each returns whether anything but spinning happened.
+  // Runs the lanes of `worker` to their next stop. Returns whether anything but spinning happened.
   bool RunWorker(int worker);
+  // Lets the lanes of `block` go on if all are at its barrier, and returns whether they were.
   bool ReleaseBlock(int block);
 
   SimulatedGrid grid_;

@@ -23,7 +23,8 @@ struct SimulatedGrid {
 // Runs `body` in every lane, on this thread.
 void SimulateLanes(const SimulatedGrid& grid, const std::function<void()>& body);
 
-// What does not depend on the width. Valid only inside SimulateLanes().
+// The part of a simulated lane that does not depend on the width. Valid only inside
+// SimulateLanes().
 struct SimulatedLaneBase : CpuLane {
   static int Id();
   static int IdInBlock();
@@ -53,7 +54,7 @@ struct SimulatedLaneBase : CpuLane {
     __builtin_memcpy(to, &value, sizeof(T));
   }
 
-  // What lies near this call's frame counts as the lane's own.
+  // An address close to this call's stack frame counts as the lane's own memory.
   static bool IsGlobal(const void* pointer) {
     return reinterpret_cast<uintptr_t>(pointer) -
                reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) + 4096 >
