@@ -3,7 +3,7 @@
 namespace mori {
 
 void Catalog::Add(const SymmetricMemory& memory, const void* communicator) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (by_key_.size() >= sweep_at_) {
     const auto dropped = [](const auto& item) { return item.second.expired(); };
     std::erase_if(by_address_, dropped);
@@ -20,8 +20,8 @@ void Catalog::Add(const SymmetricMemory& memory, const void* communicator) {
 
 SymmetricMemory Catalog::Containing(const void* data, int64_t bytes, Among among) const {
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const std::scoped_lock lock(mutex_);
-  // Registrations can overlap, so the nearest start may not be the one.
+  const MutexLock lock(mutex_);
+  // Registrations can overlap, so the nearest start may not be the memory that holds the range.
   for (auto it = std::make_reverse_iterator(by_address_.upper_bound(address));
        it != by_address_.rend() && address - it->first <= largest_; ++it) {
     SymmetricMemory memory(it->second.lock());
@@ -32,7 +32,7 @@ SymmetricMemory Catalog::Containing(const void* data, int64_t bytes, Among among
 }
 
 SymmetricMemory Catalog::WithKey(uint64_t key) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = by_key_.find(key);
   return found == by_key_.end() ? SymmetricMemory() : SymmetricMemory(found->second.lock());
 }

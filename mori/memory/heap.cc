@@ -12,12 +12,12 @@ namespace {
 constexpr absl::string_view kAllocating = "allocating symmetric memory";
 
 // What a rank says of its segment.
-struct Offer {
-  static Offer Read(const Payload& payload) {
+struct SegmentInfo {
+  static SegmentInfo Read(const Payload& payload) {
     WireReader reader(payload.bytes);
-    Offer offer{reader.Int(0, INT32_MAX), std::vector<std::string>(reader.Int(0, 1024))};
-    for (std::string& limit : offer.limits) limit = reader.String();
-    return offer;
+    SegmentInfo info{reader.Int(0, INT32_MAX), std::vector<std::string>(reader.Int(0, 1024))};
+    for (std::string& limit : info.limits) limit = reader.String();
+    return info;
   }
   std::string Write() const {
     WireWriter writer;
@@ -27,20 +27,20 @@ struct Offer {
   }
 
   int ordinal;
-  std::vector<std::string> limits;  // of host memory, that the rank is under
+  std::vector<std::string> limits;  // the ids of the MemoryLimits that the rank is under
 };
 
-// Maps the segments of this node for all ranks of this process, and clears those ranks' own.
+// Maps the segments of this node for all ranks of this process, and clears those ranks' segments.
 absl::StatusOr<Memory> MapAll(const Group& group, Device& device,
-                              const std::vector<Payload>& offers, int64_t stride,
+                              const std::vector<Payload>& payloads, int64_t stride,
                               const std::vector<MemoryLimit>& limits) {
   std::vector<int> fds;
   std::vector<int> ordinals;
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (offers[rank].fd == nullptr && group.OnThisNode(rank))
+    if (payloads[rank].fd == nullptr && group.OnThisNode(rank))
       return absl::ResourceExhaustedError("cannot take a file descriptor (raise `ulimit -n`)");
-    fds.push_back(group.OnThisNode(rank) ? offers[rank].fd->get() : -1);
-    const int ordinal = Offer::Read(offers[rank]).ordinal;
+    fds.push_back(group.OnThisNode(rank) ? payloads[rank].fd->get() : -1);
+    const int ordinal = SegmentInfo::Read(payloads[rank]).ordinal;
     if (group.InThisProcess(rank) && std::ranges::count(ordinals, ordinal) == 0) {
       ordinals.push_back(ordinal);
     }
@@ -50,8 +50,8 @@ absl::StatusOr<Memory> MapAll(const Group& group, Device& device,
   for (int rank = 0; rank < group.size(); ++rank) {
     char* const part = group.OnThisNode(rank) ? window.get() + rank * stride : nullptr;
     if (group.InThisProcess(rank)) MORI_RETURN_IF_ERROR(device.ClearSegment(part, stride));
-    Offer offer = Offer::Read(offers[rank]);
-    if (!offer.limits.empty()) claims.push_back({part, stride, std::move(offer.limits)});
+    SegmentInfo info = SegmentInfo::Read(payloads[rank]);
+    if (!info.limits.empty()) claims.push_back({part, stride, std::move(info.limits)});
   }
   return ClaimMemory(std::move(window), std::move(claims), limits);
 }
@@ -61,22 +61,22 @@ absl::StatusOr<Memory> MapAll(const Group& group, Device& device,
 absl::StatusOr<SymmetricMemory> AllocateSymmetric(Group& group, Device& device, int64_t bytes) {
   MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, kMaxSymmetricBytes));
   const int64_t stride = RoundUp(Max<int64_t>(bytes, 1), device.info().segment_alignment);
-  // A GPU's driver backs its memory at once.
+  // A GPU's driver backs its memory at once, so only the CPU's needs the host's limits.
   const std::vector<MemoryLimit> limits =
       device.info().kind == DeviceKind::kCpu ? ReadMemoryLimits() : std::vector<MemoryLimit>();
-  Offer offer{device.info().ordinal, {}};
-  for (const MemoryLimit& limit : limits) offer.limits.push_back(limit.id);
+  SegmentInfo info{device.info().ordinal, {}};
+  for (const MemoryLimit& limit : limits) info.limits.push_back(limit.id);
   const absl::StatusOr<Segment> segment = device.NewSegment(stride);
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Payload> offers,
+      const std::vector<Payload> payloads,
       group.AllGather(kAllocating, {{"bytes", bytes}, {"the page-rounded size", stride}},
-                      segment.status(), {offer.Write(), segment.value_or(Segment{}).fd}));
+                      segment.status(), {info.Write(), segment.value_or(Segment{}).fd}));
 
   // The ranks of a process share one mapping, which the first of them makes.
   int first = 0;
   while (!group.InThisProcess(first)) ++first;
   absl::StatusOr<Memory> window = Memory();
-  if (first == group.rank()) window = MapAll(group, device, offers, stride, limits);
+  if (first == group.rank()) window = MapAll(group, device, payloads, stride, limits);
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Payload> mapped,
       group.AllGather(kAllocating, {}, window.status(), {.object = window.value_or(nullptr)}));

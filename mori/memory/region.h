@@ -13,13 +13,13 @@ struct PeerAddress {
   int64_t offset;
 };
 
-// The ranks' parts lie one after another, so finding one takes no load. Those of other nodes are
-// holes.
+// Where all ranks' parts of one symmetric memory are mapped. The parts lie one after another, so
+// finding one takes no load. The parts of ranks on other nodes are holes.
 struct Region {
   char* base = nullptr;
   int64_t stride = 0;
-  // Its first byte's number among all that the communicator has had, which is the same on every
-  // rank. Zero for the communicator's own memory.
+  // Names the region alike on every rank: the number of its first byte, counted through all the
+  // symmetric memory that the communicator has had. Zero for the communicator's own memory.
   uint64_t key = 0;
 
   template <class T = char>

@@ -10,8 +10,8 @@
 
 namespace mori {
 
-// Copies share the memory. Dropping the last copy is local: of an allocation, peers keep what they
-// have mapped, also when this process dies.
+// Owns an allocation or a registration. Copies share the memory. Dropping the last copy is local:
+// peers keep what they have mapped of an allocation, also when this process dies.
 class SymmetricMemory {
  public:
   SymmetricMemory() = default;
@@ -19,7 +19,7 @@ class SymmetricMemory {
   int64_t bytes() const { return view().bytes; }
   void* data() const { return view().local; }
 
-  // That rank's part, as an address on this rank's device. Null if there is no such rank, or if
+  // The part of `rank`, as an address on this rank's device. Null if there is no such rank, or if
   // its part is not mapped here.
   void* PeerPointer(int rank) const {
     if (state_ == nullptr || rank < 0 || rank >= state_->ranks) return nullptr;
@@ -38,10 +38,11 @@ class SymmetricMemory {
   struct State {
     SymmetricView view;
     int ranks = 0;
-    std::vector<bool> internode;  // of an allocation: the ranks on other nodes
-    std::vector<char*> parts;     // the host's copy of the view's
+    std::vector<bool> internode;  // for an allocation: whether each rank is on another node
+    std::vector<char*> parts;     // the host's copy of SymmetricView::parts
     std::shared_ptr<void> owner;
-    std::shared_ptr<void> exposure;  // to other nodes, which ends before the memory does
+    // Keeps the memory open to other nodes. It comes after `owner`, so that it ends first.
+    std::shared_ptr<void> exposure;
   };
   explicit SymmetricMemory(std::shared_ptr<State> state) : state_(std::move(state)) {}
 

@@ -17,8 +17,8 @@ struct SymmetricView {
   int64_t bytes = 0;
   const void* communicator = nullptr;  // its ChannelContext::health, which no other has
   Region region;
-  // In place of the region's, for registered memory: each rank's part, or null if it is not mapped.
-  // Within a node, `proxy` then serves it.
+  // Registered memory uses this in place of the region's addresses: each rank's part, or null if it
+  // is not mapped. Within a node, `proxy` serves a part that is not mapped.
   char* const* parts = nullptr;
   HostProxy* proxy = nullptr;
 
@@ -27,7 +27,7 @@ struct SymmetricView {
   }
 };
 
-// From SymmetricMemory::At(). It does not keep the memory alive.
+// A typed place in symmetric memory, from SymmetricMemory::At(). It does not keep the memory alive.
 template <class T>
 class SymmetricPtr {
  public:
@@ -35,10 +35,10 @@ class SymmetricPtr {
   MORI_HOST_DEVICE SymmetricPtr(const SymmetricView& view, int64_t offset)
       : view_(view), offset_(offset) {}
 
-  // This rank's own, as an ordinary pointer.
+  // This place in this rank's own part, as an ordinary pointer.
   MORI_HOST_DEVICE T* local() const { return reinterpret_cast<T*>(view_.local + offset_); }
 
-  // By elements, which for void are bytes.
+  // Advances by `count` elements, which for void are bytes.
   MORI_HOST_DEVICE SymmetricPtr operator+(int64_t count) const {
     return {view_,
             offset_ + count * int64_t{sizeof(std::conditional_t<std::is_void_v<T>, char, T>)}};
@@ -53,7 +53,7 @@ class SymmetricPtr {
     return As<U>();
   }
 
-  // In bytes, from the start of its memory.
+  // The distance in bytes from the start of the memory.
   MORI_HOST_DEVICE int64_t offset() const { return offset_; }
   MORI_HOST_DEVICE const SymmetricView& view() const { return view_; }
 
@@ -62,7 +62,7 @@ class SymmetricPtr {
   int64_t offset_ = 0;
 };
 
-// The size of `count` elements, or -1 if that is no size.
+// The size of `count` elements, or -1 if `count` is negative or the size overflows.
 template <class T>
 MORI_HOST_DEVICE int64_t BytesOf(int64_t count) {
   return count >= 0 && count <= INT64_MAX / int64_t{sizeof(T)} ? count * int64_t{sizeof(T)} : -1;
