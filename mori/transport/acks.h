@@ -9,7 +9,8 @@
 
 namespace mori::transport {
 
-// Acks come in the order of their notifications. The session guards it.
+// Acks come in the order of their notifications. Not thread-safe: whoever drives the session uses
+// it.
 class Acks {
  public:
   // Called once, with the peer's answer or with the reason that there will be none.
@@ -20,11 +21,13 @@ class Acks {
   bool empty() const { return awaited_.empty(); }
   // Returns the notification's number, which counts from 1.
   uint64_t Expect(Done done);
-  // Fails if no ack is due.
+  // Gives the peer's answer to the oldest notification. Fails if no ack is due.
   absl::Status Take(const absl::Status& answer);
-  // A notification cannot be called back, so the peer gets a moment to tell what became of it.
+  // Cancels the wait for an ack. A notification cannot be called back, so the wait ends only after
+  // a grace period, in which the peer can still tell what became of it.
   void Cancel(uint64_t number);
-  // Ends the cancelled waits whose moment has passed. Fails if no ack has come for the timeout.
+  // Ends the cancelled waits whose grace period has passed. Fails if no ack has come for the
+  // timeout.
   absl::Status CheckDeadlines();
   void FailAll(const absl::Status& why);
 

@@ -63,18 +63,18 @@ absl::StatusOr<std::shared_ptr<Buffer>> Buffer::HostPageFor(Device& gpu) {
 }
 
 SegmentList Buffer::segments() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return segments_;
 }
 
 void Buffer::CloseSegments() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   segments_ = {};
 }
 
 absl::StatusOr<std::span<const RdmaMemoryRegion>> Buffer::RegisteredWith(
     std::span<const Nic> nics) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const RdmaRegionOptions options{writable_ ? RdmaAccess::kReadWrite : RdmaAccess::kReadOnly, gpu_};
   // Earlier callers are using theirs, so those must neither move nor go.
   registered_.reserve(kMaxNics);
@@ -91,34 +91,34 @@ absl::StatusOr<std::span<const RdmaMemoryRegion>> Buffer::RegisteredWith(
 }
 
 void Buffer::LeaveNics() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   registered_.clear();
   refusal_ = absl::FailedPreconditionError("the region has been deregistered");
 }
 
 void Directory::Add(std::shared_ptr<Buffer> buffer) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   buffers_[buffer->key()] = std::move(buffer);
 }
 
 void Directory::Remove(uint64_t key) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   buffers_.erase(key);
 }
 
 int64_t Directory::epoch() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return epoch_;
 }
 
 void Directory::Bar(const std::string& peer_name) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   barred_before_[peer_name] = ++epoch_;
 }
 
 absl::StatusOr<std::shared_ptr<Buffer>> Directory::Find(uint64_t key, const std::string& peer_name,
                                                         int64_t epoch) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto bar = barred_before_.find(peer_name);
       bar != barred_before_.end() && epoch < bar->second)
     return absl::PermissionDeniedError("it has revoked this peer since it made the descriptor");

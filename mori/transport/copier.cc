@@ -8,7 +8,7 @@
 namespace mori::transport {
 namespace {
 
-// Small blocks leave the GPU room for other kernels between them.
+// The most workers in a block. Small blocks leave the GPU room for other kernels between them.
 constexpr int kWorkers = 8;
 
 }  // namespace
@@ -26,7 +26,8 @@ absl::StatusOr<std::unique_ptr<Copier>> Copier::Create(Device& gpu) {
   return copier;
 }
 
-// One that is of no more use, or else the one that ran longest ago, which has ended.
+// The list that Add() fills: one that is of no more use, or else the one that ran longest ago,
+// whose launch has ended.
 Copier::List& Copier::NextList() {
   if (next_ != nullptr) return *next_;
   next_ = &*std::ranges::min_element(lists_, {}, [this](const List& list) {

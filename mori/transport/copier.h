@@ -1,4 +1,4 @@
-// Copies lists of blocks on a GPU, with one kernel for a list, on a stream of its own.
+// Copies lists of byte ranges on a GPU, with one kernel for a list, on a stream of its own.
 #pragma once
 
 #include <array>
@@ -13,43 +13,46 @@ namespace mori::transport {
 
 class Copier {
  public:
-  // Launches end in order, and count from 1.
+  // Names a launch. Tickets count from 1, and launches end in their order.
   using Ticket = uint64_t;
-  static constexpr int kLaunches = 16;  // at once
+  static constexpr int kLaunches = 16;  // the most that can be in flight
   static constexpr int64_t kMoves = Device::kStagingBytes / kLaunches / sizeof(Move);
   static constexpr int64_t kMoveBytes = 16 << 10;
 
   static absl::StatusOr<std::unique_ptr<Copier>> Create(Device& gpu);
   ~Copier() { Finish(); }
 
-  // The calls that start something need this to be false.
+  // Whether kLaunches are in flight. Launch(), Copy() and Atomic() require that they are not.
   bool full() const { return events_.size() == kLaunches; }
 
-  // Adds to the next list, which has room for so many more bytes in one block.
+  // How many more bytes the next list can take, if they are one range.
   int64_t room() const { return (kMoves - count_) * kMoveBytes; }
+  // Adds a range of at most room() bytes to the next list.
   void Add(char* to, const char* from, int64_t bytes);
+  // Starts the kernel that copies the list which Add() has built.
   absl::StatusOr<Ticket> Launch();
-  // The same for the work's next pieces, which `add` takes and adds. If their plan has run lately,
-  // its list is still there, and `add` is not called.
+  // Launches a list of the work's next pieces, which `add` takes from its cursor and passes to
+  // Add(). If their plan has run lately, its list is still there, and `add` is not called.
   absl::StatusOr<Ticket> Launch(Work& work, absl::FunctionRef<void()> add);
 
-  // One long block, by the GPU's own copy.
+  // Starts to copy one long range, by the GPU's own copy and not a kernel.
   absl::StatusOr<Ticket> Copy(char* to, const char* from, int64_t bytes);
 
-  // Fetched() has its result once it has ended, until the next call that starts something.
+  // Starts an atomic on `word`. Fetched() has the word's old value once the atomic has ended, until
+  // the next call that starts something.
   absl::StatusOr<Ticket> Atomic(AtomicOp op, uint64_t* word, uint64_t operand, uint64_t expected);
   uint64_t Fetched() const { return *fetched(); }
 
   absl::StatusOr<bool> HasEnded(Ticket ticket);
-  // Waits for all. That is for the rare time when memory is wanted back.
+  // Waits for all launches to end. It is for the rare time when memory is wanted back.
   void Finish();
 
  private:
   struct List {
     Move* moves = nullptr;
     int64_t count = 0;
-    Ticket launch = 0;  // the last
-    // The pieces that it was made of, if any.
+    Ticket launch = 0;  // its latest
+    // The plan and the span of its pieces that the list was made of, if any.
     std::weak_ptr<const Plan> plan;
     std::optional<Cursor> begin;
     std::optional<Cursor> end;
@@ -75,7 +78,7 @@ class Copier {
   std::deque<Event> events_;
 };
 
-// One for each GPU that is used.
+// A Copier for each GPU, made on first use.
 class Copiers {
  public:
   absl::StatusOr<Copier*> For(Device& gpu);

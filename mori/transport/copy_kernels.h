@@ -8,7 +8,8 @@
 namespace mori::transport {
 
 struct Move {
-  // Then it arrives whole, so that a kernel can wait for it.
+  // Whether the move is one aligned 64-bit word. Such a move arrives whole, so that a kernel can
+  // wait for it.
   MORI_HOST_DEVICE bool IsWord() const {
     return bytes == 8 &&
            (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 8 == 0;
@@ -19,7 +20,8 @@ struct Move {
   int64_t bytes;
 };
 
-// A worker for each move, and scratch for a block's.
+// Carries out a list of moves. It needs a worker for each move, and scratch for the moves of a
+// block.
 struct MoveKernel {
   struct Args {
     const Move* moves;

@@ -11,7 +11,7 @@
 namespace mori::transport {
 namespace {
 
-// A shorter copy ends before a helper has woken.
+// The fewest bytes to give to the helper thread. A shorter copy ends before that has woken.
 constexpr int64_t kLeastShare = 256 << 10;
 
 // What one system call copies.
@@ -65,8 +65,8 @@ bool CrossCopier::HasHelper() {
   cpu_set_t cores;
   if (!std::exchange(tried_helper_, true) &&
       (sched_getaffinity(0, sizeof(cores), &cores) != 0 || CPU_COUNT(&cores) > 1))
-    block_ = ThreadPool::Start(2).value_or(nullptr);
-  return block_ != nullptr;
+    pool_ = ThreadPool::Start(2).value_or(nullptr);
+  return pool_ != nullptr;
 }
 
 absl::StatusOr<CrossCopier::Copied> CrossCopier::Copy(Work& work, char* address, int64_t most) {
@@ -77,7 +77,7 @@ absl::StatusOr<CrossCopier::Copied> CrossCopier::Copy(Work& work, char* address,
   shares[1].Take(work.cursor, part, address, most - half);
   const auto copy = [&](int i) { shares[i].Copy(process_, work.plan->op); };
   if (shares[1].bytes() >= kLeastShare && HasHelper()) {
-    block_->Run(2, copy);
+    pool_->Run(2, copy);
   } else {
     copy(0);
     if (shares[1].bytes() > 0) copy(1);

@@ -1,5 +1,6 @@
-// Copies to and from another process's memory through the kernel. That pins and copies a page at a
-// time, well below the memory's speed, so a helper thread takes half of a long copy.
+// Copies to and from another process's memory by cross-memory attach. The operating system pins and
+// copies a page at a time, well below the memory's speed, so a helper thread takes half of a long
+// copy.
 #pragma once
 
 #include <sys/types.h>
@@ -15,12 +16,12 @@ class CrossCopier {
  public:
   explicit CrossCopier(pid_t process) : process_(process) {}
 
-  // Whether this process may read `address` in the other.
+  // Whether this process may read `address` in the other process.
   absl::Status Probe(void* address) const;
 
   // Copies up to `most` bytes of the work's current part, whose remote buffer is at `address`, and
-  // gives their number and that of their pieces. An error is the peer's end; a bad address fails
-  // only the work.
+  // gives how many bytes and pieces that was. An error means that the peer's process has ended; a
+  // bad address fails only the work.
   struct Copied {
     int64_t bytes = 0;
     int64_t pieces = 0;
@@ -32,7 +33,7 @@ class CrossCopier {
 
   pid_t process_;
   bool tried_helper_ = false;
-  std::unique_ptr<ThreadPool> block_;
+  std::unique_ptr<ThreadPool> pool_;
 };
 
 }  // namespace mori::transport

@@ -17,7 +17,7 @@ absl::StatusOr<std::unique_ptr<Target>> MakeTarget(Meeting meeting, const Direct
     MORI_ASSIGN_OR_RETURN(auto link, NodeTarget::Create(greeting));
     target->SetDirectLink(std::move(link));
   } else if (options.direct == Direct::kVerbs) {
-    auto link = std::make_unique<VerbsTarget>(options.nics, target->mail());
+    auto link = std::make_unique<VerbsTarget>(options.nics, target->control_sender());
     greeting.bytes = link->Greeting();
     target->SetDirectLink(std::move(link));
   }
@@ -35,8 +35,9 @@ absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(Meeting meeting,
     MORI_ASSIGN_OR_RETURN(auto link, NodeLink::Create(greeting, process));
     initiator->SetDirectLink(std::move(link), /*required=*/false);
   } else if (options.direct == Direct::kVerbs) {
-    auto link = VerbsLink::Create(
-        greeting.bytes, {options.nics, options.queue_depth, options.required}, initiator->mail());
+    auto link =
+        VerbsLink::Create(greeting.bytes, {options.nics, options.queue_depth, options.required},
+                          initiator->control_sender());
     if (link.ok()) {
       initiator->SetDirectLink(*std::move(link), options.required);
     } else if (options.required) {

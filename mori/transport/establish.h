@@ -6,21 +6,21 @@
 
 namespace mori::transport {
 
-// The link beside the stream.
+// Which direct link a session has beside its socket's stream link.
 enum class Direct : uint8_t { kNone, kNode, kVerbs };
 
 struct LinkOptions {
   Direct direct = Direct::kNone;
-  // For verbs. They outlive the session.
+  // For verbs. The NICs must outlive the session.
   std::span<const Nic> nics;
   int queue_depth = 256;
-  bool required = false;  // if not, TCP stands in
+  bool required = false;  // if not, TCP stands in when verbs fail
 };
 
-// It sends a greeting.
+// Makes the target's side, and sends the greeting that MakeInitiator() waits for.
 absl::StatusOr<std::unique_ptr<Target>> MakeTarget(Meeting meeting, const Directory& directory,
                                                    const LinkOptions& options);
-// It waits for that.
+// Waits for the target's greeting, and makes the initiator's side.
 absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(Meeting meeting,
                                                          const LinkOptions& options);
 

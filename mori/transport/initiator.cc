@@ -59,7 +59,8 @@ void Initiator::Detach(RemoteBuffer& remote) {
   ForgetIfUnused(remote);
 }
 
-// The target is not told. It keeps nothing for a grant that outlasts the buffer.
+// Forgets a buffer that has no attachment and no work. The target is not told, as it keeps nothing
+// for a grant that outlasts the buffer.
 void Initiator::ForgetIfUnused(RemoteBuffer& remote) {
   if (remote.attachments > 0 || remote.users > 0 || !remote.answered || !remote.status.ok()) return;
   remote.status = absl::FailedPreconditionError("the remote region has been detached");
@@ -75,11 +76,11 @@ absl::Status Initiator::Take(Topic topic, WireReader& message, std::shared_ptr<c
     offered_fds_.push_back(std::move(fd));
     return absl::OkStatus();
   }
-  if (topic != Topic::kMail || direct_ == nullptr)
+  if (topic != Topic::kLinkControl || direct_ == nullptr)
     return InvalidArgument("it has sent a message out of turn");
   const std::string bytes = message.String();
-  WireReader mail(bytes);
-  return direct_->Take(mail);
+  WireReader for_link(bytes);
+  return direct_->Take(for_link);
 }
 
 absl::Status Initiator::TakeGrant(WireReader& message) {
@@ -196,7 +197,7 @@ absl::StatusOr<Pace> Initiator::OpenGates() {
     if (work->number == 0) return true;
     const absl::StatusOr<bool> passed = work->after_on->HasPassed(work->after.get());
     if (passed.value_or(false)) {
-      // In front of any atomic that is waiting for it.
+      // The work goes in front of any atomic that is waiting for it.
       atomics_ > 0 ? waiting_.push_front(work) : waiting_.push_back(work);
     } else if (!passed.ok() || deadline.passed()) {
       Stop(work, passed.ok() ? absl::DeadlineExceededError(absl::StrCat(
@@ -209,7 +210,8 @@ absl::StatusOr<Pace> Initiator::OpenGates() {
   return gated_.empty() ? Pace::kIdle : Pace::kPolling;
 }
 
-// The stream keeps its order, so its works do not.
+// Whether an atomic has to wait for earlier work. Only work on the direct link, or work that waits
+// for a GPU's event, can delay it. The stream link, which carries the atomic, is ordered already.
 bool Initiator::HoldsBack(const Work& atomic) const {
   return on_direct_link_ > 0 || std::ranges::any_of(gated_, [&](const auto& entry) {
            return entry.first->number != 0 && entry.first->number < atomic.number;
@@ -241,7 +243,8 @@ void Initiator::Stop(const WorkPtr& work, const absl::Status& why) {
     return later->plan->op == Op::kAtomic && later->cursor.part() != nullptr;
   };
   if (work->plan->op == Op::kWrite && atomics_ > 0) {
-    // They would signal bytes that never come. The stream leaves out works that have failed.
+    // Later atomics fail too, as they would signal bytes that never come. The stream leaves out
+    // works that have failed.
     for (auto later = works_.upper_bound(work->number); later != works_.end(); ++later) {
       if (is_unsent_atomic(later->second)) later->second->status.Update(AfterFailedWrite());
     }

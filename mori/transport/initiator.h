@@ -12,25 +12,27 @@ class Initiator final : public Session {
  public:
   explicit Initiator(Meeting meeting);
 
-  // The link to try first. If it is not `required`, its errors leave a work to the stream.
-  using Session::mail;
+  // For making the direct link.
+  using Session::control_sender;
+  // Sets the link to try first. If it is not `required`, its errors leave a work to the stream.
   void SetDirectLink(std::unique_ptr<Link> link, bool required);
   absl::StatusOr<bool> Ready();
 
-  // The result is answered later. Its mappings and descriptors go once each Attach() has had its
-  // Detach(), and its works have finished.
+  // Asks the target for a buffer. The result is `answered` in a later Progress(). Its mappings and
+  // descriptors go once each Attach() has had its Detach(), and its works have finished.
   std::shared_ptr<RemoteBuffer> Attach(uint64_t key, int64_t epoch);
   void Detach(RemoteBuffer& remote);
   absl::StatusOr<LinkKind> KindFor(Buffer& local, RemoteBuffer& remote);
 
-  // It may finish at once. If the session makes no progress for its timeout, that fails. A work
-  // that succeeds can start another as it finishes.
+  // Starts a work, which may finish within the call. If the session then makes no progress for its
+  // timeout, the session fails. A work that succeeds can start another as it finishes.
   void Start(const WorkPtr& work);
   void Stop(const WorkPtr& work, const absl::Status& why);
   bool has_work() const { return !works_.empty(); }
 
-  // Of the works that have finished. `observer` sees each of those.
+  // The totals of the works that have finished.
   const PeerCounters& counters() const { return counters_; }
+  // Has `observer` called with each work as it finishes.
   void Observe(std::function<void(const Work&)> observer) { observer_ = std::move(observer); }
 
   void Withdraw(Buffer& buffer) override;
@@ -64,13 +66,15 @@ class Initiator final : public Session {
   bool has_warned_ = false;
 
   std::map<uint64_t, std::shared_ptr<RemoteBuffer>> remotes_;
+  // The descriptors that have come for the next grant. Null for one that this process had no room
+  // for.
   std::vector<std::shared_ptr<const Fd>>
       offered_fds_;  // null for one that this process had no room for
 
   uint64_t last_number_ = 0;
   std::map<uint64_t, WorkPtr> works_;  // that have not finished
   std::vector<std::pair<WorkPtr, Deadline>> gated_;
-  std::deque<WorkPtr> waiting_;  // behind an atomic, or being one
+  std::deque<WorkPtr> waiting_;  // for a link; an atomic holds up those behind it
   int64_t atomics_ = 0;
   int64_t on_links_ = 0;
   int64_t on_direct_link_ = 0;

@@ -1,5 +1,5 @@
-// The interface of all links. One has two ends: the initiator's, which reads and writes, and the
-// target's, whose buffers it reaches. None has a thread or a lock, and none blocks.
+// The interface of all links. A link has two ends: the initiator's, which reads and writes, and the
+// target's, whose buffers it reaches. No link has a thread or a lock, and none blocks.
 #pragma once
 
 #include <poll.h>
@@ -21,8 +21,9 @@ enum class Pace : uint8_t {
   kMoving,   // at once
 };
 
-// Sends a message to the other end of a link, by its session.
-using Mail = std::function<void(std::string)>;
+// Sends a message to the other end of a link, over the session's control socket. That end gets it
+// in LinkEnd::Take().
+using ControlSender = std::function<void(std::string)>;
 
 // The most that one call of Progress() should copy, so that its caller gets back in time.
 inline constexpr int64_t kLongSlice = 2 << 20;
@@ -34,11 +35,13 @@ class LinkEnd {
   virtual ~LinkEnd() = default;
 
   virtual absl::StatusOr<Pace> Progress(int64_t /*slice*/) { return Pace::kIdle; }
-  // For a caller that is about to sleep in poll().
+  // Adds the descriptors to watch, for a caller that is about to sleep in poll().
   virtual void AddPollEntries(std::vector<pollfd>& /*entries*/) {}
-  virtual absl::Status Take(WireReader& /*mail*/) { return InvalidArgument("unexpected mail"); }
+  virtual absl::Status Take(WireReader& /*message*/) {
+    return InvalidArgument("unexpected control message for a link");
+  }
 
-  // Counts what shows that the peer is alive.
+  // Counts the signs of progress, which show that the peer is alive.
   uint64_t steps() const { return steps_; }
 
  protected:
@@ -50,22 +53,23 @@ class LinkEnd {
 
 class Link : public LinkEnd {
  public:
-  // Whether it can take work yet. An error says why it never will.
+  // Whether the link can take work yet. An error says why it never will.
   virtual absl::StatusOr<bool> Ready() { return true; }
 
-  // The target has granted the buffer.
+  // Called when the target has granted the buffer.
   virtual absl::Status NoteGrant(RemoteBuffer& /*remote*/) { return absl::OkStatus(); }
-  // How it joins the two. kUnimplemented leaves them to the session's stream.
+  // How the link would move bytes between the two buffers. kUnimplemented leaves them to the
+  // session's stream.
   virtual absl::StatusOr<LinkKind> Reach(Buffer& local, RemoteBuffer& remote) = 0;
 
-  // Works run in order, but may overlap.
+  // Queues a work. Works start in order, but may overlap.
   void Start(WorkPtr work);
-  // It starts no more of the work, and finishes it as soon as local memory is free, whatever the
-  // peer does. The work's status says why.
+  // Starts no more of the work, and finishes it as soon as local memory is free, whatever the peer
+  // does. The work's status says why.
   void Stop(const WorkPtr& work);
-  // The session is ending, and all works have been stopped.
+  // Called when the session is ending, after all works have been stopped.
   virtual void Close() {}
-  // It has been told of one more buffer that the target has taken back.
+  // Called for each buffer that the target says it has taken back.
   virtual void NoteWithdrawal() {}
 
   bool has_queue() const { return !queue_.empty(); }
@@ -77,11 +81,11 @@ class Link : public LinkEnd {
   // Each hold keeps a work from finishing.
   static void Hold(Work& work) { ++work.in_flight; }
   void Release(const WorkPtr& work);
-  // Takes the work out of the queue without failing it.
+  // Takes the work out of the queue without failing it, so that another link does it.
   void GiveBack(const WorkPtr& work);
 
  private:
-  // Releases what holds on the work it can without the peer.
+  // Releases those holds on the work that can be released without the peer.
   virtual void Abandon(const WorkPtr& /*work*/) {}
   void Dequeue(const WorkPtr& work);
 
@@ -92,19 +96,20 @@ class Link : public LinkEnd {
 class LinkTarget : public LinkEnd {
  public:
   // What lets the initiator reach a buffer directly, which its end finds in RemoteBuffer::offer.
-  struct Offer {
+  struct AccessOffer {
     std::string bytes;
     std::vector<std::shared_ptr<const Fd>> fds;
   };
-  virtual Offer Grant(const std::shared_ptr<Buffer>& buffer) = 0;
+  virtual AccessOffer Grant(const std::shared_ptr<Buffer>& buffer) = 0;
 
-  // These follow the message that tells the initiator.
+  // Called after the message that tells the initiator of the withdrawal has been sent.
   virtual void Withdraw(const Buffer& /*buffer*/) {}
+  // Called when the session ends, to shut the initiator out.
   virtual void Close() {}
 
   // Whether the initiator cannot be using what has been withdrawn, even if it has not said so.
   virtual bool Fenced() const = 0;
-  // Whether Close() alone makes that so.
+  // Whether Close() alone makes Fenced() true, with no help from the initiator.
   virtual bool CanForce() const { return true; }
 };
 

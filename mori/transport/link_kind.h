@@ -10,7 +10,7 @@ enum class LinkKind : uint8_t {
   kCrossMemory = 2,  // a copy by the operating system, between two processes
   kVerbs = 3,
   kTcp = 4,
-  kLocalSocket = 5,  // on one node, where neither of the first two reaches
+  kLocalSocket = 5,  // on one node, where neither kMapped nor kCrossMemory reaches
 };
 
 inline const char* LinkName(LinkKind kind) {

@@ -31,7 +31,7 @@ absl::Status NicList::AddActive() {
 }
 
 absl::StatusOr<std::span<const Nic>> NicList::Refresh() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   absl::Status status = AddActive();
   if (nics_.empty()) return status;
   if (!status.ok()) Log(LogLevel::kInfo, status.message());

@@ -1,11 +1,11 @@
 // The RDMA ports that the links of one owner share.
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "mori/base/mutex.h"
 #include "mori/verbs/context.h"
 
 namespace mori::transport {
@@ -17,10 +17,12 @@ struct Nic {
   int port = 0;
 };
 
-// The active ports that `list` allows, which is like MORI_RDMA_DEVICES and comes before that.
+// Opens the active ports that `list` allows. It has the form of MORI_RDMA_DEVICES, and overrides
+// that variable unless it is empty.
 absl::StatusOr<std::vector<Nic>> OpenNics(const std::string& list);
 
-// The same for an owner that lives long, so that ports come up meanwhile. Thread-safe.
+// The ports that OpenNics() would give, for an owner that lives so long that more may come up.
+// Thread-safe.
 class NicList {
  public:
   explicit NicList(std::string list) : list_(std::move(list)) { nics_.reserve(kMaxNics); }
@@ -30,12 +32,12 @@ class NicList {
   absl::StatusOr<std::span<const Nic>> Refresh();
 
  private:
-  absl::Status AddActive();
+  absl::Status AddActive() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string list_;
-  std::mutex mutex_;
-  std::optional<RdmaContext> rdma_;
-  std::vector<Nic> nics_;
+  Mutex mutex_;
+  std::optional<RdmaContext> rdma_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Nic> nics_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mori::transport

@@ -8,13 +8,13 @@ namespace mori::transport {
 
 class NodeAccess final : public RemoteBuffer::Access {
  public:
-  // Reads the buffer's offer the first time.
+  // The access to `remote`, which the first call makes from the buffer's offer.
   static absl::StatusOr<NodeAccess*> Of(RemoteBuffer& remote, bool same_process);
 
-  // Where the buffer is for a GPU's kernels, or with null for the host. Null if it cannot be
+  // Where the buffer is for a GPU's kernels, or for the host if `gpu` is null. Null if it cannot be
   // mapped.
   char* MappedFor(Device* gpu);
-  // In its own process.
+  // The buffer's address in the process that owns it.
   char* address() const { return address_; }
 
  private:

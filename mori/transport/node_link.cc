@@ -12,8 +12,8 @@
 namespace mori::transport {
 namespace {
 
-// From here, a block is worth a launch of its own.
-constexpr int64_t kLongBlockBytes = 32 << 20;
+// A piece of at least this size is worth a GPU copy of its own.
+constexpr int64_t kLongPieceBytes = 32 << 20;
 // What a piece costs beside its bytes, so that a slice of tiny ones is short too.
 constexpr int64_t kPieceCost = 64;
 
@@ -87,7 +87,7 @@ absl::StatusOr<int64_t> NodeLink::CopyOnGpu(const WorkPtr& work, Device& gpu, in
   const Part* part = cursor.part();
   char* mapped = AccessOf(*part).MappedFor(&gpu);
   absl::StatusOr<Copier::Ticket> ticket;
-  if (const Piece first = Cursor(cursor).Take(INT64_MAX); first.bytes >= kLongBlockBytes) {
+  if (const Piece first = Cursor(cursor).Take(INT64_MAX); first.bytes >= kLongPieceBytes) {
     const auto [to, from] = EndsOf(op, *part, mapped, cursor.Take(first.bytes));
     ticket = copier->Copy(to, from, first.bytes);
   } else {
@@ -138,7 +138,8 @@ absl::StatusOr<Pace> NodeLink::Progress(int64_t slice) {
   WorkPtr work = Next();
   if (work != nullptr) {
     guard().busy = 1;
-    // Otherwise a message is on its way, which stops some of the works or all.
+    // If the counts differ, a message from the target is on its way, which stops some of the works
+    // or all.
     const bool may_copy = guard().withdrawals == withdrawals_;
     if (!may_copy) return launches_.empty() ? Pace::kIdle : Pace::kPolling;
     for (int64_t used = 0; work != nullptr && used < slice; work = Next()) {

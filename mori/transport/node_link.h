@@ -27,7 +27,8 @@ class NodeLink final : public Link {
     Copier::Ticket ticket;
   };
 
-  // Each starts the next bytes of a work, and gives how much of the slice that has used.
+  // Advance() starts the next bytes of a work, by CopyMapped(), CopyOnGpu() or cross-memory attach.
+  // All three functions return how much of the slice they have used.
   absl::StatusOr<int64_t> Advance(const WorkPtr& work, int64_t slice);
   static int64_t CopyMapped(Work& work, char* mapped, int64_t slice);
   absl::StatusOr<int64_t> CopyOnGpu(const WorkPtr& work, Device& gpu, int64_t slice);

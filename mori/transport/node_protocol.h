@@ -7,11 +7,11 @@
 namespace mori::transport {
 
 // The initiator makes the copies, so the target cannot stop one. This page, which both have mapped,
-// tells it when none is under way, even if the initiator has been stopped.
+// tells the target when none is under way, even if the initiator has been stopped.
 //
 // The initiator sets `busy` and then reads `withdrawals`. It copies only if it has been told of
-// that many. The target counts one and then reads `busy`. With sequential consistency, at least one
-// of them sees the other.
+// that many withdrawals. The target increments `withdrawals` and then reads `busy`. With sequential
+// consistency, at least one of them sees the other.
 struct RevocationGuard {
   // In one process the page has two addresses, which ThreadSanitizer takes for two pages.
 #ifdef __SANITIZE_THREAD__
@@ -32,8 +32,8 @@ struct RevocationGuard {
   std::atomic<uint64_t> busy;
 };
 
-// How an offer reaches memory. Each also has its address, for the same process or the kernel's
-// copy.
+// How an offer lets the initiator map a buffer. Every offer also has the buffer's address, for use
+// in the same process or by cross-memory attach.
 enum class Sharing : uint8_t { kNone, kSegments, kHandle };
 
 }  // namespace mori::transport

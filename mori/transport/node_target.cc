@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<NodeTarget>> NodeTarget::Create(Message& greeting
   return target;
 }
 
-LinkTarget::Offer NodeTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
+LinkTarget::AccessOffer NodeTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
   Device* const gpu = buffer->gpu();
   SegmentList segments = buffer->segments();
   std::string handle;

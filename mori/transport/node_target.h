@@ -11,9 +11,9 @@ class NodeTarget final : public LinkTarget {
   // `greeting` gets what NodeLink::Create() needs.
   static absl::StatusOr<std::unique_ptr<NodeTarget>> Create(Message& greeting);
 
-  Offer Grant(const std::shared_ptr<Buffer>& buffer) override;
+  AccessOffer Grant(const std::shared_ptr<Buffer>& buffer) override;
   void Withdraw(const Buffer& /*buffer*/) override { ++guard().withdrawals; }
-  // The initiator is never told of this one.
+  // Counts a withdrawal that the initiator is never told of, so it starts no further copy.
   void Close() override { ++guard().withdrawals; }
   bool Fenced() const override { return guard().idle(); }
   bool CanForce() const override { return false; }

@@ -12,13 +12,14 @@ constexpr int kChunkPieces = 31;  // with the read after them, one doorbell
 
 }  // namespace
 
-Rail::Rail(int number, const Nic& nic, int own_nic, int peer_nic, int depth, Mail mail)
+Rail::Rail(int number, const Nic& nic, int own_nic, int peer_nic, int depth,
+           ControlSender send_control)
     : number_(number),
       nic_(nic),
       own_nic_(own_nic),
       peer_nic_(peer_nic),
       depth_(depth),
-      mail_(std::move(mail)),
+      send_control_(std::move(send_control)),
       pause_(kFirstPause) {}
 
 void Rail::Ask() {
@@ -38,11 +39,11 @@ void Rail::Ask() {
     return absl::OkStatus();
   }();
   if (!status.ok()) problem_ = status;
-  mail_(WireWriter()
-            .Int(number_)
-            .Int(peer_nic_)
-            .String(endpoint_ ? endpoint_->handle().Serialize() : "")
-            .Take());
+  send_control_(WireWriter()
+                    .Int(number_)
+                    .Int(peer_nic_)
+                    .String(endpoint_ ? endpoint_->handle().Serialize() : "")
+                    .Take());
   state_ = State::kAsking;
 }
 
@@ -114,7 +115,7 @@ int Rail::room() const {
 
 absl::Status Rail::Post(Chunk chunk, std::vector<RdmaRequest>& requests) {
   // A write is acknowledged when the peer's NIC has it. A read behind it is answered only when the
-  // peer's memory has.
+  // bytes are in the peer's memory.
   if (requests.back().op == RdmaOp::kWrite)
     requests.push_back({RdmaOp::kRead, scratch_region_.At(0), requests.back().remote, 1});
   requests.back().signaled = true;

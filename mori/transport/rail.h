@@ -16,27 +16,29 @@ class Rail {
  public:
   enum class State : uint8_t {
     kAsking,   // the target is to destroy the last endpoint, and connect a new one
-    kProbing,  // whether packets get through
+    kProbing,  // an empty write tests whether packets get through
     kUp,
     kDown,
   };
 
-  Rail(int number, const Nic& nic, int own_nic, int peer_nic, int depth, Mail mail);
+  Rail(int number, const Nic& nic, int own_nic, int peer_nic, int depth,
+       ControlSender send_control);
 
-  // The target's answer. The chunks of the last endpoint can then be sent again.
+  // Takes the target's answer to a request for a new endpoint. The chunks of the last endpoint can
+  // then be sent again, and move to `lost`.
   absl::Status Answer(const std::string& handle, const std::string& problem,
                       std::deque<Chunk>& lost);
-  // Tries again if it has been down for long enough.
+  // Tries to connect again if the rail has been down for long enough.
   void Revive();
   // Moves the chunks that have arrived to `done`. An error is one that another try would not mend.
   absl::Status Collect(std::vector<Chunk>& done);
 
   // How many pieces a chunk can have now.
   int room() const;
-  // `requests` has room for one more.
+  // Posts the chunk's `requests`, to which it may append one more.
   absl::Status Post(Chunk chunk, std::vector<RdmaRequest>& requests);
 
-  // The NIC lets go of all memory.
+  // Destroys the endpoint, so that the NIC lets go of all memory.
   void Close() { endpoint_.reset(); }
   void AddPollEntry(std::vector<pollfd>& entries) const;
 
@@ -45,7 +47,7 @@ class Rail {
   int peer_nic() const { return peer_nic_; }
   int64_t bytes_in_flight() const { return bytes_in_flight_; }
   const absl::Status& problem() const { return problem_; }
-  // In flight, or while it is asking, on an endpoint that is gone.
+  // The chunks in flight. In kAsking, they are those of the endpoint that is gone.
   std::deque<Chunk>& chunks() { return chunks_; }
 
  private:
@@ -57,7 +59,7 @@ class Rail {
   int own_nic_;
   int peer_nic_;
   int depth_;
-  Mail mail_;
+  ControlSender send_control_;
 
   State state_ = State::kDown;
   absl::Status problem_;

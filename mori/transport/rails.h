@@ -9,9 +9,10 @@
 
 namespace mori::transport {
 
-// Indices of an own port and a peer's, which are missing while down. The pairs that are nearest by
-// address come first, and of equals those in the same place. A port is in a second pair only if its
-// machine has fewer, and that pair's addresses are as near as its first's.
+// Returns pairs of indices into `own` and `peer`, in which a port that is down has no handle. The
+// pairs that are nearest by address come first, and among equals those whose indices are closest. A
+// port is in a second pair only if its machine has fewer ports, and that pair's addresses are as
+// near as those of its first pair.
 std::vector<std::pair<int, int>> PairPorts(std::span<const std::optional<RdmaEndpointHandle>> own,
                                            std::span<const std::optional<RdmaEndpointHandle>> peer);
 

@@ -32,8 +32,10 @@ absl::Status Session::CheckUnsent(int64_t most) const {
       absl::StrCat("it has not kept up with the last ", unsent_bytes_, " bytes of messages"));
 }
 
-Mail Session::mail() {
-  return [this](const std::string& bytes) { Send(std::move(Compose(Topic::kMail).String(bytes))); };
+ControlSender Session::control_sender() {
+  return [this](const std::string& bytes) {
+    Send(std::move(Compose(Topic::kLinkControl).String(bytes)));
+  };
 }
 
 void Session::Begin() {

@@ -1,5 +1,5 @@
-// One side of the connection to a peer: its links, and a socket for all that is not their bytes. It
-// has no thread or lock. Its owner calls Progress(), and sleeps on its descriptors.
+// One side of the connection to a peer: its links, and a control socket for all but the links'
+// data. It has no thread or lock. Its owner calls Progress(), and sleeps on its descriptors.
 #pragma once
 
 #include "absl/functional/function_ref.h"
@@ -13,8 +13,9 @@ inline absl::Status CheckNotification(absl::string_view bytes) {
   return CheckRange("the notification's size", std::ssize(bytes), 0, kMaxNotificationBytes);
 }
 
-// Takes a notification, or gives the reason that its sender is told. If it takes one, it calls
-// `confirm` before anybody can read that, so the ack is out even if the reader ends at once.
+// Takes a notification, or returns the reason for refusing it, which its sender is told. If it
+// takes one, it calls `confirm` before anybody can read the notification, so the ack is out even if
+// the reader ends at once.
 using NotificationHandler =
     std::function<absl::Status(std::string, absl::FunctionRef<void()> confirm)>;
 
@@ -33,16 +34,18 @@ class Session {
   virtual ~Session() = default;
 
   Pace Progress(int64_t slice = kLongSlice);
-  // The caller gives them back after poll().
+  // Adds the descriptors to sleep on. After poll(), the caller passes them to NotePolled().
   void AddPollEntries(std::vector<pollfd>& entries);
   void NotePolled(std::span<const pollfd> entries);
 
-  // The initiator says so once its user has the session. One that ends earlier was only an attempt.
+  // The initiator calls this once its user has the session, and the target is told. A session that
+  // ends earlier was only an attempt.
   void Begin();
   bool has_begun() const { return has_begun_; }
 
-  // It arrives at most once, after those before it, and `done` gets OK once the peer has it. A peer
-  // that does not answer for the timeout fails the session. The result is for CancelNotification().
+  // Sends a notification. It arrives at most once, after those before it, and `done` gets OK once
+  // the peer has it. A peer that does not answer for the timeout fails the session. The result is
+  // for CancelNotification().
   uint64_t Notify(absl::string_view bytes, Acks::Done done);
   void CancelNotification(uint64_t number) { acks_.Cancel(number); }
   bool awaits_ack() const { return !acks_.empty(); }
@@ -54,16 +57,17 @@ class Session {
   // Stops all work, and tells the peer `reason`. Only the first call counts.
   void Close(absl::Status failure, const absl::Status& reason);
   const absl::Status& failure() const { return failure_; }
-  // Closed, and no memory of this side's is touched any more.
+  // Whether the session is closed, and no memory of this side's is touched any more.
   bool Settled();
-  // That, and the peer has answered the goodbye, or has had a second for it.
+  // Whether the session has Settled(), and the peer has answered the goodbye, or has had a second
+  // for it.
   bool Ended();
 
  protected:
   enum class Topic : uint8_t {
     kNotification = 1,
     kGoodbye,
-    kMail,
+    kLinkControl,
     kAttach,
     kDescriptor,
     kGrant,
@@ -79,10 +83,11 @@ class Session {
     return std::move(WireWriter().Int(static_cast<int>(topic)));
   }
   void Send(WireWriter message, std::shared_ptr<const Fd> fd = {});
-  // For answering the peer, which fails only if that asks and asks and reads nothing.
+  // To be called before answering the peer. It fails only if the peer keeps asking and reads no
+  // answers.
   absl::Status CheckBacklog() const;
-  Mail mail();
-  // Closes it for a failure of this side's.
+  ControlSender control_sender();
+  // Closes the session for a failure of this side's.
   void Fail(const absl::Status& status) { Close(status, absl::UnavailableError(status.message())); }
   // Whether the peer has said that it has stopped all work, or its process has ended.
   bool peer_has_stopped() const { return peer_has_stopped_; }
@@ -100,7 +105,7 @@ class Session {
 
   // Returns whether there was a message.
   absl::StatusOr<bool> TakeMessage();
-  // Returns whether there may be more.
+  // Returns whether more messages may be waiting.
   bool TakeMessages();
   absl::Status TakeNotification(WireReader& message);
   absl::Status TakeAck(WireReader& message);
@@ -111,10 +116,10 @@ class Session {
   absl::Status failure_;
   Acks acks_{meeting_.timeout};
   bool has_begun_ = false;
-  bool peer_is_silent_ = false;  // no more comes from it
+  bool peer_is_silent_ = false;  // no more messages come from it
   bool peer_has_stopped_ = false;
   int64_t unsent_bytes_ = 0;
-  Deadline next_look_{absl::ZeroDuration()};  // at the process, for a caller that never sleeps
+  Deadline next_look_{absl::ZeroDuration()};  // at `process_`, if the caller never sleeps
   Deadline linger_{absl::ZeroDuration()};
 };
 

@@ -4,7 +4,7 @@
 
 namespace mori::transport {
 
-LinkTarget::Offer StreamTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
+LinkTarget::AccessOffer StreamTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
   granted_[buffer->key()] = buffer;
   return {};
 }

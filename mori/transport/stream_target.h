@@ -11,7 +11,7 @@ class StreamTarget final : public LinkTarget {
 
   absl::StatusOr<Pace> Progress(int64_t slice) override;
   void AddPollEntries(std::vector<pollfd>& entries) override;
-  Offer Grant(const std::shared_ptr<Buffer>& buffer) override;
+  AccessOffer Grant(const std::shared_ptr<Buffer>& buffer) override;
   void Withdraw(const Buffer& buffer) override;
   void Close() override;
   bool Fenced() const override { return true; }

@@ -20,24 +20,24 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr int64_t kLineBytes = 64;
 
-void CopyLine(const Streamer::Strand& strand, int64_t at) {
+void CopyLine(const Streamer::Stripe& stripe, int64_t at) {
   const hn::ScalableTag<uint8_t> tag;
-  const auto* const from = reinterpret_cast<const uint8_t*>(strand.from) + at;
-  auto* const to = reinterpret_cast<uint8_t*>(strand.to) + at;
+  const auto* const from = reinterpret_cast<const uint8_t*>(stripe.from) + at;
+  auto* const to = reinterpret_cast<uint8_t*>(stripe.to) + at;
   HWY_UNROLL(4)
   for (size_t i = 0; i < kLineBytes; i += hn::MaxLanes(tag))
     hn::Stream(hn::LoadU(tag, from + i), tag, to + i);
 }
 
-// Copies the first half of `strands`, `kRunBytes` of each in turn, and fetches the second.
+// Copies the first half of `stripes`, `kRunBytes` of each in turn, and prefetches the second half.
 template <int64_t kRunBytes>
-void CopyAbreast(const Streamer::Strand* strands) {
+void CopyInterleaved(const Streamer::Stripe* stripes) {
   int64_t longest = 0;
-  for (int i = 0; i < Streamer::kAbreast; ++i) longest = std::max(longest, strands[i].bytes);
+  for (int i = 0; i < Streamer::kInterleaved; ++i) longest = std::max(longest, stripes[i].bytes);
   for (int64_t step = 0; step < longest; step += kRunBytes) {
-    for (int i = 0; i < Streamer::kAbreast; ++i) {
-      const Streamer::Strand own = strands[i];
-      const Streamer::Strand ahead = strands[Streamer::kAbreast + i];
+    for (int i = 0; i < Streamer::kInterleaved; ++i) {
+      const Streamer::Stripe own = stripes[i];
+      const Streamer::Stripe ahead = stripes[Streamer::kInterleaved + i];
       for (int64_t at = step; at < step + kRunBytes; at += kLineBytes) {
         if (at < ahead.bytes) __builtin_prefetch(ahead.from + at, 0, 2);
         if (at < own.bytes) CopyLine(own, at);
@@ -60,12 +60,12 @@ constexpr int64_t kPageBytes = 4096;
 template <int64_t kRunBytes>
 auto* FastestCopy() {
 #if HWY_TARGETS & HWY_AVX3
-  if (__builtin_cpu_supports("x86-64-v4")) return N_AVX3::CopyAbreast<kRunBytes>;
+  if (__builtin_cpu_supports("x86-64-v4")) return N_AVX3::CopyInterleaved<kRunBytes>;
 #endif
 #if HWY_TARGETS & HWY_AVX2
-  if (__builtin_cpu_supports("x86-64-v3")) return N_AVX2::CopyAbreast<kRunBytes>;
+  if (__builtin_cpu_supports("x86-64-v3")) return N_AVX2::CopyInterleaved<kRunBytes>;
 #endif
-  return HWY_STATIC_DISPATCH(CopyAbreast)<kRunBytes>;
+  return HWY_STATIC_DISPATCH(CopyInterleaved)<kRunBytes>;
 }
 
 }  // namespace
@@ -78,8 +78,8 @@ void Streamer::Add(char* to, const char* from, int64_t bytes) {
   std::memcpy(to, from, begin);
   std::memcpy(to + end, from + end, bytes - end);
   for (int64_t at = begin; at < end; at += kPageBytes) {
-    strands_[count_++] = {to + at, from + at, std::min(kPageBytes, end - at)};
-    if (count_ == 2 * kAbreast) CopyFirst();
+    stripes_[count_++] = {to + at, from + at, std::min(kPageBytes, end - at)};
+    if (count_ == 2 * kInterleaved) CopyFirst();
   }
 }
 
@@ -92,10 +92,10 @@ void Streamer::CopyFirst() {
   // Short runs are fastest on Intel's cores, and take four times as long on AMD's.
   static auto* const kCopy =
       __builtin_cpu_is("intel") ? FastestCopy<2 * kLineBytes>() : FastestCopy<kPageBytes>();
-  kCopy(strands_);
-  std::copy_n(strands_ + kAbreast, kAbreast, strands_);
-  std::fill_n(strands_ + kAbreast, kAbreast, Strand{});
-  count_ = std::max(count_ - kAbreast, 0);
+  kCopy(stripes_);
+  std::copy_n(stripes_ + kInterleaved, kInterleaved, stripes_);
+  std::fill_n(stripes_ + kInterleaved, kInterleaved, Stripe{});
+  count_ = std::max(count_ - kInterleaved, 0);
 }
 
 }  // namespace mori::transport

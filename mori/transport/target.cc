@@ -5,8 +5,9 @@
 namespace mori::transport {
 namespace {
 
-// A NIC that still has a peer's requests for a region refuses them once that is gone, which would
-// fail the peer's other transfers too. So the peer first gets longer than its retries take.
+// A NIC that still has a peer's requests for a region refuses them once the region is gone, which
+// would fail the peer's other transfers too. So the peer gets this long to confirm a withdrawal,
+// which is longer than its NIC's retries take.
 constexpr absl::Duration kGrace = absl::Seconds(3);
 
 }  // namespace
@@ -17,11 +18,11 @@ absl::Status Target::Take(Topic topic, WireReader& message, std::shared_ptr<cons
     withdrawn_.erase(static_cast<uint64_t>(message.Int()));
     return message.Finish("a confirmation");
   }
-  if (topic != Topic::kMail || direct_ == nullptr)
+  if (topic != Topic::kLinkControl || direct_ == nullptr)
     return InvalidArgument("it has sent a message out of turn");
   const std::string bytes = message.String();
-  WireReader mail(bytes);
-  return direct_->Take(mail);
+  WireReader for_link(bytes);
+  return direct_->Take(for_link);
 }
 
 absl::Status Target::TakeAttach(WireReader& message) {
@@ -39,7 +40,8 @@ absl::Status Target::TakeAttach(WireReader& message) {
   const std::shared_ptr<Buffer>& buffer = *found;
   MORI_ASSIGN_OR_RETURN(const std::string process, ProcessId());
   stream_.Grant(buffer);
-  const LinkTarget::Offer offer = direct_ == nullptr ? LinkTarget::Offer() : direct_->Grant(buffer);
+  const LinkTarget::AccessOffer offer =
+      direct_ == nullptr ? LinkTarget::AccessOffer() : direct_->Grant(buffer);
   for (const auto& fd : offer.fds) Send(Compose(Topic::kDescriptor), fd);
   grant.Int(buffer->size()).Int(buffer->writable() ? 1 : 0).Int(buffer->gpu() != nullptr ? 1 : 0);
   grant.String(process).Int(reinterpret_cast<intptr_t>(buffer->data()));

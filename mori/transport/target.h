@@ -11,9 +11,9 @@ class Target final : public Session {
   Target(Meeting meeting, const Directory& directory)
       : Session(std::move(meeting)), directory_(directory), stream_(meeting_.data.socket()) {}
 
-  using Session::mail;
+  using Session::control_sender;
   void SetDirectLink(std::unique_ptr<LinkTarget> link) { direct_ = std::move(link); }
-  // The first message of the session.
+  // Sends the first message of the session.
   void Greet(const Message& greeting) { meeting_.control.Send(greeting); }
 
   void Withdraw(Buffer& buffer) override;

@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<VerbsAccess>> ReadOffer(const std::string& bytes,
 
 absl::StatusOr<std::unique_ptr<VerbsLink>> VerbsLink::Create(const std::string& greeting,
                                                              const Options& options,
-                                                             const Mail& mail) {
+                                                             const ControlSender& send_control) {
   using Port = std::optional<RdmaEndpointHandle>;
   WireReader reader(greeting);
   std::vector<Port> peers(reader.Int(0, kMaxNics));
@@ -50,7 +50,7 @@ absl::StatusOr<std::unique_ptr<VerbsLink>> VerbsLink::Create(const std::string& 
   for (const auto& [i, j] : PairPorts(own, peers)) {
     link->rails_
         .emplace_back(static_cast<int>(link->rails_.size()), options.nics[i], i, j, options.depth,
-                      mail)
+                      send_control)
         .Revive();
   }
   if (link->rails_.empty())
@@ -81,11 +81,11 @@ absl::StatusOr<LinkKind> VerbsLink::Reach(Buffer& local, RemoteBuffer& remote) {
   return LinkKind::kVerbs;
 }
 
-absl::Status VerbsLink::Take(WireReader& mail) {
-  Rail& rail = rails_[mail.Int<int64_t>(0, std::ssize(rails_) - 1)];
-  const std::string handle = mail.String();
-  const std::string problem = mail.String();
-  MORI_RETURN_IF_ERROR(mail.Finish("an answer about a rail"));
+absl::Status VerbsLink::Take(WireReader& message) {
+  Rail& rail = rails_[message.Int<int64_t>(0, std::ssize(rails_) - 1)];
+  const std::string handle = message.String();
+  const std::string problem = message.String();
+  MORI_RETURN_IF_ERROR(message.Finish("an answer about a rail"));
   return rail.Answer(handle, problem, lost_);
 }
 
@@ -187,7 +187,7 @@ void VerbsLink::Drop(std::deque<Chunk>& chunks, const WorkPtr& work) {
   }
 }
 
-// What a NIC has takes it at most its retries.
+// Chunks that a NIC has cannot be cancelled, so they stay. They end within its retry timeout.
 void VerbsLink::Abandon(const WorkPtr& work) {
   Drop(lost_, work);
   for (Rail& rail : rails_) {

@@ -11,23 +11,23 @@ class VerbsLink final : public Link {
   struct Options {
     std::span<const Nic> nics;
     int depth = 0;
-    // Otherwise, works are left to the stream while no rail is up.
+    // If the link is not required, works are left to the stream while no rail is up.
     bool required = false;
   };
   static absl::StatusOr<std::unique_ptr<VerbsLink>> Create(const std::string& greeting,
                                                            const Options& options,
-                                                           const Mail& mail);
+                                                           const ControlSender& send_control);
 
   absl::StatusOr<bool> Ready() override;
   absl::StatusOr<LinkKind> Reach(Buffer& local, RemoteBuffer& remote) override;
   absl::StatusOr<Pace> Progress(int64_t slice) override;
   void AddPollEntries(std::vector<pollfd>& entries) override;
-  absl::Status Take(WireReader& mail) override;
+  absl::Status Take(WireReader& message) override;
   void Close() override;
 
  private:
   bool Any(Rail::State state) const;
-  // The one that should get the next chunk, or null.
+  // The rail that should get the next chunk, or null if none has room.
   Rail* Freest();
   // Posts as much of `most` bytes at `cursor` as the rail takes, and gives how many.
   absl::StatusOr<int64_t> Post(Rail& rail, const WorkPtr& work, Cursor& cursor, int64_t most);

@@ -24,21 +24,21 @@ absl::StatusOr<RdmaEndpoint> VerbsTarget::Connect(const Nic& nic, const std::str
   return endpoint;
 }
 
-absl::Status VerbsTarget::Take(WireReader& mail) {
-  const int rail = mail.Int(0, kMaxNics - 1);
-  const Nic& nic = nics_[mail.Int<int64_t>(0, std::ssize(nics_) - 1)];
-  const std::string handle = mail.String();
-  MORI_RETURN_IF_ERROR(mail.Finish("a request for a rail"));
+absl::Status VerbsTarget::Take(WireReader& message) {
+  const int rail = message.Int(0, kMaxNics - 1);
+  const Nic& nic = nics_[message.Int<int64_t>(0, std::ssize(nics_) - 1)];
+  const std::string handle = message.String();
+  MORI_RETURN_IF_ERROR(message.Finish("a request for a rail"));
   endpoints_.erase(rail);
   const absl::StatusOr<RdmaEndpoint> endpoint = Connect(nic, handle);
   if (endpoint.ok()) endpoints_.emplace(rail, *endpoint);
   WireWriter answer;
   answer.Int(rail).String(endpoint.ok() ? endpoint->handle().Serialize() : "");
-  mail_(answer.String(endpoint.status().message()).Take());
+  send_control_(answer.String(endpoint.status().message()).Take());
   return absl::OkStatus();
 }
 
-LinkTarget::Offer VerbsTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
+LinkTarget::AccessOffer VerbsTarget::Grant(const std::shared_ptr<Buffer>& buffer) {
   const auto regions = buffer->RegisteredWith(nics_);
   WireWriter offer;
   offer.Error({regions.status().code(), -1, std::string(regions.status().message())});

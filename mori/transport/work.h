@@ -18,7 +18,7 @@ struct Piece {
 };
 
 struct Part {
-  // Leaves out an empty piece, and joins one that follows the last on both sides.
+  // Leaves out an empty piece, and merges one that continues the last piece in both buffers.
   void Add(Piece piece) {
     Piece* const last = pieces.empty() ? nullptr : &pieces.back();
     if (last != nullptr && last->local + last->bytes == piece.local &&
@@ -34,11 +34,12 @@ struct Part {
   std::vector<Piece> pieces;
 };
 
-// Any number of works can share one. Its pieces lie within their buffers.
+// What to move. Any number of works can share a plan. Its pieces lie within their buffers.
 //
 // An atomic has one piece, which is an aligned 64-bit word. It takes effect after all earlier work
 // of its session, so a swap or an add is also a signal. The word's owner carries it out, which
-// makes it atomic with the owner's own and with those from any other peer, whatever their links.
+// makes it atomic with the owner's own atomics and with those from any other peer, whatever their
+// links.
 struct Plan {
   Op op = Op::kWrite;
   std::vector<Part> parts;
@@ -58,10 +59,10 @@ class Cursor {
 
   bool operator==(const Cursor&) const = default;
 
-  // Null at the end.
+  // The part that has the next piece, or null at the end.
   const Part* part() const { return part_ == end_ ? nullptr : part_; }
 
-  // Up to `most` bytes of the next piece.
+  // Returns up to `most` bytes of the next piece, and moves past them.
   Piece Take(int64_t most) {
     const Piece& whole = part_->pieces[piece_];
     const Piece taken{whole.local + done_, whole.remote + done_,
@@ -88,12 +89,12 @@ class Cursor {
 
 class Link;
 
-// One run of a plan. Its session guards it.
+// One run of a plan. Only whoever drives its session may use it.
 struct Work {
   explicit Work(std::shared_ptr<const Plan> its_plan) : plan(std::move(its_plan)), cursor(*plan) {}
 
   const std::shared_ptr<const Plan> plan;
-  // If there is one, the work starts when this event of that GPU has passed.
+  // If `after` is set, the work starts when that event, of the GPU `after_on`, has passed.
   Event after;
   Device* after_on = nullptr;
   // Called once, when no local memory is in use any more. On success, the bytes are readable at
@@ -103,7 +104,7 @@ struct Work {
   absl::Status status;
   uint64_t fetched = 0;  // by an atomic
 
-  // Nanoseconds since 1970. It has no second time if no link has had it.
+  // Nanoseconds since 1970. `started_ns` stays zero if no link has had the work.
   int64_t posted_ns = 0;
   int64_t started_ns = 0;
   int64_t retries = 0;  // of pieces, or of all of it, after a rail has failed
