@@ -80,8 +80,8 @@ absl::StatusOr<RemoteRegion> Agent::Attach(absl::string_view descriptor) const {
   if (parsed.agent_id.empty()) return InvalidArgument("the descriptor names no agent");
   RemoteRegion region;
   region.agent_ = state_;
-  // A connection that is there may be ending, as after the peer has revoked this agent. A peer that
-  // has been silent gets no second timeout.
+  // An existing connection may be ending, as after the peer has revoked this agent. A peer that has
+  // been silent gets no second timeout.
   for (const bool last : {false, true}) {
     MORI_ASSIGN_OR_RETURN(region.peer_,
                           state_->Reach(parsed.address, parsed.token, parsed.agent_id));

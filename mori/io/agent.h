@@ -31,12 +31,13 @@ struct Pieces {
 };
 
 struct PostOptions {
-  // Reaches the peer once, after all of the bytes are in place. The transfer succeeds only when the
-  // peer has it, and fails with kResourceExhausted if the peer has left too many unread.
+  // A notification, which reaches the peer once, after all of the bytes are in place. The transfer
+  // succeeds only when the peer has it, and fails with kResourceExhausted if the peer has left too
+  // many unread.
   std::optional<std::string> notify;
-  // It starts after what is on this stream now, or after this CUevent or hipEvent_t, which must
-  // stay as it is until the transfer ends. Both are of `device`, by default the first GPU that a
-  // local region is on.
+  // The transfer starts after what is on this stream now, or after this CUevent or hipEvent_t,
+  // which must stay as it is until the transfer ends. Both are of `device`, by default the first
+  // GPU that a local region is on.
   std::optional<void*> after_stream;
   void* after_event = nullptr;
   Device* device = nullptr;
@@ -56,7 +57,7 @@ class Batch {
 
   std::shared_ptr<io::Peer> peer_;
   std::shared_ptr<const transport::Plan> plan_;
-  std::shared_ptr<const io::StagedPlan> staged_;  // runs in its place, if there is one
+  std::shared_ptr<const io::StagedPlan> staged_;  // if not null, runs in place of `plan_`
   std::vector<std::shared_ptr<const io::Attachment>> attachments_;
 };
 
@@ -73,7 +74,7 @@ struct LostPeer {
 // Thread-safe. An error about a peer starts with its name.
 class Agent {
  public:
-  // Peers know it by `name`, so give each agent its own.
+  // Peers know the agent by `name`, so give each agent its own.
   static absl::StatusOr<Agent> Create(const std::string& name, const AgentOptions& options = {});
 
   Agent(Agent&&) = default;
@@ -92,28 +93,30 @@ class Agent {
 
   // Connects to the descriptor's agent, unless it is connected.
   absl::StatusOr<RemoteRegion> Attach(absl::string_view descriptor) const;
-  // For notifications, and gives the peer's name. This user's agents on this node need no token.
-  // For others, the default is the one that this agent was given.
+  // Connects to the agent at `address`, for notifications, and gives its name. This user's agents
+  // on this node need no token. For others, the default token is the one that this agent was given.
   absl::StatusOr<std::string> Connect(absl::string_view address,
                                       const std::string& token = "") const;
 
-  // The link that a transfer between the two takes now. A batch with a part that needs a socket
-  // goes by the socket as a whole.
+  // The link that a transfer between the two regions takes now. A batch with a part that needs a
+  // socket goes by the socket as a whole.
   absl::StatusOr<LinkKind> LinkBetween(const LocalRegion& local, const RemoteRegion& remote) const;
 
-  // The remote regions are all of one peer. Pieces move in any order, and so do transfers. Within
-  // one process, a batch that overwrites its own sources reads them first.
+  // Checks and merges `parts` into a batch. The remote regions must all be of one peer. Pieces move
+  // in any order, and so do transfers. Within one process, a batch that overwrites its own sources
+  // reads them first.
   absl::StatusOr<Batch> Prepare(Direction direction, std::span<const Pieces> parts) const;
   absl::StatusOr<Transfer> Write(const Pieces& pieces, const PostOptions& options = {}) const;
   absl::StatusOr<Transfer> Read(const Pieces& pieces, const PostOptions& options = {}) const;
 
-  // Up to 1 MiB, to a peer that either side has connected to. It returns when the peer has it, and
-  // fails as a transfer with a notification does.
+  // Sends a notification of up to 1 MiB to a peer that either side has connected to. It returns
+  // when the peer has it, and fails as a transfer with a notification does.
   absl::Status Notify(absl::string_view peer, absl::string_view message) const;
 
-  // Each gives all that have come, once there is one, or after `timeout` none.
+  // Takes all notifications that have come. It waits for the first, and gives none after `timeout`.
   absl::StatusOr<std::vector<Notification>> Notifications(absl::Duration timeout) const;
-  // Also those that have closed. By then, nothing more of theirs lands here.
+  // Takes all reports of peers that were lost or have closed. It waits for the first, and gives
+  // none after `timeout`. Nothing more of a reported peer lands here.
   absl::StatusOr<std::vector<LostPeer>> LostPeers(absl::Duration timeout) const;
 
   // Once it has succeeded, no agent of that name reads or writes this one's memory, over any link,
@@ -121,7 +124,7 @@ class Agent {
   // LocalRegion::Deregister() can.
   absl::Status Revoke(absl::string_view peer) const;
 
-  // Of this agent's transfers with a peer that is connected, since it has been.
+  // The counters of this agent's transfers with a connected peer, since that connection was made.
   absl::StatusOr<PeerCounters> Counters(absl::string_view peer) const;
 
   // Fails all transfers, and ends all access to its regions. Destroying the agent closes it once

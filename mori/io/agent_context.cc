@@ -40,7 +40,8 @@ absl::Status AgentContext::Configure(const std::string& name, const AgentOptions
   nics_ = std::make_unique<transport::NicList>(options.rdma_devices);
   queue_depth_ = options.queue_depth;
   if (between_nodes == Transport::kTcp) return absl::OkStatus();
-  // A list of devices with a mistake in it is refused now. That there is no RDMA need not be.
+  // A list of devices with a mistake in it is refused now. A machine without RDMA is an error only
+  // if verbs were asked for.
   const bool listed = !options.rdma_devices.empty() || !settings.rdma_devices.empty();
   if (between_nodes == Transport::kVerbs || (listed && absl::IsInvalidArgument(Nics().status())))
     return Nics().status();

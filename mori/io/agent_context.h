@@ -10,7 +10,7 @@
 
 namespace mori::io {
 
-// Thread-safe.
+// An agent's identity, settings, NICs and regions. Thread-safe.
 class AgentContext {
  public:
   absl::Status Configure(const std::string& name, const AgentOptions& options);
@@ -18,10 +18,10 @@ class AgentContext {
   // The Unix socket of the agent that is bound to a numeric address. Only its user gets in.
   std::string LocalName(const Address& bound) const;
   bool takes_local() const { return link == LinkChoice::kAuto || link == LinkChoice::kLocal; }
-  // Each call opens those that have come up.
+  // The agent's RDMA ports. Each call opens those that have come up since the last.
   absl::StatusOr<std::span<const transport::Nic>> Nics() { return nics_->Refresh(); }
   transport::LinkOptions LinkOptionsFor(transport::Direct direct);
-  // For a work that finishes now.
+  // Adds a work that finishes now to the trace. Requires a `track`.
   void Trace(const std::string& peer, const transport::Work& work) const;
 
   Identity identity;
@@ -57,7 +57,7 @@ struct Hello {
 // The answer to an inquiry, or on a session's control connection.
 struct Welcome {
   Message Serialize() const;
-  // Also gives the refusal.
+  // A refusal in the message becomes the error.
   static absl::StatusOr<Welcome> Parse(const Message& message);
 
   absl::Status refusal;

@@ -14,7 +14,7 @@ namespace mori {
 struct AgentQueueOptions {
   Device* on_gpu = nullptr;               // whose kernels use it. Null is the CPU.
   int depth = 256;                        // at most 16384
-  std::optional<absl::Duration> timeout;  // of a kernel's wait; the agent's
+  std::optional<absl::Duration> timeout;  // of a kernel's wait; by default the agent's
 };
 
 // A thread runs each request as a transfer, in order, over the link that the agent would take. It
@@ -31,13 +31,13 @@ class AgentQueue {
   static QueueAddress Local(int index);
   static QueueAddress Remote(int index);
 
-  // It is connected, and has no handle.
+  // The queue's endpoint, which is connected already and has no handle.
   const QueueEndpoint& endpoint() const { return endpoint_; }
-  // Its provider is kProxy.
+  // What kernels take. Its provider is kProxy.
   const QueueView& view() const { return endpoint_.view(); }
   // The first failure that a kernel has met, or an abort. It does not wait for kernels.
   absl::Status status() const { return endpoint_.status(); }
-  // Fails it, so that kernels stop waiting, and cancels the transfer that is under way.
+  // Fails the queue, so that kernels stop waiting, and cancels the transfer that is under way.
   void Abort() const { endpoint_.Abort(); }
 
  private:

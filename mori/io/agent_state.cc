@@ -60,7 +60,7 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
       Log(LogLevel::kWarning, absl::StrCat("a peer was turned away: ", status.message()));
   };
   // No peer is added before the listener is there to be woken by its end.
-  const std::scoped_lock lock(state->mutex_);
+  const MutexLock lock(state->mutex_);
   MORI_ASSIGN_OR_RETURN(state->listener_,
                         Listener::Start(state->context, options.listen,
                                         {own->listen(), arrived, [own] { own->Reap(); }}));
@@ -69,7 +69,7 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
 
 absl::Status AgentState::CheckOpen() const {
   MORI_RETURN_IF_ERROR(origin_.Check("an agent"));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return closed_ ? Closed() : absl::OkStatus();
 }
 
@@ -91,7 +91,7 @@ Listen AgentState::listen() {
 absl::StatusOr<std::shared_ptr<Peer>> AgentState::Add(Identity identity,
                                                       std::unique_ptr<Session> session,
                                                       bool outbound) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_) return Closed();
   if (outbound && context.track != nullptr) {
     static_cast<transport::Initiator&>(*session).Observe(
@@ -104,7 +104,7 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Add(Identity identity,
 }
 
 void AgentState::NoteEnd(Peer& peer, const absl::Status& failure) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Member& member =
       *std::ranges::find(members_, &peer, [](const Member& each) { return each.peer.get(); });
   member.ended = true;
@@ -121,7 +121,7 @@ void AgentState::NoteEnd(Peer& peer, const absl::Status& failure) {
 }
 
 void AgentState::Reap() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(members_, [](const Member& member) {
     if (member.ended) member.peer->Join(Deadline(absl::ZeroDuration()));
     return member.ended;
@@ -141,8 +141,9 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
                                                         const std::string& id) {
   MORI_RETURN_IF_ERROR(CheckOpen());
   const std::string place = address.ToString();
-  std::unique_lock lock(mutex_);
-  // Another thread's attempt has its own deadline. If nobody answers it, this one would fare alike.
+  MutexLock lock(mutex_);
+  // Another thread's attempt has its own deadline. If nobody answers that attempt, nobody would
+  // answer this thread's either.
   while (dialing_.contains(place)) {
     const std::shared_ptr<Attempt> other = dialing_.at(place);
     MORI_RETURN_IF_ERROR(
@@ -153,10 +154,10 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
   if (auto peer = Outbound(id)) return peer;
   const auto attempt = std::make_shared<Attempt>();
   dialing_[place] = attempt;
-  lock.unlock();
+  lock.Unlock();
   absl::Status outcome;
   const absl::Cleanup done = [&] {
-    lock.lock();
+    const MutexLock relock(mutex_);
     *attempt = {true, outcome};
     dialing_.erase(place);
     changed_.notify_all();
@@ -170,7 +171,7 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
                                                            const std::string& token,
                                                            const std::string& id) {
   const auto is_wanted = [&](const Identity& found) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return id.empty() ? Outbound(found.id) == nullptr : found.id == id;
   };
   absl::StatusOr<Dialed> dialed = Dial(context, address, token, listen(), is_wanted);
@@ -196,7 +197,7 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
       : ready.ok()  ? absl::DeadlineExceededError("it has not set up the link in time")
                     : ready.status();
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (Member& member : members_) member.dismissed |= member.peer == peer;
   }
   Dismiss(*peer, failure, failure);
@@ -205,8 +206,9 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& addres
 
 absl::StatusOr<std::shared_ptr<Peer>> AgentState::Find(absl::string_view name) {
   MORI_RETURN_IF_ERROR(CheckOpen());
-  const std::scoped_lock lock(mutex_);
-  // The newest agent of that name, and always the same connection to it, which keeps the order.
+  const MutexLock lock(mutex_);
+  // The newest agent of that name, and always the same connection to it, which keeps notifications
+  // in order.
   std::shared_ptr<Peer> found;
   for (const Member& member : members_) {
     const Identity& identity = member.peer->identity();
@@ -220,9 +222,9 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Find(absl::string_view name) {
 
 absl::StatusOr<PeerCounters> AgentState::Counters(absl::string_view name) {
   MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> newest, Find(name));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Peer> peer = Outbound(newest->identity().id);
-  lock.unlock();
+  lock.Unlock();
   PeerCounters counters;
   if (peer == nullptr) return counters;
   MORI_RETURN_IF_ERROR(peer->Drive([&](Session& session) {
@@ -233,7 +235,7 @@ absl::StatusOr<PeerCounters> AgentState::Counters(absl::string_view name) {
 }
 
 std::vector<std::shared_ptr<Peer>> AgentState::Peers(Side side) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Peer>> peers;
   for (const Member& member : members_) {
     if (side == Side::kBoth || member.peer->outbound() == (side == Side::kOutbound))
@@ -282,7 +284,7 @@ absl::Status AgentState::Revoke(const std::string& name) {
   context.directory.Bar(name);
   std::vector<std::shared_ptr<Peer>> peers;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (Member& member : members_) {
       if (member.peer->outbound() || member.peer->identity().name != name) continue;
       member.dismissed = true;
@@ -304,13 +306,13 @@ absl::Status AgentState::Revoke(const std::string& name) {
 
 absl::Status AgentState::Close() {
   if (forked()) return absl::OkStatus();
-  const std::scoped_lock once(closing_);
+  const MutexLock once(closing_);
   listener_->Stop();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (std::exchange(closed_, true)) return close_result_;
   for (Member& member : members_) member.dismissed = true;
   const std::vector<Member> members = members_;
-  lock.unlock();
+  lock.Unlock();
   for (const Member& member : members)
     Dismiss(*member.peer, Closed(), absl::UnavailableError("the agent has closed"));
   const Deadline deadline(kLastWait);

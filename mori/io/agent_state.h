@@ -3,16 +3,17 @@
 
 #include <map>
 
+#include "mori/base/mutex.h"
 #include "mori/io/agent.h"
 #include "mori/io/inbox.h"
 #include "mori/io/listener.h"
 
 namespace mori::io {
 
-// Thread-safe.
+// What an Agent and its regions share. Thread-safe.
 class AgentState {
  public:
-  // How long a destructor waits for a peer to let go of memory. A NIC is made to sooner.
+  // How long a destructor waits for a peer to let go of memory. Access by a NIC is cut off sooner.
   static constexpr absl::Duration kLastWait = absl::Seconds(5);
 
   static absl::StatusOr<std::shared_ptr<AgentState>> Create(const std::string& name,
@@ -21,7 +22,8 @@ class AgentState {
   const Address& address() const { return listener_->address(); }
   absl::Status CheckOpen() const;
 
-  // With an id, it takes a connection that is there, and refuses any other agent.
+  // Connects to the agent at `address`. If `id` is not empty, it reuses an existing connection to
+  // that agent, and refuses any other agent.
   absl::StatusOr<std::shared_ptr<Peer>> Reach(const Address& address, const std::string& token,
                                               const std::string& id);
   absl::StatusOr<std::shared_ptr<Peer>> Find(absl::string_view name);
@@ -30,9 +32,10 @@ class AgentState {
 
   // Ends all transfers from and to the buffer.
   absl::Status Withdraw(transport::Buffer& buffer, absl::Duration timeout);
-  // For a region that is destroyed. It ends only peers' transfers.
+  // Gives up the buffer of a region that is destroyed. It ends peers' transfers, and lets this
+  // agent's own finish.
   absl::Status Release(transport::Buffer& buffer);
-  // Waits until this agent's own have ended, which a silent peer's do at the timeout.
+  // Waits until this agent's own transfers have ended. Those with a silent peer end at the timeout.
   void FinishTransfers();
   absl::Status Revoke(const std::string& name);
   absl::Status Close();
@@ -46,11 +49,12 @@ class AgentState {
     std::shared_ptr<Peer> peer;
     bool dismissed = false;  // by this side, so its end is no loss
     bool ended = false;
-    bool inherits_loss =
-        false;  // of an earlier connection, whose end was not reported for this one
+    // An earlier connection to the same agent was lost, and that was not reported because this one
+    // was still there.
+    bool inherits_loss = false;
   };
   enum class Side : uint8_t { kInbound, kOutbound, kBoth };
-  // To connect to an address.
+  // One thread's attempt to connect to an address, for which other threads wait.
   struct Attempt {
     bool ended = false;
     absl::Status status;
@@ -60,7 +64,7 @@ class AgentState {
   absl::StatusOr<std::shared_ptr<Peer>> Add(Identity identity,
                                             std::unique_ptr<transport::Session> session,
                                             bool outbound);
-  std::shared_ptr<Peer> Outbound(const std::string& id) const;
+  std::shared_ptr<Peer> Outbound(const std::string& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<Peer>> DialAnew(const Address& address, const std::string& token,
                                                  const std::string& id);
   std::vector<std::shared_ptr<Peer>> Peers(Side side) const;
@@ -71,15 +75,15 @@ class AgentState {
 
   const Origin origin_;
   std::unique_ptr<Listener> listener_;
-  std::mutex closing_;
-  absl::Status close_result_;
+  Mutex closing_;
+  absl::Status close_result_ ABSL_GUARDED_BY(closing_);
   std::atomic<bool> inbox_is_full_ = false;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  bool closed_ = false;
-  std::vector<Member> members_;                              // the oldest first
-  std::map<std::string, std::shared_ptr<Attempt>> dialing_;  // by address
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);  // the oldest first
+  std::map<std::string, std::shared_ptr<Attempt>> dialing_ ABSL_GUARDED_BY(mutex_);  // by address
 };
 
 }  // namespace mori::io

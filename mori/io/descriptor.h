@@ -1,4 +1,4 @@
-// All that a peer needs to reach a region.
+// A region's descriptor: all that a peer needs to reach the region.
 #pragma once
 
 #include "mori/base/address.h"

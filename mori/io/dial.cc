@@ -81,7 +81,7 @@ class Dialer {
         std::string name = context_.LocalName({bound, address_.port});
         absl::StatusOr<Fd> socket = ConnectLocal(name);
         if (absl::IsResourceExhausted(socket.status())) return socket.status();
-        // Anyone can take such a name, and must not be told the token.
+        // Any user can bind such a name, and another user must not be told the token.
         if (!socket.ok() || !PeerIsThisUser(*socket)) continue;
         MORI_ASSIGN_OR_RETURN(Connection connection,
                               Greet(*std::move(socket), "", {.token = token_}));

@@ -13,7 +13,7 @@ class Listener {
   struct Hooks {
     Listen listen;
     std::function<void(Identity, std::unique_ptr<transport::Target>)> arrived;
-    // After each Wake().
+    // Called on the listener's thread after each Wake().
     std::function<void()> woken;
   };
 
@@ -21,14 +21,14 @@ class Listener {
                                                          const std::string& address, Hooks hooks);
   ~Listener();
 
-  // Where peers reach it.
+  // Where peers reach the agent.
   const Address& address() const { return address_; }
   void Wake() const;
-  // It takes no more connections, and frees its address.
+  // Ends the thread, so that no more connections are taken, and frees the address.
   void Stop();
 
  private:
-  // It has shown the token, or is this user's.
+  // A connection that has shown the token, or is this user's, and is not yet part of a session.
   struct Caller {
     Connection connection;
     bool local;
@@ -39,7 +39,7 @@ class Listener {
   Listener(AgentContext& context, Hooks hooks) : context_(context), hooks_(std::move(hooks)) {}
   int PollMilliseconds() const;
   void Run();
-  // Returns whether it is still to be kept.
+  // Reads the caller's Hello, and answers an inquiry. Returns whether to keep the caller.
   bool Hear(Caller& caller);
   void MatchCallers();
   absl::StatusOr<transport::Direct> Choose(const Caller& caller);

@@ -22,7 +22,7 @@ struct Range {
   size_t part;
 };
 
-// Sorts them, and cuts from each what an earlier one has.
+// Sorts the ranges, and cuts from each the bytes that an earlier one has.
 std::vector<Range> Disjoint(std::vector<Range> ranges) {
   std::ranges::sort(ranges, {}, &Range::begin);
   size_t kept = 0;
@@ -34,13 +34,14 @@ std::vector<Range> Disjoint(std::vector<Range> ranges) {
   return ranges;
 }
 
-// Those of the disjoint `ranges` that have any of the bytes.
-std::span<const Range> Meeting(std::span<const Range> ranges, uintptr_t begin, int64_t bytes) {
+// Those of the disjoint `ranges` that have any of the `bytes` at `begin`.
+std::span<const Range> Intersecting(std::span<const Range> ranges, uintptr_t begin, int64_t bytes) {
   const auto first = std::ranges::upper_bound(ranges, begin, {}, &Range::end);
   return {first, std::ranges::lower_bound(first, ranges.end(), begin + bytes, {}, &Range::begin)};
 }
 
-// It looks at no piece, so that other plans cost next to nothing.
+// Whether a local region of the plan shares memory with a remote one. It looks at no piece, so that
+// plans without an overlap cost next to nothing.
 bool RegionsOverlap(const Plan& plan) {
   std::vector<Range> remote;
   for (const Part& part : plan.parts) {
@@ -50,7 +51,7 @@ bool RegionsOverlap(const Plan& plan) {
   if (remote.empty()) return false;
   remote = Disjoint(std::move(remote));
   return std::ranges::any_of(plan.parts, [&](const Part& part) {
-    return !Meeting(remote, LocalAddress(part), part.local->size()).empty();
+    return !Intersecting(remote, LocalAddress(part), part.local->size()).empty();
   });
 }
 
@@ -65,8 +66,9 @@ std::vector<Range> RemotePieces(const Plan& plan) {
   return Disjoint(std::move(ranges));
 }
 
-// Part i has the regions of the plan's part i, and part count + i joins the temporary buffer to
-// that remote region. Both steps name all regions, so that none is taken for unused between them.
+// A step without pieces. Its part i has the regions of the plan's part i, and part count + i joins
+// the temporary buffer to that remote region. Both steps name all regions, so that none is taken
+// for unused between them.
 Plan EmptyStep(Op op, const Plan& plan) {
   Plan step{.op = op};
   for (const Part& part : plan.parts) step.parts.push_back({part.local, part.remote});
@@ -97,7 +99,7 @@ absl::StatusOr<std::shared_ptr<const StagedPlan>> StagedPlan::Of(const Plan& pla
     for (const Piece& piece : part.pieces) {
       const uintptr_t begin = LocalAddress(part) + piece.local;
       int64_t done = 0;
-      for (const Range& range : Meeting(remote, begin, piece.bytes)) {
+      for (const Range& range : Intersecting(remote, begin, piece.bytes)) {
         const transport::RemoteBuffer& alias = *plan.parts[range.part].remote;
         if (!alias.writable) {
           return InvalidArgument(

@@ -6,7 +6,7 @@
 
 namespace mori::io {
 
-// A plan as two, of which the second starts when the first has succeeded.
+// A plan split into two steps, of which the second starts when the first has succeeded.
 class StagedPlan {
  public:
   struct Steps {
@@ -17,7 +17,7 @@ class StagedPlan {
   // Null if no source of the plan overlaps a destination, as far as this process can see.
   static absl::StatusOr<std::shared_ptr<const StagedPlan>> Of(const transport::Plan& plan);
 
-  // For one transfer. The steps own their temporary buffer.
+  // Makes the steps for one transfer. The steps own their temporary buffer.
   absl::StatusOr<Steps> NewSteps() const;
 
  private:

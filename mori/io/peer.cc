@@ -11,16 +11,12 @@ using transport::Pace;
 absl::StatusOr<std::shared_ptr<Peer>> Peer::Start(
     Identity identity, std::unique_ptr<transport::Session> session, bool outbound,
     std::function<void(Peer&, const absl::Status&)> on_end) {
-  auto peer = std::make_shared<Peer>();
-  peer->identity_ = std::move(identity);
-  peer->outbound_ = outbound;
-  peer->session_ = std::move(session);
+  auto peer = std::make_shared<Peer>(std::move(identity), std::move(session), outbound);
   peer->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!peer->wake_fd_.valid()) return SystemError("making an event descriptor");
   MORI_ASSIGN_OR_RETURN(peer->thread_,
                         StartThread("mori-peer", [own = peer.get(), on_end = std::move(on_end)] {
-                          own->Run();
-                          on_end(*own, own->failure_);
+                          on_end(*own, own->Run());
                         }));
   return peer;
 }
@@ -29,9 +25,20 @@ absl::Status Peer::Blame(const absl::Status& status) const {
   return status.ok() ? status : Annotate(status, absl::StrCat("peer ", Quoted(identity_.name)));
 }
 
-void Peer::Entrance::lock() {
+// Holds a peer's mutex for a scope, by way of its CallerMutex.
+class ABSL_SCOPED_LOCKABLE Peer::CallerLock : public std::unique_lock<CallerMutex> {
+ public:
+  explicit CallerLock(Peer& peer) ABSL_EXCLUSIVE_LOCK_FUNCTION(peer.mutex_)
+      : unique_lock(peer.caller_mutex_) {}
+  ~CallerLock() ABSL_UNLOCK_FUNCTION() = default;
+
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { lock(); }
+  void Unlock() ABSL_UNLOCK_FUNCTION() { unlock(); }
+};
+
+void Peer::CallerMutex::lock() {
   ++peer.entering_;
-  peer.mutex_.lock();
+  peer.mutex_.Lock();
   --peer.entering_;
 }
 
@@ -45,13 +52,13 @@ Pace Peer::Step() {
 
 void Peer::HandBack() {
   watched_ = false;
-  const std::scoped_lock lock(wake_mutex_);
+  const MutexLock lock(wake_mutex_);
   if (wake_fd_.valid()) eventfd_write(wake_fd_.get(), 1);
 }
 
 absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> action) {
   MORI_RETURN_IF_ERROR(CheckOrigin());
-  const std::scoped_lock lock(entrance_);
+  const CallerLock lock(*this);
   if (session_ == nullptr) return Blame(failure_);
   const absl::Status status = action(*session_);
   Step();
@@ -59,52 +66,58 @@ absl::Status Peer::Drive(absl::FunctionRef<absl::Status(transport::Session&)> ac
 }
 
 void Peer::Help() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock.owns_lock() || session_ == nullptr) return;
+  if (!mutex_.TryLock()) return;
+  const MutexLock lock(mutex_, std::adopt_lock);
+  if (session_ == nullptr) return;
   if (Step() == Pace::kPolling) watched_ = true;
 }
 
 absl::StatusOr<bool> Peer::Await(Deadline deadline,
                                  absl::FunctionRef<bool(transport::Session&)> done) {
-  std::unique_lock lock(entrance_);
+  CallerLock lock(*this);
   // Nothing tells when a peer on this node has ended a copy.
   return io::Await(
-      changed_, lock, deadline, [&] { return session_ == nullptr || done(*session_); },
+      changed_, lock, deadline,
+      [&] {
+        mutex_.AssumeHeld();
+        return session_ == nullptr || done(*session_);
+      },
       std::chrono::milliseconds(1));
 }
 
 bool Peer::Join(Deadline deadline) {
-  std::unique_lock lock(entrance_);
+  CallerLock lock(*this);
   while (session_ != nullptr && !deadline.passed()) changed_.wait_until(lock, deadline.NextLook());
   if (session_ != nullptr) {
     abandoned_ = true;
     eventfd_write(wake_fd_.get(), 1);
   }
-  lock.unlock();
+  lock.Unlock();
   thread_.join();
   // The user's handles can keep this object for long.
-  lock.lock();
-  const std::scoped_lock wake_lock(wake_mutex_);
+  lock.Lock();
+  const MutexLock wake_lock(wake_mutex_);
   wake_fd_ = Fd();
   return !abandoned_;
 }
 
-void Peer::Sleep(std::unique_lock<std::mutex>& lock, std::optional<absl::Duration> longest) {
+void Peer::Sleep(std::optional<absl::Duration> longest) {
   entries_.clear();
   session_->AddPollEntries(entries_);
   entries_.push_back({.fd = wake_fd_.get(), .events = POLLIN});
   const timespec limit = absl::ToTimespec(longest.value_or(absl::ZeroDuration()));
   asleep_ = true;
-  lock.unlock();
+  mutex_.Unlock();
   ppoll(entries_.data(), entries_.size(), longest ? &limit : nullptr, nullptr);
   if (eventfd_t wakes = 0; entries_.back().revents != 0) eventfd_read(wake_fd_.get(), &wakes);
   StandAside();
-  lock.lock();
+  mutex_.Lock();
   asleep_ = false;
   session_->NotePolled(entries_);
 }
 
-// Two threads that poll would put each other to sleep on the mutex, and so be late.
+// Waits while a caller is polling the GPU. Two threads that poll would put each other to sleep on
+// the mutex, and so be late.
 void Peer::StandAside() {
   const timespec limit = absl::ToTimespec(absl::Microseconds(100));
   pollfd wake_fd{.fd = wake_fd_.get(), .events = POLLIN};
@@ -115,8 +128,8 @@ void Peer::StandAside() {
   }
 }
 
-void Peer::Run() {
-  std::unique_lock lock(mutex_);
+absl::Status Peer::Run() {
+  MutexLock lock(mutex_);
   for (busy_at_ = Deadline::Clock::now(); !abandoned_;) {
     const Pace pace = session_->Progress();
     closed_ = !session_->failure().ok();
@@ -125,18 +138,18 @@ void Peer::Run() {
     const auto now = Deadline::Clock::now();
     if (pace != Pace::kPolling) busy_at_ = now;
     if (pace == Pace::kIdle) {
-      Sleep(lock, std::nullopt);
+      Sleep(std::nullopt);
     } else if (pace == Pace::kWaiting) {
-      Sleep(lock, absl::Milliseconds(closed_ ? 2 : 50));
+      Sleep(absl::Milliseconds(closed_ ? 2 : 50));
     } else if (const absl::Duration polled = absl::FromChrono(now - busy_at_);
                polled > absl::Microseconds(500)) {
-      Sleep(lock, std::min(polled / 16, absl::Milliseconds(1)));
+      Sleep(std::min(polled / 16, absl::Milliseconds(1)));
     } else {
-      lock.unlock();
+      lock.Unlock();
       if (pace == Pace::kPolling) std::this_thread::yield();
       while (entering_ > 0) std::this_thread::yield();
       StandAside();
-      lock.lock();
+      lock.Lock();
       continue;
     }
     if (pace != Pace::kPolling) busy_at_ = Deadline::Clock::now();
@@ -146,6 +159,7 @@ void Peer::Run() {
   has_begun_ = session_->has_begun();
   if (!abandoned_) session_.reset();
   changed_.notify_all();
+  return failure_;
 }
 
 }  // namespace mori::io

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "mori/base/mutex.h"
 #include "mori/io/await.h"
 #include "mori/transport/initiator.h"
 
@@ -11,10 +12,10 @@ namespace mori::io {
 
 struct Identity {
   std::string name;
-  std::string id;  // of one agent, and so not of the one that takes its place
+  std::string id;  // random, so an agent that restarts under its name has another
 };
 
-// Thread-safe.
+// One connection to another agent. Thread-safe.
 class Peer {
  public:
   // `on_end` is called on the thread, as the last thing, with the session's failure.
@@ -22,20 +23,24 @@ class Peer {
       Identity identity, std::unique_ptr<transport::Session> session, bool outbound,
       std::function<void(Peer&, const absl::Status&)> on_end);
 
+  // For Start(), which also starts the thread.
+  Peer(Identity identity, std::unique_ptr<transport::Session> session, bool outbound)
+      : identity_(std::move(identity)), outbound_(outbound), session_(std::move(session)) {}
+
   const Identity& identity() const { return identity_; }
   // Whether this side has connected, and so has the initiator.
   bool outbound() const { return outbound_; }
-  // Puts its name in front.
+  // Puts the peer's name in front of an error's message.
   absl::Status Blame(const absl::Status& status) const;
 
   // Calls `action`, and lets the session take a short step. Once the session is gone, it gives the
   // session's failure instead.
   absl::Status Drive(absl::FunctionRef<absl::Status(transport::Session&)> action);
-  // Only the step, and only if no other thread is at it.
+  // Lets the session take a short step, unless another thread holds the mutex.
   void Help();
-  // For a caller that has helped, and now goes to sleep.
+  // Wakes the peer's thread, for a caller that has helped and now goes to sleep.
   void HandBack();
-  // Whether `done` has come true in time. That the session is gone counts too.
+  // Waits until `done` is true or the session is gone. Returns false if the deadline passes first.
   absl::StatusOr<bool> Await(Deadline deadline, absl::FunctionRef<bool(transport::Session&)> done);
 
   bool closed() const { return closed_; }
@@ -47,36 +52,45 @@ class Peer {
   absl::Status CheckOrigin() const { return origin_.Check("an agent"); }
 
  private:
-  // How callers take the mutex. The thread lets them in between two steps.
-  struct Entrance {
-    void lock();
-    void unlock() { peer.mutex_.unlock(); }
+  // How callers take `mutex_`. They count themselves in `entering_` while they wait, so that the
+  // peer's thread lets them in between two steps.
+  struct CallerMutex {
+    void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION(peer.mutex_);
+    void unlock() ABSL_UNLOCK_FUNCTION(peer.mutex_) { peer.mutex_.Unlock(); }
+
     Peer& peer;
   };
+  class CallerLock;
 
-  transport::Pace Step();
-  void Run();
-  void Sleep(std::unique_lock<std::mutex>& lock, std::optional<absl::Duration> longest);
+  transport::Pace Step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The body of the peer's thread. Returns the session's failure.
+  absl::Status Run();
+  // Sleeps on the session's descriptors, and gives up the mutex meanwhile.
+  void Sleep(std::optional<absl::Duration> longest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StandAside();
 
   Identity identity_;
   bool outbound_ = false;
   const Origin origin_;
-  std::mutex wake_mutex_;  // Join() closes wake_fd_ under both mutexes
+  // Join() closes `wake_fd_` under both mutexes, after the peer's thread has ended. So that thread
+  // needs no mutex to use the descriptor, and any other needs either one.
+  Mutex wake_mutex_;
   Fd wake_fd_;
   std::thread thread_;
   std::atomic<int> entering_ = 0;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> watched_ = false;  // a caller has just polled the GPU
 
-  std::mutex mutex_;
-  Entrance entrance_{*this};
+  Mutex mutex_;
+  CallerMutex caller_mutex_{*this};
   std::condition_variable_any changed_;
-  std::unique_ptr<transport::Session> session_;
-  absl::Status failure_;  // once that is gone
+  std::unique_ptr<transport::Session> session_ ABSL_GUARDED_BY(mutex_) ABSL_PT_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);  // the session's, once that is gone
+  bool asleep_ ABSL_GUARDED_BY(mutex_) = false;
+  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Only the thread uses the members below.
   bool has_begun_ = false;
-  bool asleep_ = false;
-  bool abandoned_ = false;
   std::vector<pollfd> entries_;
   Deadline::Clock::time_point busy_at_;  // since when the thread has only polled
 };

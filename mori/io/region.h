@@ -21,13 +21,14 @@ struct RemoteBuffer;
 }  // namespace transport
 
 struct RegionOptions {
-  Device* device = nullptr;  // that it is on. Null is the host.
+  Device* device = nullptr;  // that the memory is on. Null is the host.
   bool writable = true;      // by peers, and by this agent's reads
 };
 
-// Thread-safe. Destroying it ends peers' access, for which it waits only for a few seconds, and
-// lets its own agent's transfers finish. It waits for those if the memory is the user's. Allocated
-// memory stays until its transfers, batches and queues have gone.
+// Memory that an agent has registered or allocated. Thread-safe. Destroying it ends peers' access,
+// for which it waits only for a few seconds, and lets its own agent's transfers finish. It waits
+// for those transfers if the memory is the user's. Allocated memory stays until its transfers,
+// batches and queues have gone.
 class LocalRegion {
  public:
   LocalRegion(LocalRegion&&) = default;
@@ -37,12 +38,13 @@ class LocalRegion {
   void* data() const;
   int64_t size() const;
 
-  // For a peer's Agent::Attach(). It has the agent's token, so it is a secret.
+  // The bytes that a peer passes to Agent::Attach(). They have the agent's token, so they are a
+  // secret.
   std::string Descriptor() const;
 
-  // Ends all transfers from and to it. Once it has succeeded, the memory is not touched again, over
-  // any link. It can time out only on a peer of this node that has stopped in the middle of a copy,
-  // and can then be tried again.
+  // Ends all transfers from and to the region. Once it has succeeded, the memory is not touched
+  // again, over any link. It can time out only on a peer of this node that has stopped in the
+  // middle of a copy, and can then be tried again.
   absl::Status Deregister() const;
 
  private:
@@ -54,8 +56,9 @@ class LocalRegion {
   std::shared_ptr<transport::Buffer> buffer_;
 };
 
-// Copies share it, and it is unmapped once they, its batches and its transfers have gone. It is of
-// no more use once the peer has deregistered it, revoked this agent or been lost.
+// A peer's region that this agent has attached. Copies share it, and it is unmapped once they, its
+// batches and its transfers have gone. It is of no more use once the peer has deregistered it,
+// revoked this agent or been lost.
 class RemoteRegion {
  public:
   int64_t size() const;

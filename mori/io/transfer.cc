@@ -1,19 +1,22 @@
 #include "mori/io/transfer.h"
 
+#include "mori/base/mutex.h"
 #include "mori/io/transfer_state.h"
 
 namespace mori {
 namespace {
 
-// Waking a thread takes as long as a GPU takes for tens of megabytes.
+// How long a wait spins before it sleeps. Waking a thread takes as long as a GPU takes for tens of
+// megabytes.
 constexpr absl::Duration kSpin = absl::Microseconds(150);
 
-// One for all transfers, since a wait can be for any of them.
-struct Endings {
-  std::mutex mutex;
+// Wakes the threads that wait for transfers. There is one for all transfers, since a wait can be
+// for any of them. A transfer's `ended` is set under the mutex, so that no wait misses it.
+struct CompletionSignal {
+  Mutex mutex;
   std::condition_variable changed;
 };
-Endings& TheEndings() { return PerProcess<Endings>(); }
+CompletionSignal& TheCompletionSignal() { return PerProcess<CompletionSignal>(); }
 
 // `pending` gives a transfer to help along, or null once the wait is over.
 absl::StatusOr<bool> Await(absl::Duration timeout,
@@ -29,8 +32,9 @@ absl::StatusOr<bool> Await(absl::Duration timeout,
     state->peer->Help();
   } while (!spin.passed());
   if (timeout > kSpin) state->peer->HandBack();
-  std::unique_lock lock(TheEndings().mutex);
-  return io::Await(TheEndings().changed, lock, deadline, [&] { return pending() == nullptr; });
+  MutexLock lock(TheCompletionSignal().mutex);
+  return io::Await(TheCompletionSignal().changed, lock, deadline,
+                   [&] { return pending() == nullptr; });
 }
 
 }  // namespace
@@ -38,10 +42,10 @@ absl::StatusOr<bool> Await(absl::Duration timeout,
 void io::TransferState::End(absl::Status result) {
   status = std::move(result);
   {
-    const std::scoped_lock lock(TheEndings().mutex);
+    const MutexLock lock(TheCompletionSignal().mutex);
     ended = true;
   }
-  TheEndings().changed.notify_all();
+  TheCompletionSignal().changed.notify_all();
 }
 
 void io::TransferState::EndWithNotification(transport::Session& session,

@@ -14,7 +14,7 @@ namespace io {
 struct TransferState;
 }
 
-// Thread-safe. Copies share it, and it goes on without any.
+// One run of a batch. Thread-safe. Copies share the transfer, and it goes on when all are gone.
 //
 // Once it has ended, in any way, its local memory is not touched again. Success means that the
 // bytes are readable at their destination, and that the peer has the notification, if there is one.
@@ -23,19 +23,22 @@ class Transfer {
  public:
   explicit Transfer(std::shared_ptr<io::TransferState> state) : state_(std::move(state)) {}
 
-  // Whether it has succeeded, or its failure. False, after `timeout`, cancels nothing.
+  // True if the transfer has succeeded, false if it is under way, or else its failure.
   absl::StatusOr<bool> Poll() const { return Wait(absl::ZeroDuration()); }
+  // Waits for the transfer to end, and gives true or its failure. After `timeout` it gives false,
+  // and cancels nothing.
   absl::StatusOr<bool> Wait(absl::Duration timeout) const;
 
-  // Whether all have ended within `timeout`. If so, it gives the first failure among them.
+  // Whether all `transfers` have ended within `timeout`. If so, it gives the first failure among
+  // them.
   static absl::StatusOr<bool> WaitAll(std::span<const Transfer> transfers, absl::Duration timeout);
-  // The index of one that has ended, in any way, or none after `timeout`.
+  // The index of a transfer that has ended, in any way, or none after `timeout`.
   static absl::StatusOr<std::optional<size_t>> WaitAny(std::span<const Transfer> transfers,
                                                        absl::Duration timeout);
 
-  // Makes it end soon with kCancelled and no notification, unless it has ended. That needs nothing
-  // of the peer. Bytes that have been sent can still land there. If its notification has been sent,
-  // it succeeds once the peer has that, or else is cancelled after a second.
+  // Makes the transfer end soon with kCancelled and no notification, unless it has ended. That
+  // needs nothing of the peer. Bytes that have been sent can still land there. If its notification
+  // has been sent, it succeeds once the peer has that, or else is cancelled after a second.
   void Cancel() const;
 
  private:
