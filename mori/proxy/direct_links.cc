@@ -56,43 +56,45 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
   constexpr int64_t kRankBytes = sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress);
   MORI_ASSIGN_OR_RETURN(links->tables_,
                         AllocateSymmetric(group, device, kPeersAt + group.size() * kRankBytes));
-  const absl::StatusOr<std::string> card = links->Open(open_nic);
-  MORI_ASSIGN_OR_RETURN(const std::vector<Payload> cards,
-                        group.AllGather(kConnecting, {}, card.status(), {card.value_or("")}));
-  MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, links->Connect(cards)).status());
+  const absl::StatusOr<std::string> endpoint_list = links->Open(open_nic);
+  MORI_ASSIGN_OR_RETURN(
+      const std::vector<Payload> endpoint_lists,
+      group.AllGather(kConnecting, {}, endpoint_list.status(), {endpoint_list.value_or("")}));
+  MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, links->Connect(endpoint_lists)).status());
   return links;
 }
 
-// A card has the address for probes, and a handle for each rank.
+// Opens the NIC and the endpoints. Returns this rank's endpoint list, for Connect(): the address
+// for probes, and a handle for each rank.
 absl::StatusOr<std::string> DirectLinks::Open(DirectNic (*open_nic)()) {
   MORI_ASSIGN_OR_RETURN(
       nic_, open_nic != nullptr ? open_nic() : OpenNearestNic(device_, group_.timeout()));
   MORI_ASSIGN_OR_RETURN(probes_, nic_.add(tables_.data(), kProbeBytes, {.device = &device_}));
-  WireWriter card = WriterOf(probes_.remote);
+  WireWriter endpoint_list = WriterOf(probes_.remote);
   for (int peer = 0; peer < group_.size(); ++peer) {
     if (group_.OnThisNode(peer)) {
-      card.String("");
+      endpoint_list.String("");
       continue;
     }
     MORI_ASSIGN_OR_RETURN(
         const QueueEndpoint endpoint,
         nic_.open(
             {.on_gpu = &device_, .receive_depth = 1, .timeout = group_.timeout(), .direct = true}));
-    card.String(endpoint.Handle());
+    endpoint_list.String(endpoint.Handle());
     endpoints_.emplace(peer, endpoint);
   }
   MORI_ASSIGN_OR_RETURN(stream_, device_.NewStream());
   MORI_ASSIGN_OR_RETURN(settle_, device_.Load(SourceOf<SettleKernel>(kImages)));
   MORI_ASSIGN_OR_RETURN(launcher_, device_.NewLauncher(1));
-  return card.Take();
+  return endpoint_list.Take();
 }
 
-absl::Status DirectLinks::Connect(const std::vector<Payload>& cards) {
-  std::vector<DirectPeer> peers(cards.size());
+absl::Status DirectLinks::Connect(const std::vector<Payload>& endpoint_lists) {
+  std::vector<DirectPeer> peers(endpoint_lists.size());
   for (const auto& [peer, endpoint] : endpoints_) {
-    WireReader in(cards[peer].bytes);
+    WireReader in(endpoint_lists[peer].bytes);
     peers[peer] = {endpoint.view(), ReadAddress(in)};
-    std::vector<std::string> handles(cards.size());
+    std::vector<std::string> handles(endpoint_lists.size());
     for (std::string& handle : handles) handle = in.String();
     MORI_RETURN_IF_ERROR(in.Finish("a rank's endpoints"));
     MORI_RETURN_IF_ERROR(endpoint.Connect(handles[group_.rank()]));
@@ -116,7 +118,7 @@ absl::Status DirectLinks::Write(void* to, const void* from, size_t bytes) const 
 }
 
 absl::Status DirectLinks::Settle() {
-  const std::scoped_lock lock(settling_);
+  const MutexLock lock(settling_);
   MORI_RETURN_IF_ERROR(launcher_->Launch(settle_, {.workers = 1}, &context_, stream_.get()));
   return device_.Synchronize(stream_.get());
 }

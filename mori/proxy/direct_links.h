@@ -1,13 +1,13 @@
 // The host's side of a communicator's direct queues: an endpoint to each rank on another node, and
-// the allocations that the NICs reach. The proxy does what they cannot.
+// the allocations that the NICs reach. The proxy does what direct queues cannot.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "mori/base/mutex.h"
 #include "mori/bootstrap/group.h"
 #include "mori/channel/access/direct_network.h"
 #include "mori/channel/context.h"
@@ -31,18 +31,19 @@ class DirectLinks {
                                                             const ChannelContext& context,
                                                             DirectNic (*open_nic)());
 
-  // In device memory.
+  // The table by which kernels find the queues, in device memory.
   DirectNetwork* network() const { return network_; }
 
-  // Collective. Adds `memory`, unless that is empty, and the ranks must meet before they use it. It
-  // also lets go of the allocations that all ranks have dropped: a NIC that is refused a write
-  // gives up its connection, so each stays until no write to it can come.
+  // Collective. Registers `memory` with the NICs, unless it is empty. The ranks must meet before
+  // they use it. The call also lets go of the allocations that all ranks have dropped: a NIC that
+  // is refused a write gives up its connection, so each stays until no write to it can come.
   absl::Status Update(const SymmetricMemory& memory);
 
-  // The rest is thread-safe. Drain() waits for what was posted to arrive, and fails the group if
-  // that takes a second.
+  // Waits for what was posted to arrive, and fails the group if that takes a second. Thread-safe.
   void Drain();
+  // Fails all endpoints, so that kernels stop waiting for them. Thread-safe.
   void Abort() const;
+  // The status of the endpoint to `peer`, which is on another node. Thread-safe.
   absl::Status StatusOf(int peer) const;
 
  private:
@@ -56,7 +57,7 @@ class DirectLinks {
       : group_(group), device_(device), context_(context) {}
 
   absl::StatusOr<std::string> Open(DirectNic (*open_nic)());
-  absl::Status Connect(const std::vector<Payload>& cards);
+  absl::Status Connect(const std::vector<Payload>& endpoint_lists);
   absl::Status Publish(int index, const SymmetricView& view, const QueueRegion& region,
                        const std::vector<QueueAddress>& remotes);
   absl::Status Write(void* to, const void* from, size_t bytes) const;
@@ -70,13 +71,13 @@ class DirectLinks {
   DirectNetwork* network_ = nullptr;
   QueueAddress* remotes_ = nullptr;
   QueueRegion probes_;
-  std::map<int, Area> areas_;  // by their entries, which are the same on all ranks
+  std::map<int, Area> areas_;  // by index in the table, the same on all ranks
   uint64_t area_count_ = 0;
   std::map<int, QueueEndpoint> endpoints_;  // by peer
   Stream stream_;
   Kernel settle_;
-  std::mutex settling_;  // guards the launcher
-  std::unique_ptr<Launcher> launcher_;
+  Mutex settling_;
+  std::unique_ptr<Launcher> launcher_ ABSL_PT_GUARDED_BY(settling_);
 };
 
 }  // namespace mori::proxy

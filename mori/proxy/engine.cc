@@ -10,7 +10,8 @@ namespace {
 
 // A peer's goodbye or failure comes by another connection, and so may be later than a line's end.
 constexpr absl::Duration kGrace = absl::Seconds(1);
-// Slots go back to the lanes this often, so that those fill a ring while it is being emptied.
+// Slots go back to the lanes this often, so that the lanes can fill a ring while it is being
+// emptied.
 constexpr uint64_t kFreedTogether = 128;
 
 }  // namespace

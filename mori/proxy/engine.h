@@ -16,40 +16,43 @@ namespace mori::proxy {
 // What tests put between a path and its conduit.
 using Interposer = std::function<std::unique_ptr<Conduit>(std::unique_ptr<Conduit>)>;
 
-// It has no thread or lock. Any error fails the communicator.
+// The engine has no thread or lock. Any error from it fails the communicator.
 class Engine {
  public:
-  // Channel i uses line i % `lines` to each peer. Without a `fabric`, the lines are TCP.
+  // Ring i uses line i % `lines` to each peer. Without a `fabric`, the lines are TCP.
   Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots, int lines,
          Switchboard switchboard, Staging staging, std::shared_ptr<Fabric> fabric);
 
-  // These give whether anything has moved. Only the second looks for what has come.
+  // Takes commands from the rings, and sends what it can. Returns whether anything has moved.
   absl::StatusOr<bool> Send();
+  // Does what Send() does, and also receives and connects. Returns whether anything has moved.
   absl::StatusOr<bool> Step();
   // Whether a lane may be waiting for something that has happened since the last call.
   bool TakeNews() { return staging_.TakeSignals() | std::exchange(has_news_, false); }
 
-  // For a caller that is about to sleep. It returns whether to wake for a timer too.
+  // Adds the descriptors to watch, for a caller that is about to sleep. It returns whether to wake
+  // for a timer too.
   bool AddPollEntries(std::vector<pollfd>& entries, bool sleeps);
   bool has_commands() const;
   bool has_unsent() const;
-  // No descriptor tells when a flush can end.
+  // Whether a flush is waiting. The caller must then poll, as no descriptor tells when it can end.
   bool is_flushing() const;
 
-  // `area` is null, or the memory's registration with the fabric.
+  // Lets peers reach `memory`. `area` is null, or the memory's registration with the fabric.
   void Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& area);
   void Withdraw(uint64_t key);
 
-  // Asks the peers to confirm all that was posted. It is settled when they have.
+  // Asks the peers to confirm all that was posted. settled() is true once they have.
   void Confirm();
   bool settled() const;
 
-  // To one peer, or to all.
+  // What was sent to `peer`, or without one to all peers.
   Traffic traffic(std::optional<int> peer) const;
   int64_t connections() const { return std::ssize(ends_); }
-  // Any thread can call these two. The first explains why the lines to `peer` break. The second
-  // tells whether one is connected or being connected, so that more of its bytes may come.
+  // Records that `peer` has ended, which explains why its lines break. Any thread can call it.
   void NoteEnded(int peer) { ended_[peer] = true; }
+  // Whether a line to `peer` is connected or being connected, so that more of its bytes may come.
+  // Any thread can call it.
   bool HasLineTo(int peer) const { return unbroken_[peer] > 0; }
   void Interpose(Interposer interposer) { interposer_ = std::move(interposer); }
 
@@ -58,8 +61,8 @@ class Engine {
     Path path;
     Line line;
     bool writable = true;  // as far as is known
-    // Why it is not connected any more, or never will be, and how long its peer has to explain
-    // that.
+    // Why the line is not connected any more, or never will be, and how long its peer has to
+    // explain that.
     absl::Status problem = {};
     std::optional<Deadline> grace = {};
   };

@@ -14,8 +14,8 @@ struct Frame {
     kPut = 1,  // the bytes that follow
     kStore,    // the word
     kChange,   // the operand
-    kFetch,    // the same. A kValue answers.
-    kGet,      // the bytes. A kData answers.
+    kFetch,    // the operand. A kValue answers.
+    kGet,      // how many bytes to read. A kData answers.
     kQuiet,    // A kValue answers, once all earlier requests have taken effect.
     kValue,    // the word's old value
     kData,     // the bytes that follow

@@ -12,23 +12,25 @@ namespace {
 
 constexpr size_t kInlineBytes = queue::ProxyCommand::kInlineBytes;
 constexpr size_t kMaxParts = 512;
-// More at once would keep the proxy from its other conduits.
+// The most that one Flush() sends. More would keep the proxy from its other conduits.
 constexpr size_t kMaxBytes = 2 << 20;
 
 }  // namespace
 
-// There is room for a whole command's bytes after them.
+// Appends `bytes` to `text_`, and returns their place. After them, there is room for all the inline
+// bytes of a command.
 inline char* Outbox::Extend(size_t bytes) {
   const size_t end = text_end_ + bytes;
   if (end + kInlineBytes > text_.size()) text_.resize(2 * end + kInlineBytes);
-  if (pieces_.empty() || pieces_.back().data != nullptr) pieces_.emplace_back();
-  pieces_.back().bytes += bytes;
+  if (fragments_.empty() || fragments_.back().data != nullptr) fragments_.emplace_back();
+  fragments_.back().bytes += bytes;
   return &text_[std::exchange(text_end_, end)];
 }
 
-// Gives the place for the first `copied` of the bytes.
+// Starts a put of `bytes`, or extends the last put if this one is adjacent. Returns the place for
+// the first `copied` of the bytes.
 inline char* Outbox::StartPut(uint64_t address, uint64_t bytes, size_t copied) {
-  // Memories are never adjacent, so a put stays within one.
+  // Symmetric memories never have adjacent addresses, so a merged put stays within one.
   if (std::exchange(next_address_, address + bytes) == address && open_put_ != kNoPut) {
     char* const size = &text_[open_put_ + offsetof(Frame, value)];
     uint64_t total = 0;
@@ -49,7 +51,7 @@ inline char* Outbox::StartPut(uint64_t address, uint64_t bytes, size_t copied) {
 
 size_t Outbox::bytes() const {
   size_t total = 0;
-  for (const Piece& piece : pieces_) total += piece.bytes;
+  for (const Fragment& fragment : fragments_) total += fragment.bytes;
   return total;
 }
 
@@ -73,27 +75,27 @@ void Outbox::AddLongPut(uint64_t address, std::span<const char> memory, bool sta
 }
 
 void Outbox::AddMemory(std::span<const char> memory, bool staged, Ticket ticket) {
-  pieces_.push_back({memory.data(), memory.size(), ticket, staged});
+  fragments_.push_back({memory.data(), memory.size(), ticket, staged});
 }
 
-// Fills a new batch from the piece `first` on. It cuts the last piece to fit.
+// Fills a new batch from the fragment `first` on. It cuts the last fragment to fit.
 void Outbox::Stage(size_t first, Staging& staging) {
   last_batch_ = staging.NewBatch();
-  for (size_t i = first; i < pieces_.size() && i < first + kMaxParts; ++i) {
-    if (!pieces_[i].staged) continue;
-    const char* const data = pieces_[i].data;
-    const std::span<char> copy = staging.Stage({data, pieces_[i].bytes});
-    if (copy.size() == pieces_[i].bytes) {
-      pieces_[i].on_stage = copy.data();
-      pieces_[i].batch = last_batch_;
+  for (size_t i = first; i < fragments_.size() && i < first + kMaxParts; ++i) {
+    if (!fragments_[i].staged) continue;
+    const char* const data = fragments_[i].data;
+    const std::span<char> copy = staging.Stage({data, fragments_[i].bytes});
+    if (copy.size() == fragments_[i].bytes) {
+      fragments_[i].on_stage = copy.data();
+      fragments_[i].batch = last_batch_;
       continue;
     }
     if (copy.empty()) break;
-    pieces_[i].data += copy.size();
-    pieces_[i].bytes -= copy.size();
-    pieces_[i].batch = 0;
-    pieces_.insert(pieces_.begin() + static_cast<int64_t>(i),
-                   {data, copy.size(), {}, true, {}, copy.data(), last_batch_});
+    fragments_[i].data += copy.size();
+    fragments_[i].bytes -= copy.size();
+    fragments_[i].batch = 0;
+    fragments_.insert(fragments_.begin() + static_cast<int64_t>(i),
+                      {data, copy.size(), {}, true, {}, copy.data(), last_batch_});
     break;
   }
   staging.Start();
@@ -106,23 +108,23 @@ absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Staging& staging) {
   size_t total = 0;
   size_t text = text_sent_;
   uint64_t oldest = 0;  // of the batches in `parts`
-  for (; count < pieces_.size() && count < kMaxParts && total < kMaxBytes; ++count) {
-    if (pieces_[count].staged && !staging.Holds(pieces_[count].batch)) {
+  for (; count < fragments_.size() && count < kMaxParts && total < kMaxBytes; ++count) {
+    if (fragments_[count].staged && !staging.Holds(fragments_[count].batch)) {
       if (oldest != 0) break;
       Stage(count, staging);
     }
-    const Piece& piece = pieces_[count];
-    if (piece.staged) oldest = oldest == 0 ? piece.batch : std::min(oldest, piece.batch);
-    const char* const data = piece.staged ? piece.on_stage : piece.data;
+    const Fragment& fragment = fragments_[count];
+    if (fragment.staged) oldest = oldest == 0 ? fragment.batch : std::min(oldest, fragment.batch);
+    const char* const data = fragment.staged ? fragment.on_stage : fragment.data;
     parts[count] = {const_cast<char*>(data == nullptr ? &text_[text] : data),
-                    std::min(piece.bytes, kMaxBytes - total)};
-    if (data == nullptr) text += piece.bytes;
+                    std::min(fragment.bytes, kMaxBytes - total)};
+    if (data == nullptr) text += fragment.bytes;
     total += parts[count].iov_len;
   }
   MORI_RETURN_IF_ERROR(staging.Finish());
   // The GPU fills the next batch while the link takes this one, unless other paths would spoil it.
-  if (has_stage && oldest == staging.batch() && count < pieces_.size() && pieces_[count].staged &&
-      !staging.Holds(pieces_[count].batch)) {
+  if (has_stage && oldest == staging.batch() && count < fragments_.size() &&
+      fragments_[count].staged && !staging.Holds(fragments_[count].batch)) {
     Stage(count, staging);
   }
   absl::StatusOr<size_t> sent = [&] {
@@ -137,15 +139,15 @@ absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Staging& staging) {
 void Outbox::Advance(size_t bytes) {
   open_put_ = kNoPut;
   while (bytes > 0) {
-    Piece& piece = pieces_.front();
-    const size_t taken = std::min(bytes, piece.bytes);
-    piece.data == nullptr ? void(text_sent_ += taken) : void(piece.data += taken);
-    if (piece.on_stage != nullptr) piece.on_stage += taken;
+    Fragment& fragment = fragments_.front();
+    const size_t taken = std::min(bytes, fragment.bytes);
+    fragment.data == nullptr ? void(text_sent_ += taken) : void(fragment.data += taken);
+    if (fragment.on_stage != nullptr) fragment.on_stage += taken;
     bytes -= taken;
-    piece.bytes -= taken;
-    if (piece.bytes > 0) break;
-    if (piece.ticket.ring != nullptr) piece.ticket.ring->Release(piece.ticket.number);
-    pieces_.pop_front();
+    fragment.bytes -= taken;
+    if (fragment.bytes > 0) break;
+    if (fragment.ticket.ring != nullptr) fragment.ticket.ring->Release(fragment.ticket.number);
+    fragments_.pop_front();
   }
   if (text_sent_ == 0 || text_sent_ < text_end_ - text_sent_) return;
   std::memmove(text_.data(), text_.data() + text_sent_, text_end_ - text_sent_);
@@ -153,24 +155,24 @@ void Outbox::Advance(size_t bytes) {
 }
 
 void Outbox::LetGo(std::span<const char> memory, Staging& staging) {
-  for (Piece& piece : pieces_) {
+  for (Fragment& fragment : fragments_) {
     const auto offset =
-        reinterpret_cast<uintptr_t>(piece.data) - reinterpret_cast<uintptr_t>(memory.data());
-    if (piece.data == nullptr || !piece.copy.empty() || offset >= memory.size()) continue;
-    piece.copy.resize(piece.bytes);
-    if (std::exchange(piece.staged, false)) {
-      staging.Read(piece.copy.data(), {piece.data, piece.bytes});
+        reinterpret_cast<uintptr_t>(fragment.data) - reinterpret_cast<uintptr_t>(memory.data());
+    if (fragment.data == nullptr || !fragment.copy.empty() || offset >= memory.size()) continue;
+    fragment.copy.resize(fragment.bytes);
+    if (std::exchange(fragment.staged, false)) {
+      staging.Read(fragment.copy.data(), {fragment.data, fragment.bytes});
     } else {
       const Unwatched unwatched;
-      std::memcpy(piece.copy.data(), piece.data, piece.bytes);
+      std::memcpy(fragment.copy.data(), fragment.data, fragment.bytes);
     }
-    piece.data = piece.copy.data();
+    fragment.data = fragment.copy.data();
   }
 }
 
 void Outbox::Drop() {
   size_t bytes = 0;
-  for (const Piece& piece : pieces_) bytes += piece.bytes;
+  for (const Fragment& fragment : fragments_) bytes += fragment.bytes;
   Advance(bytes);
 }
 

@@ -14,36 +14,38 @@ namespace mori::proxy {
 
 class Outbox {
  public:
-  bool empty() const { return pieces_.empty(); }
+  bool empty() const { return fragments_.empty(); }
   // Whether it holds so much that commands should wait in their rings.
   bool full() const { return text_end_ - text_sent_ > (256 << 10); }
 
   size_t bytes() const;
 
   void Add(const Frame& frame);
-  // These two copy the bytes.
+  // Adds a put, with a copy of `bytes`.
   void AddPut(uint64_t address, std::span<const char> bytes);
+  // Adds a put, with a copy of the `bytes` that are inline in the command.
   void AddPut(const queue::ProxyCommand& command, size_t bytes);
+  // Adds a put whose bytes are read where they lie, as by AddMemory().
   void AddLongPut(uint64_t address, std::span<const char> memory, bool staged, Ticket ticket);
-  // The rank's memory, which only the staging can read if it is `staged`. If there is a ticket, a
-  // hold on it is released once that has been read.
+  // Adds bytes of the rank's memory, without copying them. If they are `staged`, only the staging
+  // can read them. If there is a ticket, a hold on it is released once they have been read.
   void AddMemory(std::span<const char> memory, bool staged, Ticket ticket = {});
 
-  // Makes one attempt, and gives the bytes that went.
+  // Makes one attempt to send, and gives how many bytes went.
   absl::StatusOr<size_t> Flush(Conduit& conduit, Staging& staging);
   // Takes a copy of what it still needs from `memory`.
   void LetGo(std::span<const char> memory, Staging& staging);
-  // Sends nothing more of what it has.
+  // Discards all that is unsent, and releases its tickets.
   void Drop();
 
  private:
-  struct Piece {
-    const char* data = nullptr;  // null for the next bytes of the text
+  struct Fragment {
+    const char* data = nullptr;  // null for the next bytes of `text_`
     size_t bytes = 0;
     Ticket ticket;
     bool staged = false;
     std::vector<char> copy = {};  // which `data` then points into
-    // Where the staging has put all of it, and in which batch.
+    // Where the staging has put a copy of the whole fragment, and in which batch.
     const char* on_stage = nullptr;
     uint64_t batch = 0;
   };
@@ -54,7 +56,7 @@ class Outbox {
   void Stage(size_t first, Staging& staging);
   void Advance(size_t bytes);
 
-  std::deque<Piece> pieces_;
+  std::deque<Fragment> fragments_;
   std::vector<char> text_;
   size_t text_sent_ = 0;
   size_t text_end_ = 0;

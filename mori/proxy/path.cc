@@ -15,7 +15,7 @@ using Op = queue::ProxyOp;
 
 // A shorter put is cheaper to copy than to point to.
 constexpr uint64_t kShortPut = 256;
-// More at once would keep the proxy from its other conduits.
+// The most that one Receive() takes. More would keep the proxy from its other conduits.
 constexpr size_t kMaxReceived = 2 << 20;
 // Only a ring's oldest command is blamed on a peer.
 constexpr size_t kMaxNoted = 4 * kMaxRings;
@@ -135,7 +135,7 @@ void Path::EndOldest() {
 
 absl::StatusOr<bool> Path::Send() {
   const absl::StatusOr<size_t> sent = outbox_.Flush(*conduit_, staging_);
-  // Receiving finds that too, after all that the peer has sent.
+  // Receive() finds the broken conduit too, after all that the peer has sent.
   if (absl::IsUnavailable(sent.status())) return false;
   MORI_RETURN_IF_ERROR(sent.status());
   traffic_.sent_bytes += static_cast<int64_t>(*sent);
@@ -232,7 +232,7 @@ absl::Status Path::Handle(const Frame& frame) {
     case Kind::kFetch:
       return HandleWord(frame);
     case Kind::kQuiet:
-      // It goes out only after the staging has finished.
+      // The answer goes out only after the staging has finished.
       outbox_.Add({.kind = Kind::kValue});
       return absl::OkStatus();
     case Kind::kValue:

@@ -28,11 +28,11 @@ class Path {
   // Whether commands should wait in their rings.
   bool full() const { return outbox_.full() || (conduit_ != nullptr && conduit_->is_busy()); }
 
-  // Any command but a quiet or a flush.
+  // Posts any command but a quiet or a flush.
   void Post(queue::ProxyHeader header, Ticket ticket);
   // Holds `ticket`, if there is one, until all that was posted has taken effect.
   void PostQuiet(Ticket ticket);
-  // Whether that is so now, and the peer has all of its answers.
+  // Whether all that was posted has taken effect, and the peer has all of its answers.
   bool settled() const { return confirmed_ == posted_ && awaited_.empty() && outbox_.empty(); }
   // Holds `ticket` until all that was posted has left this machine, which EndFlushes() finds out.
   void PostFlush(Ticket ticket);
@@ -41,14 +41,15 @@ class Path {
   // Several paths hold a quiet or a flush. This makes the blame for it go to one that still does.
   void NoteHolds() const;
 
-  // These give whether anything has moved.
+  // Sends from the outbox. Returns whether anything has moved.
   absl::StatusOr<bool> Send();
+  // Receives and carries out the peer's frames. Returns whether anything has moved.
   absl::StatusOr<bool> Receive();
 
-  // After it, `memory` is not touched.
+  // Makes sure that the path does not touch `memory` again.
   void LetGo(std::span<const char> memory);
-  // For a peer that has closed. Writes to it end without effect, as they do where it is mapped.
-  // Returns false if a command needs its answer.
+  // Gives up on a peer that has closed. Writes to it end without effect, as they do where it is
+  // mapped. Returns false if a command needs its answer.
   bool Abandon();
 
  private:
@@ -77,7 +78,7 @@ class Path {
   void EndWrites(size_t count);
   void Ask(const Frame& frame, queue::ProxyOp op, Ticket ticket, std::span<char> destination = {},
            bool staged = false);
-  // Gives the bytes that came.
+  // Returns how many bytes came.
   absl::StatusOr<size_t> ReceiveAll();
   absl::Status Parse(std::span<const char> bytes);
   absl::Status Handle(const Frame& frame);
@@ -85,7 +86,8 @@ class Path {
   absl::Status HandleAnswer(const Frame& frame);
   void Landed(size_t bytes);
   void EndOldest();
-  // Null if the memory is gone, and nothing depends on that.
+  // Where the frame's `bytes` are in this rank's memory. Null if that memory is gone and the
+  // request can be dropped.
   absl::StatusOr<char*> Find(const Frame& frame, uint64_t bytes) const;
   template <class... Parts>
   absl::Status PeersMistake(const Parts&... parts) const;

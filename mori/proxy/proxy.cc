@@ -49,7 +49,7 @@ std::vector<int32_t> TableOf(const Nodes& nodes, int ranks) {
   return table;
 }
 
-int LapsOf(const Nodes& nodes) {
+int PeersPerNode(const Nodes& nodes) {
   size_t least = kMaxRanks;
   size_t most = 0;
   for (int node = 0; node < nodes.count(); ++node) {
@@ -59,7 +59,8 @@ int LapsOf(const Nodes& nodes) {
   return static_cast<int>(DivideUp(most, least));
 }
 
-// The device's memory for a Network: that, the ring_count' counters, and the topology's table.
+// The device's memory for a Network: the struct itself, the rings' counters, and the topology's
+// table.
 constexpr int64_t kCountersAt = 128;
 constexpr int64_t kTableAt = kCountersAt + kMaxRings * sizeof(RingProgress);
 static_assert(sizeof(Network) <= kCountersAt);
@@ -71,13 +72,14 @@ queue::ProxySlots* SlotsIn(const Memory& pinned) {
       RoundUp<uintptr_t>(reinterpret_cast<uintptr_t>(pinned.get()) + Staging::kPinnedBytes, 128));
 }
 
-// Null if this rank is to do without.
+// Opens this rank's NIC. Null if the rank is to use TCP.
 absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(const Settings& settings, Device& device,
                                                    absl::Duration timeout) {
   if (settings.transport == Transport::kTcp) return nullptr;
   absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
   if (fabric.ok()) return std::make_shared<Fabric>(*std::move(fabric));
-  // A list of devices with a mistake in it is refused. That there is no RDMA need not be.
+  // A list of devices with a mistake in it is refused. A machine without RDMA is an error only if
+  // verbs were asked for.
   if (settings.transport == Transport::kVerbs || absl::IsInvalidArgument(fabric.status()))
     return fabric.status();
   return nullptr;
@@ -132,7 +134,7 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
   std::shared_ptr<Proxy> proxy(new Proxy(group, context, helped));
   proxy->self_ = proxy;
   proxy->topology_table_ = TableOf(nodes, group.size());
-  proxy->topology_ = {group.size(), nodes.count(), nodes.NodeOf(group.rank()), LapsOf(nodes),
+  proxy->topology_ = {group.size(), nodes.count(), nodes.NodeOf(group.rank()), PeersPerNode(nodes),
                       proxy->topology_table_.data()};
   MORI_ASSIGN_OR_RETURN(
       proxy->tables_,
@@ -145,7 +147,8 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
   MORI_ASSIGN_OR_RETURN(const std::vector<Payload> payloads,
                         group.AllGather(kConnecting, {{"connections", lines}}, switchboard.status(),
                                         {switchboard.ok() ? switchboard->card() : ""}));
-  const absl::Status started = [&]() -> absl::Status {
+  // `engine_` is set up without the mutex, as the proxy's thread starts only after that.
+  const absl::Status started = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::Status {
     std::vector<std::string> cards(payloads.size());
     std::ranges::transform(payloads, cards.begin(), &Payload::bytes);
     MORI_RETURN_IF_ERROR(switchboard->Introduce(cards));
@@ -169,20 +172,21 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
 
 std::shared_ptr<void> Proxy::Expose(uint64_t key, std::span<char> memory, bool allocated) {
   const Fabric::Pin area = allocated && fabric_ ? fabric_->Register(memory) : nullptr;
-  if (const std::scoped_lock lock(mutex_); engine_) engine_->Expose(key, memory, area);
+  if (const MutexLock lock(mutex_); engine_) engine_->Expose(key, memory, area);
   if (area != nullptr) Wake();  // to offer it
   return {nullptr, [key, weak = self_, origin = Origin()](void* /*nothing*/) {
             // A forked child has none of the threads that may hold the lock.
             const std::shared_ptr<Proxy> proxy = origin.inherited() ? nullptr : weak.lock();
             if (proxy == nullptr) return;
-            const std::scoped_lock lock(proxy->mutex_);
+            const MutexLock lock(proxy->mutex_);
             if (proxy->halted_) return;
             proxy->engine_->Withdraw(key);
             proxy->Wake();
           }};
 }
 
-bool Proxy::Work(std::unique_lock<std::mutex> lock, absl::StatusOr<bool> (Engine::*work)()) {
+bool Proxy::WorkAndUnlock(absl::StatusOr<bool> (Engine::*work)()) {
+  MutexLock lock(mutex_, std::adopt_lock);
   // After `stop`, a rank may have left a wait, and its caller may be taking memory back.
   if (halted_ || CpuLane::LoadAcquire(&context_.health->stop) != 0) return false;
   const absl::StatusOr<bool> moved = (*engine_.*work)();
@@ -193,17 +197,18 @@ bool Proxy::Work(std::unique_lock<std::mutex> lock, absl::StatusOr<bool> (Engine
   }
   if (moved.ok()) return *moved;
   halted_ = true;
-  lock.unlock();
+  lock.Unlock();
   group_.Fail(ErrorOfRank(context_.rank, moved.status()));
   return false;
 }
 
 bool Proxy::Assist(absl::StatusOr<bool> (Engine::*work)()) {
   was_helped_ = true;
-  // Asleep, it would be woken by all that comes, and would miss new connections.
-  if (posture_ == Posture::kAsleep) Wake();
-  std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock.owns_lock() && Work(std::move(lock), work);
+  // If the proxy's thread stayed asleep, it would be woken by all that comes, and would miss new
+  // connections.
+  if (thread_state_ == ThreadState::kAsleep) Wake();
+  if (!mutex_.TryLock()) return false;
+  return WorkAndUnlock(work);
 }
 
 void Proxy::Push() { Assist(&Engine::Send); }
@@ -211,9 +216,9 @@ void Proxy::Push() { Assist(&Engine::Send); }
 bool Proxy::Help() { return Assist(&Engine::Step); }
 
 void Proxy::HandBack(bool at_once) {
-  if (!at_once) {
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (lock.owns_lock() && (halted_ || !engine_->has_unsent())) return;
+  if (!at_once && mutex_.TryLock()) {
+    const MutexLock lock(mutex_, std::adopt_lock);
+    if (halted_ || !engine_->has_unsent()) return;
   }
   was_helped_ = false;
   Wake();
@@ -221,32 +226,35 @@ void Proxy::HandBack(bool at_once) {
 
 void Proxy::Nudge() {
   CpuLane::Fence();  // either the thread sees the command, or this sees it asleep
-  if (posture_ == Posture::kAsleep) Wake();
+  if (thread_state_ == ThreadState::kAsleep) Wake();
 }
 
 void Proxy::Wake() {
-  if (posture_.exchange(Posture::kAwake) != Posture::kAwake) eventfd_write(wake_fd_.get(), 1);
+  if (thread_state_.exchange(ThreadState::kAwake) != ThreadState::kAwake)
+    eventfd_write(wake_fd_.get(), 1);
 }
 
 void Proxy::Halt() {
   halted_ = true;
   Wake();
-  const std::scoped_lock after_its_step(mutex_);
+  const MutexLock after_its_step(mutex_);
 }
 
 void Proxy::Run() {
   prctl(PR_SET_TIMERSLACK, 1000);
   for (auto moved = Deadline::Clock::now(); !halted_;) {
-    const bool parks = was_helped_.exchange(false);
-    if (!parks && Work(std::unique_lock(mutex_), &Engine::Step)) {
-      moved = Deadline::Clock::now();
-    } else if (parks) {
-      posture_ = Posture::kParked;
+    if (was_helped_.exchange(false)) {
+      thread_state_ = ThreadState::kParked;
       pollfd wake_fd{.fd = wake_fd_.get(), .events = POLLIN};
       if (!halted_) Poll({&wake_fd, 1}, kParking);
-      posture_ = Posture::kAwake;
-      eventfd_t rings = 0;
-      if (wake_fd.revents != 0) eventfd_read(wake_fd_.get(), &rings);
+      thread_state_ = ThreadState::kAwake;
+      eventfd_t wakes = 0;
+      if (wake_fd.revents != 0) eventfd_read(wake_fd_.get(), &wakes);
+      continue;
+    }
+    mutex_.Lock();
+    if (WorkAndUnlock(&Engine::Step)) {
+      moved = Deadline::Clock::now();
     } else {
       Sleep(Deadline::Clock::now() - moved);
     }
@@ -257,8 +265,8 @@ void Proxy::Sleep(Deadline::Clock::duration idle) {
   if (!is_helped_ && idle < kSpinning) return std::this_thread::yield();
   std::vector<pollfd> entries = {{.fd = wake_fd_.get(), .events = POLLIN}};
   std::optional<microseconds> time;
-  posture_ = Posture::kAsleep;
-  if (const std::scoped_lock lock(mutex_); halted_ || was_helped_) {
+  thread_state_ = ThreadState::kAsleep;
+  if (const MutexLock lock(mutex_); halted_ || was_helped_) {
     time = microseconds(0);
   } else if (CpuLane::LoadAcquire(&context_.health->stop) != 0) {
     time = kTick;
@@ -269,14 +277,14 @@ void Proxy::Sleep(Deadline::Clock::duration idle) {
     if (engine_->has_commands()) time = microseconds(0);
   }
   Poll(entries, time);
-  posture_ = Posture::kAwake;
-  eventfd_t rings = 0;
-  if (entries[0].revents != 0) eventfd_read(wake_fd_.get(), &rings);
+  thread_state_ = ThreadState::kAwake;
+  eventfd_t wakes = 0;
+  if (entries[0].revents != 0) eventfd_read(wake_fd_.get(), &wakes);
 }
 
 void Proxy::Drain() {
   const auto settled = [this](bool first) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (halted_ || CpuLane::LoadAcquire(&context_.health->stop) != 0) return true;
     if (first) engine_->Confirm();
     return engine_->settled();
@@ -291,22 +299,22 @@ void Proxy::Drain() {
 void Proxy::Close() {
   Halt();
   if (thread_.joinable()) thread_.join();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   engine_.reset();
 }
 
 Traffic Proxy::traffic(std::optional<int> peer) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return engine_ ? engine_->traffic(peer) : Traffic{};
 }
 
 int64_t Proxy::connections() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return engine_ ? engine_->connections() : 0;
 }
 
 void Proxy::Interpose(Interposer interposer) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (engine_) engine_->Interpose(std::move(interposer));
 }
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <thread>
 
+#include "mori/base/mutex.h"
 #include "mori/bootstrap/group.h"
 #include "mori/channel/network.h"
 #include "mori/memory/symmetric_memory.h"
@@ -18,7 +18,7 @@ struct Options {
   DirectNetwork* direct = nullptr;  // for its kernels to find
 };
 
-// Thread-safe.
+// The thread that runs an Engine, and what lets a CPU rank run it instead. Thread-safe.
 class Proxy final : public ProxyDriver {
  public:
   // Collective. `group` and what `context` points to must live until Close().
@@ -27,8 +27,9 @@ class Proxy final : public ProxyDriver {
                                                       const Options& options);
   ~Proxy() override { Close(); }
 
-  // In device memory, and the host's copy of its topology.
+  // The table by which kernels find the proxy, in device memory.
   const Network* network() const { return static_cast<const Network*>(tables_.data()); }
+  // The host's copy of the network's topology.
   const Topology& topology() const { return topology_; }
 
   // Lets peers reach `memory` until the result is dropped. Its addresses are not touched after
@@ -46,25 +47,26 @@ class Proxy final : public ProxyDriver {
   void Nudge() override;
   void Halt() override;
 
-  // To one peer, or to all.
+  // What was sent to `peer`, or without one to all peers.
   Traffic traffic(std::optional<int> peer = {});
   int64_t connections();
-  // These two take no lock, and are for before Close(); see Engine.
-  void NoteEnded(int peer) { engine_->NoteEnded(peer); }
-  bool HasLineTo(int peer) const { return engine_->HasLineTo(peer); }
-  // For the connections that are made from now on.
+  // Engine::NoteEnded(), which needs no lock. Only before Close(), which destroys the engine.
+  void NoteEnded(int peer) ABSL_NO_THREAD_SAFETY_ANALYSIS { engine_->NoteEnded(peer); }
+  // Engine::HasLineTo(), which needs no lock. Only before Close(), which destroys the engine.
+  bool HasLineTo(int peer) const ABSL_NO_THREAD_SAFETY_ANALYSIS { return engine_->HasLineTo(peer); }
+  // Sets the interposer for the connections that are made from now on.
   void Interpose(Interposer interposer);
 
  private:
   // Where the thread is: working, waiting for its links, or leaving them to a rank that helps.
-  enum class Posture : uint8_t { kAwake, kAsleep, kParked };
+  enum class ThreadState : uint8_t { kAwake, kAsleep, kParked };
 
   Proxy(Group& group, const ChannelContext& context, bool helped)
       : group_(group), context_(context), is_helped_(helped) {}
 
-  absl::Status WriteTables(Device& device, int channels, DirectNetwork* direct);
-  // Runs `work` on the engine, unless it has halted, and gives up the lock.
-  bool Work(std::unique_lock<std::mutex> lock, absl::StatusOr<bool> (Engine::*work)());
+  absl::Status WriteTables(Device& device, int ring_count, DirectNetwork* direct);
+  // Runs `work` on the engine, unless the proxy has halted. Returns whether anything has moved.
+  bool WorkAndUnlock(absl::StatusOr<bool> (Engine::*work)()) ABSL_UNLOCK_FUNCTION(mutex_);
   bool Assist(absl::StatusOr<bool> (Engine::*work)());
   void Run();
   void Sleep(Deadline::Clock::duration idle);
@@ -72,7 +74,7 @@ class Proxy final : public ProxyDriver {
 
   Group& group_;
   const ChannelContext context_;
-  const bool is_helped_;  // a GPU can neither help nor wake it
+  const bool is_helped_;  // by a CPU rank; a GPU can neither help nor wake the thread
   std::weak_ptr<Proxy> self_;
   std::shared_ptr<Fabric> fabric_;  // null over TCP
   Memory pinned_;
@@ -83,10 +85,11 @@ class Proxy final : public ProxyDriver {
   std::thread thread_;
   std::atomic<bool> halted_ = false;
   std::atomic<bool> was_helped_ = false;
-  std::atomic<Posture> posture_ = Posture::kAwake;
+  std::atomic<ThreadState> thread_state_ = ThreadState::kAwake;
 
-  std::mutex mutex_;                // guards the engine
-  std::unique_ptr<Engine> engine_;  // null once it is closed
+  Mutex mutex_;
+  // Null after Close().
+  std::unique_ptr<Engine> engine_ ABSL_GUARDED_BY(mutex_) ABSL_PT_GUARDED_BY(mutex_);
 };
 
 }  // namespace mori::proxy

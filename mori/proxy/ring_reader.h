@@ -1,4 +1,4 @@
-// The proxy's end of one ring: it takes commands in order, and they end in any.
+// The proxy's end of one ring: it takes commands in order, and they end in any order.
 #pragma once
 
 #include <array>
@@ -36,10 +36,11 @@ class RingReader {
     ++StateOf(number).holds;
     NoteHolder(number, peer);
   }
-  // The peer that a lane's wait for the command is blamed on.
+  // Sets the peer that a lane's wait for the command is blamed on.
   void NoteHolder(uint64_t number, int peer) { StateOf(number).peer = static_cast<uint16_t>(peer); }
   void Release(uint64_t number) { --StateOf(number).holds; }
-  // In place of Release(), once the answer is in the slot. It is done when its lane has read that.
+  // In place of Release(), once the answer is in the slot. The command is done when its lane has
+  // read the answer.
   void Answer(uint64_t number) {
     Release(number);
     StateOf(number).answered = true;
@@ -59,7 +60,7 @@ class RingReader {
     if (done_ < taken_) CpuLane::Store(&slots_.awaited_peer, StateOf(done_).peer);
     return std::exchange(has_answered_, false) || done_ != before;
   }
-  // For a ring whose next command has to wait for `peer`.
+  // Tells the lanes that the ring's next command has to wait for `peer`.
   void Blame(int peer) { CpuLane::Store(&slots_.awaited_peer, peer); }
 
   // Whether Publish() would free a slot that a lane has released.
@@ -68,7 +69,7 @@ class RingReader {
   }
 
  private:
-  // A GPU's writes are in no cache of this core.
+  // How many slots ahead to prefetch, since a GPU's writes are in no cache of this core.
   static constexpr int kAhead = 24;
 
   struct State {

@@ -15,10 +15,11 @@ class Staging {
  public:
   static constexpr int64_t kPinnedBytes = 3 << 20;
 
-  // It uses kPinnedBytes at `pinned`.
+  // The result uses kPinnedBytes at `pinned`.
   static absl::StatusOr<Staging> Create(Device& device, char* pinned, bool staged);
 
-  // If not, sockets can read and write the memory in place.
+  // Whether the rank's memory goes through pinned memory. If not, sockets can read and write the
+  // memory in place.
   bool staged() const { return device_ops_.has_value(); }
 
   // What peers can reach: `memory` has the addresses from `key` on.
@@ -29,21 +30,24 @@ class Staging {
 
   // Where to receive next, when the first `bytes` are for Write() to take to `to`.
   std::span<char> Inbox(const char* to, size_t bytes);
-  // To staged memory, from the last Inbox().
+  // Copies bytes of the last Inbox() to staged memory.
   void Write(char* to, const char* from, int64_t bytes);
-  // These are on an aligned word of 4 or 8 bytes. Only the last waits.
+  // Stores to an aligned word of 4 or 8 bytes. It does not wait.
   void Store(char* word, int bytes, uint64_t value);
+  // Applies an atomic to an aligned word of 4 or 8 bytes. It does not wait.
   void Change(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected);
+  // Applies an atomic to an aligned word of 4 or 8 bytes, and waits for the word's old value.
   uint64_t Fetch(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected);
 
-  // For what is to be sent from staged memory. Stage() adds a copy of as much of `memory` as there
-  // is room for to the newest batch. It is ready after Finish(), and lasts while Holds() its batch,
-  // which is one of the last two.
+  // Starts a batch of copies of staged memory that are to be sent, and returns its number.
   uint64_t NewBatch();
   uint64_t batch() const { return batch_; }
+  // Whether the copies of `batch` are still there, as those of the last two batches are.
   bool Holds(uint64_t batch) const { return batch != 0 && batch + 2 > batch_; }
+  // Adds a copy of as much of `memory` as there is room for to the newest batch. The copy is ready
+  // after Finish(), and lasts while Holds() its batch.
   std::span<char> Stage(std::span<const char> memory);
-  // From staged memory to any of the host's. It waits, and makes new batches.
+  // Copies from staged memory to any host memory. It waits, and makes new batches.
   void Read(char* to, std::span<const char> memory);
 
   // Lets the writes begin.
@@ -62,7 +66,7 @@ class Staging {
   std::map<uint64_t, std::span<char>> exposed_;
   size_t received_bytes_ = 0;
   uint64_t batch_ = 0;
-  size_t staged_bytes_ = 0;  // in that
+  size_t staged_bytes_ = 0;  // in the newest batch
 };
 
 }  // namespace mori::proxy

@@ -1,5 +1,5 @@
-// Connects a rank to a peer when either first needs that, so that sockets grow with use and not
-// with the number of ranks.
+// Connects a rank to a peer when either first needs that, so that the proxy's sockets grow with
+// use. The bootstrap keeps a socket of its own to every other process.
 #pragma once
 
 #include <list>
@@ -35,8 +35,9 @@ class Switchboard {
   static absl::StatusOr<Switchboard> Open(int rank, int lines, const std::string& host,
                                           absl::Duration patience);
 
-  // What the peers need, which is a secret, and all ranks' own.
+  // What peers need to call this rank: its address and its token. It is a secret.
   const std::string& card() const { return card_; }
+  // Takes the card() of every rank, in the order of the ranks.
   absl::Status Introduce(const std::vector<std::string>& cards);
 
   // Once for each line. A rank that calls itself gets both ends.

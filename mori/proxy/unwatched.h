@@ -1,5 +1,5 @@
 // Hides the proxy's accesses to its rank's memory from ThreadSanitizer. What orders them after the
-// rank's own passes through other ranks, where it cannot follow.
+// rank's own accesses passes through other ranks, where the sanitizer cannot follow.
 #pragma once
 
 #include "absl/base/dynamic_annotations.h"

@@ -18,9 +18,9 @@ constexpr uint64_t kKey = 1 << 20;
 constexpr size_t kBytes = 5000;
 constexpr size_t kLongBytes = 3'000'001;  // several batches of the stage
 
-class Crumbler final : public Conduit {
+class FragmentingConduit final : public Conduit {
  public:
-  Crumbler(Pipe& out, Pipe& in) : out_(out), in_(in) {}
+  FragmentingConduit(Pipe& out, Pipe& in) : out_(out), in_(in) {}
 
   absl::StatusOr<size_t> Send(std::span<const iovec> parts) override {
     return Move(parts, random_() % 700, [&](char& byte) { out_.push_back(byte); });
@@ -54,7 +54,7 @@ struct Side {
       : staging(Staging::Create(*Device::Open("cpu").value(), pinned.data(), staged).value()),
         path(rank, 1 - rank, staging) {
     staging.Expose(kKey, memory);
-    path.conduit() = std::make_unique<Crumbler>(out, in);
+    path.conduit() = std::make_unique<FragmentingConduit>(out, in);
   }
 
   std::vector<char> pinned = std::vector<char>(Staging::kPinnedBytes);
@@ -162,7 +162,7 @@ TEST_P(PathTest, LongPutsArriveWholeWhileAnotherPathSpoilsTheStage) {
   there_.staging.Expose(2 * kKey, target);
   Pipe other_pipe;
   Path other(0, 2, here_.staging);
-  other.conduit() = std::make_unique<Crumbler>(other_pipe, other_pipe);
+  other.conduit() = std::make_unique<FragmentingConduit>(other_pipe, other_pipe);
   const Ticket ticket = ring_.Take();
   ring_[ticket.number] = {0, kKey, {reinterpret_cast<uint64_t>(source.data() + 1), kLongBytes - 1}};
   other.Post({Op::kPut}, ticket);
