@@ -11,9 +11,9 @@ namespace mori {
 namespace {
 
 // The communicator that Shrink() makes.
-class Smaller final : public Regrouping::Successor {
+class ShrunkCommunicator final : public Regrouping::Successor {
  public:
-  explicit Smaller(CommunicatorOptions options) : options_(std::move(options)) {}
+  explicit ShrunkCommunicator(CommunicatorOptions options) : options_(std::move(options)) {}
 
   absl::Status SetUp(Bootstrap& bootstrap) override {
     MORI_ASSIGN_OR_RETURN(made_, Communicator::Create(bootstrap, options_));
@@ -129,11 +129,11 @@ absl::StatusOr<Communicator::Survivors> Communicator::Shrink() {
                           absl::StrCat("rank ", rank(), " is shrinking the communicator")});
   }
   Regrouping& regrouping = state_->regrouping();
-  Smaller smaller(state_->Inherited());
-  const absl::Status status = regrouping.Run(smaller);
+  ShrunkCommunicator shrunk(state_->Inherited());
+  const absl::Status status = regrouping.Run(shrunk);
   if (regrouping.can_retry()) state_->shrinking() = false;
   MORI_RETURN_IF_ERROR(Annotate(status, "shrinking the communicator"));
-  return Survivors{smaller.Take(), regrouping.survivors()};
+  return Survivors{shrunk.Take(), regrouping.survivors()};
 }
 
 absl::Status Communicator::SetTimeout(absl::Duration timeout) {

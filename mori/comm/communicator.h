@@ -52,7 +52,7 @@ class Communicator {
   absl::StatusOr<SymmetricMemory> Register(void* data, int64_t bytes);
 
   // Collective. Releases `memory` when all ranks have called. Their kernels must be done with it,
-  // and a registration must have no other copy.
+  // and a registration's handle must have no other copy.
   absl::Status Free(SymmetricMemory& memory);
 
   // Collective. Ranks with the same `color` get a new communicator among them, ordered by `key` and
@@ -74,16 +74,16 @@ class Communicator {
   void Abort();
 
   // Collective among the ranks that are left: makes a new communicator of those that call it, in
-  // their old order, with the same device and timeout. No other rank maps its memory. This one
-  // fails if it has not yet, keeps its plans and memory, and cannot be shrunk a second time,
-  // unless all got an error for lack of a resource.
+  // their old order, with the same device and timeout. No other rank maps its memory. This
+  // communicator fails, if it has not yet, keeps its plans and memory, and cannot be shrunk a
+  // second time, unless all ranks got an error for lack of a resource.
   //
   // It waits for no rank that has died or closed, a second for one that the error blames for being
   // late, and the timeout for any other. A rank that was left out gets an error. Abort() ends it.
   struct Survivors;
   absl::StatusOr<Survivors> Shrink();
 
-  // Also reaches kernels that are running, and captured graphs.
+  // Sets how long a wait may last, also for kernels that are running and for captured graphs.
   absl::Status SetTimeout(absl::Duration timeout);
 
   // What this rank has counted for `peer`, which may be itself, also after a failure. It does not

@@ -3,24 +3,24 @@
 namespace mori {
 
 void Departures::Add(int rank, int gateway) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ended_.empty()) idle_ = Deadline(kGrace);
   ended_.push_back({rank, gateway});
 }
 
 void Departures::NoteDrained(int rank) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   drained_.insert(rank);
 }
 
 std::optional<int> Departures::first() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return ended_.empty() ? std::nullopt : std::optional(ended_[0].rank);
 }
 
 std::optional<int> Departures::Poll(Health& health, absl::FunctionRef<bool(int)> may_come,
                                     absl::FunctionRef<void(int)> drained) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ended_.empty()) return std::nullopt;
   // Only a check tells that an asynchronous call has run.
   if (!asynchronous_ && called_.exchange(false)) idle_ = Deadline(kGrace);
@@ -40,7 +40,7 @@ std::optional<int> Departures::Poll(Health& health, absl::FunctionRef<bool(int)>
 
 std::optional<int> Departures::Report() {
   const bool called = called_.exchange(false);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ended_.empty()) return std::nullopt;
   if (called) idle_ = Deadline(kGrace);
   return idle_.passed() ? std::optional(ended_[0].rank) : std::nullopt;

@@ -6,13 +6,13 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "mori/base/deadline.h"
+#include "mori/base/mutex.h"
 #include "mori/channel/context.h"
 
 namespace mori {
@@ -20,30 +20,33 @@ namespace mori {
 // Thread-safe. The members that give a rank say that the communicator is to fail because of it.
 class Departures {
  public:
-  // With `asynchronous` calls, which run after they have returned, as a GPU's do.
+  // `asynchronous` says that calls run after they have returned, as a GPU's do.
   explicit Departures(bool asynchronous) : asynchronous_(asynchronous) {}
 
-  // The rank's bytes come to this node through `gateway`, which is negative if that is this rank.
+  // Records that `rank` has ended. Its bytes come to this node through `gateway`, which is negative
+  // if that is this rank.
   void Add(int rank, int gateway);
-  // The gateway has all bytes of `rank`.
+  // Records that the gateway has all bytes of `rank`.
   void NoteDrained(int rank);
   std::optional<int> first() const;
 
-  // Before and after a call is enqueued.
+  // To be called before and after a call is enqueued.
   void NoteCall() { called_.store(true, std::memory_order_relaxed); }
-  // The program may wait for any rank in ways that the library cannot see, as with SHMEM.
+  // Records that the program may wait for any rank in ways that the library cannot see, as with
+  // SHMEM.
   void NoteOneSidedUse() { one_sided_ = true; }
 
-  // For the watcher. Marks a rank in `health` once no more of its bytes `may_come`, to this rank or
-  // to its gateway. As the gateway, it then calls `drained`.
+  // For the group's watcher. Marks a rank as closed in `health` once no more of its bytes
+  // `may_come`, to this rank or to its gateway. As the gateway, it then calls `drained`.
   std::optional<int> Poll(Health& health, absl::FunctionRef<bool(int rank)> may_come,
                           absl::FunctionRef<void(int rank)> drained);
 
-  // For a program that asks. Right after a call, the answer is about that call's results alone.
+  // The ended rank to report to a program that asks for the communicator's error. Right after a
+  // call, the answer is about that call's results alone.
   std::optional<int> Report();
 
  private:
-  // For the last bytes of an ended rank to arrive, and for its peers to finish with them.
+  // The time for the last bytes of an ended rank to arrive, and for its peers to finish with them.
   static constexpr absl::Duration kGrace = absl::Seconds(1);
 
   struct Ended {
@@ -56,10 +59,11 @@ class Departures {
   const bool asynchronous_;
   std::atomic<bool> called_ = false;
   std::atomic<bool> one_sided_ = false;
-  mutable std::mutex mutex_;  // guards what follows
-  std::vector<Ended> ended_;
-  std::set<int> drained_;
-  Deadline idle_{kGrace};  // since the first rank ended, and since the last call
+  mutable Mutex mutex_;
+  std::vector<Ended> ended_ ABSL_GUARDED_BY(mutex_);
+  std::set<int> drained_ ABSL_GUARDED_BY(mutex_);
+  // Counts from when the first rank ended, or from the last call if that was later.
+  Deadline idle_ ABSL_GUARDED_BY(mutex_){kGrace};
 };
 
 }  // namespace mori

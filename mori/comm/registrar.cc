@@ -17,8 +17,8 @@ bool HasOtherProcess(const Group& group) {
   return false;
 }
 
-// How a peer can reach a rank's part. It takes the first way that is open to it.
-struct Offer {
+// How a peer can reach a rank's part. The peer takes the first way that is open to it.
+struct PartLocation {
   uint64_t key = 0;  // of the allocation that it is a slice of, or zero
   int64_t offset = 0;
   int64_t address = 0;  // in that rank's process
@@ -26,49 +26,50 @@ struct Offer {
   std::string exported;
 };
 
-absl::StatusOr<std::string> MakeOffer(CommunicatorState& communicator, void* data, int64_t bytes) {
+absl::StatusOr<std::string> ExportPart(CommunicatorState& communicator, void* data, int64_t bytes) {
   MORI_RETURN_IF_ERROR(CheckRange("bytes", bytes, 0, kMaxSymmetricBytes));
   Device& device = communicator.device();
-  Offer offer{.address = reinterpret_cast<int64_t>(data), .ordinal = device.info().ordinal};
+  PartLocation location{.address = reinterpret_cast<int64_t>(data),
+                        .ordinal = device.info().ordinal};
   const SymmetricMemory whole =
       communicator.catalog().Containing(data, bytes, Catalog::kAllocations);
   if (whole.state() != nullptr) {
-    offer.key = whole.view().region.key;
-    offer.offset = static_cast<char*>(data) - static_cast<char*>(whole.data());
+    location.key = whole.view().region.key;
+    location.offset = static_cast<char*>(data) - static_cast<char*>(whole.data());
   } else if (bytes > 0) {
     if (data == nullptr) return InvalidArgument("data is null");
     MORI_RETURN_IF_ERROR(device.CheckUserMemory(data, bytes));
     // What cannot be exported is also what enabling peer access does not reach.
     if (HasOtherProcess(communicator.group()) || communicator.spans_gpus()) {
-      MORI_ASSIGN_OR_RETURN(offer.exported, device.ExportUserMemory(data));
+      MORI_ASSIGN_OR_RETURN(location.exported, device.ExportUserMemory(data));
     }
   }
   WireWriter writer;
-  writer.Int(static_cast<int64_t>(offer.key)).Int(offer.offset).Int(offer.address);
-  return writer.Int(offer.ordinal).String(offer.exported).Take();
+  writer.Int(static_cast<int64_t>(location.key)).Int(location.offset).Int(location.address);
+  return writer.Int(location.ordinal).String(location.exported).Take();
 }
 
-// Null if the part cannot be mapped.
-absl::StatusOr<Memory> TakeOffer(CommunicatorState& communicator, int rank,
-                                 const Payload& payload) {
+// Maps the part of `rank`, from what its ExportPart() gave. Null if the part cannot be mapped.
+absl::StatusOr<Memory> ImportPart(CommunicatorState& communicator, int rank,
+                                  const Payload& payload) {
   WireReader in(payload.bytes);
-  const Offer offer{static_cast<uint64_t>(in.Int()), in.Int(), in.Int(), in.Int(0, INT32_MAX),
-                    in.String()};
+  const PartLocation location{static_cast<uint64_t>(in.Int()), in.Int(), in.Int(),
+                              in.Int(0, INT32_MAX), in.String()};
   MORI_RETURN_IF_ERROR(in.Finish("a rank's memory"));
   if (!communicator.group().OnThisNode(rank)) return Memory();
-  if (offer.key != 0) {
-    const SymmetricMemory whole = communicator.catalog().WithKey(offer.key);
+  if (location.key != 0) {
+    const SymmetricMemory whole = communicator.catalog().WithKey(location.key);
     if (whole.state() == nullptr)
       return InvalidArgument("rank ", rank,
                              "'s memory is part of an allocation that was dropped here");
-    return Memory(whole.state(), static_cast<char*>(whole.PeerPointer(rank)) + offer.offset);
+    return Memory(whole.state(), static_cast<char*>(whole.PeerPointer(rank)) + location.offset);
   }
   if (communicator.group().InThisProcess(rank)) {
-    MORI_RETURN_IF_ERROR(communicator.device().ReachDevice(offer.ordinal));
-    return Memory(Memory(), reinterpret_cast<char*>(offer.address));
+    MORI_RETURN_IF_ERROR(communicator.device().ReachDevice(location.ordinal));
+    return Memory(Memory(), reinterpret_cast<char*>(location.address));
   }
-  if (offer.exported.empty()) return Memory();
-  return communicator.device().ImportUserMemory(offer.exported);
+  if (location.exported.empty()) return Memory();
+  return communicator.device().ImportUserMemory(location.exported);
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ struct Registrar::Registration {
     if (communicator->AbandonIfForked(mappings) && communicator->AbandonIfForked(communicator))
       return;
     if (registrar.proxy_ != nullptr) registrar.proxy_->Withdraw(key);
-    const std::scoped_lock lock(registrar.mutex_);
+    const MutexLock lock(registrar.mutex_);
     if (table != nullptr) registrar.spare_tables_.push_back(table);
   }
 
@@ -118,7 +119,7 @@ absl::Status Registrar::WriteTable(Registration& registration, SymmetricMemory::
   memory.view.parts = memory.parts.data();
   if (tables_.state() == nullptr) return absl::OkStatus();
   const int64_t bytes = memory.ranks * int64_t{sizeof(char*)};
-  if (const std::scoped_lock lock(mutex_); spare_tables_.empty()) {
+  if (const MutexLock lock(mutex_); spare_tables_.empty()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("at most ", kTablesBytes / bytes, " registrations can be alive"));
   } else {
@@ -136,10 +137,10 @@ absl::Status Registrar::WriteTable(Registration& registration, SymmetricMemory::
 absl::StatusOr<SymmetricMemory> Registrar::Register(
     const std::shared_ptr<CommunicatorState>& communicator, void* data, int64_t bytes) {
   Group& group = communicator->group();
-  const absl::StatusOr<std::string> offer = MakeOffer(*communicator, data, bytes);
+  const absl::StatusOr<std::string> own = ExportPart(*communicator, data, bytes);
   MORI_ASSIGN_OR_RETURN(
-      const std::vector<Payload> offers,
-      group.AllGather(kRegistering, {{"bytes", bytes}}, offer.status(), {offer.value_or("")}));
+      const std::vector<Payload> locations,
+      group.AllGather(kRegistering, {{"bytes", bytes}}, own.status(), {own.value_or("")}));
   if (!set_up_) {
     const bool on_cpu = communicator->device().info().kind == DeviceKind::kCpu;
     // All ranks set up alike, and do not know how other nodes' ranks share processes.
@@ -154,7 +155,7 @@ absl::StatusOr<SymmetricMemory> Registrar::Register(
       .owner = registration}));
   absl::Status status;
   for (int rank = 0; rank < group.size(); ++rank) {
-    const absl::StatusOr<Memory> part = TakeOffer(*communicator, rank, offers[rank]);
+    const absl::StatusOr<Memory> part = ImportPart(*communicator, rank, locations[rank]);
     status.Update(part.status());
     memory.state()->parts.push_back(registration->parts.emplace_back(part.value_or(nullptr)).get());
   }

@@ -20,7 +20,7 @@ namespace {
 
 static_assert(sizeof(Health) <= Device::kHostPageBytes);
 
-// Kernels use these words at the same time.
+// Atomic access to a word that kernels use at the same time.
 template <class Word>
 std::atomic_ref<Word> Shared(Word& word) {
   return std::atomic_ref(word);

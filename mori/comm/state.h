@@ -1,5 +1,5 @@
 // What a communicator shares with the plans made on it. It joins the hosts' group to the kernels'
-// channels, so that a failure on either side reaches the other.
+// ChannelContext, so that a failure on either side reaches the other.
 #pragma once
 
 #include <atomic>
@@ -36,7 +36,7 @@ class CommunicatorState final : private Group::Observer {
   ~CommunicatorState() override;
   void Close();
 
-  // For a communicator that is made from this one.
+  // The options for a communicator that is made from this one.
   CommunicatorOptions Inherited() const;
 
   Group& group() const { return *group_; }
@@ -46,26 +46,28 @@ class CommunicatorState final : private Group::Observer {
   Registrar& registrar() { return registrar_; }
 
   bool all_mapped() const { return proxy_ == nullptr; }
-  // Unless all are mapped.
+  // Requires !all_mapped().
   proxy::Proxy& proxy() const { return *proxy_; }
-  // The host's copy. It is empty if all are mapped.
+  // The host's copy of the topology. It is empty if all_mapped().
   Topology topology() const;
 
   // Gives `memory` its key, and lets other nodes reach it while it lives. All ranks add the same
   // sizes in the same order, and then meet before any of them uses it.
   void Add(const SymmetricMemory& memory);
-  // Collective, after an allocation has been added or, if `added` is empty, freed.
+  // Collective. To be called after an allocation has been added or, if `added` is empty, freed.
   absl::Status TellOtherNodes(const SymmetricMemory& added);
 
   // How many blocks this rank can have running while the ranks that share its GPU have as many.
   int resident_blocks() const { return resident_blocks_; }
   bool spans_gpus() const { return spans_gpus_; }
-  // For a part of `whole`, whose other ranks still share the GPU. Only before it is used.
+  // Takes over the resident_blocks() of the communicator that this one was split from, whose other
+  // ranks still share the GPU. Only before this one is used.
   void KeepShareOf(const CommunicatorState& whole) { resident_blocks_ = whole.resident_blocks_; }
 
-  // In a forked child, the state is a copy without its threads, descriptors and shared memory.
+  // Fails in a forked child, where the state is a copy without its threads, descriptors and shared
+  // memory.
   absl::Status CheckOrigin() const { return origin_.Check("a communicator"); }
-  // So this gives up `owner` there without destroying anything.
+  // In a forked child, gives up `owner` without destroying anything, and returns true.
   template <class T>
   bool AbandonIfForked(std::shared_ptr<T>& owner) const {
     if (!origin_.inherited()) return false;
@@ -76,23 +78,24 @@ class CommunicatorState final : private Group::Observer {
 
   // Set when the ranks begin to regroup, and cleared only if they can try that again.
   std::atomic<bool>& shrinking() { return shrinking_; }
-  // For whoever has set that.
+  // Only for the thread that has set shrinking().
   Regrouping& regrouping();
   Departures& departures() { return departures_; }
 
-  // For what the host does in a kernel's place.
+  // Counts an operation that the host does in a kernel's place.
   void Count(int peer, int64_t bytes);
   absl::StatusOr<PeerCounters> ReadCounters(int peer);
-  // Whether its calls need the kernels that run on a NetWorker.
+  // Whether the communicator's calls need the kernels that run on a NetWorker.
   bool needs_internode_kernels() const {
     return !all_mapped() || (tracer_ != nullptr && device_.info().kind != DeviceKind::kCpu);
   }
-  // Null without MORI_TRACE.
+  // This rank's track in the trace. Null without MORI_TRACE.
   Track* track() const;
 
-  // For calls: whether what has run so far is good.
+  // The check that calls make: whether what has run so far is good.
   absl::Status Check();
-  // For a program that asks. This also reports a rank that has ended and that no call has missed.
+  // The check for a program that asks. Unlike Check(), it also reports a rank that has ended and
+  // that no call has missed.
   absl::Status CheckRanks();
   void Abort();
   void SetTimeout(absl::Duration timeout);
@@ -104,7 +107,7 @@ class CommunicatorState final : private Group::Observer {
   };
 
   CommunicatorState(std::unique_ptr<Group> group, const CommunicatorOptions& options);
-  // What needs no other rank.
+  // The part of set-up that needs no other rank.
   absl::Status Prepare();
 
   std::optional<int> Poll() override;

@@ -11,7 +11,7 @@ namespace mori {
 
 class Tracer {
  public:
-  // It can wait for running kernels.
+  // Opens the rank's track in the file at `path`. The call can wait for running kernels.
   static absl::StatusOr<std::unique_ptr<Tracer>> Open(const std::string& path, Device& device,
                                                       int rank, int size);
 
