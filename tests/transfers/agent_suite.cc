@@ -131,7 +131,7 @@ TEST_P(AgentTest, FiftyThousandSmallTransfersOpenNothing) {
   EXPECT_LE(OpenDescriptors(), before + 4);  // a rail makes two when it first sleeps
 }
 
-// Each of the three comes while a long queue of writes is running.
+// Revoking, deregistering and closing each come while a long queue of writes is running.
 TEST_P(AgentTest, NothingLandsAfterRevokingDeregisteringOrClosing) {
   for (const int way : {0, 1, 2}) {
     Agents agents = Make(Scaled(25 << 20));

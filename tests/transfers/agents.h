@@ -49,7 +49,7 @@ struct Agents {
   absl::StatusOr<Transfer> WriteAll(const PostOptions& options = {}) const {
     return Write(a.agent, a.region, remote, 0, remote.size(), options);
   }
-  // As "peer: message", once there is one.
+  // The second agent's notifications, as "peer: message", once there is one.
   std::vector<std::string> Heard(absl::Duration timeout = kLong) const {
     std::vector<std::string> heard;
     const std::vector<Notification> notifications = b.agent.Notifications(timeout).value();
@@ -64,7 +64,8 @@ struct Agents {
   RemoteRegion remote;
 };
 
-// A test program has this, with the options of two agents for each link that its machine has.
+// Each test program defines AgentCases(), with the options of two agents for each link that its
+// machine has.
 struct AgentCase {
   const char* name;
   LinkKind kind;

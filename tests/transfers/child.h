@@ -15,8 +15,8 @@ struct ChildOptions {
   int64_t bytes = 16 << 20;  // of each region
 };
 
-// This program, started again. It has two regions, which if it can are the halves of one
-// allocation.
+// This program, started again. It has two regions, which are the halves of one allocation unless
+// the agent has `allocated` them.
 class Child {
  public:
   Child(const ChildOptions& options, const Agent& parent, std::string name,
@@ -27,15 +27,16 @@ class Child {
   // What a region starts with. No two of their words are alike.
   static std::string Contents(int region, int64_t bytes);
 
-  // Has it deregister its first region, and gives the status.
+  // Has the child deregister its first region, and gives the status.
   std::string Deregister();
-  // Has it write to `region` without end, and once it does, gives the link's name. If that fails,
-  // the next thing that it says is the status.
+  // Has the child write to `region` without end, and once it does, gives the link's name. If that
+  // fails, the next thing that it says is the status.
   std::string Flood(const LocalRegion& region);
   std::string Hear();
 
-  // These two return once it has happened.
+  // Returns once the child has died.
   void Kill();
+  // Returns once the child has stopped.
   void Stop() const;
   void Continue() const;
 

@@ -23,8 +23,8 @@ INSTANTIATE_TEST_SUITE_P(, LinkTest, ::testing::ValuesIn(LinkCases()),
 
 TEST_P(LinkTest, ScatteredPiecesAtAnyOffsetMoveExactlyTheirBytes) {
   constexpr int64_t kSize = 1'500'001;
-  Stock local = Local(kSize);
-  Stock remote = Remote(kSize);
+  TestBuffer local = Local(kSize);
+  TestBuffer remote = Remote(kSize);
   ASSERT_EQ(initiator_->KindFor(*local.buffer, *remote.remote).value(), GetParam().kind);
   std::mt19937 random(1);
   for (const int64_t count : {1, 2, 7, 100, 2500}) {
@@ -46,12 +46,12 @@ TEST_P(LinkTest, ScatteredPiecesAtAnyOffsetMoveExactlyTheirBytes) {
   ASSERT_OK(Finish(Move(Op::kWrite, local, remote, {{kSize, kSize, 0}})));
 }
 
-// There are more of them than a GPU keeps lists, and the first needs two.
+// There are more plans than a Copier keeps lists, and the first plan needs two lists.
 TEST_P(LinkTest, PlansRunAgainInAnyOrderWhileOthersComeAndGo) {
   constexpr int64_t kPlans = 24;
   constexpr int64_t kShare = 32 << 10;
-  Stock local = Local(kPlans * kShare);
-  Stock remote = Remote(kPlans * kShare);
+  TestBuffer local = Local(kPlans * kShare);
+  TestBuffer remote = Remote(kPlans * kShare);
   std::mt19937 random(1);
   std::vector<std::shared_ptr<const transport::Plan>> plans(kPlans);
   for (int round = 0; round < 12; ++round) {
@@ -79,8 +79,8 @@ TEST_P(LinkTest, PlansRunAgainInAnyOrderWhileOthersComeAndGo) {
 
 TEST_P(LinkTest, LongAndShortWorksRunTogetherInBothDirections) {
   const int64_t half = Much() / 2;
-  Stock local = Local(Much() + 300);
-  Stock remote = Remote(Much() + 300);
+  TestBuffer local = Local(Much() + 300);
+  TestBuffer remote = Remote(Much() + 300);
   std::vector outcomes = {Move(Op::kWrite, local, remote, {{0, 0, half}}),
                           Move(Op::kRead, local, remote, {{half, half, half}})};
   for (int64_t at = Much(); at < Much() + 300; ++at)
@@ -90,7 +90,7 @@ TEST_P(LinkTest, LongAndShortWorksRunTogetherInBothDirections) {
 }
 
 TEST_P(LinkTest, AtomicsKeepTheirOrderAndGiveWhatTheWordWas) {
-  const Stock remote = Remote(64);
+  const TestBuffer remote = Remote(64);
   Atomic(remote, 56, AtomicOp::kSwap, 40);
   const std::pair<std::shared_ptr<Outcome>, uint64_t> steps[] = {
       {Atomic(remote, 56, AtomicOp::kAdd, 2), 40},
@@ -108,7 +108,7 @@ TEST_P(LinkTest, AtomicsKeepTheirOrderAndGiveWhatTheWordWas) {
 // One more session, for another thread.
 class Contender : public TwoEnds {
  public:
-  explicit Contender(const Stock& word) {
+  explicit Contender(const TestBuffer& word) {
     Contender::SetUp();
     word_ = Share(word);
   }
@@ -123,14 +123,14 @@ class Contender : public TwoEnds {
  private:
   void TestBody() override {}
 
-  Stock word_;
+  TestBuffer word_;
 };
 
 // Peers count in the word's high bits. On the host, its owner counts in the low ones all the while.
 TEST_P(LinkTest, AtomicsOfSeveralSessionsAndOfTheOwnerLoseNothing) {
   constexpr int kSessions = 3;
   constexpr int kAdds = 100;
-  Stock word = Remote(8);
+  TestBuffer word = Remote(8);
   word.Write(std::string(8, 0));
   std::deque<Contender> contenders;
   for (int i = 0; i < kSessions; ++i) contenders.emplace_back(word);
@@ -155,9 +155,9 @@ TEST_P(LinkTest, AtomicsOfSeveralSessionsAndOfTheOwnerLoseNothing) {
 }
 
 TEST_P(LinkTest, WhoeverSeesASignalSeesTheWritesBeforeIt) {
-  Stock local = Local(5 << 20);
-  Stock remote = Remote(5 << 20);
-  Stock flag = Remote(8);
+  TestBuffer local = Local(5 << 20);
+  TestBuffer remote = Remote(5 << 20);
+  TestBuffer flag = Remote(8);
   flag.Write(std::string(8, 0));
   Move(Op::kWrite, local, remote, {{0, 0, 4 << 20}});
   Move(Op::kWrite, local, remote, {{4 << 20, 4 << 20, 1 << 20}});
@@ -168,9 +168,9 @@ TEST_P(LinkTest, WhoeverSeesASignalSeesTheWritesBeforeIt) {
 }
 
 TEST_P(LinkTest, NoSignalFollowsAWriteThatWasStopped) {
-  Stock local = Local(Much());
-  Stock remote = Remote(Much());
-  const Stock flag = Remote(8);
+  TestBuffer local = Local(Much());
+  TestBuffer remote = Remote(Much());
+  const TestBuffer flag = Remote(8);
   const auto write = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto signal = Atomic(flag, 0, AtomicOp::kAdd, 1);
   initiator_->Progress(transport::kShortSlice);
@@ -180,9 +180,9 @@ TEST_P(LinkTest, NoSignalFollowsAWriteThatWasStopped) {
 }
 
 TEST_P(LinkTest, MemoryCanBeReusedOnceASignalHasFollowedItsRead) {
-  Stock local = Local(Much());
-  Stock remote = Remote(Much());
-  const Stock flag = Remote(8);
+  TestBuffer local = Local(Much());
+  TestBuffer remote = Remote(Much());
+  const TestBuffer flag = Remote(8);
   const auto read = Move(Op::kRead, local, remote, {{0, 0, Much()}});
   Atomic(flag, 0, AtomicOp::kAdd, 1);
   ASSERT_TRUE(RunUntil([&] { return !flag.Intact(); }));
@@ -193,8 +193,8 @@ TEST_P(LinkTest, MemoryCanBeReusedOnceASignalHasFollowedItsRead) {
 
 TEST_P(LinkTest, StoppedWorkLetsGoOfLocalMemoryWithoutThePeer) {
   for (const Op op : {Op::kWrite, Op::kRead}) {
-    Stock local = Local(Much());
-    Stock remote = Remote(Much());
+    TestBuffer local = Local(Much());
+    TestBuffer remote = Remote(Much());
     const std::string before = remote.model;
     const auto outcome = Move(op, local, remote, {{0, 0, Much()}});
     initiator_->Progress();
@@ -204,7 +204,7 @@ TEST_P(LinkTest, StoppedWorkLetsGoOfLocalMemoryWithoutThePeer) {
     local.Write(RandomBytes(Much()));
 
     // The link goes on, and has used neither the old memory nor its new bytes.
-    Stock other = Local(1);
+    TestBuffer other = Local(1);
     ASSERT_OK(Finish(Move(Op::kRead, other, remote, {{0, 0, 0}})));
     ASSERT_OK(Finish(Start({Op::kRead, {{other.buffer, remote.remote, {{0, 0, 1}}}}, 1})));
     EXPECT_TRUE(local.Intact());
@@ -219,9 +219,9 @@ TEST_P(LinkTest, StoppedWorkLetsGoOfLocalMemoryWithoutThePeer) {
 }
 
 TEST_P(LinkTest, NothingLandsInAWithdrawnBufferAndOthersGoOn) {
-  Stock local = Local(Much());
-  Stock remote = Remote(Much());
-  Stock other = Remote(1000);
+  TestBuffer local = Local(Much());
+  TestBuffer remote = Remote(Much());
+  TestBuffer other = Remote(1000);
   const auto doomed = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto doomed_too = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto spared = Move(Op::kWrite, local, other, {{5, 0, 1000}});
@@ -236,8 +236,8 @@ TEST_P(LinkTest, NothingLandsInAWithdrawnBufferAndOthersGoOn) {
 }
 
 TEST_P(LinkTest, NothingLandsOnceTheTargetHasClosedAndNotificationsStillArrive) {
-  Stock local = Local(Much());
-  Stock remote = Remote(Much());
+  TestBuffer local = Local(Much());
+  TestBuffer remote = Remote(Much());
   Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto outcome = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   initiator_->Progress(transport::kShortSlice);

@@ -20,7 +20,7 @@ struct HugeSides {
     from.get()[kBytes - 1] = from.get()[kBytes] = 42;
   }
 
-  // All of the bytes, and not the one after them.
+  // Whether all of the bytes were copied, and not the one after them.
   bool Copied() const {
     return std::equal(from.get(), from.get() + kTile, to.get()) && to.get()[kBytes - 1] == 42 &&
            to.get()[kBytes] == 0;

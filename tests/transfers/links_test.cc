@@ -38,11 +38,11 @@ using enum absl::StatusCode;
 class StreamTest : public TwoEnds {};
 INSTANTIATE_TEST_SUITE_P(, StreamTest, ::testing::Values(LinkCase{"tcp", LinkKind::kTcp}));
 
-// An agent sends none of these.
+// An agent sends none of these bad requests.
 TEST_P(StreamTest, TheTargetChecksEveryRequestAndGoesOn) {
-  Stock local = Local(200);
-  Stock remote = Remote(100);
-  const Stock constant = Remote(100, /*writable=*/false);
+  TestBuffer local = Local(200);
+  TestBuffer remote = Remote(100);
+  const TestBuffer constant = Remote(100, /*writable=*/false);
   const auto unknown = std::make_shared<transport::RemoteBuffer>();
   const auto run = [&](Op op, const auto& to, int64_t offset, int64_t bytes) {
     return Finish(Start({op, {{local.buffer, to, {{0, 0, 1}, {100, offset, bytes}}}}}));
@@ -60,7 +60,7 @@ TEST_P(StreamTest, TheTargetChecksEveryRequestAndGoesOn) {
 }
 
 TEST_P(StreamTest, ASizeThatWouldWrapEndsTheSession) {
-  const Stock remote = Remote(100);
+  const TestBuffer remote = Remote(100);
   const std::string bytes = absl::StrCat(
       transport::BytesIn(transport::Request{.op = 1, .extents = 1, .key = remote.buffer->key()}),
       transport::BytesIn(transport::Extent{INT64_MAX, INT64_MAX}), "payload");
@@ -74,7 +74,7 @@ class HugeTest : public TwoEnds {};
 INSTANTIATE_TEST_SUITE_P(, HugeTest,
                          ::testing::Values(LinkCase{"cross_memory", LinkKind::kCrossMemory}));
 
-// The kernel copies less than 2 GiB in a call.
+// Cross-memory attach copies less than 2 GiB in a call.
 TEST_P(HugeTest, APieceOfFourGibibytesAndOneByte) {
 #ifdef MORI_SANITIZER
   GTEST_SKIP() << "its shadow would take gigabytes";
@@ -82,7 +82,7 @@ TEST_P(HugeTest, APieceOfFourGibibytesAndOneByte) {
   constexpr int64_t kBytes = HugeSides::kBytes;
   const HugeSides sides;
   const auto from = transport::Buffer::Wrap(sides.from.get(), kBytes, nullptr, true).value();
-  const Stock to =
+  const TestBuffer to =
       Share({.buffer = transport::Buffer::Wrap(sides.to.get(), kBytes, nullptr, true).value()});
   ASSERT_EQ(initiator_->KindFor(*from, *to.remote).value(), LinkKind::kCrossMemory);
   ASSERT_OK(Finish(Start({Op::kWrite, {{from, to.remote, {{0, 0, kBytes}}}}, kBytes})));
@@ -95,10 +95,10 @@ INSTANTIATE_TEST_SUITE_P(, KernelTest,
 
 TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) {
   transport::Plan plan;
-  std::vector<Stock> remotes;
+  std::vector<TestBuffer> remotes;
   for (int layer = 0; layer < 4; ++layer) {
-    const Stock local = Local(1 << 20);
-    Stock& remote = remotes.emplace_back(Remote(1 << 20));
+    const TestBuffer local = Local(1 << 20);
+    TestBuffer& remote = remotes.emplace_back(Remote(1 << 20));
     plan.parts.push_back({local.buffer, remote.remote});
     for (int64_t at = 0; at < 1 << 20; at += 1024) {
       plan.parts.back().Add({at, at ^ 1024, 1024});
@@ -115,12 +115,12 @@ TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) 
   LazyGpu::Get().paused = false;
   ASSERT_TRUE(RunUntil([&] { return !target_->Uses(*remotes[0].buffer); }));
   EXPECT_EQ(LazyGpu::Get().launches - before, 1);
-  for (const Stock& remote : remotes) EXPECT_TRUE(remote.Intact());
+  for (const TestBuffer& remote : remotes) EXPECT_TRUE(remote.Intact());
 }
 
 TEST_P(KernelTest, AKeptListDoesNotRunIntoAWithdrawnBuffer) {
-  Stock local = Local(100);
-  Stock remote = Remote(100);
+  TestBuffer local = Local(100);
+  TestBuffer remote = Remote(100);
   const auto plan = std::make_shared<const transport::Plan>(
       transport::Plan{Op::kWrite, {{local.buffer, remote.remote, {{0, 0, 100}}}}, 100});
   ASSERT_OK(Finish(Start(plan)));

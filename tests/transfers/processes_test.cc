@@ -77,7 +77,7 @@ TEST_P(ProcessTest, APeerIsKilledInATransferAndComesBackOnItsAddress) {
   const Child bystander(own().child, agent_, "bystander");
   const RemoteRegion undisturbed = agent_.Attach(bystander.descriptors[0]).value();
   const RemoteRegion doomed = agent_.Attach(victim.descriptors[0]).value();
-  // Terabytes.
+  // The write has terabytes, so it is under way when the victim is killed.
   const std::vector<int64_t> zeros(1'000'000);
   const auto transfer = agent_.Write({&*local_, &doomed, zeros, zeros, {&kBytes, 1}});
   EXPECT_FALSE(transfer->Wait(absl::Milliseconds(30)).value());

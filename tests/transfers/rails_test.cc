@@ -9,7 +9,7 @@
 
 namespace mori::testing {
 
-// The first one's queues are 16 deep.
+// The first agent's queues are 16 deep.
 const AgentOptions kFirst{
     .link = LinkChoice::kVerbs, .rdma_devices = "rxe0,rxe2", .queue_depth = 16};
 const AgentOptions kSecond{.link = LinkChoice::kVerbs, .rdma_devices = "rxe3,rxe1"};
@@ -23,7 +23,7 @@ using enum absl::StatusCode;
 constexpr int64_t kBytes = 24 << 20;
 constexpr int64_t kFewerBytes = 8 << 20;
 
-// By the first agent's end of a cable, or by the other.
+// The bytes sent by one end of a cable. End 0 is the first agent's.
 int64_t SentOn(int cable, int end = 0) {
   int64_t bytes = 0;
   std::ifstream(absl::StrCat("/sys/class/net/veth", 2 * cable + end, "/statistics/tx_bytes")) >>
@@ -31,7 +31,7 @@ int64_t SentOn(int cable, int end = 0) {
   return bytes;
 }
 
-// Starting `ip` for it could take longer than a transfer.
+// Takes the second cable up or down. Starting `ip` for that could take longer than a transfer.
 void SetSecondCable(bool up) {
   const Fd any(socket(AF_INET, SOCK_DGRAM, 0));
   ifreq request{.ifr_ifrn = {"veth3"}};
@@ -56,7 +56,7 @@ Transfer OnSecondCable(const absl::StatusOr<Transfer>& transfer, int end = 0) {
   return *transfer;
 }
 
-// A write of new bytes.
+// Starts a write of new bytes, and returns when the second cable is carrying it too.
 Transfer StartOnBoth(Agents& agents) {
   RandomBytes(agents.remote.size()).copy(agents.a.memory.data(), agents.remote.size());
   return OnSecondCable(agents.WriteAll({.notify = "done"}));

@@ -15,7 +15,8 @@ inline int64_t OpenDescriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
-// Of the memory that agents allocate, and of the page of each link within the node.
+// Counts the mappings of the memory that agents allocate, and of the page of each link within the
+// node.
 inline int64_t SharedMappings() {
   std::ifstream maps("/proc/self/maps");
   int64_t count = 0;
@@ -24,7 +25,7 @@ inline int64_t SharedMappings() {
   return count;
 }
 
-// For what another thread gives back.
+// Waits for `is_true`, as for a resource that another thread gives back.
 inline bool Eventually(absl::FunctionRef<bool()> is_true) {
   for (const Deadline deadline(absl::Seconds(30)); !is_true();) {
     if (deadline.passed()) return false;

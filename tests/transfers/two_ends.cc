@@ -32,14 +32,14 @@ std::pair<Fd, Fd> SocketPair(bool local) {
 
 }  // namespace
 
-std::string Stock::Read() const {
+std::string TestBuffer::Read() const {
   std::string bytes(buffer->size(), 0);
   EXPECT_OK(device->Copy(bytes.data(), buffer->data(), buffer->size(), nullptr));
   EXPECT_OK(device->Synchronize(nullptr));
   return bytes;
 }
 
-void Stock::Write(const std::string& bytes) {
+void TestBuffer::Write(const std::string& bytes) {
   model = bytes;
   EXPECT_OK(device->Copy(buffer->data(), bytes.data(), buffer->size(), nullptr));
   EXPECT_OK(device->Synchronize(nullptr));
@@ -97,27 +97,27 @@ void TwoEnds::TearDown() {
   target_.reset();
 }
 
-Stock TwoEnds::Make(const char* device, int64_t bytes, bool allocated, bool writable) {
-  Stock stock{Open(device).value()};
-  Device* const gpu = stock.device->info().kind == DeviceKind::kCpu ? nullptr : stock.device;
-  if (!allocated) stock.memory = stock.device->Allocate(bytes).value();
-  stock.buffer = (allocated ? transport::Buffer::Allocate(bytes, *stock.device, writable)
-                            : transport::Buffer::Wrap(stock.memory.get(), bytes, gpu, writable))
-                     .value();
-  kept_.push_back(stock);
-  stock.Write(RandomBytes(bytes));
-  return stock;
+TestBuffer TwoEnds::Make(const char* device, int64_t bytes, bool allocated, bool writable) {
+  TestBuffer made{Open(device).value()};
+  Device* const gpu = made.device->info().kind == DeviceKind::kCpu ? nullptr : made.device;
+  if (!allocated) made.memory = made.device->Allocate(bytes).value();
+  made.buffer = (allocated ? transport::Buffer::Allocate(bytes, *made.device, writable)
+                           : transport::Buffer::Wrap(made.memory.get(), bytes, gpu, writable))
+                    .value();
+  kept_.push_back(made);
+  made.Write(RandomBytes(bytes));
+  return made;
 }
 
-Stock TwoEnds::Remote(int64_t bytes, bool writable) {
+TestBuffer TwoEnds::Remote(int64_t bytes, bool writable) {
   return Share(Make(GetParam().remote, bytes, GetParam().allocated, writable));
 }
 
-Stock TwoEnds::Share(Stock stock) {
-  directory_.Add(stock.buffer);
-  stock.remote = initiator_->Attach(stock.buffer->key(), 0);
-  EXPECT_TRUE(RunUntil([&] { return stock.remote->answered; }));
-  return stock;
+TestBuffer TwoEnds::Share(TestBuffer shared) {
+  directory_.Add(shared.buffer);
+  shared.remote = initiator_->Attach(shared.buffer->key(), 0);
+  EXPECT_TRUE(RunUntil([&] { return shared.remote->answered; }));
+  return shared;
 }
 
 std::shared_ptr<Outcome> TwoEnds::Start(std::shared_ptr<const transport::Plan> plan) {
@@ -131,7 +131,7 @@ std::shared_ptr<Outcome> TwoEnds::Start(std::shared_ptr<const transport::Plan> p
   return outcome;
 }
 
-std::shared_ptr<Outcome> TwoEnds::Move(transport::Op op, Stock& local, Stock& remote,
+std::shared_ptr<Outcome> TwoEnds::Move(transport::Op op, TestBuffer& local, TestBuffer& remote,
                                        const std::vector<transport::Piece>& pieces) {
   transport::Plan plan{op, {{local.buffer, remote.remote}}};
   for (const transport::Piece& piece : pieces) {
@@ -146,7 +146,7 @@ std::shared_ptr<Outcome> TwoEnds::Move(transport::Op op, Stock& local, Stock& re
   return Start(std::move(plan));
 }
 
-std::shared_ptr<Outcome> TwoEnds::Atomic(const Stock& remote, int64_t offset, AtomicOp op,
+std::shared_ptr<Outcome> TwoEnds::Atomic(const TestBuffer& remote, int64_t offset, AtomicOp op,
                                          uint64_t operand, uint64_t expected) {
   return Start({transport::Op::kAtomic,
                 {{nullptr, remote.remote, {{0, offset, 8}}}},
@@ -156,7 +156,7 @@ std::shared_ptr<Outcome> TwoEnds::Atomic(const Stock& remote, int64_t offset, At
                 expected});
 }
 
-// It sleeps when the sessions say that it may, so a wake-up that they miss is a failure.
+// The loop sleeps when the sessions say that it may, so a wake-up that they miss is a failure.
 bool TwoEnds::RunUntil(absl::FunctionRef<bool()> done, bool with_target) {
   std::vector<transport::Session*> sessions = {initiator_.get()};
   if (with_target) sessions.push_back(target_.get());

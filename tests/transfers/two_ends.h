@@ -14,11 +14,11 @@ struct LinkCase {
   bool allocated = false;
 };
 
-// A test program has this, with the links that its machine has.
+// Each test program defines this function, with the links that its machine has.
 std::vector<LinkCase> LinkCases();
 
 // Memory on either side, with what it should hold.
-struct Stock {
+struct TestBuffer {
   std::string Read() const;
   void Write(const std::string& bytes);
   bool Intact() const { return Read() == model; }
@@ -41,19 +41,19 @@ class TwoEnds : public ::testing::TestWithParam<LinkCase> {
   void SetUp() override;
   void TearDown() override;
 
-  Stock Local(int64_t bytes) { return Make(GetParam().local, bytes, false, true); }
-  Stock Remote(int64_t bytes, bool writable = true);
-  // Makes it the target's, and attaches it.
-  Stock Share(Stock stock);
+  TestBuffer Local(int64_t bytes) { return Make(GetParam().local, bytes, false, true); }
+  TestBuffer Remote(int64_t bytes, bool writable = true);
+  // Makes the buffer the target's, and attaches it.
+  TestBuffer Share(TestBuffer shared);
 
   std::shared_ptr<Outcome> Start(std::shared_ptr<const transport::Plan> plan);
   std::shared_ptr<Outcome> Start(transport::Plan plan) {
     return Start(std::make_shared<const transport::Plan>(std::move(plan)));
   }
-  // It also changes the models.
-  std::shared_ptr<Outcome> Move(transport::Op op, Stock& local, Stock& remote,
+  // Starts a write or a read of `pieces`, and applies it to the buffers' models too.
+  std::shared_ptr<Outcome> Move(transport::Op op, TestBuffer& local, TestBuffer& remote,
                                 const std::vector<transport::Piece>& pieces);
-  std::shared_ptr<Outcome> Atomic(const Stock& remote, int64_t offset, AtomicOp op,
+  std::shared_ptr<Outcome> Atomic(const TestBuffer& remote, int64_t offset, AtomicOp op,
                                   uint64_t operand, uint64_t expected = 0);
 
   // Runs both sides, or only the initiator, for at most a minute.
@@ -68,9 +68,9 @@ class TwoEnds : public ::testing::TestWithParam<LinkCase> {
   int data_socket_ = -1;  // the initiator's
 
  private:
-  Stock Make(const char* device, int64_t bytes, bool allocated, bool writable);
+  TestBuffer Make(const char* device, int64_t bytes, bool allocated, bool writable);
 
-  std::vector<Stock> kept_;  // until the sessions have gone
+  std::vector<TestBuffer> kept_;  // until the sessions have gone
 };
 
 }  // namespace mori::testing
