@@ -24,7 +24,7 @@ struct mori_remote_region {
 
 namespace mori::capi {
 
-// For work whose waits give up by themselves on an interrupt.
+// Call() for work whose waits give up by themselves on an interrupt.
 inline mori_status CallAndWait(Work work) {
   return CallInterruptibly([] {}, work);
 }

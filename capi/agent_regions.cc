@@ -51,7 +51,7 @@ mori_status mori_region_descriptor(mori_region* region, mori_const_buffer* descr
   return Call([&] {
     MORI_REQUIRE(region);
     MORI_REQUIRE(descriptor);
-    // The handle cannot keep it: one that is made after a revocation differs.
+    // The handle cannot keep the descriptor, because a revocation changes it.
     thread_local std::string lent;
     lent = region->region.Descriptor();
     *descriptor = BufferOf(lent);

@@ -71,7 +71,8 @@ absl::StatusOr<std::vector<Transfer>> TransfersOf(mori_transfer* const* transfer
 absl::Status WaitForAll(std::span<const Transfer> transfers, int64_t timeout_ms, int32_t* done) {
   MORI_REQUIRE(done);
   const absl::StatusOr<bool> ended = Transfer::WaitAll(transfers, absl::Milliseconds(timeout_ms));
-  // The engine has one code for a cancel and an interrupt. CallAndWait() knows of the second.
+  // The engine has one code for a cancel and an interrupt. A cancel is reported as an abort here,
+  // and CallAndWait() recognizes an interrupt by itself.
   if (absl::IsCancelled(ended.status())) return absl::AbortedError(ended.status().message());
   if (ended.ok()) *done = *ended ? 1 : 0;
   return ended.status();

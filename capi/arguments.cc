@@ -7,7 +7,7 @@ namespace mori::capi {
 namespace {
 
 constexpr int64_t kMostBytes = int64_t{1} << 48;
-// No struct will be as long, so a size beyond it was never set.
+// No struct will ever be this long, so a larger struct_size is one that the caller has not set.
 constexpr uint64_t kLongestStruct = 1024;
 constexpr uint64_t kWord = sizeof(uint64_t);
 constexpr int64_t kLongestArray = int64_t{1} << 24;

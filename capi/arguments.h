@@ -17,7 +17,8 @@
 
 namespace mori::capi {
 
-// A handle that a child cannot use has a member `origin`.
+// Whether a forked child has inherited `handle`. Only handles with a member `origin` are checked: a
+// child can use the others.
 template <class T>
 bool IsInherited([[maybe_unused]] T* handle) {
   if constexpr (requires { handle->origin; })
@@ -39,9 +40,11 @@ struct Bytes {
 };
 
 absl::Status CheckBuffer(const char* name, Bytes buffer);
+// Refuses a buffer that has not exactly `bytes` bytes.
 absl::Status CheckSize(const char* name, Bytes buffer, int64_t bytes);
+// Refuses a buffer that has fewer than `bytes` bytes.
 absl::Status CheckRoom(const char* name, Bytes buffer, int64_t bytes);
-// How many `things` of `each` bytes it holds.
+// How many `things` of `each` bytes `buffer` holds. Refuses a buffer with a remainder.
 absl::StatusOr<int64_t> CountOf(const char* name, Bytes buffer, int64_t each, const char* things);
 
 inline mori_const_buffer BufferOf(const std::string& bytes) {
@@ -60,7 +63,8 @@ inline absl::Status CheckStream(void* stream) {
   return InvalidArgument("stream is MORI_BLOCKING, which only the SHMEM calls take");
 }
 
-// The C constants have the values of the C++ enumerators.
+// Converts a C constant, from `first` to `last`, to its enumerator. The C constants have the values
+// of the C++ enumerators.
 template <class Enum>
 absl::StatusOr<Enum> ConstantOf(const char* name, int32_t value, Enum last, int32_t first = 1) {
   if (value >= first && value <= static_cast<int32_t>(last)) return static_cast<Enum>(value);
@@ -73,14 +77,19 @@ inline absl::StatusOr<DType> DTypeOr(const char* name, mori_dtype dtype, DType o
   return dtype == 0 ? otherwise : DTypeOf(name, dtype);
 }
 
-// Copies between the caller's version of a struct and the library's, which has `known` bytes.
+// Copies the caller's version of a struct into the library's, which has `known` bytes. Refuses a
+// struct that sets a byte beyond those.
 absl::Status CopyIn(const char* name, const void* given, void* own, uint64_t known);
+// Copies the library's version of a struct, which has `known` bytes, into the caller's. Fields that
+// the library does not know get zeros.
 absl::Status CopyOut(const char* name, const void* own, uint64_t known, void* wanted);
 
-// The same for the elements of an array, which have `each` bytes and no struct_size.
+// Checks a caller's array of structs. Its elements have `each` bytes and no struct_size.
 absl::Status CheckArray(const char* name, const void* array, int64_t length, int64_t each);
+// CopyIn() for one element of an array that has passed CheckArray().
 absl::Status CopyElementIn(const char* name, const void* array, int64_t index, int64_t each,
                            void* own, int64_t known);
+// CopyOut() for one element of an array that has passed CheckArray().
 void CopyElementOut(const void* own, int64_t known, void* array, int64_t index, int64_t each);
 
 template <class Struct>

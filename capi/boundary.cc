@@ -39,7 +39,7 @@ class CallersInterrupt final : public Interrupt {
   absl::FunctionRef<void()> end_waits_;
 };
 
-// Allocates nothing.
+// Records this thread's last failure. It allocates nothing, so it can report a lack of memory.
 mori_status Fail(mori_status status, const char* message, int32_t rank = -1) {
   last_failure.message = message;
   last_failure.rank = rank;
@@ -95,7 +95,7 @@ mori_status CallInterruptibly(absl::FunctionRef<void()> end_waits, Work work) {
   if (interrupt_check.check == nullptr) return Call(work);
   const CallersInterrupt interrupt(end_waits);
   const mori_status status = Call(work);
-  // A call that was done all the same has written its results.
+  // A call that succeeded despite the interrupt has written its results, so it reports success.
   if (!interrupt.asked() || status == MORI_OK) return status;
   return Fail(MORI_ERROR_INTERRUPTED, "the call was interrupted");
 }

@@ -17,16 +17,19 @@ using Work = absl::FunctionRef<absl::Status()>;
 
 mori_status CodeOf(absl::StatusCode code);
 
-// Keeps a failure's message for this thread.
+// Runs `work`, and turns its status or exception into a code. Keeps a failure's message for this
+// thread.
 mori_status Call(Work work);
 
-// For work that can wait for other ranks. An interrupt calls `end_waits`.
+// Call() for work that can wait for other ranks. An interrupt calls `end_waits`.
 mori_status CallInterruptibly(absl::FunctionRef<void()> end_waits, Work work);
 
-// The same, where an interrupt aborts `communicator`, if there is one.
+// Call() for work that can wait for other ranks. An interrupt aborts `communicator`, unless that is
+// null.
 mori_status CallAndWait(CommunicatorState* communicator, Work work);
 
-// Marks a handle that takes one thread at a time. An interrupt check can call in too.
+// A member of a handle that takes one call at a time. It refuses a second call and does not wait,
+// since that call can come from an interrupt check on the same thread.
 class Turn {
  public:
   absl::Status Take(const char* what, Work work);

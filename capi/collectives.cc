@@ -24,7 +24,7 @@ namespace {
 mori_status Enqueue(mori_collectives* collectives, void* stream, mori::capi::Work work) {
   return mori::capi::CallOn("collectives", collectives, [&] {
     MORI_RETURN_IF_ERROR(mori::capi::CheckStream(stream));
-    collectives->graphs.Note("mori_collectives");
+    collectives->graphs.TieCapturingGraph("mori_collectives");
     return collectives->turn.Take("these collectives", work);
   });
 }
@@ -45,7 +45,7 @@ absl::StatusOr<mori::ReduceOp> OpOf(mori_reduce_op op) {
   return mori::capi::ConstantOf("op", op, mori::ReduceOp::kAvg);
 }
 
-// They must lie within the `elements` of their buffer.
+// Refuses portions that do not lie within the `elements` of their buffer.
 absl::StatusOr<mori::Portions> PortionsOf(const char* name, mori_portions given, int64_t ranks,
                                           int64_t elements) {
   if (given.length != ranks) {

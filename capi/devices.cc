@@ -13,26 +13,29 @@ namespace {
 
 using Held = std::map<void*, std::shared_ptr<void>>;
 
-absl::Status Lend(mori_device& device, Held& held, std::shared_ptr<void> owner, void** address) {
-  const std::scoped_lock lock(device.mutex);
-  if (owner != nullptr) held.emplace(owner.get(), owner);
+// Keeps `owner` alive in the device's map `held`, and gives the caller its address.
+absl::Status Lend(mori_device& device, Held mori_device::* held, std::shared_ptr<void> owner,
+                  void** address) {
+  const mori::MutexLock lock(device.mutex);
+  if (owner != nullptr) (device.*held).emplace(owner.get(), owner);
   *address = owner.get();
   return absl::OkStatus();
 }
 
-absl::Status TakeBack(mori_device& device, Held& held, void* address, const char* error) {
-  std::unique_lock lock(device.mutex);
-  const Held::node_type owner = held.extract(address);
-  lock.unlock();  // releasing it can wait for kernels
+absl::Status TakeBack(mori_device& device, Held mori_device::* held, void* address,
+                      const char* error) {
+  mori::MutexLock lock(device.mutex);
+  const Held::node_type owner = (device.*held).extract(address);
+  lock.Unlock();  // releasing the memory or the stream can wait for kernels
   return owner.empty() && address != nullptr ? mori::InvalidArgument(error) : absl::OkStatus();
 }
 
 }  // namespace
 
 mori_device* mori_device::Of(Device& device) {
-  static std::mutex mutex;
-  static auto* const kOpened = new std::map<Device*, mori_device>;
-  const std::scoped_lock lock(mutex);
+  static mori::Mutex mutex;
+  static auto* const kOpened ABSL_PT_GUARDED_BY(mutex) = new std::map<Device*, mori_device>;
+  const mori::MutexLock lock(mutex);
   return &kOpened->try_emplace(&device, device).first->second;
 }
 
@@ -93,14 +96,14 @@ mori_status mori_allocate(mori_device* device, int64_t bytes, void** data) {
     MORI_REQUIRE(device);
     MORI_REQUIRE(data);
     MORI_ASSIGN_OR_RETURN(mori::Memory memory, device->device.Allocate(bytes));
-    return Lend(*device, device->allocations, std::move(memory), data);
+    return Lend(*device, &mori_device::allocations, std::move(memory), data);
   });
 }
 
 mori_status mori_free(mori_device* device, void* data) {
   return Call([&] {
     MORI_REQUIRE(device);
-    return TakeBack(*device, device->allocations, data,
+    return TakeBack(*device, &mori_device::allocations, data,
                     "data is not from mori_allocate() on this device, or has been freed");
   });
 }
@@ -120,14 +123,14 @@ mori_status mori_stream_create(mori_device* device, void** stream) {
     MORI_REQUIRE(device);
     MORI_REQUIRE(stream);
     MORI_ASSIGN_OR_RETURN(mori::Stream made, device->device.NewStream());
-    return Lend(*device, device->streams, std::move(made), stream);
+    return Lend(*device, &mori_device::streams, std::move(made), stream);
   });
 }
 
 mori_status mori_stream_destroy(mori_device* device, void* stream) {
   return Call([&] {
     MORI_REQUIRE(device);
-    return TakeBack(*device, device->streams, stream,
+    return TakeBack(*device, &mori_device::streams, stream,
                     "stream is not from mori_stream_create() on this device, or was destroyed");
   });
 }

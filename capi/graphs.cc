@@ -28,11 +28,11 @@ struct mori_graph {
   mori::Origin origin = {};
 };
 
-void mori::capi::NoteForGraph(const std::shared_ptr<CommunicatorState>& communicator) {
+void mori::capi::AddToCapturingGraph(const std::shared_ptr<CommunicatorState>& communicator) {
   if (capturing != nullptr) capturing->communicators.insert(communicator);
 }
 
-void mori::capi::GraphTie::Note(const char* kind) const {
+void mori::capi::GraphTie::TieCapturingGraph(const char* kind) const {
   if (capturing != nullptr) capturing->handles.emplace(alive_, kind);
 }
 
@@ -50,7 +50,7 @@ mori_status mori_graph_capture(mori_device* device, void* stream, mori_enqueue e
       enqueued = enqueue(user);
       return enqueued == MORI_OK ? absl::OkStatus() : absl::CancelledError();
     });
-    // The message of the call that failed stays.
+    // Success here keeps the message of the call that failed in `enqueue`.
     if (enqueued != MORI_OK) return absl::OkStatus();
     if (!captured.ok()) return captured.status();
     *graph = new mori_graph{*std::move(captured), std::move(used)};

@@ -5,12 +5,12 @@
 
 namespace mori::capi {
 
-// A member of such a handle.
+// A member of each handle whose calls a graph can capture.
 class GraphTie {
  public:
-  // Ties the graph that this thread is capturing, if there is one, to the handle. `kind` names that
-  // in the error, and is a literal.
-  void Note(const char* kind) const;
+  // Ties the graph that this thread is capturing, if there is one, to the handle. `kind` names the
+  // handle in the error, and must be a literal.
+  void TieCapturingGraph(const char* kind) const;
 
  private:
   std::shared_ptr<const void> alive_ = std::make_shared<char>();

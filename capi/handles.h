@@ -3,25 +3,26 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "capi/arguments.h"
 #include "capi/boundary.h"
+#include "mori/base/mutex.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
 
 struct mori_device {
-  // The one for `device`.
+  // The process's one handle for `device`. It is never freed.
   static mori_device* Of(mori::Device& device);
 
   explicit mori_device(mori::Device& own) : device(own), name(own.name()) {}
 
   mori::Device& device;
   const std::string name;
-  std::mutex mutex;  // guards what the caller holds by its address alone
-  std::map<void*, std::shared_ptr<void>> allocations;
-  std::map<void*, std::shared_ptr<void>> streams;
+  mori::Mutex mutex;
+  // The owners of the memory and the streams that the caller holds by their addresses alone.
+  std::map<void*, std::shared_ptr<void>> allocations ABSL_GUARDED_BY(mutex);
+  std::map<void*, std::shared_ptr<void>> streams ABSL_GUARDED_BY(mutex);
 };
 
 struct mori_comm {
@@ -42,7 +43,7 @@ inline CommunicatorState* StateOf(mori_comm* comm) {
   return comm == nullptr ? nullptr : comm->communicator.state().get();
 }
 
-// A collective call of the hosts. `work` runs only if `comm` is not null.
+// Runs a collective call of the hosts. `work` runs only if `comm` is not null.
 inline mori_status CallOnHosts(mori_comm* comm, Work work) {
   return CallAndWait(StateOf(comm), [&] {
     MORI_REQUIRE(comm);
@@ -51,20 +52,21 @@ inline mori_status CallOnHosts(mori_comm* comm, Work work) {
 }
 
 // Tells the graph that this thread is capturing, if there is one, of a call's communicator.
-void NoteForGraph(const std::shared_ptr<CommunicatorState>& communicator);
+void AddToCapturingGraph(const std::shared_ptr<CommunicatorState>& communicator);
 
-// Any call on a handle that has the state of a `communicator`.
+// Runs a call on a handle whose member `communicator` is a communicator's state.
 template <class Handle>
 mori_status CallOn(const char* name, Handle* handle, Work work) {
   if (handle == nullptr) return Call([name] { return InvalidArgument(name, " is null"); });
   return CallAndWait(handle->communicator.get(), [&] {
     MORI_RETURN_IF_ERROR(handle->communicator->CheckOrigin());
-    NoteForGraph(handle->communicator);
+    AddToCapturingGraph(handle->communicator);
     return work();
   });
 }
 
-// In a forked child, ending an inherited handle in any way succeeds and does nothing.
+// Deletes a handle. In a forked child, ending an inherited handle in any way succeeds and does
+// nothing.
 template <class Handle>
 mori_status Destroy(Handle* handle) {
   return Call([handle] {

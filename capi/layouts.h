@@ -1,4 +1,4 @@
-// Gives a caller a struct that its kernels take, if they know its layout.
+// Gives a caller a struct for its kernels, if those were compiled for this library's layout.
 #pragma once
 
 #include <cstring>

@@ -85,7 +85,7 @@ absl::Status ReceiveInto(const MoeOptions& plan, const mori_moe_received* given,
   if (given == nullptr) return receive(nullptr).status();
   MORI_ASSIGN_OR_RETURN(const mori_moe_received out, Read("out", given));
   MORI_RETURN_IF_ERROR(CheckRange("out.capacity", out.capacity, 1, INT32_MAX));
-  // A row this long is refused later, and would overflow here.
+  // A row longer than this is refused later, and would overflow here.
   row.token = Min<int64_t>(row.token, INT32_MAX);
   for (const ReceivedArray& array : ArraysOf(plan, out.capacity, row)) {
     const mori_buffer buffer = out.*array.member;
@@ -139,7 +139,7 @@ mori_status OnSlot(mori_moe* moe, int32_t slot, void* stream,
   return CallOn("moe", moe, [&] {
     MORI_RETURN_IF_ERROR(moe->CheckSlot(slot));
     MORI_RETURN_IF_ERROR(CheckStream(stream));
-    moe->graphs.Note("mori_moe");
+    moe->graphs.TieCapturingGraph("mori_moe");
     return moe->slots[slot].turn.Take("this slot", [&] { return work(moe->plan, {stream, slot}); });
   });
 }

@@ -18,7 +18,7 @@ struct RowBytes {
 
 struct SlotCalls {
   Turn turn;
-  RowBytes sent;  // by the last DispatchSend()
+  RowBytes sent;  // the row of the last DispatchSend()
 };
 
 // How many ids and weights a received row has.

@@ -16,7 +16,8 @@ static_assert(sizeof(SymmetricPtr<void>) == MORI_SYMMETRIC_PTR_BYTES);
 static_assert(sizeof(QueueView) == MORI_QUEUE_VIEW_BYTES);
 static_assert(sizeof(QueueAddress) == sizeof(mori_queue_address));
 
-// For the host. Kernels take the results by value, and none keeps its handle alive.
+// The functions in this file are for the host. Kernels take their results by value, and no result
+// keeps its handle alive.
 inline mori_status GetContext(mori_shmem* shmem, ShmemContext* context) {
   return mori_shmem_get_context(shmem, kLayoutVersion, {context, sizeof(*context)});
 }

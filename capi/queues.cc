@@ -60,7 +60,7 @@ absl::StatusOr<mori::QueueEndpointOptions> OptionsOf(const mori_queue_endpoint_o
   return options;
 }
 
-// A null handle stays null, for the queue to refuse.
+// The regions of an array of handles. A null handle stays null, for the queue to refuse.
 template <class Handle>
 auto RegionsOf(const char* name, Handle* const* handles, int64_t length)
     -> absl::StatusOr<std::vector<const decltype(Handle::region)*>> {

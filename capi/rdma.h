@@ -9,7 +9,7 @@
 
 struct mori_rdma_context {
   mori::RdmaDeviceContext context;
-  int port;  // its endpoints' by default, or zero for the first that is up
+  int port;  // the default of its endpoints, or zero for the first port that is up
   mori::Origin origin = {};
 };
 
@@ -39,7 +39,7 @@ struct mori_rdma_remote {
 
 namespace mori::capi {
 
-// It also checks `buffer`.
+// The options for registering `buffer`, which this also checks.
 inline absl::StatusOr<RdmaRegionOptions> RegionOptionsOf(mori_device* device, mori_buffer buffer,
                                                          mori_rdma_access access) {
   MORI_RETURN_IF_ERROR(CheckBuffer("buffer", buffer));
@@ -48,7 +48,8 @@ inline absl::StatusOr<RdmaRegionOptions> RegionOptionsOf(mori_device* device, mo
   return options;
 }
 
-// Zero is an index too, so a flag says that there is one.
+// The GID index that the caller has chosen, if any. Zero is a valid index, so a flag says that
+// there is a choice.
 inline absl::StatusOr<std::optional<int>> GidIndexOf(int32_t index, uint32_t flag,
                                                      const char* flag_name) {
   if (flag != 0) return index;

@@ -12,8 +12,8 @@ using mori::capi::CheckArray;
 
 namespace {
 
-// Borrows this thread's array, so that only its longest call so far allocates. An interrupt check
-// that calls in meanwhile gets another.
+// Borrows this thread's array, so that a call allocates only if it is the thread's longest so far.
+// An interrupt check that calls in meanwhile gets another array.
 template <class T>
 class Scratch {
  public:
@@ -32,7 +32,7 @@ class Scratch {
   size_t length_;
 };
 
-// Those of this thread's last poll.
+// The error messages that the completions of this thread's last poll point to.
 thread_local std::forward_list<std::string> messages;
 
 // The waits of the verbs layer end by themselves when they are interrupted.

@@ -32,12 +32,12 @@ absl::StatusOr<SymmetricPtr<void>> PointerOf(const char* name, mori_place place)
 
 mori_status With(mori_shmem* shmem, absl::FunctionRef<absl::Status(Shmem&)> work) {
   return mori::capi::CallOn("shmem", shmem, [&] {
-    shmem->graphs.Note("mori_shmem");
+    shmem->graphs.TieCapturingGraph("mori_shmem");
     return work(shmem->shmem);
   });
 }
 
-// `work` gets a SymmetricPtr of the word's type, and a value of it.
+// `work` gets a SymmetricPtr of the word's type, and `value` converted to that type.
 template <class Work>
 mori_status WithWord(mori_shmem* shmem, mori_word word, uint64_t value, Work work) {
   return With(shmem, [&](Shmem& own) -> absl::Status {
@@ -59,7 +59,7 @@ mori_status WithWord(mori_shmem* shmem, mori_word word, uint64_t value, Work wor
   });
 }
 
-// Runs an atomic in one of its two forms.
+// Runs an atomic by `block` if `stream` is MORI_BLOCKING, and otherwise by `enqueue`.
 template <class T>
 absl::Status Fetch(mori_buffer fetched, void* stream, absl::FunctionRef<absl::StatusOr<T>()> block,
                    absl::FunctionRef<absl::Status(T*)> enqueue) {

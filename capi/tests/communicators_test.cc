@@ -168,7 +168,8 @@ TEST(CommunicatorsTest, HandlesOutliveTheirCommunicator) {
   EXPECT_EQ(First<int32_t>(2, part), Ints(2));
 }
 
-// While `wait` runs, the check does `meanwhile`, and says yes the second time.
+// While `wait` runs, the interrupt check calls `meanwhile`, and asks for an interrupt the second
+// time.
 void ExpectInterrupted(
     const std::function<mori_status()>& wait, const std::function<void()>& meanwhile = [] {}) {
   int checks = 0;
@@ -191,7 +192,8 @@ struct Handles {
   OwnedMoe moe;
 };
 
-// Rank 0 waits for rank 1, which makes no such call, and then learns of the abort.
+// Rank 0 is interrupted while it waits for rank 1, which makes no such call. Both then learn of the
+// abort.
 void InterruptWait(const std::function<mori_status(Handles&)>& wait) {
   std::latch ready(2);
   std::latch interrupted(1);

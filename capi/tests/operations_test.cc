@@ -61,7 +61,7 @@ TEST(CollectivesTest, MovePortions) {
     EXPECT_EQ(mori_all_to_all(own, {mine.data(), 8}, {got.data(), 8}, MORI_INT32, nullptr),
               MORI_ERROR_INVALID_ARGUMENT);
 
-    // Rank r gets r elements from each, and lays them out with gaps, from the last rank's on.
+    // Rank r gets r elements from each rank, and lays them out with gaps, from the last rank's on.
     const int64_t sent[] = {0, 1, 2};
     const int64_t counts[] = {rank, rank, rank};
     const int64_t offsets[] = {4, 2, 0};
@@ -156,7 +156,8 @@ struct Ring {
   int previous = (rank + kRanks - 1) % kRanks;
 };
 
-// Once with blocking calls on allocated memory, and once on a stream with registered memory.
+// Runs `body` once with blocking calls on allocated memory, and once on a stream with registered
+// memory.
 void OnRing(const std::function<void(const Ring&)>& body) {
   OnRanks(kRanks, [&](mori_comm* comm, int rank) {
     std::vector<int64_t> own(8);

@@ -13,7 +13,7 @@ namespace {
 thread_local int64_t allocations = 0;
 }
 
-// The library has an operator new of its own, but that calls this.
+// The library has an operator new of its own, which calls this malloc().
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" void* __libc_malloc(size_t size);
 extern "C" void* malloc(size_t size) noexcept {
@@ -107,7 +107,7 @@ class RdmaTest : public ::testing::Test {
     ASSERT_MORI_OK(mori_rdma_remote_parse(b_.descriptor, remote_.out()));
   }
 
-  // Between a word of a's and one of b's.
+  // A request between word `local` of side a and word `remote` of side b.
   mori_rdma_request Between(mori_rdma_op op, int64_t local, int64_t remote) {
     return {.op = op,
             .id = static_cast<uint64_t>(local),
@@ -147,7 +147,7 @@ TEST_F(RdmaTest, EveryOperationMovesItsBytes) {
   int64_t bytes = 0;
   EXPECT_MORI_OK(mori_rdma_remote_bytes(remote_, &bytes));
   EXPECT_EQ(bytes, 48);
-  // What it has made keeps the device open.
+  // What the context has made keeps the device open.
   a_.context.Reset();
   ASSERT_MORI_OK(b_.Post({{.op = MORI_RDMA_RECEIVE, .id = 10, .bytes = 16, .local = b_.region},
                           {.op = MORI_RDMA_RECEIVE, .id = 11}}));
@@ -343,7 +343,7 @@ TEST_F(RdmaTest, ASendThatIsNeverReceivedTimesOut) {
 
 TEST_F(RdmaTest, AnInterruptEndsAPollButFailsAWaitingRequest) {
   ASSERT_NO_FATAL_FAILURE(Connect());
-  // It polls too, while the call that it interrupts has the thread's array.
+  // The interrupt check polls too, while the call that it interrupts has the thread's array.
   const auto check = [](void* side) -> int32_t { return static_cast<Side*>(side)->Ready(0) == 0; };
   ASSERT_MORI_OK(mori_set_interrupt_check(check, &b_));
   mori_rdma_completion completion;

@@ -59,7 +59,7 @@ template <class T>
 Arg<T*> Optional(T* good) {
   return {good, {}};
 }
-// For a buffer whose size follows from the other arguments.
+// The values of a buffer whose size follows from the other arguments: another size is wrong too.
 template <class Buffer>
 Arg<Buffer> Exact(Buffer good) {
   Arg<Buffer> arg = good;
@@ -117,7 +117,7 @@ class Refusals {
     EXPECT_MORI_OK(call(0, 0)) << ", in " << name;
   }
 
-  // It also leaves a message of its own, and no result.
+  // Expects `call` to be refused, to leave a new message, and to write no result.
   void ExpectRefused(const std::function<mori_status()>& call) {
     using Bytes = std::array<char, sizeof(Results)>;
     const auto before = std::bit_cast<Bytes>(out_);
@@ -130,7 +130,7 @@ class Refusals {
     EXPECT_TRUE(std::bit_cast<Bytes>(out_) == before);
   }
 
-  // Each wrong value of a field of the struct that `call` takes.
+  // Tries each wrong value of a field of the struct that `call` takes.
   template <class Struct, class Field>
   void TryField(const char* name, Struct& args, Field& field, const Arg<Field>& arg,
                 const std::function<mori_status()>& call) {
@@ -537,7 +537,7 @@ void Refusals::Transfers() {
   mori_agent_destroy(peer);
 }
 
-// What needs no RDMA device. rdma_test.cc has the rest.
+// The refusals that need no RDMA device. rdma_test.cc has the rest.
 void Refusals::Rdma() {
   constexpr int64_t kEach = sizeof(mori_rdma_port);
   for (const int64_t each : {int64_t{0}, int64_t{-8}, kEach - 1, int64_t{1} << 20}) {
@@ -603,7 +603,7 @@ void Refusals::Queues() {
   TRY(mori_queue_endpoint_destroy, Optional(endpoint));
 }
 
-// All that return a status. The others take no argument.
+// The functions of mori.h that return a status. Its other functions take no argument.
 std::set<std::string> DeclaredFunctions() {
   const std::string start = "mori_status ";
   std::set<std::string> names;

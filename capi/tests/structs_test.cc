@@ -20,7 +20,8 @@ Words Resized(const Struct& value, size_t bytes) {
   return words;
 }
 
-// `shortest` has all the fields that the call needs.
+// Tries `call` with structs of every length from `shortest` bytes, which cover all the fields that
+// it needs.
 template <class Struct>
 void ExpectReads(const Struct& good, size_t shortest,
                  const std::function<mori_status(const Struct*)>& call) {
@@ -40,7 +41,7 @@ void ExpectReads(const Struct& good, size_t shortest,
   }
 }
 
-// Each length gets its part of the same answer, then zeros, and nothing past its end.
+// A struct of each length gets its part of the same answer, then zeros, and nothing past its end.
 template <class Struct>
 void ExpectWrites(const std::function<mori_status(Struct*)>& call) {
   constexpr uint64_t kUntouched = 0xa5a5a5a5a5a5a5a5;

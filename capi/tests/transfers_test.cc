@@ -36,7 +36,7 @@ class TransfersTest : public ::testing::TestWithParam<mori_link_choice> {
     ASSERT_MORI_OK(mori_agent_attach(ours_, descriptor, remote_.out()));
   }
 
-  // Pieces of one element each.
+  // Runs a transfer whose pieces have one element each.
   mori_status Move(mori_direction direction, const Offsets& local, const Offsets& remote,
                    const mori_post_options* options = nullptr) {
     const Offsets size = {4};
