@@ -16,8 +16,8 @@ absl::Status Run() {
   MORI_ASSIGN_OR_RETURN(mori::Device * device, mori::Device::Open(absl::GetFlag(FLAGS_device)));
   MORI_ASSIGN_OR_RETURN(Party one, Party::Create(0, {.on_gpu = device}));
   MORI_ASSIGN_OR_RETURN(Party other, Party::Create(1, {.on_gpu = device}));
-  MORI_RETURN_IF_ERROR(one.Meet(other.Card()));
-  MORI_RETURN_IF_ERROR(other.Meet(one.Card()));
+  MORI_RETURN_IF_ERROR(one.Connect(other.ConnectionInfo()));
+  MORI_RETURN_IF_ERROR(other.Connect(one.ConnectionInfo()));
   const Party both[] = {one, other};
   MORI_RETURN_IF_ERROR(Interchange(*device, both));
   absl::PrintF("OK: 2 endpoints each got a write and a message, through %s\n", one.link);

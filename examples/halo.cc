@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kSteps = 100;
 
-// With a row above and one below that never change.
+// A plate of random temperatures. Its first and last rows never change.
 std::vector<float> NewPlate(int ranks) {
   std::minstd_rand random(1);
   std::vector<float> plate((ranks * kRows + 2) * kColumns);

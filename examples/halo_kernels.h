@@ -12,7 +12,8 @@ inline constexpr int64_t kRows = 48;
 inline constexpr int64_t kColumns = 256;
 inline constexpr int64_t kBandCells = (kRows + 2) * kColumns;
 
-// The next temperature of a cell that has a row above it and one below. The plate's sides stay.
+// The next temperature of a cell that has a row above it and one below. The plate's sides do not
+// change.
 MORI_HOST_DEVICE float Spread(const float* cells, int64_t at) {
   if (at % kColumns == 0 || at % kColumns == kColumns - 1) return cells[at];
   return ((cells[at - 1] + cells[at + 1]) + (cells[at - kColumns] + cells[at + kColumns])) / 4;
@@ -21,7 +22,7 @@ MORI_HOST_DEVICE float Spread(const float* cells, int64_t at) {
 // One step: it computes `next` from `last`, and swaps the new edge rows with the neighbours.
 //
 // The two bands take turns, so no acknowledgement is needed: a neighbour overwrites a halo two
-// steps later, and by then has had the row that this rank sent after reading it.
+// steps later, and by then has received the row that this rank sent after reading that halo.
 struct StepKernel {
   struct Args {
     mori::ShmemContext shmem;

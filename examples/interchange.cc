@@ -10,7 +10,7 @@ extern const mori::KernelImages kImages;
 
 absl::StatusOr<Party> Party::Create(int number, const mori::QueueEndpointOptions& options) {
   mori::Device& device = *options.on_gpu;
-  // It takes the nearest NIC, and TCP where there is none.
+  // The context takes the nearest NIC, and TCP where there is none.
   MORI_ASSIGN_OR_RETURN(const mori::QueueContext context, mori::QueueContext::CreateNear(device));
   MORI_ASSIGN_OR_RETURN(mori::Memory mailbox, device.Allocate(sizeof(Mailbox)));
   MORI_ASSIGN_OR_RETURN(mori::QueueRegion region,
@@ -22,17 +22,17 @@ absl::StatusOr<Party> Party::Create(int number, const mori::QueueEndpointOptions
   return Party{number, std::move(link), std::move(mailbox), std::move(region), std::move(endpoint)};
 }
 
-std::string Party::Card() const {
-  mori::WireWriter card;
-  card.String(endpoint.Handle()).Int(static_cast<int64_t>(region.remote.address));
-  return card.Int(region.remote.key).Take();
+std::string Party::ConnectionInfo() const {
+  mori::WireWriter info;
+  info.String(endpoint.Handle()).Int(static_cast<int64_t>(region.remote.address));
+  return info.Int(region.remote.key).Take();
 }
 
-absl::Status Party::Meet(absl::string_view peers_card) {
-  mori::WireReader card(peers_card);
-  const std::string handle = card.String();
-  peers_mailbox = {static_cast<uint64_t>(card.Int()), card.Int<uint32_t>(0, UINT32_MAX)};
-  MORI_RETURN_IF_ERROR(card.Finish("the peer's card"));
+absl::Status Party::Connect(absl::string_view peers_info) {
+  mori::WireReader info(peers_info);
+  const std::string handle = info.String();
+  peers_mailbox = {static_cast<uint64_t>(info.Int()), info.Int<uint32_t>(0, UINT32_MAX)};
+  MORI_RETURN_IF_ERROR(info.Finish("the peer's connection info"));
   return endpoint.Connect(handle);
 }
 

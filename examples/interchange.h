@@ -15,8 +15,8 @@ struct Party {
   static absl::StatusOr<Party> Create(int number, const mori::QueueEndpointOptions& options);
 
   // All that the peer must know: the endpoint's handle, and the mailbox's address and key.
-  std::string Card() const;
-  absl::Status Meet(absl::string_view peers_card);
+  std::string ConnectionInfo() const;
+  absl::Status Connect(absl::string_view peers_info);
 
   int number;
   std::string link;

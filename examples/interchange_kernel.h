@@ -15,7 +15,7 @@ struct Mailbox {
 
   int32_t outgoing[kWords];
   int32_t written[kWords];   // by the peer's write
-  int32_t received[kWords];  // from its send
+  int32_t received[kWords];  // from the peer's send
 };
 
 struct InterchangeKernel {
@@ -23,7 +23,7 @@ struct InterchangeKernel {
     int number;
     mori::QueueView queue;
     Mailbox* mailbox;
-    mori::QueueAddress own;  // the same, as requests name it
+    mori::QueueAddress own;  // the mailbox, as requests name it
     mori::QueueAddress peers;
   };
   struct Args {

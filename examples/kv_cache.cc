@@ -63,7 +63,8 @@ struct Layer {
   mori::LocalRegion region;
 };
 
-// The table's pages hold the request, and all others `rest`.
+// Makes and registers every layer's pool. The table's pages hold the request, and all other pages
+// hold `rest`.
 absl::StatusOr<std::vector<Layer>> NewCache(const mori::Agent& agent, mori::Device& device,
                                             const BlockTable& table, uint32_t rest) {
   const size_t layers = absl::GetFlag(FLAGS_layers);
@@ -110,7 +111,8 @@ absl::Status Prefill(const mori::Agent& agent, mori::Device& device) {
     parts[layer] = {&cache[layer].region, &theirs[layer], from, to, {&kPageBytes, 1}};
   MORI_ASSIGN_OR_RETURN(const mori::Batch batch, agent.Prepare(mori::Direction::kWrite, parts));
   MORI_ASSIGN_OR_RETURN(const mori::LinkKind link, agent.LinkBetween(cache[0].region, theirs[0]));
-  // While kernels are still filling the pages, `after_stream` would hold it back for them.
+  // While kernels are still filling the pages, `after_stream` would hold the transfer back until
+  // they end.
   MORI_ASSIGN_OR_RETURN(const mori::Transfer transfer, batch.Post({.notify = "prefilled"}));
   MORI_ASSIGN_OR_RETURN(const bool done, transfer.Wait(kPatience));
   if (!done) return absl::DeadlineExceededError("the transfer has not ended");
@@ -158,7 +160,8 @@ absl::StatusOr<int> Run(const std::vector<std::string>& arguments) {
   const bool prefills = job->rank == 0;
   MORI_ASSIGN_OR_RETURN(const mori::Agent agent,
                         mori::Agent::Create(prefills ? "prefill" : "decode"));
-  // Servers would have the address from their router. These two have it from their launcher.
+  // Real servers would get the address from their router. These two processes get it through their
+  // launcher.
   MORI_ASSIGN_OR_RETURN(const auto bootstrap, mori::EnvironmentBootstrap());
   MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                         bootstrap->AllGather(agent.address(), kPatience));

@@ -54,7 +54,7 @@ Model::Model()
       up(Random(int64_t{kExperts} * kInner * kHidden, kHidden, 2)),
       down(Random(int64_t{kExperts} * kHidden * kInner, kInner, 3)) {
   // Scores in steps of 1/8192 are exact in float too, so both computations pick the same experts.
-  // The first column makes them differ.
+  // The first column makes the experts' scores differ.
   for (float& value : gate) value = std::round(value * 16) / 16;
   for (size_t expert = 0; expert < kExperts; ++expert)
     gate[expert * kHidden] = static_cast<float>(expert) / 8192;

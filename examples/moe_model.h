@@ -6,7 +6,7 @@
 
 namespace example {
 
-// The same on every rank. moe_kernels.h gives the shapes.
+// The weights, which are the same on every rank. moe_kernels.h gives the shapes.
 struct Model {
   Model();
 

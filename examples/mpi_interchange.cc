@@ -32,8 +32,8 @@ absl::Status Run() {
       Party party,
       Party::Create(mpi->rank() % 2, {.on_gpu = device, .listen = absl::GetFlag(FLAGS_listen)}));
 
-  MORI_ASSIGN_OR_RETURN(const auto cards, mpi->AllGather(party.Card(), kPatience));
-  MORI_RETURN_IF_ERROR(party.Meet(cards[mpi->rank() ^ 1]));
+  MORI_ASSIGN_OR_RETURN(const auto infos, mpi->AllGather(party.ConnectionInfo(), kPatience));
+  MORI_RETURN_IF_ERROR(party.Connect(infos[mpi->rank() ^ 1]));
   MORI_RETURN_IF_ERROR(mpi->Barrier(kPatience));  // both sides connect before either posts
   MORI_RETURN_IF_ERROR(Interchange(*device, {&party, 1}));
   MORI_RETURN_IF_ERROR(mpi->Barrier(kPatience));  // and neither leaves while the other polls

@@ -26,7 +26,8 @@ class Step {
   Step(mori::Communicator& comm, mori::MoePlan& plan, const std::vector<Layer>& model)
       : comm_(comm), plan_(plan), model_(model), tokens_(plan.options().max_tokens) {}
 
-  // Has the gradients of this rank's experts, and all ranks' loss and gradients of the gates.
+  // The result has the gradients of this rank's experts, and all ranks' loss and gradients of the
+  // gates.
   absl::StatusOr<Gradient> Run(const std::vector<Row>& input, const mori::SymmetricMemory& shared) {
     std::vector<Row> rows = input;
     for (int l = 0; l < kLayers; ++l) MORI_RETURN_IF_ERROR(Forward(l, rows));

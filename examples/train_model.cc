@@ -19,7 +19,8 @@ void FillRandom(std::span<Row> rows, float deviation, std::mt19937& random) {
   for (Row& row : rows) std::ranges::generate(row, [&] { return normal(random); });
 }
 
-// One row of a matrix made `dout`'s output from x. Adds to the gradients of that row and of x.
+// The backward pass of Dot(row, x), whose result has the gradient `dout`. Adds to the gradients of
+// `row` and of x.
 void BackThroughDot(const Row& row, const Row& x, float dout, LayerGradient::Vector& drow,
                     Row& dx) {
   for (int i = 0; i < kHidden; ++i) drow[i] += double{dout} * x[i];

@@ -37,7 +37,7 @@ struct Gradient {
   std::vector<LayerGradient> layers = std::vector<LayerGradient>(kLayers);
 };
 
-// The same on every rank.
+// Gives the same model on every rank.
 std::vector<Layer> RandomModel();
 std::vector<Row> RandomTokens(int count, int rank);
 
@@ -52,9 +52,11 @@ struct ExpertBackward {
   Row dx;
   float dweight;
 };
-// These add to the gradient of their parameters.
+// The backward pass of one expert for one row. Adds to `gradient`, which is that of the expert's
+// matrix.
 ExpertBackward BackThroughExpert(const Layer::Matrix& expert, const Row& x, float weight,
                                  const Row& dy, LayerGradient::Matrix& gradient);
+// The backward pass of the router for one token. Adds to the gate's gradient, and returns x's.
 Row BackThroughRouter(const Layer& layer, const Row& x, const Weights& dweights,
                       LayerGradient& gradient);
 

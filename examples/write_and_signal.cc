@@ -65,7 +65,7 @@ absl::StatusOr<mori::AgentQueue> QueueTo(const Side& side, const mori::RemoteReg
   return mori::AgentQueue::Create({&side.region}, {&peers}, {.on_gpu = &side.device});
 }
 
-// Gives how long it has taken.
+// Runs a kernel to its end, and returns how long that took.
 template <class Kernel>
 absl::StatusOr<absl::Duration> RunKernel(const Side& side, const typename Kernel::Args& args) {
   MORI_ASSIGN_OR_RETURN(const mori::Kernel kernel,
@@ -80,7 +80,7 @@ absl::Status Target(const Side& side) {
   absl::PrintF("listening on %s\n", side.agent.address());
   std::fflush(stdout);
   MORI_ASSIGN_OR_RETURN(const mori::RemoteRegion peers, AttachPeer(side));
-  // It posts nothing here, but its kernel's wait ends if the queue's peer goes.
+  // The target posts nothing to this queue, but its kernel's wait ends if the queue's peer goes.
   MORI_ASSIGN_OR_RETURN(const mori::AgentQueue queue, QueueTo(side, peers));
   MORI_RETURN_IF_ERROR(side.agent.Notify(peers.peer(), side.region.Descriptor()));
 
@@ -97,7 +97,7 @@ absl::Status Target(const Side& side) {
   return NextMessage(side, "the initiator's farewell").status();
 }
 
-// The target may not have started yet.
+// Tries until the deadline, since the target may not have started yet.
 absl::StatusOr<std::string> Connect(const Side& side, const mori::Address& target) {
   for (const mori::Deadline deadline(side.patience);; absl::SleepFor(absl::Milliseconds(100))) {
     absl::StatusOr<std::string> name = side.agent.Connect(target.ToString());
@@ -105,7 +105,7 @@ absl::StatusOr<std::string> Connect(const Side& side, const mori::Address& targe
   }
 }
 
-// The signal is zero, so the target goes on waiting.
+// Times the write beside a plain copy. The signal in `args` is zero, so the target goes on waiting.
 absl::Status TimeBesideCopies(const Side& side, const WriteKernel::Args& args) {
   constexpr int kRuns = 15;
   MORI_ASSIGN_OR_RETURN(const mori::Memory other, side.device.Allocate(side.bytes));
@@ -165,7 +165,7 @@ absl::Status Run() {
   MORI_ASSIGN_OR_RETURN(const mori::Settings settings, mori::ReadSettings());
   MORI_ASSIGN_OR_RETURN(mori::Device * device, mori::Device::Open(absl::GetFlag(FLAGS_device)));
 
-  // Each attaches the other's region, so both listen where the other can reach them.
+  // Each side attaches the other's region, so both listen where the other can reach them.
   MORI_ASSIGN_OR_RETURN(const auto hosts, mori::Resolve(absl::GetFlag(FLAGS_peer_ip)));
   const std::string& peer = hosts.front();
   const std::string everywhere = absl::StrContains(peer, ':') ? "::" : "0.0.0.0";

@@ -8,7 +8,7 @@
 
 namespace example {
 
-// A region starts with these, and then has the data.
+// A region starts with this header, and then has the data.
 struct alignas(256) Header {
   uint64_t signal;
   uint64_t checksum;

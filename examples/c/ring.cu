@@ -1,4 +1,4 @@
-// Your own CUDA kernel on mori's symmetric memory: each rank puts a message into the next one's,
+// Your own CUDA kernel on mori's symmetric memory: each rank puts a message into the next rank's,
 // with a signal that it has come. It is built with nvcc alone, as docs/c.md shows.
 // Usage: [mori run -n RANKS --] ring
 #include <cuda_runtime.h>

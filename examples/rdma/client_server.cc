@@ -15,7 +15,7 @@ using mori::RdmaOp;
 constexpr absl::string_view kText = "straight from one memory to the other";
 constexpr int64_t kBytes = kText.size();
 
-// The text, and room for a message after it.
+// One program's end of the connection. `memory` has the text, and room for a message after it.
 struct Side {
   std::string& memory;
   const mori::RdmaMemoryRegion& local;

@@ -10,7 +10,7 @@ namespace example {
 
 inline constexpr absl::Duration kPatience = absl::Seconds(30);
 
-// The first that is up. MORI_RDMA_DEVICES chooses another.
+// The first port that is up. MORI_RDMA_DEVICES chooses another.
 inline absl::StatusOr<mori::RdmaActivePort> FirstPort() {
   MORI_ASSIGN_OR_RETURN(const auto rdma,
                         mori::RdmaContext::Create(mori::RdmaBackendType::kIbVerbs));

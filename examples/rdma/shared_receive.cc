@@ -24,7 +24,7 @@ absl::Status Run() {
     MORI_RETURN_IF_ERROR(context.ConnectEndpoint(server, client.handle()));
     MORI_RETURN_IF_ERROR(context.ConnectEndpoint(client, server.handle()));
     endpoints.insert(endpoints.end(), {server, client});
-    // What finds no buffer waits in its sender's queue.
+    // A message that finds no buffer waits in its sender's queue.
     for (int n = 0; n < kMessages; ++n) {
       const std::string text = absl::StrCat(n);
       MORI_RETURN_IF_ERROR(client.Post({.op = mori::RdmaOp::kSend,
@@ -34,7 +34,7 @@ absl::Status Run() {
     }
   }
 
-  std::map<uint32_t, int> next;  // for each of the server's endpoints
+  std::map<uint32_t, int> next;  // the message that each server endpoint is to get next
   absl::Status status;
   const auto take = [&](const mori::RdmaMessage& message) {
     status.Update(message.status);
