@@ -11,8 +11,8 @@
 namespace mori::bench {
 namespace {
 
-// The sum of the inputs of the ranks in [first, end). Each is random, odd, and less than `limit`
-// from zero.
+// The sum of the inputs of the ranks in [first, end). Each input is random, odd, and less than
+// `limit` from zero.
 std::vector<char> SumOfInputs(DType dtype, int64_t bytes, int first, int end, int limit) {
   std::vector<char> sums(bytes);
   WithReducibleType(dtype, [&](auto type) {
@@ -29,7 +29,7 @@ std::vector<char> SumOfInputs(DType dtype, int64_t bytes, int first, int end, in
   return sums;
 }
 
-// One rank's buffers, for the largest size. A smaller one uses their start.
+// One rank's buffers, for the largest size. A smaller size uses their start.
 class Buffers {
  public:
   Buffers(Harness& harness, const AllReduceBenchOptions& options)
@@ -40,7 +40,8 @@ class Buffers {
     const Communicator& communicator = harness_.communicator();
     MORI_ASSIGN_OR_RETURN(input_, Allocate(bytes));
     MORI_ASSIGN_OR_RETURN(output_, options_.in_place ? input_ : Allocate(bytes));
-    // Sums must be the same in any order: exact in float32, and a node's in the type itself.
+    // Sums must be the same in any order: exact in float32, and a node's sum exact in the type
+    // itself.
     const bool rounds = harness_.nodes().count() > 1 && SizeOf(options_.dtype) == 2;
     const int limit = rounds ? std::max(2, 128 / communicator.size() * 2) : 256;
     own_ = SumOfInputs(options_.dtype, bytes, communicator.rank(), communicator.rank() + 1, limit);

@@ -20,7 +20,7 @@ struct AllReduceBenchOptions {
   CollectivesOptions collectives;
 };
 
-// Collective. With `mpi`, that is timed too, on the same buffers.
+// Collective. With `mpi`, MPI's all-reduce is timed too, on the same buffers.
 absl::StatusOr<Report> RunAllReduceBench(Communicator& communicator, AllReduceBenchOptions options,
                                          Timing timing, const OpenMpi* mpi);
 

@@ -10,7 +10,7 @@ namespace mori::bench {
 
 class Drain final : public proxy::Conduit {
  public:
-  // `open` may change only while nothing is on its way.
+  // The drain discards while `*open` is true, which may change only while nothing is on its way.
   Drain(std::unique_ptr<Conduit> inner, std::shared_ptr<const std::atomic<bool>> open)
       : inner_(std::move(inner)), open_(std::move(open)) {}
 

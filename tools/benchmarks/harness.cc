@@ -19,7 +19,7 @@ extern const KernelImages kFloorImages;
 
 namespace {
 
-// The C library's copy is the floor on the CPU, and not our own.
+// One thread's share of the floor on the CPU, which is the C library's copy and not mori's.
 void MemcpyShare(CpuWorker& worker, const void* erased) {
   const auto& args = *static_cast<const FloorKernel::Args*>(erased);
   const Range part =
@@ -122,7 +122,8 @@ absl::StatusOr<Step> Harness::Floor(int64_t bytes, int blocks) {
   MORI_ASSIGN_OR_RETURN(char* from, Allocate(args.bytes));
   MORI_ASSIGN_OR_RETURN(args.to, Allocate(args.bytes));
   args.from = from;
-  // Random, and touched: pages that were never written would all be one page of zeros.
+  // The source is random, and touched: pages that were never written would all be one page of
+  // zeros.
   MORI_RETURN_IF_ERROR(Copy(from, Noise(1, args.bytes).data(), args.bytes));
 
   KernelSource source = SourceOf<FloorKernel>(kFloorImages);

@@ -19,7 +19,7 @@ namespace mori::bench {
 using Step = std::function<absl::Status(StreamHandle)>;
 
 struct Timing {
-  // For calls that move `bytes`.
+  // The calls in each timed run, if each moves `bytes`.
   int StepsFor(int64_t bytes, bool on_cpu) const;
 
   int steps = 0;  // calls in each timed run; zero chooses by the size
@@ -28,7 +28,7 @@ struct Timing {
 
 std::vector<char> Noise(uint64_t seed, int64_t bytes);
 
-// One for each list of samples.
+// The median of each list of samples.
 std::vector<double> Medians(std::vector<std::vector<double>> lists);
 
 class Harness {
@@ -43,16 +43,19 @@ class Harness {
 
   // Device memory that lives as long as the harness.
   absl::StatusOr<char*> Allocate(int64_t bytes);
-  // Both wait for the stream.
+  // Copies after the stream's earlier work, and waits for the copy.
   absl::Status Copy(void* to, const void* from, int64_t bytes);
+  // Waits for the stream, and checks the communicator.
   absl::Status Finish();
 
-  // Collective. Every rank's `value`, or their sum.
+  // Collective. Every rank's `value`, in the order of the ranks.
   absl::StatusOr<std::vector<int64_t>> Gather(int64_t value);
+  // Collective. Gather() for a string.
   absl::StatusOr<std::vector<std::string>> GatherBytes(std::string value);
+  // Collective. The sum of all ranks' `value`.
   absl::StatusOr<int64_t> Total(int64_t value);
 
-  // With the device and the ranks filled in.
+  // A report with the device and the ranks filled in.
   Report NewReport() const;
   absl::Status Wrong(absl::string_view what) const;
 
@@ -70,8 +73,8 @@ class Harness {
 
   // Collective. The microseconds of each kind of step: the median, over `repeats` runs of `steps`
   // steps, of the time from the first rank's start to the last one's end. A GPU replays a graph,
-  // and the CPU makes the calls. The kinds take turns, so that noise falls on all alike. Those
-  // `on_host` are always called, and their times come last.
+  // and the CPU makes the calls. The kinds take turns, so that noise falls on all alike. The steps
+  // `on_host` are never captured in a graph, and their times come last.
   absl::StatusOr<std::vector<double>> Time(const std::vector<Step>& kinds, int steps, int repeats,
                                            const std::vector<Step>& on_host = {});
 

@@ -72,7 +72,7 @@ class MoeBench {
     return CheckReceived();
   }
 
-  // The same work through MPI, which this checks once.
+  // A step that makes the round trip through MPI. Its results are checked once, here.
   absl::StatusOr<Step> ThroughMpi(const OpenMpi& mpi, bool bypass) {
     const Communicator& communicator = harness_.communicator();
     const auto peer = std::make_shared<MpiMoe>(mpi, plan_, workload_, communicator.rank(),
@@ -102,7 +102,8 @@ class MoeBench {
     return absl::OkStatus();
   }
 
-  // The last step that was timed may have been MPI's, which rounds otherwise between nodes.
+  // The last step that was timed may have been MPI's, which rounds differently between nodes, so
+  // this combines again before it checks.
   absl::Status CheckCombinedAgain() {
     return CheckSums([&] { return Combine(false, harness_.stream()); });
   }
@@ -112,8 +113,9 @@ class MoeBench {
     return sums == combined_ ? absl::OkStatus() : harness_.Wrong("sums");
   }
 
-  // Each input read once and each output written once, by this rank. A received row also gets its
-  // source rank and index. Padding, counts, routes and the weights that combine reads do not count.
+  // The bytes that this rank's dispatch moves, with each input read once and each output written
+  // once. A received row also gets its source rank and index. Padding, counts, routes and the
+  // weights that combine reads do not count.
   int64_t DispatchBytes() const {
     int64_t bytes = workload_.sent() * 8;
     for (const Array array : {Array::kTokens, Array::kScales, Array::kWeights, Array::kIds}) {

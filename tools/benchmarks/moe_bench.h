@@ -11,7 +11,7 @@
 namespace mori::bench {
 
 struct MoeBenchOptions {
-  MoeOptions plan;  // every rank sends max_tokens tokens; with `split`, that is timed too
+  MoeOptions plan;  // every rank sends max_tokens tokens; `split` also times split calls
   MoeWire wire;
 };
 

@@ -55,7 +55,7 @@ MoeWorkload::MoeWorkload(const MoePlan& plan, const MoeWire& wire, int rank, int
   }
   for (const std::vector<Origin>& group : groups) {
     for (int64_t row = received_; const Origin& origin : group)
-      arrivals_.push_back({origin, row++});
+      received_rows_.push_back({origin, row++});
     received_ +=
         Max(options_.expert_capacity, RoundUp<int64_t>(std::ssize(group), options_.alignment));
   }
@@ -164,7 +164,7 @@ bool MoeWorkload::HasArrived(Array array, std::span<const char> bytes) const {
                                                        : options_.max_received;
   const int64_t run = columns ? 4 : width;
   std::vector<char> expected(width);
-  for (const auto& [origin, row] : arrivals_) {
+  for (const auto& [origin, row] : received_rows_) {
     FillArrivingRow(array, origin, expected.data());
     const char* first = bytes.data() + row / block * block * width + row % block * 4;
     for (int64_t at = 0; at < width; at += run) {
@@ -182,7 +182,7 @@ void MoeWorkload::FillExpertRow(Origin origin, char* row) const {
 std::vector<char> MoeWorkload::ExpertOutput() const {
   const int64_t width = options_.hidden * SizeOf(options_.combine_dtype);
   std::vector<char> rows(received_ * width);
-  for (const auto& [origin, row] : arrivals_) FillExpertRow(origin, &rows[row * width]);
+  for (const auto& [origin, row] : received_rows_) FillExpertRow(origin, &rows[row * width]);
   return rows;
 }
 

@@ -24,10 +24,11 @@ class MoeWorkload {
   // Every rank has max_tokens tokens, each with top_k different experts chosen uniformly.
   MoeWorkload(const MoePlan& plan, const MoeWire& wire, int rank, int ranks, Nodes nodes);
 
-  // Where this rank's received rows end, and the rows that its tokens make on all ranks.
+  // Where this rank's received rows end.
   int64_t received() const { return received_; }
+  // How many rows this rank's tokens make on all ranks.
   int64_t sent() const;
-  // For each of its tokens, the other nodes that it goes to.
+  // The number of other nodes that a token goes to, summed over this rank's tokens.
   int64_t crossings() const;
 
   enum class Array : uint8_t { kTokens, kScales, kWeights, kIds };
@@ -35,12 +36,14 @@ class MoeWorkload {
   int64_t ArrivingRowBytes(Array array) const;
 
   std::vector<char> Input(Array array) const;
-  // How much of a received array there is to check, and whether those bytes are right.
+  // How many bytes of a received array there are to check.
   int64_t ArrivingBytes(Array array) const;
+  // Whether the ArrivingBytes() of a received array are right.
   bool HasArrived(Array array, std::span<const char> bytes) const;
 
   std::vector<char> ExpertOutput() const;
-  // mori sums `by_node`: another node's rows are summed and rounded there.
+  // What combine should give. With `by_node`, as in mori, another node's rows are summed and
+  // rounded there first.
   std::vector<char> Combined(bool by_node) const;
 
  private:
@@ -49,7 +52,7 @@ class MoeWorkload {
     int64_t token;
     int k;
   };
-  struct Arrival {
+  struct ReceivedRow {
     Origin origin;
     int64_t row;
   };
@@ -73,7 +76,7 @@ class MoeWorkload {
   Nodes nodes_;
   std::vector<int> owners_;
   std::vector<std::vector<int64_t>> ids_;
-  std::vector<Arrival> arrivals_;
+  std::vector<ReceivedRow> received_rows_;
   int64_t received_ = 0;
 };
 

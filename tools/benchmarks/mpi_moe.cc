@@ -34,8 +34,8 @@ MpiMoe::MpiMoe(const OpenMpi& mpi, const MoePlan& plan, const MoeWorkload& workl
       input_(input),
       expert_output_(static_cast<const char*>(expert_output)),
       out_(out),
-      seats_(shape_.max_tokens * shape_.top_k),
-      seat_counts_(shape_.max_tokens),
+      destinations_(shape_.max_tokens * shape_.top_k),
+      destination_counts_(shape_.max_tokens),
       sent_{std::vector<int>(ranks), std::vector<int>(ranks)},
       received_(sent_) {
   for (int r = 0; r < ranks; ++r) owners_.resize(plan.ExpertsOf(r).end, r);
@@ -56,14 +56,14 @@ absl::Status MpiMoe::Route() {
   const auto* ids = static_cast<const int64_t*>(input_.expert_ids);
   std::ranges::fill(sent_.rows, 0);
   for (int64_t token = 0; token < shape_.max_tokens; ++token) {
-    Seat* const first = &seats_[token * shape_.top_k];
-    Seat* end = first;
+    Destination* const first = &destinations_[token * shape_.top_k];
+    Destination* end = first;
     for (int k = 0; k < shape_.top_k; ++k) {
       const int owner = owners_[ids[token * shape_.top_k + k]];
-      if (std::ranges::find(first, end, owner, &Seat::rank) == end)
+      if (std::ranges::find(first, end, owner, &Destination::rank) == end)
         *end++ = {owner, sent_.rows[owner]++};
     }
-    seat_counts_[token] = static_cast<int>(end - first);
+    destination_counts_[token] = static_cast<int>(end - first);
   }
   MORI_RETURN_IF_ERROR(mpi_.AllToAll(sent_.rows.data(), received_.rows.data()));
   for (Counts* counts : {&sent_, &received_}) {
@@ -83,13 +83,13 @@ absl::Status MpiMoe::Dispatch() {
     const void* const sources[] = {input_.tokens.data, input_.scales, input_.weights, narrow_ids};
     for (int a = 0; Buffers& array : arrays_) {
       void* to[kMaxTopK];
-      for (int i = 0; i < seat_counts_[token]; ++i) {
-        const auto [rank, row] = seats_[token * shape_.top_k + i];
+      for (int i = 0; i < destination_counts_[token]; ++i) {
+        const auto [rank, row] = destinations_[token * shape_.top_k + i];
         to[i] = rank == bypassed_ ? array.received + (received_.first[rank] + row) * array.row_bytes
                                   : array.packed + (sent_.first[rank] + row) * array.row_bytes;
       }
       const int64_t at = sources[a] == narrow_ids ? 0 : token * array.row_bytes;
-      rows.copy_to_many(to, seat_counts_[token], static_cast<const char*>(sources[a]) + at,
+      rows.copy_to_many(to, destination_counts_[token], static_cast<const char*>(sources[a]) + at,
                         array.row_bytes, streaming && a == 0);
       ++a;
     }
@@ -112,13 +112,13 @@ absl::Status MpiMoe::Combine() {
   const CpuRows& rows = SupportedCpuRows().front();
   for (int64_t token = 0; token < shape_.max_tokens; ++token) {
     const void* from[kMaxTopK];
-    for (int i = 0; i < seat_counts_[token]; ++i) {
-      const auto [rank, row] = seats_[token * shape_.top_k + i];
+    for (int i = 0; i < destination_counts_[token]; ++i) {
+      const auto [rank, row] = destinations_[token * shape_.top_k + i];
       from[i] = rank == bypassed_ ? expert_output_ + (received_.first[rank] + row) * bytes
                                   : returned_ + (sent_.first[rank] + row) * bytes;
     }
-    rows.sum_from_many(shape_.combine_dtype, out_ + token * bytes, from, seat_counts_[token], bytes,
-                       shape_.max_tokens * bytes > kStreamingBytes);
+    rows.sum_from_many(shape_.combine_dtype, out_ + token * bytes, from, destination_counts_[token],
+                       bytes, shape_.max_tokens * bytes > kStreamingBytes);
   }
   CpuLane::FlushWrites();
   return absl::OkStatus();

@@ -30,7 +30,8 @@ class MpiMoe {
   bool HasReceived() const;
 
  private:
-  // Rows for each rank, and where each rank's begin. Those that bypass MPI count as none.
+  // The number of rows for each rank, and where each rank's rows begin. Rows that bypass MPI count
+  // as none.
   struct Counts {
     std::vector<int> rows;
     std::vector<int> first;
@@ -49,18 +50,18 @@ class MpiMoe {
   const MoeWorkload& workload_;
   MoeOptions shape_;
   int rank_;
-  int bypassed_ = -1;  // this rank, or none
+  int bypassed_ = -1;  // this rank if its own rows bypass MPI, or -1
   DispatchInput input_;
   const char* expert_output_;
   char* out_;
-  std::vector<int> owners_;  // of each expert
-  // For each token, its ranks and its row among those for each.
-  struct Seat {
+  std::vector<int> owners_;  // the rank of each expert
+  // One rank that a token goes to, and the token's row among the rows for that rank.
+  struct Destination {
     int rank;
     int row;
   };
-  std::vector<Seat> seats_;
-  std::vector<int> seat_counts_;
+  std::vector<Destination> destinations_;
+  std::vector<int> destination_counts_;
   Counts sent_;
   Counts received_;
   std::vector<Buffers> arrays_;  // in the order of MoeWorkload::Array

@@ -8,19 +8,21 @@
 
 namespace mori::bench {
 
-// The calls are collective.
+// All calls are collective.
 class NetworkFloor {
  public:
-  // Each rank needs a partner on another node.
+  // Whether each rank has a partner on another node, which the floor needs.
   static bool Suits(const Nodes& nodes);
-  // With as many connections to the partner as the communicator may have.
+  // Makes as many connections to the partner as the communicator may have.
   static absl::StatusOr<NetworkFloor> Connect(Harness& harness);
 
   // The bytes that this rank's proxy sends for one `step`, with their frames.
   absl::StatusOr<int64_t> SentBy(const Step& step) const;
 
-  // These steps run on the host, while this object lives.
+  // A step that sends the partner `sent_bytes`, and receives the partner's bytes. It runs on the
+  // host, and this object must outlive it.
   absl::StatusOr<Step> Swapping(int64_t sent_bytes) const;
+  // A step of `laps` round trips of 8 bytes. It runs on the host, and this object must outlive it.
   Step RoundTrips(int laps) const;
 
  private:

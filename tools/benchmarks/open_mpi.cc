@@ -47,7 +47,7 @@ absl::StatusOr<std::unique_ptr<OpenMpi>> OpenMpi::Start() {
   const std::string path = directory == nullptr ? kLibrary : absl::StrCat(directory, "/", kLibrary);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   if (library == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it for each thread.
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps dlerror()'s text for each thread.
     return absl::FailedPreconditionError(absl::StrCat("cannot open Open MPI: ", dlerror()));
   }
   absl::Status found;

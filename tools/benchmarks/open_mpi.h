@@ -13,9 +13,10 @@ namespace mori::bench {
 // All calls are collective over MPI_COMM_WORLD, and use host memory.
 class OpenMpi {
  public:
-  // Once in a process that Open MPI's mpirun started.
+  // Call it once, in a process that Open MPI's mpirun started.
   static absl::StatusOr<std::unique_ptr<OpenMpi>> Start();
-  // Not from the destructor: a rank that has failed must not wait for the others.
+  // Finalizes MPI. The destructor does not, because a rank that has failed must not wait for the
+  // others.
   absl::Status Finish();
 
   const std::string& version() const { return version_; }
@@ -24,7 +25,7 @@ class OpenMpi {
   absl::Status Sum(const void* input, void* output, int64_t count, DType dtype) const;
 
   absl::Status AllToAll(const int* input, int* output) const;
-  // Counts and offsets are in rows.
+  // The input or the output of AllToAllV(). Counts and offsets are in rows.
   struct Side {
     void* data;
     const int* counts;

@@ -13,7 +13,7 @@ namespace mori::bench {
 namespace {
 
 constexpr int kRequests = 128;  // between two polls
-constexpr int kLaps = 2000;
+constexpr int kIterations = 2000;
 constexpr int kSamples = 15;
 constexpr int64_t kRegionBytes = 1 << 20;
 
@@ -23,7 +23,7 @@ struct Write {
   uint32_t bytes;
 };
 
-// Of a write, as the provider sees it.
+// A hash of a write, as the provider sees it.
 uint64_t Digest(const ibv_send_wr& work) {
   return (work.sg_list->addr * 31 + work.wr.rdma.remote_addr) * 31 + work.sg_list->length;
 }
@@ -101,11 +101,11 @@ class Bench {
     good_ &= queue_.Poll(completions_).value_or(0) == kRequests / signal_every_;
   }
 
-  double Time(void (Bench::*lap)()) {
+  double Time(void (Bench::*post)()) {
     const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kLaps; ++i) (this->*lap)();
+    for (int i = 0; i < kIterations; ++i) (this->*post)();
     const std::chrono::duration<double, std::nano> taken = std::chrono::steady_clock::now() - start;
-    return taken.count() / kLaps / kRequests;
+    return taken.count() / kIterations / kRequests;
   }
 
   const int batch_;

@@ -11,7 +11,7 @@ class Progress {
  public:
   explicit Progress(bool shown) : shown_(shown) {}
 
-  // Before each timed run of a measurement, from `run` -1, which is the warm-up.
+  // Call it before each timed run of a measurement, from `run` -1, which is the warm-up.
   void Before(int run, int runs) {
     if (run < 0) ++measurement_;
     if (!shown_ || !next_.passed()) return;

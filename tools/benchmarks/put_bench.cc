@@ -118,8 +118,8 @@ class PutBench {
   std::optional<NetworkFloor> network_;
 };
 
-// On a communicator of its own, whose links then discard everything. The floor is a plain copy of
-// as many commands.
+// Times the proxy alone, on a communicator of its own whose links discard everything. The floor is
+// a plain copy of as many commands.
 absl::Status TimeDiscardedPuts(Communicator& parent, int blocks, Timing timing, Report& report) {
   constexpr int kPuts = 1 << 20;
   MORI_ASSIGN_OR_RETURN(std::optional<Communicator> own, parent.Split(0, parent.rank()));

@@ -12,7 +12,7 @@ namespace mori::bench {
 
 struct PutBenchOptions {
   std::vector<int64_t> sizes;  // of the long puts, in bytes
-  int blocks = 0;              // for them; zero is 32 on a GPU, and one thread on the CPU
+  int blocks = 0;              // of the long puts; zero is 32 on a GPU, and one thread on the CPU
   int laps = 1000;             // round trips in one kernel
 };
 

@@ -9,7 +9,8 @@
 
 namespace mori::bench {
 
-// One rank's symmetric words. Each counts laps from one launch to the next.
+// One rank's symmetric words. Their counts of laps, which are round trips, go on from one launch to
+// the next.
 struct PutWords {
   alignas(128) uint64_t signal;
   alignas(128) uint64_t payloads[2];
@@ -23,7 +24,7 @@ struct LapArgs {
   ShmemContext context;
   SymmetricPtr<PutWords> words;
   int laps;
-  bool fenced;  // of the bare flag
+  bool fenced;  // whether a fence comes before the bare flag
 };
 
 // One thread puts 8 bytes with a signal, and its peer answers in the same way.

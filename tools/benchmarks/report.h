@@ -13,7 +13,7 @@ struct Measurement {
   int64_t bytes = 0;  // read and written by all ranks together
   double median_us = 0;
   double floor_us = 0;
-  // These are left out if they are zero or empty.
+  // A report leaves out the fields below if they are zero or empty.
   double peer_us = 0;
   int64_t message_bytes = 0;
   int steps = 0;

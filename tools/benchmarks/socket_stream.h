@@ -11,11 +11,12 @@ namespace mori::bench {
 
 class SocketStream {
  public:
-  // Collective. Each rank is its `peer`'s.
+  // Collective. The rank `peer` must pass this rank as its peer.
   static absl::StatusOr<SocketStream> Connect(Harness& harness, int peer);
 
-  // Both block until all of `data` has moved.
+  // Blocks until all of `data` is sent.
   absl::Status Send(std::span<const char> data) const;
+  // Blocks until `data` is full.
   absl::Status Receive(std::span<char> data) const;
   // Sends and receives at once, an equal part of the bytes on each of the `streams`.
   static absl::Status Swap(std::span<const SocketStream> streams, std::span<const char> out,

@@ -106,7 +106,8 @@ class TransferBench {
     });
   }
 
-  // Random, and touched: pages that were never written would all be one page of zeros.
+  // Memory that is random, and touched: pages that were never written would all be one page of
+  // zeros.
   absl::StatusOr<Memory> FloorMemory(Device& owner, int64_t bytes) const {
     MORI_ASSIGN_OR_RETURN(Memory memory, owner.Allocate(bytes));
     MORI_RETURN_IF_ERROR(owner.info().kind == DeviceKind::kCpu
@@ -115,7 +116,7 @@ class TransferBench {
     return memory;
   }
 
-  // On the CPU, the device's copy is the C library's.
+  // The floor of every link but TCP: the device's copy, which on the CPU is the C library's.
   absl::StatusOr<Call> Copying(int64_t bytes) const {
     if (rank() != 0) return Call(absl::OkStatus);
     MORI_ASSIGN_OR_RETURN(const Memory from, FloorMemory(device(), bytes));
@@ -126,7 +127,8 @@ class TransferBench {
     });
   }
 
-  // Between host buffers. One byte goes the other way: a write's answer, or a read's request.
+  // The floor of TCP: a socket between host buffers. One byte goes the other way: a write's answer,
+  // or a read's request.
   absl::StatusOr<Call> Streaming(Direction direction, int64_t bytes) const {
     MORI_ASSIGN_OR_RETURN(Device* const cpu, Device::Open("cpu"));
     MORI_ASSIGN_OR_RETURN(const Memory memory, FloorMemory(*cpu, bytes));

@@ -13,10 +13,10 @@ namespace mori::bench {
 
 struct TransferBenchOptions {
   std::vector<int64_t> sizes = {64 << 20};  // of the transfers in one piece, in bytes
-  int pieces = 4096;                        // of the scattered ones; zero leaves those out
+  int pieces = 4096;                        // of a scattered transfer; zero times none
   int64_t piece_bytes = 16 << 10;
   LinkChoice link = LinkChoice::kAuto;
-  bool allocated = true;  // by the agents, or else by the device and then registered
+  bool allocated = true;  // whether the agents allocate the regions, or else register them
 };
 
 // Collective, between two ranks of one node. Rank 0 posts the transfers, and has the times.
