@@ -26,7 +26,7 @@ constexpr MoeOptions kShape{.num_experts = 4,
                             .scale_bytes = 4,
                             .blocks = 2,
                             .split = true};
-// Every rank sends as many tokens to a rank as that one's number.
+// Every rank sends r tokens to rank r.
 const Routing kRouting(4, {1, 2, 2, 3, 3, 3});
 
 class DiagnosisTest : public RanksTest {
@@ -170,7 +170,8 @@ TEST_P(DiagnosisTest, CountersFollowEveryKindOfCallAndAGraphsReplays) {
   });
 }
 
-// The simulator's lanes wait one at a time, so the one that is timed may not have to.
+// The simulator's lanes wait one at a time, so the lane that is timed may not have to wait. This
+// suite leaves the simulator out.
 class WaitingTest : public RanksTest {};
 MORI_TEST_ON(WaitingTest, RealPlatforms());
 

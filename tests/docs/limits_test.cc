@@ -54,7 +54,8 @@ Try PlanWith(Field MoeOptions::* field, MoeLayout layout = MoeLayout::kToken) {
   };
 }
 
-// The two buffers are nowhere and overlap, which is refused after the count.
+// The two buffers are made up and overlap. The count is checked first, so a refusal for the overlap
+// means that the count has passed.
 absl::Status GatherBytes(int64_t bytes) {
   MORI_ASSIGN_OR_RETURN(Communicator comm, OneRank());
   MORI_ASSIGN_OR_RETURN(Collectives collectives, Collectives::Create(comm));

@@ -1,4 +1,4 @@
-// What this process holds of the system, to find leaks by.
+// Counts this process's descriptors, mappings, threads and memory, to find leaks.
 #pragma once
 
 #include <unistd.h>

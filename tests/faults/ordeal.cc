@@ -20,7 +20,7 @@ constexpr absl::Duration kDeadline = absl::Seconds(8);
 #else
 constexpr absl::Duration kDeadline = absl::Seconds(3);
 #endif
-// Where no deadline should pass.
+// The timeout wherever no deadline should pass.
 constexpr absl::Duration kPatience = absl::Seconds(60);
 
 class Ordeal {
@@ -29,8 +29,8 @@ class Ordeal {
       : schedule_(schedule), rank_(rank), verbose_(verbose), saboteur_(schedule, 2 * kDeadline) {}
 
   absl::Status Run(Communicator comm) {
-    // The agent and the groups give up first. Else the communicator would blame a rank that waits
-    // for the victim there.
+    // The agent and the groups give up first. Otherwise the communicator would blame a rank that is
+    // waiting for the victim in one of them.
     const bool hasty = schedule_.needs_short_deadline();
     MORI_RETURN_IF_ERROR(comm.SetTimeout(hasty ? kDeadline : kPatience));
     Workload first(comm, Options(hasty ? kDeadline / 2 : kPatience));
@@ -70,7 +70,7 @@ class Ordeal {
   }
 
   // `first_ranks` has the number that each rank of `failed` started with. Every group must have all
-  // ranks that cannot be lost, so there is only one.
+  // ranks that cannot be lost, so there is only one group.
   absl::Status Recover(Communicator& failed, const std::vector<int>& first_ranks, int life) {
     absl::StatusOr<Communicator::Survivors> left = Shrink(failed);
     if (!left.ok()) {
@@ -130,7 +130,7 @@ class Ordeal {
     if (error.ok()) return is_lost ? broken("the fault did not show") : absl::OkStatus();
     if (schedule_.is_harmless()) return broken("a fault within the deadline gave an error");
     if (overdue_.passed()) return broken("the error came late");
-    // The rank that has given up is judged by its own error.
+    // These errors name a rank that has given up, and that rank's own error is judged instead.
     if (says("is shrinking the communicator") || says("has closed its communicator"))
       return absl::OkStatus();
     const bool names_victim = BlamedRank(error).has_value()
@@ -161,10 +161,10 @@ absl::Status GoThrough(const Schedule& schedule, bool verbose) {
         Communicator::Create(
             *bootstrap, {.timeout = kPatience, .node_id = absl::StrCat(schedule.NodeOf(rank))}));
     MORI_RETURN_IF_ERROR(bootstrap->Barrier(kPatience));
-    bootstrap.reset();  // rank 0's hub lives while any rank has one, also a stopped rank
+    bootstrap.reset();  // rank 0's hub lives while any rank has a bootstrap, even if stopped
     MORI_RETURN_IF_ERROR(Ordeal(schedule, rank, verbose).Run(std::move(comm)));
   }
-  // Some threads end by themselves.
+  // Some threads end by themselves, a little after their objects.
   for (const Deadline deadline(kDeadline); Holdings() != before && !deadline.passed();)
     absl::SleepFor(absl::Milliseconds(2));
   if (Holdings() == before) return absl::OkStatus();

@@ -7,7 +7,8 @@
 
 namespace mori::testing {
 
-// For a process that LocalJob has started. An error says which promise was broken.
+// Runs this rank's part, in a process that LocalJob has started. An error says which promise was
+// broken.
 absl::Status GoThrough(const Schedule& schedule, bool verbose);
 
 }  // namespace mori::testing

@@ -17,11 +17,11 @@ namespace {
 
 constexpr absl::Duration kBrief = absl::Milliseconds(150);
 
-// How many requests of each kind are granted before one is not. Negative is all.
+// How many requests of each kind are granted before one is refused. A negative count grants all.
 std::atomic<int> memory_left = -1;
 std::atomic<int> descriptors_left = -1;
 std::atomic<bool> has_refused = false;
-// The same for messages, before the second fault strikes.
+// How many messages are sent before the second fault strikes. With a negative count it does not.
 std::atomic<int> messages_left = -1;
 std::function<void()> second_strike;
 
@@ -32,7 +32,7 @@ bool Refuses(std::atomic<int>& left, int error) {
   return true;
 }
 
-// The kernel sends it, so it also reaches a process that is stopped.
+// The kernel sends the signal, so it also reaches a process that is stopped.
 void SignalAfter(absl::Duration time, int signal) {
   sigevent event{};
   event.sigev_notify = SIGEV_SIGNAL;
@@ -45,7 +45,7 @@ void SignalAfter(absl::Duration time, int signal) {
 }
 
 void Stop(absl::Duration outage) {
-  // The later ones are for a process so slow that it stops after the first.
+  // The later signals are for a process so slow that it stops only after the first SIGCONT.
   for (int i = 0; i < 8; ++i) SignalAfter(outage + i * i * kBrief, SIGCONT);
   raise(SIGSTOP);
 }

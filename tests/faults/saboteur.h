@@ -1,5 +1,5 @@
 // Brings a schedule's fault on this process. The library does not know of it: signals come from
-// timers, and the linker sends its calls of the system through here.
+// timers, and the linker sends the library's system calls through here.
 #pragma once
 
 #include <atomic>
@@ -9,7 +9,7 @@
 
 namespace mori::testing {
 
-// One at a time.
+// A process can have only one at a time, since the faults' state is global.
 class Saboteur {
  public:
   // A long fault lasts for `outage`.
@@ -18,7 +18,7 @@ class Saboteur {
   ~Saboteur() { Finish(); }
 
   void SetOff();
-  // Just before the regrouping.
+  // Sets off the second fault. Call it just before the regrouping.
   void SetOffSecond();
   // Waits for a fault that is on its way, and calls off one that is waiting for a request.
   void Finish();

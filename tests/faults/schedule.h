@@ -16,7 +16,7 @@ enum class Fault : uint8_t {
   kLongStop,  // past the deadline
   kBriefDelay,
   kLongDelay,
-  kCut,  // one of the victim's connections
+  kCut,  // of one of the victim's connections
   kNoMemory,
   kNoDescriptor,
   kBadRegistration,

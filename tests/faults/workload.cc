@@ -14,7 +14,7 @@ constexpr int64_t kBufferBytes = 1 << 20;
 constexpr int64_t kMostWords = kBufferBytes / 4 / 8;  // for each of up to eight ranks
 constexpr int64_t kDescriptorBytes = 1024;
 
-// Short ones are as likely as long ones.
+// A random number of words. Small counts are as likely as large ones.
 int64_t AnyCount(std::mt19937_64& random) {
   const int64_t most = kMostWords >> random() % 13;
   return static_cast<int64_t>(random() % most);
@@ -65,7 +65,7 @@ std::vector<float> RowsReceived(const MoePlan& plan, int rank, const std::vector
   return rows;
 }
 
-// With experts that return their rows as they are.
+// What a combine should give, if the experts return their rows unchanged.
 std::vector<float> RowsCombined(const MoePlan& plan, int ranks, const Tokens& own) {
   const MoeOptions& shape = plan.options();
   std::vector<float> rows;
@@ -234,22 +234,23 @@ absl::Status Workload::Exchange() {
   return Expect(gathers ? "an all-gather" : "an all-to-all", Buffer(1), wanted);
 }
 
-// Each rank puts to the second half of the next one's `memory`, and counts that there.
+// Each rank puts to the second half of the next rank's `memory`, and counts the put in that rank's
+// signals.
 absl::Status Workload::PassAround(const SymmetricMemory& memory) {
   const int64_t count = AnyCount(random_);
   const SymmetricPtr<int32_t> place = memory.At<int32_t>(memory.bytes() / 2);
   const StreamHandle stream = stream_.get();
-  ++laps_;
+  ++passes_;
   MORI_RETURN_IF_ERROR(Upload(Buffer(0), WordsOf(comm_.rank(), count)));
   MORI_RETURN_IF_ERROR(
       shmem_->AtomicOnStream(AtomicOp::kAdd, signals_.At<uint64_t>(8), 3, Neighbour(1), stream));
   MORI_RETURN_IF_ERROR(shmem_->PutSignal(place, reinterpret_cast<int32_t*>(Buffer(0)), count,
-                                         signals_.At<uint64_t>(), laps_, SignalOp::kSet,
+                                         signals_.At<uint64_t>(), passes_, SignalOp::kSet,
                                          Neighbour(1), stream));
   MORI_RETURN_IF_ERROR(
-      shmem_->WaitUntil(signals_.At<uint64_t>(), Compare::kEq, laps_, Neighbour(-1), stream));
+      shmem_->WaitUntil(signals_.At<uint64_t>(), Compare::kEq, passes_, Neighbour(-1), stream));
   MORI_RETURN_IF_ERROR(Expect("a put", place.local(), WordsOf(Neighbour(-1), count)));
-  MORI_RETURN_IF_ERROR(Expect("the signals", signals_.data(), std::vector{laps_, 3 * laps_}));
+  MORI_RETURN_IF_ERROR(Expect("the signals", signals_.data(), std::vector{passes_, 3 * passes_}));
   MORI_RETURN_IF_ERROR(shmem_->Barrier(stream));
   MORI_RETURN_IF_ERROR(device_.Synchronize(stream));
   return comm_.Check();
@@ -287,26 +288,26 @@ absl::Status Workload::ReplaceRegions() {
                                             : agent_->Register(Buffer(5), kBufferBytes, options));
   // The descriptors travel with their lengths in the last word.
   const std::string descriptor = own_->Descriptor();
-  Words card(kDescriptorBytes / 4);
-  std::memcpy(card.data(), descriptor.data(), std::min<size_t>(descriptor.size(), 1000));
-  card.back() = static_cast<int32_t>(descriptor.size());
-  MORI_RETURN_IF_ERROR(Upload(Buffer(0), card));
+  Words padded(kDescriptorBytes / 4);
+  std::memcpy(padded.data(), descriptor.data(), std::min<size_t>(descriptor.size(), 1000));
+  padded.back() = static_cast<int32_t>(descriptor.size());
+  MORI_RETURN_IF_ERROR(Upload(Buffer(0), padded));
   MORI_RETURN_IF_ERROR(
-      collectives_->AllGather(Buffer(0), Buffer(1), std::ssize(card), DType::kInt32, stream));
-  MORI_RETURN_IF_ERROR(Expect("a descriptor", Buffer(1) + comm_.rank() * kDescriptorBytes, card));
-  MORI_RETURN_IF_ERROR(device_.Copy(card.data(), Buffer(1) + Neighbour(1) * kDescriptorBytes,
+      collectives_->AllGather(Buffer(0), Buffer(1), std::ssize(padded), DType::kInt32, stream));
+  MORI_RETURN_IF_ERROR(Expect("a descriptor", Buffer(1) + comm_.rank() * kDescriptorBytes, padded));
+  MORI_RETURN_IF_ERROR(device_.Copy(padded.data(), Buffer(1) + Neighbour(1) * kDescriptorBytes,
                                     kDescriptorBytes, stream));
   MORI_RETURN_IF_ERROR(device_.Synchronize(stream));
   absl::StatusOr<RemoteRegion> next =
-      agent_->Attach({reinterpret_cast<char*>(card.data()), static_cast<size_t>(card.back())});
-  // An agent that does not answer has no name yet.
+      agent_->Attach({reinterpret_cast<char*>(padded.data()), static_cast<size_t>(padded.back())});
+  // An agent that does not answer has no name yet, so the error gets its rank from here.
   MORI_RETURN_IF_ERROR(Annotate(next.status(), absl::StrCat("attaching rank ", Neighbour(1))));
   next_ = *std::move(next);
   return comm_.HostBarrier();
 }
 
-// Writes blocks to the next rank in reverse order, and reads them back in one piece. Each of those
-// three places is a quarter of the region.
+// Writes blocks to the next rank in reverse order, and reads them back in one piece. The source,
+// the destination and the place to read into are each a quarter of the region.
 absl::Status Workload::MoveBlocks() {
   constexpr int64_t kTheirs = kBufferBytes / 4;
   constexpr int64_t kBack = 2 * kTheirs;

@@ -19,7 +19,7 @@ inline constexpr absl::StatusCode kWrongResult = absl::StatusCode::kDataLoss;
 
 struct WorkloadOptions {
   LinkChoice link = LinkChoice::kAuto;
-  // Of the agent, and of the groups that it splits off.
+  // The timeout of the agent, and of the groups that the workload splits off.
   absl::Duration timeout = absl::Seconds(60);
   // Whether some steps make and free memory, plans, groups and regions.
   bool sets_up = true;
@@ -58,7 +58,8 @@ class Workload {
   char* Buffer(int index) const;
   template <class T>
   absl::Status Upload(void* to, const std::vector<T>& values);
-  // Waits for the stream. An error of the communicator comes before a wrong result.
+  // Waits for the stream, and compares the memory `at` with `wanted`. An error of the communicator
+  // comes before a wrong result.
   template <class T>
   absl::Status Expect(const char* what, const void* at, const std::vector<T>& wanted);
 
@@ -67,7 +68,7 @@ class Workload {
   WorkloadOptions options_;
   uint64_t seed_ = 0;
   std::mt19937_64 random_;
-  uint64_t laps_ = 0;
+  uint64_t passes_ = 0;
 
   Stream stream_;
   Memory buffers_;

@@ -1,4 +1,5 @@
-// What programs pass each other as bytes: descriptors, handles, greetings, and a queue's requests.
+// What programs pass each other as bytes: descriptors, handles, agents' first messages, and a
+// queue's requests.
 #include "mori/io/agent_context.h"
 #include "mori/io/descriptor.h"
 #include "mori/queue/proxy/tcp_protocol.h"

@@ -1,4 +1,4 @@
-// Runs each target on its seeds, on inputs that once failed, and on seeded changes to those.
+// Runs each target on its seeds, on inputs that once failed, and on seeded changes to the seeds.
 #include <filesystem>
 #include <fstream>
 #include <random>
@@ -43,7 +43,7 @@ TEST(FuzzTest, EachParserTakesItsSeedsAndSurvivesChangesToThem) {
   }
 }
 
-// A file's name is its target's, a dash, and what was wrong.
+// A file's name is its target's name, a dash, and what was wrong.
 TEST(FuzzTest, WhatOnceBrokeAPromiseDoesNot) {
   int files = 0;
   for (const auto& file : std::filesystem::directory_iterator("tests/fuzz/found")) {

@@ -8,7 +8,7 @@ namespace {
 
 const mori::testing::FuzzTarget* target = nullptr;
 
-// g++ reports each block by a call, which libFuzzer does not take. So edges are counted here.
+// g++ reports each basic block by a call, which libFuzzer does not take. So edges are counted here.
 __attribute__((section("__libfuzzer_extra_counters"))) uint8_t edges[1 << 16];
 thread_local uintptr_t last_block = 0;
 
@@ -23,7 +23,8 @@ __wrap___sanitizer_cov_trace_pc() {
 extern "C" void __sanitizer_cov_trace_cmpf(float /*first*/, float /*second*/) {}
 extern "C" void __sanitizer_cov_trace_cmpd(double /*first*/, double /*second*/) {}
 
-// libFuzzer leaves arguments with two dashes alone. The seeds go to the last one, its corpus.
+// libFuzzer leaves arguments with two dashes alone. The seeds go to the last argument, which is its
+// corpus.
 extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   for (const auto& [name, each] : mori::testing::FuzzTargets()) {
     if (*argc == 1) std::printf("%s\n", name.c_str());

@@ -17,7 +17,8 @@ bool Accepted(mori_status status) {
                                              : absl::UnknownError(mori_error_message()));
 }
 
-// In exactly as much memory as its first word says, where that could be a struct's size.
+// Copies `input` into exactly as much memory as its first word says, where that could be a struct's
+// size. The words at the offsets `pointers` become null.
 std::vector<uint64_t> StructOf(absl::string_view input, const std::vector<size_t>& pointers = {}) {
   uint64_t size = 0;
   std::memcpy(&size, input.data(), std::min(input.size(), sizeof(size)));
@@ -49,7 +50,7 @@ mori_comm* OneRank() {
   return kComm;
 }
 
-// The number of ranks comes first. A small plan is made too.
+// The input has the number of ranks, and then the options. A plan that is small is also made.
 bool ReadMoeOptions(const std::string& input) {
   int32_t ranks = 0;
   if (input.size() < sizeof(ranks)) return false;
@@ -170,7 +171,7 @@ bool ReadQueueOptions(const std::string& input) {
   return true;
 }
 
-// In C++, since C cannot name a made-up provider.
+// This target uses the C++ interface, since C cannot name a made-up provider.
 bool ReadRdmaOptions(const std::string& input) {
   mori_rdma_endpoint_options given{};
   std::memcpy(&given, input.data(), std::min(input.size(), sizeof(given)));

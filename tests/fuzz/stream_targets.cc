@@ -46,8 +46,9 @@ Seeds Handshakes() {
   return {header + BytesOf(int64_t{0}) + header + BytesOf(int64_t{5}) + "token"};
 }
 
-// A session's input is records: 'c' for a message on the control connection or else 'd' for bytes
-// on the other, their number in one byte, and they. Keys are random, so these words stand for them.
+// A session's input is a list of records. Each has 'c' for a message on the control connection or
+// else 'd' for bytes on the data connection, then its length in one byte, and then its bytes.
+// Regions' keys are random, so these two words stand for them in the input.
 constexpr char kWritable[] = "WRITABLE";
 constexpr char kReadOnly[] = "READONLY";
 
@@ -68,7 +69,7 @@ class Conversation {
             }};
   }
 
-  // Gives whether the session has put up with all of it.
+  // Feeds the records of `input` to `session`, and returns whether it has accepted all of them.
   bool Play(absl::string_view input, transport::Session& session, absl::FunctionRef<void()> after) {
     while (input.size() >= 2) {
       const absl::string_view bytes = input.substr(2, static_cast<uint8_t>(input[1]));
@@ -89,8 +90,8 @@ class Conversation {
   Sockets data_;
 };
 
-struct Stock {
-  explicit Stock(bool writable)
+struct HostBuffer {
+  explicit HostBuffer(bool writable)
       : buffer(transport::Buffer::Wrap(bytes.data(), kBytes, nullptr, writable).value()) {}
 
   std::vector<char> bytes = std::vector<char>(kBytes, 'x');
@@ -98,8 +99,8 @@ struct Stock {
 };
 
 bool ServeRequests(const std::string& input) {
-  const Stock writable(true);
-  const Stock read_only(false);
+  const HostBuffer writable(true);
+  const HostBuffer read_only(false);
   transport::Directory directory;
   directory.Add(writable.buffer);
   directory.Add(read_only.buffer);
@@ -114,11 +115,11 @@ bool ServeRequests(const std::string& input) {
 }
 
 Seeds Requests() {
-  const auto request = [](transport::Op op, const char* key, Extent extent, const char* cargo) {
+  const auto request = [](transport::Op op, const char* key, Extent extent, const char* payload) {
     Request head{static_cast<uint8_t>(op), static_cast<uint8_t>(AtomicOp::kAdd), 0, 1};
     std::memcpy(&head.key, key, sizeof(head.key));
     return Record('c', Int(4) + key + Int(0)) +
-           Record('d', BytesOf(head) + BytesOf(extent) + cargo);
+           Record('d', BytesOf(head) + BytesOf(extent) + payload);
   };
   return {request(transport::Op::kWrite, kWritable, {kBytes - 3, 3}, "abc"),
           request(transport::Op::kWrite, kReadOnly, {0, 3}, "abc"),
@@ -128,9 +129,9 @@ Seeds Requests() {
           Record('c', Int(10)) + Record('c', Int(1) + Int(0))};
 }
 
-// Once a region is granted, it starts a read and a write, and sends a notification.
+// Once a region is granted, the initiator starts a read and a write, and sends a notification.
 bool TakeReplies(const std::string& input) {
-  const Stock local(true);
+  const HostBuffer local(true);
   Conversation conversation;
   transport::Initiator initiator(conversation.Meeting());
   const std::shared_ptr<transport::RemoteBuffer> remote = initiator.Attach(1, 0);

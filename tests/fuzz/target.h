@@ -34,7 +34,8 @@ inline void Require(bool promise, absl::string_view what) {
   std::abort();
 }
 
-// A refusal says something, and no byte of the input reaches it as a control character.
+// Returns whether `status` is OK. Requires that a refusal has a message, and that no byte of the
+// input reaches the message as a control character.
 inline bool Accepted(const absl::Status& status) {
   Require(status.ok() || !status.message().empty(), "an error has a message");
   for (const unsigned char c : status.message())

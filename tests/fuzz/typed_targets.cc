@@ -24,7 +24,7 @@ bool ReadDType(const std::string& input) {
   return true;
 }
 
-// Nothing connects before the first round.
+// A bootstrap connects only in its first round, so this only parses the id.
 bool ReadUniqueId(const std::string& input) { return Accepted(UniqueIdBootstrap(input, 1, 2)); }
 
 // The input has NAME=VALUE between zero bytes, as the environment does.

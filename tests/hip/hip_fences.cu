@@ -30,7 +30,8 @@ extern "C" MORI_GPU_ENTRY void shmem_quiet(const mori::ShmemContext* context, ui
   mori::ShmemQuiet<mori::BlockScope>(*context);
 }
 
-// A kernel each, or the compiler moves their common write-back in front of the branch.
+// The two signals have a kernel each, or the compiler moves their common write-back in front of the
+// branch.
 extern "C" MORI_GPU_ENTRY void shmem_put_and_set(mori::ShmemContext context,
                                                  mori::SymmetricPtr<uint64_t> to,
                                                  const uint64_t* from) {

@@ -18,7 +18,7 @@ int WorldRank() {
   return rank;
 }
 
-// The whole world, and its odd and even ranks in reverse order.
+// Runs on MPI_COMM_WORLD, and then on its odd and its even ranks, each in reverse order.
 class AgainstMpi : public ::testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
@@ -141,7 +141,8 @@ TEST(MpiBootstrapTest, GivesUpOnARankThatDoesNotCome) {
   };
   if (WorldRank() != 1) expect_timeout();
   MPI_Barrier(MPI_COMM_WORLD);
-  // Its first allgather completes those that the others have left, and its second finds nobody.
+  // Rank 1's first allgather completes those that the other ranks have left, and its second finds
+  // nobody.
   if (WorldRank() == 1) expect_timeout();
   MPI_Barrier(MPI_COMM_WORLD);
 }

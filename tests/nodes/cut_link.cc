@@ -1,4 +1,4 @@
-// A rank of a job whose link is cut. Each rank counts up a word of the next one, until that fails.
+// A rank of a job whose link is cut. Each rank counts up a word of the next rank, until that fails.
 // Usage: cut_link COMMAND, which rank 0 runs once the ranks are under way.
 #include <cstdlib>
 #include <iostream>
@@ -9,7 +9,7 @@
 namespace mori {
 namespace {
 
-constexpr uint64_t kLapsBeforeCut = 20;
+constexpr uint64_t kRoundsBeforeCut = 20;
 
 absl::Status Run(const char* command) {
   MORI_ASSIGN_OR_RETURN(Communicator comm, Communicator::FromEnvironment());
@@ -19,21 +19,23 @@ absl::Status Run(const char* command) {
   MORI_RETURN_IF_ERROR(shmem.Barrier());
   MORI_RETURN_IF_ERROR(comm.SetTimeout(absl::Seconds(3)));
   std::jthread cutter;
-  uint64_t laps = 0;
+  uint64_t rounds = 0;
   for (absl::Status status; status.ok(); status = shmem.Barrier()) {
     const absl::StatusOr<uint64_t> before =
         shmem.Atomic(AtomicOp::kAdd, word.At<uint64_t>(), 1, (comm.rank() + 1) % comm.size());
     if (!before.ok()) break;
-    if (*before != laps) return absl::DataLossError("an atomic was lost or repeated");
-    if (++laps == kLapsBeforeCut && comm.rank() == 0) {
+    if (*before != rounds) return absl::DataLossError("an atomic was lost or repeated");
+    if (++rounds == kRoundsBeforeCut && comm.rank() == 0) {
       // NOLINTNEXTLINE(concurrency-mt-unsafe, bugprone-command-processor): the test's own, run once
       cutter = std::jthread([command] { std::cout << "cut: " << std::system(command) << '\n'; });
     }
   }
   const absl::Status failure = comm.Check();
-  if (laps < kLapsBeforeCut || !BlamedRank(failure)) return Annotate(failure, "not for the cut");
-  // The rank before this one is at most one lap away.
-  if (*word.At<uint64_t>().local() > laps + 1) return absl::DataLossError("an atomic was repeated");
+  if (rounds < kRoundsBeforeCut || !BlamedRank(failure))
+    return Annotate(failure, "not for the cut");
+  // The rank before this one is at most one round away.
+  if (*word.At<uint64_t>().local() > rounds + 1)
+    return absl::DataLossError("an atomic was repeated");
   std::cout << absl::StrCat("rank ", comm.rank(), " blames rank ", BlamedRank(failure).value_or(-1),
                             ": ", failure.message(), "\n");
   return absl::OkStatus();

@@ -27,7 +27,7 @@ proxy::DirectNic NewNic() {
 
 class DirectTest : public RanksTest {
  protected:
-  // Each of two ranks is a node.
+  // Runs `body` on two ranks, each on a node of its own, once for each kind of NIC.
   void OnEachNic(const std::function<void(Rank&, std::unique_ptr<Communicator>&, Shmem&)>& body) {
     for (const auto make : {NewNic<ProviderType::kMlx5>, NewNic<ProviderType::kBnxt>}) {
       Run({2}, [&](Rank& rank) {
@@ -54,15 +54,15 @@ TEST_P(DirectTest, PutsGetsAndSignalsNeedNoProxy) {
   OnEachNic([](Rank& rank, std::unique_ptr<Communicator>& held, Shmem& shmem) {
     Communicator& comm = *held;
     const int peer = 1 - rank.rank();
-    for (int lap = 0; lap < (Slow() || OnGpu() ? 5 : DirectNetwork::kMaxAreas + 9); ++lap) {
+    for (int round = 0; round < (Slow() || OnGpu() ? 5 : DirectNetwork::kMaxAreas + 9); ++round) {
       ASSERT_OK_AND_ASSIGN(const SymmetricMemory memory, comm.Allocate(8 + 3 * 100));
       const SymmetricPtr<uint64_t> signal = memory.At<uint64_t>();
       const SymmetricPtr<uint8_t> bytes = memory.At<uint8_t>(8);
-      rank.Write(bytes.local(), RandomBits(2 * lap + rank.rank(), 100));
+      rank.Write(bytes.local(), RandomBits(2 * round + rank.rank(), 100));
       ASSERT_OK(shmem.PutSignal(bytes + 100, bytes.local(), 100, signal, 1, SignalOp::kSet, peer));
       ASSERT_OK(shmem.WaitUntil(signal, Compare::kEq, 1, peer));
       ASSERT_OK(shmem.Get(bytes.local() + 200, bytes + 100, 100, peer));
-      EXPECT_EQ(rank.Read(bytes.local() + 100, 100), RandomBits(2 * lap + peer, 100));
+      EXPECT_EQ(rank.Read(bytes.local() + 100, 100), RandomBits(2 * round + peer, 100));
       EXPECT_EQ(rank.Read(bytes.local() + 200, 100), rank.Read(bytes.local(), 100));
       ASSERT_OK(shmem.PutValue(signal, 1, peer));
     }

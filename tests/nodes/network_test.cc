@@ -31,7 +31,7 @@ class NetworkTest : public RanksTest {
 
 proxy::Proxy& ProxyOf(Rank& rank) { return rank.comm().state()->proxy(); }
 
-// Collective. What all ranks send for `work`.
+// Collective. The bytes that all ranks together send over the network for `work`.
 int64_t NetworkBytesOf(Rank& rank, const std::function<void()>& work) {
   const auto sent = [&] {
     EXPECT_OK(rank.Finish());
@@ -59,7 +59,7 @@ void ExpectLittleMore(int64_t bytes, int64_t least) {
   EXPECT_LE(bytes, least + least / 20);
 }
 
-// For each token, the other nodes that it goes to.
+// The number of other nodes that a token goes to, summed over all ranks' tokens.
 int64_t CrossingsOf(const Routing& routing, const MoeOptions& shape,
                     const std::vector<int>& nodes) {
   const int64_t experts_of_rank = shape.num_experts / std::ssize(nodes);
@@ -129,7 +129,7 @@ TEST_P(NetworkTest, ACollectivesBytesCrossOnceForEachNode) {
   }
 }
 
-// The tolerance that docs/clusters.md states.
+// The tolerance is the one that docs/clusters.md states.
 TEST_P(NetworkTest, SumsOfAnyValuesAreCloseAndTheSameOnAllRanks) {
   constexpr DType kType = DType::kBFloat16;
   constexpr int64_t kCount = 150'001;
@@ -232,7 +232,7 @@ class HeldUpTest : public NetworkTest {
     if (OnGpu()) rank.Meet();
     meanwhile();
     ASSERT_OK(rank.Finish());
-    held_up = nullptr;  // its last bytes may have yet to go
+    held_up = nullptr;  // the sum's last bytes may have yet to go
     rank.Meet();
     EXPECT_TRUE(rank.Read(data, 4 * kCount) == sums);
   }

@@ -11,10 +11,11 @@ inline constexpr int kUserThreads = 200;
 
 // Each thread of each block sends the next rank one word, through shared memory, and reads one from
 // the rank before. `memory` has a signal, a total, and then the words, all of 64 bits. Every word
-// is 1 + its sender + its index, and each rank's total gets those that it has read.
+// is 1 + its sender + its index, and each rank's total gets the sum of the words that it has read.
 absl::Status RunUserKernel(Shmem& shmem, const SymmetricMemory& memory, StreamHandle stream);
 
-// Before any rank's kernel waits, since the runtime loads a kernel when it is first needed.
+// Loads the kernel. Call it before any rank's kernel waits, since the runtime loads a kernel when
+// it is first needed.
 absl::Status LoadUserKernel(int device);
 
 }  // namespace mori::testing
