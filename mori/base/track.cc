@@ -103,7 +103,7 @@ void Track::Add(absl::string_view line, Slice operation, absl::string_view detai
   for (const Slice& phase : phases) add(phase, "");
 }
 
-void Track::Note(absl::string_view name, absl::string_view detail) {
+void Track::AddInstant(absl::string_view name, absl::string_view detail) {
   const MutexLock lock(mutex_);
   Append("i", name, 0, absl::GetCurrentTimeNanos(), R"(,"s":"p")" + Detail(detail));
 }

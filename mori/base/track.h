@@ -36,7 +36,7 @@ class Track {
   void Add(absl::string_view line, Slice operation, absl::string_view detail,
            std::span<const Slice> phases = {});
   // Adds an instant event at the present time.
-  void Note(absl::string_view name, absl::string_view detail);
+  void AddInstant(absl::string_view name, absl::string_view detail);
 
   // Writes the events so far to the file. It waits for other processes' writes for at most a
   // second.

@@ -56,9 +56,9 @@ Group::Group(std::unique_ptr<Mesh> mesh, absl::Duration timeout)
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Bootstrap& bootstrap, absl::Duration timeout,
                                                       const absl::Status& readiness,
-                                                      const Whereabouts& whereabouts) {
+                                                      const RankLocation& location) {
   MORI_ASSIGN_OR_RETURN(std::unique_ptr<Mesh> mesh,
-                        Mesh::Connect(bootstrap, timeout, readiness, whereabouts));
+                        Mesh::Connect(bootstrap, timeout, readiness, location));
   std::unique_ptr<Group> group(new Group(std::move(mesh), timeout));
   MORI_ASSIGN_OR_RETURN(group->watcher_,
                         StartThread("mori-watch", [self = group.get()] { self->Watch(); }));

@@ -59,7 +59,7 @@ class Group {
   static absl::StatusOr<std::unique_ptr<Group>> Connect(Bootstrap& bootstrap,
                                                         absl::Duration timeout,
                                                         const absl::Status& readiness,
-                                                        const Whereabouts& whereabouts = {});
+                                                        const RankLocation& location = {});
   ~Group() { Close(); }
 
   int rank() const { return mesh_->rank(); }

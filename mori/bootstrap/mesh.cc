@@ -75,11 +75,11 @@ absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
 
 absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::Duration timeout,
                                                     const absl::Status& readiness,
-                                                    const Whereabouts& whereabouts) {
+                                                    const RankLocation& location) {
   std::unique_ptr<Mesh> mesh(new Mesh(bootstrap.rank(), bootstrap.size()));
   Fd intranode;
   const absl::StatusOr<RankInfo> opened =
-      readiness.ok() ? mesh->Open(whereabouts.node_id, intranode) : readiness;
+      readiness.ok() ? mesh->Open(location.node_id, intranode) : readiness;
   const RankInfo mine = opened.value_or(RankInfo{});
   WireWriter writer;
   writer.String(mine.network).String(mine.node_id).String(mine.process);
@@ -98,7 +98,7 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   Fd internode;
   if (mesh->nodes_.count() > 1) {
     const absl::StatusOr<std::string> own =
-        mesh->OpenToNodes(infos, whereabouts.interfaces, internode);
+        mesh->OpenToNodes(infos, location.interfaces, internode);
     MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                           GatherIfAllOk(bootstrap, own.status(), own.value_or(""), timeout));
     for (int rank = 0; rank < mesh->size(); ++rank) infos[rank].address = addresses[rank];

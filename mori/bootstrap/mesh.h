@@ -30,7 +30,7 @@ struct Delivery {
 };
 
 // Where a rank says that it is.
-struct Whereabouts {
+struct RankLocation {
   std::string node_id;     // tells nodes of one machine apart
   std::string interfaces;  // like MORI_SOCKET_IFNAME
 };
@@ -40,7 +40,7 @@ class Mesh {
   // Collective. If any rank's `readiness` is an error, all ranks fail with it.
   static absl::StatusOr<std::unique_ptr<Mesh>> Connect(Bootstrap& bootstrap, absl::Duration timeout,
                                                        const absl::Status& readiness,
-                                                       const Whereabouts& whereabouts = {});
+                                                       const RankLocation& location = {});
   ~Mesh();
 
   int rank() const { return rank_; }

@@ -46,10 +46,10 @@ absl::StatusOr<Communicator> Communicator::Create(Bootstrap& bootstrap,
       CheckRange("connections", complete.connections.value_or(1), 1, kMaxConnections));
   MORI_ASSIGN_OR_RETURN(complete.device,
                         options.device != nullptr ? options.device : Device::Open("cpu"));
-  const Whereabouts whereabouts{options.node_id.value_or(usable.node_id), usable.socket_interfaces};
-  complete.node_id = whereabouts.node_id;
+  const RankLocation location{options.node_id.value_or(usable.node_id), usable.socket_interfaces};
+  complete.node_id = location.node_id;
   MORI_ASSIGN_OR_RETURN(auto group,
-                        Group::Connect(bootstrap, timeout, settings.status(), whereabouts));
+                        Group::Connect(bootstrap, timeout, settings.status(), location));
   MORI_ASSIGN_OR_RETURN(auto state, CommunicatorState::Create(std::move(group), complete));
   return Communicator(std::move(state));
 }

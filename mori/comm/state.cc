@@ -262,7 +262,8 @@ std::optional<int> CommunicatorState::Poll() {
 }
 
 void CommunicatorState::OnFailure(const RankError& error) {
-  if (tracer_ != nullptr && !group_->closed()) tracer_->track().Note("failure", error.message);
+  if (tracer_ != nullptr && !group_->closed())
+    tracer_->track().AddInstant("failure", error.message);
   Shared(context_.health->stop) = 1;
   if (direct_ != nullptr) direct_->Abort();  // first, as the proxy may be waiting for the GPU
   if (proxy_ != nullptr) proxy_->Halt();

@@ -66,7 +66,8 @@ void Tracer::Collect(Track& track) {
     collected_ = record.number;
     Add(track, record);
   }
-  if (lost > 0) track.Note("lost", absl::StrCat(lost, " operations came too fast to be traced"));
+  if (lost > 0)
+    track.AddInstant("lost", absl::StrCat(lost, " operations came too fast to be traced"));
 }
 
 void Tracer::Add(Track& track, const TraceRecord& record) const {

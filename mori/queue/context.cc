@@ -33,8 +33,8 @@ absl::StatusOr<QueueRegion> RegisterWith(const RdmaDeviceContext& nic, const voi
                         nic.RegisterRdmaMemoryRegion(data, bytes, options));
   if (bytes == 0) return QueueRegion{};
   MORI_ASSIGN_OR_RETURN(const auto for_peers, RdmaRemoteRegion::Parse(region.Descriptor()));
-  const verbs::Piece local = region.At(0).map->At(0);
-  const verbs::Piece remote = for_peers.At(0).map->At(0);
+  const verbs::MappedRange local = region.At(0).map->At(0);
+  const verbs::MappedRange remote = for_peers.At(0).map->At(0);
   if (local.bytes < bytes) {
     return absl::UnimplementedError(absl::StrCat(nic.info().name, " covers only ", local.bytes,
                                                  " of these ", bytes,

@@ -9,9 +9,9 @@
 
 namespace mori::transport {
 
-absl::StatusOr<std::unique_ptr<Target>> MakeTarget(Meeting meeting, const Directory& directory,
+absl::StatusOr<std::unique_ptr<Target>> MakeTarget(SessionSetup setup, const Directory& directory,
                                                    const LinkOptions& options) {
-  auto target = std::make_unique<Target>(std::move(meeting), directory);
+  auto target = std::make_unique<Target>(std::move(setup), directory);
   Message greeting;
   if (options.direct == Direct::kNode) {
     MORI_ASSIGN_OR_RETURN(auto link, NodeTarget::Create(greeting));
@@ -25,12 +25,12 @@ absl::StatusOr<std::unique_ptr<Target>> MakeTarget(Meeting meeting, const Direct
   return target;
 }
 
-absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(Meeting meeting,
+absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(SessionSetup setup,
                                                          const LinkOptions& options) {
-  MORI_ASSIGN_OR_RETURN(const Message greeting, meeting.control.Await(Deadline(meeting.timeout)));
+  MORI_ASSIGN_OR_RETURN(const Message greeting, setup.control.Await(Deadline(setup.timeout)));
   const pid_t process =
-      PeerCredentials(meeting.control.socket().get()).value_or(Credentials{}).process;
-  auto initiator = std::make_unique<Initiator>(std::move(meeting));
+      PeerCredentials(setup.control.socket().get()).value_or(Credentials{}).process;
+  auto initiator = std::make_unique<Initiator>(std::move(setup));
   if (options.direct == Direct::kNode) {
     MORI_ASSIGN_OR_RETURN(auto link, NodeLink::Create(greeting, process));
     initiator->SetDirectLink(std::move(link), /*required=*/false);

@@ -18,10 +18,10 @@ struct LinkOptions {
 };
 
 // Makes the target's side, and sends the greeting that MakeInitiator() waits for.
-absl::StatusOr<std::unique_ptr<Target>> MakeTarget(Meeting meeting, const Directory& directory,
+absl::StatusOr<std::unique_ptr<Target>> MakeTarget(SessionSetup setup, const Directory& directory,
                                                    const LinkOptions& options);
 // Waits for the target's greeting, and makes the initiator's side.
-absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(Meeting meeting,
+absl::StatusOr<std::unique_ptr<Initiator>> MakeInitiator(SessionSetup setup,
                                                          const LinkOptions& options);
 
 }  // namespace mori::transport

@@ -13,10 +13,9 @@ absl::Status AfterFailedWrite() {
 
 }  // namespace
 
-Initiator::Initiator(Meeting meeting)
-    : Session(std::move(meeting)),
-      stream_(meeting_.data.socket(),
-              meeting_.same_node ? LinkKind::kLocalSocket : LinkKind::kTcp) {}
+Initiator::Initiator(SessionSetup setup)
+    : Session(std::move(setup)),
+      stream_(setup_.data.socket(), setup_.same_node ? LinkKind::kLocalSocket : LinkKind::kTcp) {}
 
 void Initiator::SetDirectLink(std::unique_ptr<Link> link, bool required) {
   direct_ = std::move(link);
@@ -72,7 +71,7 @@ void Initiator::ForgetIfUnused(RemoteBuffer& remote) {
 absl::Status Initiator::Take(Topic topic, WireReader& message, std::shared_ptr<const Fd> fd) {
   if (topic == Topic::kGrant) return TakeGrant(message);
   if (topic == Topic::kWithdraw) return TakeWithdrawal(message);
-  if (topic == Topic::kDescriptor && meeting_.same_node) {
+  if (topic == Topic::kDescriptor && setup_.same_node) {
     offered_fds_.push_back(std::move(fd));
     return absl::OkStatus();
   }
@@ -185,7 +184,7 @@ void Initiator::Start(const WorkPtr& work) {
   if (work->plan->op == Op::kAtomic) ++atomics_;
   works_.emplace_hint(works_.end(), work->number, work);
   if (work->after != nullptr) {
-    gated_.emplace_back(work, Deadline(meeting_.timeout));
+    gated_.emplace_back(work, Deadline(setup_.timeout));
   } else {
     waiting_.push_back(work);
   }
@@ -202,7 +201,7 @@ absl::StatusOr<Pace> Initiator::OpenGates() {
     } else if (!passed.ok() || deadline.passed()) {
       Stop(work, passed.ok() ? absl::DeadlineExceededError(absl::StrCat(
                                    "the stream that it was to follow has not got there in ",
-                                   absl::FormatDuration(meeting_.timeout)))
+                                   absl::FormatDuration(setup_.timeout)))
                              : passed.status());
     }
     return passed.value_or(true) || work->number == 0;
@@ -229,7 +228,7 @@ void Initiator::Dispatch() {
       Stop(work, link.status());
       continue;
     }
-    if (on_links_++ == 0) stall_ = Deadline(meeting_.timeout);
+    if (on_links_++ == 0) stall_ = Deadline(setup_.timeout);
     if (*link != &stream_) ++on_direct_link_;
     work->started_ns = absl::GetCurrentTimeNanos();
     (*link)->Start(work);
@@ -302,11 +301,11 @@ void Initiator::Count(const Work& work) {
 
 absl::Status Initiator::CheckProgress() {
   const uint64_t steps = stream_.steps() + (direct_ == nullptr ? 0 : direct_->steps());
-  if (std::exchange(steps_, steps) != steps) stall_ = Deadline(meeting_.timeout);
+  if (std::exchange(steps_, steps) != steps) stall_ = Deadline(setup_.timeout);
   if (!stall_.passed()) return absl::OkStatus();
   const absl::Status problem = on_direct_link_ > 0 ? direct_->Ready().status() : absl::OkStatus();
   return absl::DeadlineExceededError(absl::StrCat("no byte has moved for ",
-                                                  absl::FormatDuration(meeting_.timeout),
+                                                  absl::FormatDuration(setup_.timeout),
                                                   problem.ok() ? "" : ": ", problem.message()));
 }
 

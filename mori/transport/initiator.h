@@ -10,7 +10,7 @@ namespace mori::transport {
 
 class Initiator final : public Session {
  public:
-  explicit Initiator(Meeting meeting);
+  explicit Initiator(SessionSetup setup);
 
   // For making the direct link.
   using Session::control_sender;

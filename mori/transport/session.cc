@@ -10,24 +10,24 @@ constexpr absl::Duration kLinger = absl::Seconds(1);
 
 }  // namespace
 
-Session::Session(Meeting meeting) : meeting_(std::move(meeting)) {
-  if (meeting_.same_node) {
-    process_ = WatchPeerProcess(meeting_.control.socket());
+Session::Session(SessionSetup setup) : setup_(std::move(setup)) {
+  if (setup_.same_node) {
+    process_ = WatchPeerProcess(setup_.control.socket());
   } else {
-    KeepAlive(meeting_.control.socket(), meeting_.timeout);
+    KeepAlive(setup_.control.socket(), setup_.timeout);
   }
 }
 
 void Session::Send(WireWriter message, std::shared_ptr<const Fd> fd) {
   std::string bytes = message.Take();
-  unsent_bytes_ = (meeting_.control.flushed() ? 0 : unsent_bytes_) + std::ssize(bytes) + 64;
-  meeting_.control.Send({std::move(bytes), std::move(fd)});
+  unsent_bytes_ = (setup_.control.flushed() ? 0 : unsent_bytes_) + std::ssize(bytes) + 64;
+  setup_.control.Send({std::move(bytes), std::move(fd)});
 }
 
 absl::Status Session::CheckBacklog() const { return CheckUnsent(2 * kMaxUnsentBytes); }
 
 absl::Status Session::CheckUnsent(int64_t most) const {
-  if (unsent_bytes_ <= most || meeting_.control.flushed()) return absl::OkStatus();
+  if (unsent_bytes_ <= most || setup_.control.flushed()) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("it has not kept up with the last ", unsent_bytes_, " bytes of messages"));
 }
@@ -61,7 +61,7 @@ absl::Status Session::TakeNotification(WireReader& message) {
     Send(std::move(Compose(Topic::kAck).Error({status.code(), -1, std::string(status.message())})));
   };
   const absl::Status taken =
-      meeting_.on_notification(std::move(bytes), [&] { answer(absl::OkStatus()); });
+      setup_.on_notification(std::move(bytes), [&] { answer(absl::OkStatus()); });
   if (!taken.ok()) answer(taken);
   return absl::OkStatus();
 }
@@ -92,7 +92,7 @@ void Session::PeerLeft(const absl::Status& reason) {
 
 absl::StatusOr<bool> Session::TakeMessage() {
   MORI_ASSIGN_OR_RETURN(std::optional<Message> message,
-                        meeting_.control.Receive(2 * kMaxNotificationBytes));
+                        setup_.control.Receive(2 * kMaxNotificationBytes));
   if (!message) return false;
   WireReader reader(message->bytes);
   const auto topic = static_cast<Topic>(reader.Int(1, static_cast<int>(Topic::kBegin)));
@@ -148,14 +148,14 @@ Pace Session::Progress(int64_t slice) {
     }
     status.ok() ? void(pace = std::max(pace, *advanced)) : Fail(status);
   }
-  meeting_.control.Flush();
-  const bool has_timer = !failure_.ok() || !meeting_.control.flushed() || awaits_ack();
+  setup_.control.Flush();
+  const bool has_timer = !failure_.ok() || !setup_.control.flushed() || awaits_ack();
   return has_timer ? std::max(pace, Pace::kWaiting) : pace;
 }
 
 void Session::AddPollEntries(std::vector<pollfd>& entries) {
   entries.push_back({.fd = peer_has_stopped_ ? -1 : process_.get(), .events = POLLIN});
-  if (!peer_is_silent_) entries.push_back(meeting_.control.PollEntry());
+  if (!peer_is_silent_) entries.push_back(setup_.control.PollEntry());
   if (!failure_.ok()) return;
   for (LinkEnd* end : ends()) end->AddPollEntries(entries);
 }

@@ -20,7 +20,7 @@ using NotificationHandler =
     std::function<absl::Status(std::string, absl::FunctionRef<void()> confirm)>;
 
 // What the two sides have agreed on, once each knows who the other is.
-struct Meeting {
+struct SessionSetup {
   Connection control;
   Connection data;  // of which only the socket is used from here on
   bool same_node = false;
@@ -77,7 +77,7 @@ class Session {
     kBegin
   };
 
-  explicit Session(Meeting meeting);
+  explicit Session(SessionSetup setup);
 
   static WireWriter Compose(Topic topic) {
     return std::move(WireWriter().Int(static_cast<int>(topic)));
@@ -92,7 +92,7 @@ class Session {
   // Whether the peer has said that it has stopped all work, or its process has ended.
   bool peer_has_stopped() const { return peer_has_stopped_; }
 
-  Meeting meeting_;
+  SessionSetup setup_;
 
  private:
   virtual absl::Status Take(Topic topic, WireReader& message, std::shared_ptr<const Fd> fd) = 0;
@@ -114,7 +114,7 @@ class Session {
 
   Fd process_;
   absl::Status failure_;
-  Acks acks_{meeting_.timeout};
+  Acks acks_{setup_.timeout};
   bool has_begun_ = false;
   bool peer_is_silent_ = false;  // no more messages come from it
   bool peer_has_stopped_ = false;

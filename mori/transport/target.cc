@@ -30,7 +30,7 @@ absl::Status Target::TakeAttach(WireReader& message) {
   const int64_t epoch = message.Int();
   MORI_RETURN_IF_ERROR(message.Finish("a request for a region"));
   MORI_RETURN_IF_ERROR(CheckBacklog());
-  const auto found = directory_.Find(static_cast<uint64_t>(key), meeting_.peer_name, epoch);
+  const auto found = directory_.Find(static_cast<uint64_t>(key), setup_.peer_name, epoch);
   WireWriter grant = Compose(Topic::kGrant);
   grant.Int(key).Error({found.status().code(), -1, std::string(found.status().message())});
   if (!found.ok()) {

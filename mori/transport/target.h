@@ -8,13 +8,13 @@ namespace mori::transport {
 
 class Target final : public Session {
  public:
-  Target(Meeting meeting, const Directory& directory)
-      : Session(std::move(meeting)), directory_(directory), stream_(meeting_.data.socket()) {}
+  Target(SessionSetup setup, const Directory& directory)
+      : Session(std::move(setup)), directory_(directory), stream_(setup_.data.socket()) {}
 
   using Session::control_sender;
   void SetDirectLink(std::unique_ptr<LinkTarget> link) { direct_ = std::move(link); }
   // Sends the first message of the session.
-  void Greet(const Message& greeting) { meeting_.control.Send(greeting); }
+  void Greet(const Message& greeting) { setup_.control.Send(greeting); }
 
   void Withdraw(Buffer& buffer) override;
   bool Uses(const Buffer& buffer) override;

@@ -10,7 +10,7 @@
 #include "mori/base/status.h"
 #include "mori/bootstrap/local_job.h"
 #include "tests/faults/holdings.h"
-#include "tests/faults/ordeal.h"
+#include "tests/faults/rank_run.h"
 
 ABSL_FLAG(uint64_t, seed, 0, "The first schedule");
 ABSL_FLAG(uint64_t, count, 1, "How many to run");

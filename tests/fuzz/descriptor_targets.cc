@@ -32,14 +32,14 @@ bool ReadRegion(const std::string& input) {
   const int64_t size = (*map)->size();
   for (const int64_t offset : {int64_t{0}, size / 3, size / 2, size - 1}) {
     if (size == 0) break;
-    const verbs::Piece piece = (*map)->At(offset);
+    const verbs::MappedRange piece = (*map)->At(offset);
     Require(piece.bytes > 0 && piece.bytes <= size - offset, "a piece lies within its region");
   }
   return true;
 }
 
 Seeds Regions() {
-  const verbs::Block block{8192 + 16, 8000, 4096, {7, 8}};
+  const verbs::KeyedRange block{8192 + 16, 8000, 4096, {7, 8}};
   return {verbs::AddressMap::Make({block}, {{0, 0, 8000}}, 1, {true}, nullptr).value()->Serialize(),
           verbs::AddressMap::Make({block}, {{0, 0, 10, 100}, {0, 4000, 20, 100}}, 9, {}, nullptr)
               .value()

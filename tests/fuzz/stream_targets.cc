@@ -59,7 +59,7 @@ std::string Int(int64_t value) { return BytesOf(value); }
 
 class Conversation {
  public:
-  transport::Meeting Meeting() {
+  transport::SessionSetup SessionSetup() {
     return {.control = Connection(std::move(control_.product)),
             .data = Connection(std::move(data_.product)),
             .on_notification = [](const std::string& bytes, absl::FunctionRef<void()> confirm) {
@@ -105,7 +105,7 @@ bool ServeRequests(const std::string& input) {
   directory.Add(writable.buffer);
   directory.Add(read_only.buffer);
   Conversation conversation;
-  transport::Target target(conversation.Meeting(), directory);
+  transport::Target target(conversation.SessionSetup(), directory);
   const bool accepted =
       conversation.Play(absl::StrReplaceAll(input, {{kWritable, BytesOf(writable.buffer->key())},
                                                     {kReadOnly, BytesOf(read_only.buffer->key())}}),
@@ -133,7 +133,7 @@ Seeds Requests() {
 bool TakeReplies(const std::string& input) {
   const HostBuffer local(true);
   Conversation conversation;
-  transport::Initiator initiator(conversation.Meeting());
+  transport::Initiator initiator(conversation.SessionSetup());
   const std::shared_ptr<transport::RemoteBuffer> remote = initiator.Attach(1, 0);
   int started = 0;
   int finished = 0;

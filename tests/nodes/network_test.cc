@@ -116,7 +116,7 @@ TEST_P(NetworkTest, ACollectivesBytesCrossOnceForEachNode) {
     RunOn(layout, ranks, [others = nodes - 1](Rank& rank) {
       ASSERT_OK_AND_ASSIGN(Collectives collectives,
                            Collectives::Create(rank.comm(), {.blocks = 2}));
-      const Stage stage(rank, kBytes);
+      const TrialMemory stage(rank, kBytes);
       for (const Call call :
            {Call::kAllReduce, Call::kReduceScatter, Call::kAllGather, Call::kBroadcast}) {
         const bool whole = call == Call::kAllReduce || call == Call::kBroadcast;
@@ -265,7 +265,7 @@ TEST_P(ManyNodesTest, EightNodesOfEightRanks) {
     EXPECT_EQ(words.At<uint64_t>().local()[1], (rank.rank() + 37) % 64);
 
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
-    const Stage stage(rank, 300'000);
+    const TrialMemory stage(rank, 300'000);
     for (const Call call : kCalls) RunCase(collectives, stage, {call, 70, DType::kInt32});
     RunCase(collectives, stage, {Call::kAllReduce, 70'001, DType::kInt32});
 

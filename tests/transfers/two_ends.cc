@@ -63,30 +63,30 @@ void TwoEnds::SetUp() {
   auto control = SocketPair(local);
   auto data = SocketPair(local);
   data_socket_ = data.first.get();
-  const auto meeting = [&](Fd& own_control, Fd& own_data) {
-    return transport::Meeting{Connection(std::move(own_control)),
-                              Connection(std::move(own_data)),
-                              local,
-                              "peer",
-                              absl::Seconds(60),
-                              [this](std::string bytes, absl::FunctionRef<void()> confirm) {
-                                notifications_.push_back(std::move(bytes));
-                                confirm();
-                                return absl::OkStatus();
-                              }};
+  const auto setup = [&](Fd& own_control, Fd& own_data) {
+    return transport::SessionSetup{Connection(std::move(own_control)),
+                                   Connection(std::move(own_data)),
+                                   local,
+                                   "peer",
+                                   absl::Seconds(60),
+                                   [this](std::string bytes, absl::FunctionRef<void()> confirm) {
+                                     notifications_.push_back(std::move(bytes));
+                                     confirm();
+                                     return absl::OkStatus();
+                                   }};
   };
   ASSERT_OK_AND_ASSIGN(
-      target_, MakeTarget(meeting(control.second, data.second), directory_, {direct, nics_[1]}));
+      target_, MakeTarget(setup(control.second, data.second), directory_, {direct, nics_[1]}));
   if (kind == LinkKind::kCrossMemory || GetParam().allocated) {
     // The link is told that the target is another process.
-    transport::Meeting own = meeting(control.first, data.first);
+    transport::SessionSetup own = setup(control.first, data.first);
     Message greeting = own.control.Await(Deadline(own.timeout)).value();
     greeting.bytes[8] = '?';
     initiator_ = std::make_unique<transport::Initiator>(std::move(own));
     initiator_->SetDirectLink(transport::NodeLink::Create(greeting, getpid()).value(), true);
   } else {
-    ASSERT_OK_AND_ASSIGN(initiator_, MakeInitiator(meeting(control.first, data.first),
-                                                   {direct, nics_[0], 16, true}));
+    ASSERT_OK_AND_ASSIGN(
+        initiator_, MakeInitiator(setup(control.first, data.first), {direct, nics_[0], 16, true}));
   }
   ASSERT_TRUE(RunUntil([&] { return initiator_->Ready().value(); }));
 }

@@ -64,7 +64,7 @@ TEST(Track, KeepsItsEventsWhileAnotherProcessHoldsTheFile) {
   Fd other(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   ASSERT_EQ(flock(other.get(), LOCK_EX), 0);
   ASSERT_OK(TraceFile::Open(path));
-  track->Note("failure", "the reason");
+  track->AddInstant("failure", "the reason");
   track->Flush();
   EXPECT_THAT(Contents(path), Not(HasSubstr("the reason")));
   other = Fd();

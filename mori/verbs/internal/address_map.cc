@@ -21,9 +21,9 @@ absl::Status CheckRun(const Run& run, int64_t block_bytes, int64_t repeats) {
 
 }  // namespace
 
-absl::StatusOr<AddressMap::Ptr> AddressMap::Make(std::vector<Block> blocks, std::vector<Run> runs,
-                                                 int64_t repeats, Rights rights,
-                                                 const Domain* domain) {
+absl::StatusOr<AddressMap::Ptr> AddressMap::Make(std::vector<KeyedRange> blocks,
+                                                 std::vector<Run> runs, int64_t repeats,
+                                                 Rights rights, const Domain* domain) {
   MORI_RETURN_IF_ERROR(CheckRange("the number of repeats", repeats, 0, kMaxBytes));
   auto map = std::make_shared<AddressMap>();
   int64_t period = 0;
@@ -51,7 +51,7 @@ absl::StatusOr<AddressMap::Ptr> AddressMap::Make(std::vector<Block> blocks, std:
 absl::StatusOr<AddressMap::Ptr> AddressMap::Join(std::span<const AddressMap* const> parts,
                                                  std::vector<Run> runs, int64_t repeats) {
   if (parts.empty()) return InvalidArgument("a layout needs at least one run");
-  std::vector<Block> blocks;
+  std::vector<KeyedRange> blocks;
   Rights rights{true, true};
   for (const AddressMap* part : parts) {
     if (part->runs_.size() != 1 || part->repeats_ != 1 || part->size() != part->blocks_[0].bytes)
@@ -64,12 +64,12 @@ absl::StatusOr<AddressMap::Ptr> AddressMap::Join(std::span<const AddressMap* con
   return Make(std::move(blocks), std::move(runs), repeats, rights, parts[0]->domain_);
 }
 
-Piece AddressMap::Search(int64_t offset) const {
+MappedRange AddressMap::Search(int64_t offset) const {
   const int64_t repeat = offset / ends_.back();
   const int64_t within = offset % ends_.back();
   const auto end = std::ranges::upper_bound(ends_, within);
   const Run& run = runs_[end - ends_.begin()];
-  const Block& block = blocks_[run.block];
+  const KeyedRange& block = blocks_[run.block];
   const int64_t left = *end - within;
   const int64_t at = run.offset + repeat * run.stride + run.bytes - left;
   const int64_t from_page = block.lead() + at;
@@ -81,7 +81,7 @@ std::string AddressMap::Serialize() const {
   WireWriter writer = kFormat.Start();
   writer.Int(rights_.read ? 1 : 0).Int(rights_.write ? 1 : 0).Int(repeats_);
   writer.Int(std::ssize(blocks_));
-  for (const Block& block : blocks_) {
+  for (const KeyedRange& block : blocks_) {
     writer.Int(static_cast<int64_t>(block.address)).Int(block.bytes).Int(block.chunk_bytes);
     for (const uint32_t key : block.keys) writer.Int(key);
   }
@@ -97,11 +97,11 @@ absl::StatusOr<AddressMap::Ptr> AddressMap::Parse(absl::string_view bytes) {
   const auto repeats = reader.Int<int64_t>(0, kMaxBytes);
   // No count may ask for more memory than the bytes could fill.
   int64_t words = std::ssize(bytes) / 8;
-  std::vector<Block> blocks(reader.Int<int64_t>(1, words));
-  for (Block& block : blocks) {
+  std::vector<KeyedRange> blocks(reader.Int<int64_t>(1, words));
+  for (KeyedRange& block : blocks) {
     block.address = static_cast<uint64_t>(reader.Int());
     block.bytes = reader.Int<int64_t>(0, kMaxBytes);
-    block.chunk_bytes = reader.Int<int64_t>(Block::kPageBytes, INT64_MAX);
+    block.chunk_bytes = reader.Int<int64_t>(KeyedRange::kPageBytes, INT64_MAX);
     words -= block.chunks();
     if (words < 0) return InvalidArgument("the region descriptor is malformed or cut short");
     block.keys.resize(block.chunks());

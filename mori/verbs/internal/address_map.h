@@ -16,7 +16,7 @@ namespace mori::verbs {
 struct Domain;
 
 // Contiguous memory under one key.
-struct Piece {
+struct MappedRange {
   uint64_t address;
   int64_t bytes;
   uint32_t key;
@@ -24,7 +24,7 @@ struct Piece {
 
 // Contiguous memory, with a key for each chunk. Chunks count from the start of its first page, so
 // that none ends inside an aligned word.
-struct Block {
+struct KeyedRange {
   static constexpr int64_t kPageBytes = 4096;
 
   int64_t lead() const { return static_cast<int64_t>(address % kPageBytes); }
@@ -36,7 +36,7 @@ struct Block {
   std::vector<uint32_t> keys;
 };
 
-// Part of a Block. In each repeat of the map's runs, it starts `stride` bytes further on.
+// Part of a KeyedRange. In each repeat of the map's runs, it starts `stride` bytes further on.
 struct Run {
   int64_t block = 0;
   int64_t offset = 0;
@@ -55,8 +55,8 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
 
   // Refuses a run that leaves its block. `domain` is only ever compared, and is null for a peer's
   // map.
-  static absl::StatusOr<Ptr> Make(std::vector<Block> blocks, std::vector<Run> runs, int64_t repeats,
-                                  Rights rights, const Domain* domain);
+  static absl::StatusOr<Ptr> Make(std::vector<KeyedRange> blocks, std::vector<Run> runs,
+                                  int64_t repeats, Rights rights, const Domain* domain);
   // Makes a layout over `parts`, each of which maps one whole block. The `block` of each run is an
   // index into `parts`.
   static absl::StatusOr<Ptr> Join(std::span<const AddressMap* const> parts, std::vector<Run> runs,
@@ -66,7 +66,7 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
   static absl::StatusOr<Ptr> Parse(absl::string_view bytes);
 
   // The longest piece that starts at `offset`, which is below size().
-  Piece At(int64_t offset) const {
+  MappedRange At(int64_t offset) const {
     if (!flat_) return Search(offset);
     return {whole_.address + offset, whole_.bytes - offset, whole_.key};
   }
@@ -76,13 +76,13 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
   const Domain* domain() const { return domain_; }
 
  private:
-  Piece Search(int64_t offset) const;
+  MappedRange Search(int64_t offset) const;
 
   bool flat_ = false;
   Rights rights_;
-  Piece whole_{};
+  MappedRange whole_{};
   const Domain* domain_ = nullptr;
-  std::vector<Block> blocks_;
+  std::vector<KeyedRange> blocks_;
   std::vector<Run> runs_;
   std::vector<int64_t> ends_;  // of the runs, within one repeat
   int64_t repeats_ = 1;

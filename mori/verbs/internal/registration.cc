@@ -21,8 +21,9 @@ int FlagsOf(RdmaAccess access, const Domain& domain) {
 
 // Registers `block` in chunks of at most `most` bytes. Returns zero, or an errno with nothing
 // registered.
-int RegisterChunks(Registration& registration, Block& block, int64_t most, RegisterChunk verb) {
-  block.chunk_bytes = std::max<int64_t>(most / Block::kPageBytes, 1) * Block::kPageBytes;
+int RegisterChunks(Registration& registration, KeyedRange& block, int64_t most,
+                   RegisterChunk verb) {
+  block.chunk_bytes = std::max<int64_t>(most / KeyedRange::kPageBytes, 1) * KeyedRange::kPageBytes;
   for (int64_t offset = 0; offset < block.bytes;) {
     const int64_t room = block.chunk_bytes - (block.lead() + offset) % block.chunk_bytes;
     const int64_t bytes = std::min(room, block.bytes - offset);
@@ -41,7 +42,7 @@ int RegisterChunks(Registration& registration, Block& block, int64_t most, Regis
 
 class Registrar {
  public:
-  Registrar(Registration& registration, Block& block, RdmaAccess access)
+  Registrar(Registration& registration, KeyedRange& block, RdmaAccess access)
       : registration_(registration),
         domain_(*registration.domain),
         block_(block),
@@ -101,11 +102,11 @@ class Registrar {
 
   Registration& registration_;
   const Domain& domain_;
-  Block& block_;
+  KeyedRange& block_;
   int flags_;
 };
 
-absl::StatusOr<AddressMap::Ptr> MapOf(Block block, const Registration& registration,
+absl::StatusOr<AddressMap::Ptr> MapOf(KeyedRange block, const Registration& registration,
                                       uint32_t ibv_mr::* key, Rights rights, const Domain* domain) {
   for (const ibv_mr* chunk : registration.chunks) block.keys.push_back(chunk->*key);
   const Run whole{.bytes = block.bytes};
@@ -122,7 +123,7 @@ absl::StatusOr<RdmaMemoryRegion> Registration::Register(const std::shared_ptr<co
   if (data == nullptr && bytes > 0) return InvalidArgument("data is null");
   auto registration = std::make_shared<Registration>();
   registration->domain = domain;
-  Block block{.address = reinterpret_cast<uintptr_t>(data), .bytes = bytes};
+  KeyedRange block{.address = reinterpret_cast<uintptr_t>(data), .bytes = bytes};
   Registrar registrar(*registration, block, options.access);
   const bool on_gpu = options.device != nullptr && options.device->info().kind != DeviceKind::kCpu;
   MORI_RETURN_IF_ERROR(on_gpu && bytes > 0 ? registrar.Gpu(*options.device) : registrar.Host());

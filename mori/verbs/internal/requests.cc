@@ -28,7 +28,7 @@ absl::Status CheckInline(const RdmaRequest& request, const QueuePair& pair) {
 absl::Status CheckAtomic(const RdmaRequest& request, const Domain& domain) {
   if (!domain.info.has_atomics)
     return absl::UnimplementedError(absl::StrCat(domain.info.name, " has no atomics"));
-  const Piece word = request.remote.map->At(request.remote.offset);
+  const MappedRange word = request.remote.map->At(request.remote.offset);
   if (word.address % 8 != 0 || word.bytes < 8)
     return InvalidArgument("the remote word is not 8 contiguous bytes at a multiple of 8");
   if (request.local.map->At(request.local.offset).bytes < 8)

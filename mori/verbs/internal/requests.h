@@ -37,7 +37,7 @@ inline Gathered Gather(const AddressMap* map, int64_t offset, int64_t bytes, int
                        ibv_sge* list) {
   Gathered result;
   while (result.bytes < bytes && result.pieces < most) {
-    const Piece piece = map->At(offset + result.bytes);
+    const MappedRange piece = map->At(offset + result.bytes);
     const int64_t length = std::min(piece.bytes, bytes - result.bytes);
     if (list != nullptr)
       list[result.pieces] = {piece.address, static_cast<uint32_t>(length), piece.key};

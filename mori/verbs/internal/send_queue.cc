@@ -66,7 +66,7 @@ absl::Status SendQueue::AwaitTurn(MutexLock& lock) {
   const RdmaOp op = request.op;
   const int64_t total = BytesOf(request);
   int64_t bytes = std::min(total - done, pair_.max_message_bytes());
-  Piece target{};
+  MappedRange target{};
   if (op != RdmaOp::kSend && bytes > 0) {
     target = request.remote.map->At(request.remote.offset + done);
     bytes = std::min(bytes, target.bytes);
@@ -173,8 +173,8 @@ void SendQueue::Post(MutexLock& lock, std::span<const RdmaRequest> requests) {
         if ((op != RdmaOp::kWrite && op != RdmaOp::kRead) || request.inline_data != nullptr ||
             request.fenced || bytes == 0 || link == kChain || room() < 2)
           return false;
-        const Piece local = request.local.map->At(request.local.offset);
-        const Piece remote = request.remote.map->At(request.remote.offset);
+        const MappedRange local = request.local.map->At(request.local.offset);
+        const MappedRange remote = request.remote.map->At(request.remote.offset);
         if (bytes > std::min({local.bytes, remote.bytes, pair_.max_message_bytes()})) return false;
         const bool signaled = request.signaled || ++unsignaled_ > depth_ / 2;
         if (signaled) unsignaled_ = 0;

@@ -9,13 +9,14 @@ namespace mori::testing {
 namespace {
 
 using verbs::AddressMap;
-using verbs::Block;
+using verbs::KeyedRange;
 using Byte = std::pair<uint64_t, uint32_t>;  // its address and key
 
 struct RandomLayout {
   explicit RandomLayout(std::mt19937& random) : repeats(random() % 5) {
     for (uint32_t b = 0; b < 3; ++b) {
-      Block& block = blocks.emplace_back((uint64_t{b} << 40) + random() % 10000, 20000, 4096 << b);
+      KeyedRange& block =
+          blocks.emplace_back((uint64_t{b} << 40) + random() % 10000, 20000, 4096 << b);
       for (uint32_t chunk = 0; chunk < block.chunks(); ++chunk)
         block.keys.push_back(100 * b + chunk);
     }
@@ -28,7 +29,7 @@ struct RandomLayout {
     std::vector<Byte> bytes;
     for (int64_t repeat = 0; repeat < repeats; ++repeat) {
       for (const verbs::Run& run : runs) {
-        const Block& block = blocks[run.block];
+        const KeyedRange& block = blocks[run.block];
         for (int64_t i = 0; i < run.bytes; ++i) {
           const uint64_t address = block.address + run.offset + repeat * run.stride + i;
           bytes.emplace_back(
@@ -40,7 +41,7 @@ struct RandomLayout {
   }
 
   int64_t repeats;
-  std::vector<Block> blocks;
+  std::vector<KeyedRange> blocks;
   std::vector<verbs::Run> runs;
 };
 
@@ -53,7 +54,7 @@ TEST(AddressMapTest, EveryByteIsWhereItsLayoutSaysAlsoOnThePeer) {
     ASSERT_OK_AND_ASSIGN(map, AddressMap::Parse(map->Serialize()));
     std::vector<Byte> found;
     while (std::ssize(found) < map->size()) {
-      const verbs::Piece piece = map->At(std::ssize(found));
+      const verbs::MappedRange piece = map->At(std::ssize(found));
       for (int64_t i = 0, end = 1 + random() % piece.bytes; i < (round % 2 ? end : piece.bytes);
            ++i)
         found.emplace_back(piece.address + i, piece.key);

@@ -15,7 +15,7 @@ class CollectivesTest : public RanksTest {
     Run({ranks}, [&](Rank& rank) {
       ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm(), options));
       EXPECT_LE(collectives.options().workspace_bytes, options.workspace_bytes);
-      const Stage stage(rank, bytes);
+      const TrialMemory stage(rank, bytes);
       for (int i = 0; i < cases && rank.Finish().ok(); ++i)
         RunCase(collectives, stage, Case::Random(ranks * 1000 + i, bytes));
     });
@@ -26,7 +26,7 @@ MORI_TEST_ON(CollectivesTest, AllPlatforms());
 TEST_P(CollectivesTest, EveryTypeOperationAndAlgorithm) {
   Run({3}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
-    const Stage stage(rank, 1024);
+    const TrialMemory stage(rank, 1024);
     uint32_t seed = 0;
     for (const DType dtype : kReducibleTypes) {
       for (const ReduceOp op : kReduceOps) {
@@ -61,7 +61,7 @@ TEST_P(CollectivesTest, LargeMessagesOnSeveralBlocks) {
   Run({Slow() ? 2 : 3}, [&](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives,
                          Collectives::Create(rank.comm(), {.blocks = OnGpu() ? 0 : 3}));
-    const Stage stage(rank, bytes);
+    const TrialMemory stage(rank, bytes);
     for (const Place place : {Place::kOrdinary, Place::kSymmetric}) {
       Case c{.count = bytes / 8 - 3, .dtype = DType::kInt64, .input = place, .output = place};
       for (const Call call : kCalls) {
@@ -85,7 +85,7 @@ TEST_P(CollectivesTest, TheUsualSumOnSymmetricMemory) {
       ASSERT_OK_AND_ASSIGN(Collectives collectives,
                            Collectives::Create(rank.comm(), {.blocks = 3}));
       const int64_t most = Slow() ? 4816 * ranks : 300'016;
-      const Stage stage(rank, most);
+      const TrialMemory stage(rank, most);
       Case c{.algorithm = AllReduceAlgorithm::kTwoShot};
       for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
         for (const auto& [bytes, input, output] :
@@ -110,7 +110,7 @@ TEST_P(CollectivesTest, EveryRankGetsTheSameBitsOnEveryRun) {
   Run({5}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
     constexpr int64_t kBytes = 1400;
-    const Stage stage(rank, kBytes);
+    const TrialMemory stage(rank, kBytes);
     char* const gathered = rank.Allocate(kBytes * rank.size());
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat64}) {
       for (const AllReduceAlgorithm algorithm : kAlgorithms) {
@@ -191,7 +191,7 @@ TEST_P(ManyRanksTest, EveryCall) {
     // Every rank owns a slice, and a pair's portion is longer than a slot.
     const int64_t slices = int64_t{32} * rank.size() - 1;
     const int64_t portion = Simulated() ? 60 : 200;
-    const Stage stage(rank, 4 * Max(portion, slices / rank.size() + 1));
+    const TrialMemory stage(rank, 4 * Max(portion, slices / rank.size() + 1));
     for (const Place place : {Place::kSymmetric, Place::kMixed}) {
       Case c{.count = portion, .dtype = DType::kInt32, .input = place, .output = place};
       for (const Call call : kCalls) {

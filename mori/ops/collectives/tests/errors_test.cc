@@ -83,7 +83,7 @@ TEST_P(ErrorsTest, ARefusedCallChangesNothing) {
                         "sent to rank 1 overlaps that received from rank 0"));
     // The same elements may go to several ranks.
     EXPECT_OK(c.AllToAllV(a, {ones, twos}, b, {ones}, kF32, rank.stream()));
-    RunCase(c, Stage(rank, 64), {.count = 32});
+    RunCase(c, TrialMemory(rank, 64), {.count = 32});
   });
 }
 
@@ -101,7 +101,7 @@ TEST_P(ErrorsTest, RanksThatMakeDifferentCallsAllFindOut) {
     for (const auto& [usual, odd] : pairs) {
       ASSERT_OK(rank.Reconnect());
       ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
-      const Stage stage(rank, 40'000);
+      const TrialMemory stage(rank, 40'000);
       const Trial trial(stage, rank.rank() == 2 ? odd : usual);
       rank.Meet();
       EXPECT_TRUE(Refused(rank.Outcome(trial.Start(collectives)), "different collective calls"))
@@ -176,7 +176,7 @@ TEST_P(ErrorsTest, ARankThatNeverCallsIsBlamedAtTheDeadline) {
     for (const AllReduceAlgorithm algorithm : kAlgorithms) {
       ASSERT_OK(rank.Reconnect());
       ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
-      const Stage stage(rank, 200);
+      const TrialMemory stage(rank, 200);
       const Trial trial(stage, {.count = 100, .algorithm = algorithm});
       ASSERT_OK(rank.comm().SetTimeout(absl::Milliseconds(Slow() ? 700 : 400)));
       rank.Meet();

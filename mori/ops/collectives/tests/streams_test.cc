@@ -37,7 +37,7 @@ constexpr CollectivesOptions kTiny{.blocks = 2, .workspace_bytes = 12'000};
 TEST_P(StreamsTest, TheInputMayComeLateAndBeOverwrittenAtOnce) {
   Run({3}, [](Rank& rank) {
     constexpr int64_t kBytes = 2400;
-    const Stage stage(rank, kBytes);
+    const TrialMemory stage(rank, kBytes);
     char* const saved = rank.Allocate(kBytes * rank.size());
     const Bytes zeros(kBytes * rank.size());
     const char* const junk = rank.Upload(zeros);
@@ -65,7 +65,7 @@ TEST_P(StreamsTest, TheInputMayComeLateAndBeOverwrittenAtOnce) {
 TEST_P(StreamsTest, AGraphReplaysOnNewDataAmongOtherCalls) {
   Run({3}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm(), kTiny));
-    const Stage stage(rank, 1200);
+    const TrialMemory stage(rank, 1200);
     for (Case c : EveryPath(300)) {
       const Trial captured(stage, c);
       ASSERT_OK_AND_ASSIGN(const Graph graph, rank.device().Capture(rank.stream(), [&] {
@@ -90,7 +90,7 @@ TEST_P(StreamsTest, ManyDifferentCallsQueueUpWithNoWaitBetween) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives,
                          Collectives::Create(rank.comm(), {.blocks = OnGpu() ? 0 : 3}));
     const int64_t count = Simulated() ? 6144 : Slow() ? 16'384 : 262'144;
-    const Stage stage(rank, count);
+    const TrialMemory stage(rank, count);
     std::minstd_rand random(3);
     // All ranks have the same floats, so each sum multiplies them by four, exactly.
     const Bytes start = OrderFreeValues(1, count, DType::kFloat32, ReduceOp::kSum);
@@ -141,7 +141,7 @@ TEST_P(StreamsTest, ABarrierHoldsLaterWorkUntilAllEarlierWorkHasEnded) {
 
 TEST_P(StreamsTest, QueuedCallsOutliveTheirObject) {
   Run({2}, [](Rank& rank) {
-    const Stage stage(rank, 2000);
+    const TrialMemory stage(rank, 2000);
     const Trial trial(stage, {.count = 1000});
     {
       ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
@@ -164,7 +164,7 @@ TEST_P(StreamsTest, ACollectiveRunsBesideAMoePlan) {
                                                                      .dtype = DType::kFloat32}));
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
     const int64_t count = Simulated() ? 2000 : 100'000;
-    const Stage stage(rank, count * 4);
+    const TrialMemory stage(rank, count * 4);
     const auto rows_of = [&](int owner) { return RandomBits(owner, tokens * kHidden * 4); };
     const std::vector<int32_t> ids(tokens, 1 - rank.rank());
     const auto* id_bytes = reinterpret_cast<const uint8_t*>(ids.data());
@@ -208,7 +208,7 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(PacketsTest);  // a sanitizer has 
 TEST_P(PacketsTest, AnOldPacketNeverPassesForANewOne) {
   Run({2}, [](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm()));
-    const Stage stage(rank, 128);
+    const TrialMemory stage(rank, 128);
     char* const word = rank.Upload(Bytes(4));
     RunCase(collectives, stage, {.count = 64, .seed = 1});
     for (uint32_t call = 1; call < LlPackets<CpuWorker>::kPeriod; ++call) {

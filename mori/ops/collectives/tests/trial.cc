@@ -63,7 +63,7 @@ std::string Case::Describe() const {
                       misalignment, in_place ? ", in place" : "", ", seed ", seed);
 }
 
-Stage::Stage(Rank& rank, int64_t bytes)
+TrialMemory::TrialMemory(Rank& rank, int64_t bytes)
     : rank_(rank),
       half_(RoundUp<int64_t>((bytes + 16) * rank.size(), 256) + 512),
       ordinary_(rank.Allocate(2 * half_)) {
@@ -72,7 +72,7 @@ Stage::Stage(Rank& rank, int64_t bytes)
   symmetric_ = memory.value_or(SymmetricMemory());
 }
 
-char* Stage::Buffer(int side, Place place, int misalignment) const {
+char* TrialMemory::Buffer(int side, Place place, int misalignment) const {
   const int64_t rank = rank_.rank();
   const int64_t offset = side * half_ + 256;
   if (place == Place::kOrdinary || (place == Place::kMixed && rank % 2 == 0))
@@ -81,7 +81,7 @@ char* Stage::Buffer(int side, Place place, int misalignment) const {
          (place == Place::kShifted ? 16 * rank : 0);
 }
 
-Trial::Trial(const Stage& stage, const Case& c)
+Trial::Trial(const TrialMemory& stage, const Case& c)
     : rank_(stage.rank()), case_(c), bytes_(c.count * SizeOf(c.dtype)) {
   const Call call = c.call;
   if (call == Call::kAllToAll || call == Call::kAllToAllV) case_.in_place = false;
@@ -191,7 +191,7 @@ void Trial::Check() const {
   ExpectBytes(rank_, "input", input_, input, kGuard);
 }
 
-void RunCase(Collectives& collectives, const Stage& stage, const Case& c) {
+void RunCase(Collectives& collectives, const TrialMemory& stage, const Case& c) {
   const Trial trial(stage, c);
   ASSERT_OK(trial.Start(collectives)) << c.Describe();
   trial.Check();

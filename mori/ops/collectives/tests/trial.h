@@ -53,10 +53,10 @@ struct Case {
 };
 
 // Memory for the trials of one rank.
-class Stage {
+class TrialMemory {
  public:
   // Collective. For cases of up to `bytes` for each rank.
-  Stage(Rank& rank, int64_t bytes);
+  TrialMemory(Rank& rank, int64_t bytes);
 
   Rank& rank() const { return rank_; }
   // A buffer with room for guard bytes on both sides. `side` is 0 or 1.
@@ -72,7 +72,7 @@ class Stage {
 class Trial {
  public:
   // Writes the buffers.
-  Trial(const Stage& stage, const Case& c);
+  Trial(const TrialMemory& stage, const Case& c);
 
   absl::Status Start(Collectives& collectives, int stream = 0) const;
   // Waits, and checks the output, the guard bytes, and that the input is as it was.
@@ -101,6 +101,6 @@ class Trial {
 };
 
 // Runs a whole trial: writes the buffers, makes the call, and checks it.
-void RunCase(Collectives& collectives, const Stage& stage, const Case& c);
+void RunCase(Collectives& collectives, const TrialMemory& stage, const Case& c);
 
 }  // namespace mori::testing

@@ -1,4 +1,4 @@
-#include "tests/faults/saboteur.h"
+#include "tests/faults/injector.h"
 
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -62,7 +62,7 @@ void CutConnection(int pick) {
 
 }  // namespace
 
-void Saboteur::SetOff() {
+void FaultInjector::SetOff() {
   const absl::Duration outage = schedule_.outlasts_deadline() ? outage_ : kBrief;
   const auto at_moment = [this](auto strike) {
     timed_ = std::thread([this, strike] {
@@ -93,7 +93,7 @@ void Saboteur::SetOff() {
   }
 }
 
-void Saboteur::SetOffSecond() {
+void FaultInjector::SetOffSecond() {
   switch (schedule_.second) {
     case SecondFault::kNone:
       return;
@@ -113,14 +113,14 @@ void Saboteur::SetOffSecond() {
   messages_left = schedule_.second_pick;
 }
 
-void Saboteur::Finish() {
+void FaultInjector::Finish() {
   if (timed_.joinable()) timed_.join();
   memory_left = descriptors_left = -1;
   if (messages_left.exchange(-1) >= 0) second_strike();
   spoils_registration_ = false;
 }
 
-bool Saboteur::HasRefused() { return has_refused; }
+bool FaultInjector::HasRefused() { return has_refused; }
 
 extern "C" ssize_t __real_sendmsg(int fd, const msghdr* message, int flags);
 extern "C" ssize_t __wrap_sendmsg(int fd, const msghdr* message, int flags) {

@@ -10,12 +10,12 @@
 namespace mori::testing {
 
 // A process can have only one at a time, since the faults' state is global.
-class Saboteur {
+class FaultInjector {
  public:
   // A long fault lasts for `outage`.
-  Saboteur(const Schedule& schedule, absl::Duration outage)
+  FaultInjector(const Schedule& schedule, absl::Duration outage)
       : schedule_(schedule), outage_(outage) {}
-  ~Saboteur() { Finish(); }
+  ~FaultInjector() { Finish(); }
 
   void SetOff();
   // Sets off the second fault. Call it just before the regrouping.

@@ -1,4 +1,4 @@
-#include "tests/faults/ordeal.h"
+#include "tests/faults/rank_run.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -9,7 +9,7 @@
 #include "mori/base/signature.h"
 #include "mori/base/status.h"
 #include "tests/faults/holdings.h"
-#include "tests/faults/saboteur.h"
+#include "tests/faults/injector.h"
 #include "tests/faults/workload.h"
 
 namespace mori::testing {
@@ -23,10 +23,10 @@ constexpr absl::Duration kDeadline = absl::Seconds(3);
 // The timeout wherever no deadline should pass.
 constexpr absl::Duration kPatience = absl::Seconds(60);
 
-class Ordeal {
+class RankRun {
  public:
-  Ordeal(const Schedule& schedule, int rank, bool verbose)
-      : schedule_(schedule), rank_(rank), verbose_(verbose), saboteur_(schedule, 2 * kDeadline) {}
+  RankRun(const Schedule& schedule, int rank, bool verbose)
+      : schedule_(schedule), rank_(rank), verbose_(verbose), injector_(schedule, 2 * kDeadline) {}
 
   absl::Status Run(Communicator comm) {
     // The agent and the groups give up first. Otherwise the communicator would blame a rank that is
@@ -35,14 +35,14 @@ class Ordeal {
     MORI_RETURN_IF_ERROR(comm.SetTimeout(hasty ? kDeadline : kPatience));
     Workload first(comm, Options(hasty ? kDeadline / 2 : kPatience));
     const absl::Status error = Work(comm, first, 0);
-    saboteur_.Finish();
+    injector_.Finish();
     Say(error.ok() ? "all went well" : error.ToString());
     MORI_RETURN_IF_ERROR(Judge(error));
     if (error.ok()) return absl::OkStatus();
 
     std::vector<int> first_ranks(schedule_.ranks);
     std::iota(first_ranks.begin(), first_ranks.end(), 0);
-    if (rank_ == schedule_.second_victim) saboteur_.SetOffSecond();
+    if (rank_ == schedule_.second_victim) injector_.SetOffSecond();
     return Recover(comm, first_ranks, 1);
   }
 
@@ -61,7 +61,7 @@ class Ordeal {
 
   absl::StatusOr<Communicator::Survivors> Shrink(Communicator& failed) {
     absl::StatusOr<Communicator::Survivors> left = failed.Shrink();
-    saboteur_.Finish();
+    injector_.Finish();
     if (schedule_.second != SecondFault::kNoDescriptor || !absl::IsResourceExhausted(left.status()))
       return left;
     Say(left.status().ToString());
@@ -103,17 +103,17 @@ class Ordeal {
   WorkloadOptions Options(absl::Duration timeout) {
     return {.link = schedule_.agents_use_tcp ? LinkChoice::kTcp : LinkChoice::kAuto,
             .timeout = timeout,
-            .spoils_registration = saboteur_.spoils_registration()};
+            .spoils_registration = injector_.spoils_registration()};
   }
 
   absl::Status Work(Communicator& comm, Workload& workload, int life) {
     for (int step = -1; step < Schedule::kSteps; ++step) {
-      if (life == 0 && is_victim() && step == schedule_.step) saboteur_.SetOff();
+      if (life == 0 && is_victim() && step == schedule_.step) injector_.SetOff();
       overdue_ = Deadline(schedule_.needs_short_deadline() ? 1.75 * kDeadline : kDeadline);
       const uint64_t seed = SignatureOf(schedule_.seed, life, step);
       MORI_RETURN_IF_ERROR(step < 0 ? workload.SetUp(seed) : workload.Step(seed));
     }
-    saboteur_.Finish();
+    injector_.Finish();
     return comm.HostBarrier();
   }
 
@@ -138,14 +138,14 @@ class Ordeal {
                                   : says(absl::StrCat("rank ", schedule_.victim));
     bool names_cause = names_victim;
     if (schedule_.fault == Fault::kCut) names_cause = says("rank ");
-    if (Saboteur::HasRefused()) names_cause |= says("allocate") || says("Too many open files");
+    if (FaultInjector::HasRefused()) names_cause |= says("allocate") || says("Too many open files");
     return names_cause ? absl::OkStatus() : broken("the error does not name the cause");
   }
 
   Schedule schedule_;
   int rank_;
   bool verbose_;
-  Saboteur saboteur_;
+  FaultInjector injector_;
   Deadline overdue_{kPatience};
 };
 
@@ -162,7 +162,7 @@ absl::Status GoThrough(const Schedule& schedule, bool verbose) {
             *bootstrap, {.timeout = kPatience, .node_id = absl::StrCat(schedule.NodeOf(rank))}));
     MORI_RETURN_IF_ERROR(bootstrap->Barrier(kPatience));
     bootstrap.reset();  // rank 0's hub lives while any rank has a bootstrap, even if stopped
-    MORI_RETURN_IF_ERROR(Ordeal(schedule, rank, verbose).Run(std::move(comm)));
+    MORI_RETURN_IF_ERROR(RankRun(schedule, rank, verbose).Run(std::move(comm)));
   }
   // Some threads end by themselves, a little after their objects.
   for (const Deadline deadline(kDeadline); Holdings() != before && !deadline.passed();)
