@@ -10,7 +10,7 @@ cc_library(
         "-fvisibility=hidden",
         "-w",
     ],
-    defines = ["NB_COMPACT_ASSERTIONS"] + (["Py_LIMITED_API=0x030C0000"] if "%{name}" == "mori_python312" else []),
+    defines = ["NB_COMPACT_ASSERTIONS"] + (["Py_LIMITED_API=0x030C0000"] if "%{packages}" == "python312.txt" else []),
     includes = [
         "dlpack",
         "nanobind/ext/robin_map/include",

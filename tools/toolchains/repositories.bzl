@@ -15,7 +15,8 @@ def _prefix_impl(ctx):
     ctx.watch(prefix + "/.complete")
     for link, target in ctx.attr.links.items():
         ctx.symlink(prefix + "/" + target, link)
-    ctx.template("BUILD.bazel", ctx.attr.build_file, {"%{name}": ctx.name, "%{prefix}": prefix}, executable = False)
+    substitutions = {"%{packages}": ctx.path(ctx.attr.packages).basename, "%{prefix}": prefix}
+    ctx.template("BUILD.bazel", ctx.attr.build_file, substitutions, executable = False)
 
     # Each set of static libraries becomes one archive, so that their link order does not matter.
     for archive, stem in ctx.attr.merged_archives.items():
@@ -44,10 +45,8 @@ def _conda(name, build_file = None, **kwargs):
         **kwargs
     )
 
-# buildifier: disable=unnamed-macro
-def mori_repositories():
-    """Declares everything that mori builds with, and registers its C++ toolchain."""
-    offline_rules()
+def _conda_repositories():
+    """Declares the repositories. MODULE.bazel must name each one in its use_repo()."""
     _conda(
         "sdk",
         links = {
@@ -95,4 +94,21 @@ def mori_repositories():
     _conda("transformers", build_file = "pytest", links = {"python": "bin/python"})
     _conda("verbs", links = {"include/" + name: "include/" + name for name in ["infiniband", "rdma"]})
     _conda("xz", links = {"xz": "bin/xz"})
-    native.register_toolchains("@mori_sdk//:toolchain")
+
+# buildifier: disable=unnamed-macro
+def mori_repositories():
+    """For a WORKSPACE: declares everything that mori builds with, and registers its C++ toolchain."""
+    offline_rules()
+    _conda_repositories()
+    native.register_toolchains(str(Label(":gcc")))
+
+def _extension_impl(ctx):
+    _conda_repositories()
+
+    # The list is always the same, so a user's lock file need not record it.
+    return ctx.extension_metadata(reproducible = True)
+
+conda = module_extension(
+    doc = "For Bzlmod: the conda prefixes that mori builds with.",
+    implementation = _extension_impl,
+)

@@ -118,9 +118,3 @@ cc_toolchain(
     strip_files = ":nothing",
     toolchain_config = ":gcc_config",
 )
-
-toolchain(
-    name = "toolchain",
-    toolchain = ":gcc",
-    toolchain_type = "@bazel_tools//tools/cpp:toolchain_type",
-)
