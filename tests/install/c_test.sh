@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs mori, and uses it as a C programmer would: the examples, and every sample of docs/c.md.
-# It needs no GPU. Usage: c_test.sh [prefix|bazel]
+# It needs no GPU. Usage: c_test.sh [prefix|bazel|bzlmod]
 set -euo pipefail
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -105,25 +105,74 @@ test_prefix() {
   test_example "$PWD/a relative prefix"
 }
 
-test_bazel() {
-  step "another Bazel workspace"
+# Usage: enter_workspace NAME
+# Makes a workspace beside the checkout, with the samples that every workspace has.
+enter_workspace() {
   local bazel
   bazel=$(tools_of bazel)
-  ln -s "$checkout" "$scratch/mori"
-  mkdir "$scratch/workspace"
-  cd "$scratch/workspace"
-  take WORKSPACE BUILD.bazel .bazelrc
-  cp "$samples/sum.c" .
+  ln -sfn "$checkout" "$scratch/mori"
+  mkdir "$scratch/$1"
+  cd "$scratch/$1"
+  cp "$samples"/{sum.c,BUILD.bazel,.bazelrc,bazel.sh} .
   # No server or output is left behind, and objects come from the cache wherever this is run.
   cat >>.bazelrc <<END
-startup --batch --output_base=$scratch/output
+startup --batch --output_base=$scratch/$1.output
 common --experimental_repository_disable_download
 build --disk_cache=${bazel%/prefixes/*}/disk-cache --incompatible_strict_action_env
 build --copt=-O0
 # The sandbox's own /tmp would hide a checkout that is there.
 build --sandbox_add_mount_pair=/tmp
 END
-  prints '^rank 0 has the sum 0' run_sample bazel.sh
+}
+
+# Usage: append SAMPLE FILE
+append() { cat "$samples/$1" >>"$2" && rm "$samples/$1"; }
+
+test_bazel() {
+  step "another Bazel workspace, with a WORKSPACE file"
+  enter_workspace workspace
+  take WORKSPACE
+  append workspace.bazelrc .bazelrc
+  prints '^rank 0 has the sum 0' bash -eu bazel.sh
+}
+
+# Usage: conda_repositories_seen_by CANONICAL_NAME
+conda_repositories_seen_by() { ../mori/tools/bazel mod dump_repo_mapping "$1" | grep -oE '"mori_[^"]+"' | sort; }
+
+test_bzlmod() {
+  step "another Bazel workspace, with Bzlmod and its own abseil"
+  local abseil part imported declared
+  abseil=$(tools_of recent_abseil)
+  enter_workspace module
+  "$checkout/tests/install/offline_modules.sh" "$scratch/modules" "$abseil" >>.bazelrc
+  # As in most workspaces, a module that registers the machine's compiler comes before mori.
+  echo 'bazel_dep(name = "rules_cc")' >MODULE.bazel
+  append MODULE.bazel MODULE.bazel
+  append abseil.MODULE.bazel MODULE.bazel
+  append abseil.BUILD BUILD.bazel
+  append abseil.bazelrc .bazelrc
+
+  # Each target of the prebuilt abseil has all headers, so a build cannot show that the sample lacks a part.
+  grep -rhoP '^#include "\Kabsl/\w+' "$checkout"/{mori,capi,tools/cli} | sort -u | while read -r part; do
+    grep -q "@abseil-cpp//${part}[:\"]" BUILD.bazel || fail "the list of abseil's parts in docs/c.md lacks $part"
+  done
+
+  imported=$(conda_repositories_seen_by mori~)
+  declared=$(conda_repositories_seen_by mori~~conda~mori_sdk)
+  diff <(echo "$imported") <(echo "$declared") || fail "MODULE.bazel and repositories.bzl name different repositories"
+
+  cp "$checkout/tests/install/own_abseil.cc" .
+  cat >>BUILD.bazel <<END
+cc_binary(
+    name = "own_abseil",
+    srcs = ["own_abseil.cc"],
+    deps = ["@abseil-cpp//absl/log:check", "@mori//mori/base:status", "@mori//mori/bootstrap"],
+)
+END
+  # The program and the shared library then have the same objects.
+  echo 'build --force_pic' >>.bazelrc
+  prints '^abseil 20260526: INVALID_ARGUMENT: ' ../mori/tools/bazel run //:own_abseil
+  prints '^rank 0 has the sum 0' bash -eu bazel.sh
 }
 
 mkdir "$samples"
@@ -131,11 +180,14 @@ awk -v directory="$samples" -f "$checkout/tests/install/samples.awk" "$checkout/
 case ${1:-all} in
   prefix) test_prefix ;;
   bazel) test_bazel ;;
+  bzlmod) test_bzlmod ;;
   all)
     test_prefix
     test_bazel
-    [[ $(ls -A "$samples") == sum.c ]] || fail "samples were not run: $(ls -A "$samples")"
+    test_bzlmod
+    rm "$samples"/{sum.c,BUILD.bazel,.bazelrc,bazel.sh}
+    [[ -z $(ls -A "$samples") ]] || fail "samples were not run: $(ls -A "$samples")"
     ;;
-  *) fail "usage: c_test.sh [prefix|bazel]" ;;
+  *) fail "usage: c_test.sh [prefix|bazel|bzlmod]" ;;
 esac
 step passed
