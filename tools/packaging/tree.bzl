@@ -27,6 +27,10 @@ def _shipped_tree_impl(ctx):
             for f in target[DefaultInfo].files.to_list():
                 entries.append((kind, f, place + f.basename if place.endswith("/") else place))
 
+    for target in ctx.attr.sources:
+        for f in target[DefaultInfo].files.to_list():
+            entries.append(("text", f, f.short_path.removeprefix(target.label.package + "/")))
+
     # A header keeps the path by which it is included.
     for target, place in ctx.attr.headers.items():
         for f in target[CcInfo].compilation_context.headers.to_list():
@@ -44,11 +48,12 @@ def _shipped_tree_impl(ctx):
 
 shipped_tree = rule(
     implementation = _shipped_tree_impl,
-    doc = "Each value is a path in the tree, or with a final slash, a directory there.",
+    doc = "Each value of a dictionary is a path in the tree, or with a final slash, a directory there.",
     attrs = {
         "binaries": attr.label_keyed_string_dict(allow_files = True),
         "files": attr.label_keyed_string_dict(allow_files = True),
         "headers": attr.label_keyed_string_dict(providers = [CcInfo]),
+        "sources": attr.label_list(doc = "Files that keep their paths below their Bazel package."),
         "_sdk": attr.label(default = "@mori_sdk//:prefix"),
     },
 )

@@ -77,7 +77,7 @@ __all__ = [
     "wait_any",
 ]
 
-# Tracebacks and pickles then use the names that are kept.
+# Makes tracebacks and pickles name this public module, and not the private ones.
 for _name in __all__:
     globals()[_name].__module__ = __name__
 

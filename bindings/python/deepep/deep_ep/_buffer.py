@@ -13,7 +13,7 @@ from deep_ep._low_latency_plans import LowLatencyPlans
 from deep_ep._normal_plans import NormalPlans
 from deep_ep._widths import Widths
 from deep_ep.utils import EventHandle, EventOverlap
-from mori._engine_tensors import has_no_rows, readable
+from mori._compat.tensors import has_no_rows, readable
 from mori._process_groups import is_group
 
 # Rows, or rows and their scales.

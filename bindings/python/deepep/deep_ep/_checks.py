@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import mori
-from mori._engine_tensors import has_no_rows, readable, width_of
+from mori._compat.tensors import has_no_rows, readable, width_of
 
 IDS = (torch.int64, torch.int32)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

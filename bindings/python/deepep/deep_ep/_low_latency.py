@@ -11,7 +11,7 @@ from torch import Tensor
 import mori
 from deep_ep import _checks, _streams
 from deep_ep._widths import widened
-from mori._engine_tensors import contiguous, readable
+from mori._compat.tensors import contiguous, readable
 
 SCALE_GROUP = 128
 SLOTS = 2

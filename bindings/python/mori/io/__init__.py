@@ -1,16 +1,16 @@
 """Transfers with the interface of AMD's MORI, over a `mori.Agent`. docs/drop-in.md is the guide."""
 
-from mori.io._config import (
+from mori._compat.io.config import (
     BackendType,
     IOEngineConfig,
     PollCqMode,
     RdmaBackendConfig,
     XgmiBackendConfig,
 )
-from mori.io._descriptors import EngineDesc, MemoryDesc, MemoryLocationType
-from mori.io._engine import IOEngine
-from mori.io._session import IOEngineSession
-from mori.io._status import StatusCode, TransferStatus
+from mori._compat.io.descriptors import EngineDesc, MemoryDesc, MemoryLocationType
+from mori._compat.io.engine import IOEngine
+from mori._compat.io.session import IOEngineSession
+from mori._compat.io.status import StatusCode, TransferStatus
 
 __all__ = [
     "BackendType",
@@ -27,6 +27,6 @@ __all__ = [
     "XgmiBackendConfig",
 ]
 
-# Tracebacks and pickles then use the names that are kept.
+# Makes tracebacks and pickles name this public module, and not the private ones.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -4,6 +4,6 @@ from mori.torch._layer import ExpertParallel, combine, dispatch
 
 __all__ = ["ExpertParallel", "combine", "dispatch"]
 
-# Tracebacks then use the names that are kept.
+# Makes tracebacks name this public module, and not the private one.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -170,7 +170,7 @@ def test_the_target_hears_of_each_transfer_once(place):
 
 
 def test_statuses_that_are_not_popped_have_a_bound(monkeypatch):
-    monkeypatch.setattr("mori.io._inbound._MAX_BLOCKS", 2)
+    monkeypatch.setattr("mori._compat.io.inbound._MAX_BLOCKS", 2)
     ours, theirs = engine_named("ours", notification=True), engine_named("theirs")
     local, remote = (
         ours.register_torch_tensor(zeros("cpu", 1)),

@@ -10,16 +10,13 @@ import torch
 
 from mori._agent import Agent
 from mori._arguments import integer, text
-from mori._errors import Error, FailedPreconditionError, InvalidArgumentError
-from mori._regions import Region, RemoteRegion
-from mori._transfers import Pieces, int64_array
-from mori.io._config import BackendType, IOEngineConfig, RdmaBackendConfig, XgmiBackendConfig
-from mori.io._descriptors import EngineDesc, MemoryDesc, MemoryLocationType
-from mori.io._inbound import Inbound, notification_of
-from mori.io._peers import Peer, Peers
-from mori.io._pointers import tensor_at
-from mori.io._session import IOEngineSession
-from mori.io._status import (
+from mori._compat.io.config import BackendType, IOEngineConfig, RdmaBackendConfig, XgmiBackendConfig
+from mori._compat.io.descriptors import EngineDesc, MemoryDesc, MemoryLocationType
+from mori._compat.io.inbound import Inbound, notification_of
+from mori._compat.io.peers import Peer, Peers
+from mori._compat.io.pointers import tensor_at
+from mori._compat.io.session import IOEngineSession
+from mori._compat.io.status import (
     StatusCode,
     TransferStatus,
     settle,
@@ -28,6 +25,9 @@ from mori.io._status import (
     wait_for,
     wait_until_posted,
 )
+from mori._errors import Error, FailedPreconditionError, InvalidArgumentError
+from mori._regions import Region, RemoteRegion
+from mori._transfers import Pieces, int64_array
 
 T = TypeVar("T")
 

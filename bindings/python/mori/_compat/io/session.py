@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mori.io._descriptors import MemoryDesc
-from mori.io._status import TransferStatus
+from mori._compat.io.descriptors import MemoryDesc
+from mori._compat.io.status import TransferStatus
 
 if TYPE_CHECKING:
-    from mori.io._engine import IOEngine
+    from mori._compat.io.engine import IOEngine
 
 
 class IOEngineSession:

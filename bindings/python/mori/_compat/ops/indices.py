@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from mori._engine_tensors import has_no_rows, readable
+from mori._compat.tensors import has_no_rows, readable
 from mori._errors import InvalidArgumentError
 
 # The attribute of received ids that has the number of their dispatch, among those of all operators.

@@ -2,9 +2,9 @@
 
 import torch
 
-from mori._engine_tensors import contiguous, has_no_rows, width_of
+from mori._compat.ops.config import EpDispatchCombineConfig
+from mori._compat.tensors import contiguous, has_no_rows, width_of
 from mori._errors import InvalidArgumentError
-from mori.ops._config import EpDispatchCombineConfig
 
 
 def _matrix(name: str, tensor: object) -> torch.Tensor:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from mori._agent import Agent
+from mori._compat.io.descriptors import EngineDesc, MemoryDesc
 from mori._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -12,7 +13,6 @@ from mori._errors import (
     TimeoutError,
 )
 from mori._regions import RemoteRegion
-from mori.io._descriptors import EngineDesc, MemoryDesc
 
 # Of one engine. Nothing tells when it deregisters memory, so the oldest attachments make room.
 _MAX_ATTACHED = 1 << 14

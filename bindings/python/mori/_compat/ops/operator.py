@@ -4,14 +4,14 @@ import copy
 
 import torch
 
-from mori import shmem
 from mori._arguments import integer
-from mori._engine_tensors import readable
+from mori._compat import shmem
+from mori._compat.ops.checks import checked_rows, checked_scales, checked_slots
+from mori._compat.ops.config import EpDispatchCombineConfig, make_plan
+from mori._compat.ops.indices import SentIndices
+from mori._compat.tensors import readable
 from mori._errors import FailedPreconditionError, InvalidArgumentError
 from mori._moe_received import Received
-from mori.ops._config import EpDispatchCombineConfig, make_plan
-from mori.ops._indices import SentIndices
-from mori.ops._tensors import checked_rows, checked_scales, checked_slots
 
 Tensor = torch.Tensor
 Dispatched = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]
@@ -29,7 +29,7 @@ class EpDispatchCombineOp:
     """
 
     def __init__(self, config: EpDispatchCombineConfig) -> None:
-        comm = shmem._communicator()
+        comm = shmem.communicator()
         self._moe = make_plan(comm, config)
         self.config, self._limits = config, copy.copy(config)
         self._options = options = self._moe.options

@@ -3,8 +3,8 @@
 import torch
 
 from mori._arguments import INT64_MAX, integer
+from mori._compat.io.descriptors import MemoryLocationType
 from mori._errors import InvalidArgumentError
-from mori.io._descriptors import MemoryLocationType
 
 
 def tensor_at(ptr: int, size: int, device_id: int, mem_loc: MemoryLocationType) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Implements `mori.ops`, the dispatch and combine of AMD's MORI, on a `mori.MoE`."""
