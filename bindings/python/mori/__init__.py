@@ -12,8 +12,7 @@ from mori import _core
 from mori import queues as queues
 from mori import rdma as rdma
 from mori._agent import Agent, LostPeer, Notification
-from mori._collectives import Collectives
-from mori._communicator import Communicator
+from mori._communicator import Collectives, Communicator
 from mori._counters import Counters
 from mori._devices import device_count
 from mori._errors import (

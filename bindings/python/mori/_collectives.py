@@ -2,17 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mori import _core
-from mori._arguments import INT64_MAX, instance, integer, keyword, listed, positive_or_default
+from mori._arguments import INT64_MAX, integer, keyword, listed
 from mori._arrays import A, adopt
 from mori._closing import Closing
 from mori._devices import Device
 from mori._errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from mori._communicator import Communicator
 
 _OPS = {"sum": 1, "prod": 2, "product": 2, "min": 3, "max": 4, "avg": 5, "mean": 5}
 _ALGORITHMS = {"auto": 0, "one-shot": 1, "two-shot": 2, "ring": 3, "recursive-doubling": 4}
@@ -142,29 +139,3 @@ class CollectiveCalls(Closing):
     def algorithm_for(self, nbytes: int) -> str:
         """What "auto" stands for in an all-reduce of that size."""
         return list(_ALGORITHMS)[self._calls.algorithm_for(integer("nbytes", nbytes, 0, INT64_MAX))]
-
-
-class Collectives(CollectiveCalls):
-    """Collectives beside the communicator's own: for another stream, or with other options.
-
-    Making it is collective. `blocks` is the most thread blocks of a call, or threads on the CPU,
-    and `workspace_bytes` the most memory to take. The attributes tell what it got.
-    """
-
-    def __init__(
-        self, comm: "Communicator", *, blocks: int | None = None, workspace_bytes: int | None = None
-    ) -> None:
-        from mori._communicator import Communicator
-
-        self._comm = instance("comm", comm, Communicator)
-        self._device, self._rank, self._size = comm._device, comm.rank, comm.size
-        self._calls = _core.Collectives(
-            comm._handle,
-            positive_or_default("blocks", blocks),
-            positive_or_default("workspace_bytes", workspace_bytes, INT64_MAX),
-        )
-        self.blocks, self.workspace_bytes = self._calls.options()
-
-    def close(self) -> None:
-        """Calls that are queued still run. Replays of graphs must have ended."""
-        self._calls.close()

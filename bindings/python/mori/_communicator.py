@@ -8,7 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from mori import _core, _lingering, _meeting
-from mori._arguments import INT32_MAX, INT64_MAX, Seconds, integer, milliseconds, text
+from mori._arguments import (
+    INT32_MAX,
+    INT64_MAX,
+    Seconds,
+    instance,
+    integer,
+    milliseconds,
+    positive_or_default,
+    text,
+)
 from mori._arrays import Array
 from mori._collectives import CollectiveCalls
 from mori._counters import Counters
@@ -190,7 +199,8 @@ class Communicator(CollectiveCalls):
     def allocate(self, nbytes: int) -> SymmetricMemory:
         """Collective. Memory of that size on every rank, which reads as zeros."""
         _lingering.release_idle()
-        return SymmetricMemory(self, self._handle.allocate(integer("nbytes", nbytes, 0, INT64_MAX)))
+        handle = self._handle.allocate(integer("nbytes", nbytes, 0, INT64_MAX))
+        return SymmetricMemory(self, self._handle, self._device, handle)
 
     def register(self, array: Array) -> SymmetricMemory:
         """Collective. Makes an array of the same size on every rank symmetric.
@@ -198,7 +208,9 @@ class Communicator(CollectiveCalls):
         Peers may write to it until `free()` succeeds, so without that it stays for good. The end of
         a `with` block calls `free()`, unless the block has raised.
         """
-        return SymmetricMemory(self, self._handle.register(array), array)
+        return SymmetricMemory(
+            self, self._handle, self._device, self._handle.register(array), array
+        )
 
     def check(self) -> None:
         """Raises the communicator's error, if it has one, and waits for nothing."""
@@ -244,3 +256,27 @@ class Communicator(CollectiveCalls):
         self._regrouped = None
         if self._finalizer.detach():
             _end(self._handle, self._calls, self._device, wait and os.getpid() == self._pid)
+
+
+class Collectives(CollectiveCalls):
+    """Collectives beside the communicator's own: for another stream, or with other options.
+
+    Making it is collective. `blocks` is the most thread blocks of a call, or threads on the CPU,
+    and `workspace_bytes` the most memory to take. The attributes tell what it got.
+    """
+
+    def __init__(
+        self, comm: Communicator, *, blocks: int | None = None, workspace_bytes: int | None = None
+    ) -> None:
+        self._comm = instance("comm", comm, Communicator)
+        self._device, self._rank, self._size = comm._device, comm.rank, comm.size
+        self._calls = _core.Collectives(
+            comm._handle,
+            positive_or_default("blocks", blocks),
+            positive_or_default("workspace_bytes", workspace_bytes, INT64_MAX),
+        )
+        self.blocks, self.workspace_bytes = self._calls.options()
+
+    def close(self) -> None:
+        """Calls that are queued still run. Replays of graphs must have ended."""
+        self._calls.close()

@@ -138,7 +138,7 @@ class MoE(Closing):
 
     def placement(self, experts: Iterable[Iterable[int]]) -> Placement:
         """From a list of local experts for each rank. All ranks must use the same in a call."""
-        return Placement(self, experts)
+        return Placement(self._comm, self._handle, experts)
 
     def dispatch(
         self,

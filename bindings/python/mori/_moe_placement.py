@@ -3,13 +3,11 @@
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from mori import _core
 from mori._arguments import integer, listed
+from mori._communicator import Communicator
 from mori._errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from mori._moe import MoE
 
 # An operator of PyTorch takes no object, so mori.torch passes these numbers.
 PLACEMENTS: "weakref.WeakValueDictionary[int, Placement]" = weakref.WeakValueDictionary()
@@ -19,15 +17,17 @@ _numbers = itertools.count(1)
 class Placement:
     """Each rank's local experts, in device memory, from `moe.placement()`."""
 
-    def __init__(self, moe: "MoE", experts: Iterable[Iterable[int]]) -> None:
-        self._moe = moe
-        self._memory = moe._handle.allocate_placement()
+    def __init__(
+        self, comm: Communicator, plan: _core.MoE, experts: Iterable[Iterable[int]]
+    ) -> None:
+        self._comm, self._plan = comm, plan
+        self._memory = plan.allocate_placement()
         self._number = next(_numbers)
         self.write(experts)
         PLACEMENTS[self._number] = self
 
     def __deepcopy__(self, memo: object) -> "Placement":
-        return Placement(self._moe, self._experts)
+        return Placement(self._comm, self._plan, self._experts)
 
     @property
     def experts(self) -> list[list[int]]:
@@ -39,8 +39,8 @@ class Placement:
 
         It waits for the current stream. Later calls follow it, also those in a captured graph.
         """
-        moe = self._moe
-        room, last = moe._plan.local_experts, moe._plan.num_experts - 1
+        options, ranks = self._plan.options(), self._comm.size
+        room, last = options.local_experts, options.num_experts - 1
         lists = [
             [
                 integer(f"an expert of rank {rank}", e, -1, last)
@@ -48,9 +48,9 @@ class Placement:
             ]
             for rank, own in enumerate(listed("experts", experts))
         ]
-        if len(lists) != moe.comm.size:
+        if len(lists) != ranks:
             raise InvalidArgumentError(
-                f"experts has {len(lists)} lists, but there are {moe.comm.size} ranks"
+                f"experts has {len(lists)} lists, but there are {ranks} ranks"
             )
         table: list[int] = []
         for rank, own in enumerate(lists):
@@ -59,5 +59,5 @@ class Placement:
                     f"experts gives rank {rank} {len(own)}, but the plan's local_experts is {room}"
                 )
             table += own + [-1] * (room - len(own))
-        moe._handle.write_placement(table, self._memory, moe._device.stream())
+        self._plan.write_placement(table, self._memory, self._comm._device.stream())
         self._experts: list[list[int]] = lists

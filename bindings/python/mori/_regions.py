@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import torch as pytorch
     from numpy.typing import NDArray
 
-    from mori._agent import Agent
-
 
 class Region(Closing):
     """An agent's memory, from `agent.register()` or `agent.allocate()`.
@@ -26,9 +24,10 @@ class Region(Closing):
     """
 
     def __init__(
-        self, agent: "Agent", handle: _core.Region, device: Device, allocated: bool
+        self, owner: object, handle: _core.Region, device: Device, allocated: bool
     ) -> None:
-        self._agent, self._handle, self._device, self._allocated = agent, handle, device, allocated
+        self._owner = owner  # the Agent, which would close once it is garbage
+        self._handle, self._device, self._allocated = handle, device, allocated
         self._nbytes = handle.memory().nbytes
         self._counters: list[Any] = [None]  # the version counter that its tensors share
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mori import _core
+from mori import _core, _lingering
 from mori._arguments import DType, dtype_name, integer, keyword
 from mori._arrays import NUMPY, Library, layout_of_view, torch_library
 from mori._closing import Closing
+from mori._devices import Device
 from mori._errors import FailedPreconditionError
 from mori._pins import Pin
 from mori._tensors import mark_written
@@ -14,8 +15,6 @@ from mori._tensors import mark_written
 if TYPE_CHECKING:
     import torch as pytorch
     from numpy.typing import NDArray
-
-    from mori._communicator import Communicator
 
 WORDS = {"int32": 1, "uint32": 2, "int64": 3, "uint64": 4}
 
@@ -39,16 +38,25 @@ class Place:
 class SymmetricMemory(Closing):
     """Memory of one size on every rank, from `comm.allocate()` or `comm.register()`."""
 
-    def __init__(self, comm: "Communicator", handle: _core.Symmetric, array: object = None) -> None:
-        self._comm, self._handle = comm, handle
+    def __init__(
+        self,
+        owner: object,
+        comm: _core.Comm,
+        device: Device,
+        handle: _core.Symmetric,
+        array: object = None,
+    ) -> None:
+        self._owner = owner  # the Communicator, which would close `comm` once it is garbage
+        self._comm, self._device, self._handle = comm, device, handle
+        self._rank, self._size = comm.rank(), comm.size()
         self._nbytes = handle.part(-1).nbytes
         self._closed = False
         self._pin = None if array is None else Pin(array)  # native/shmem.cc checks it
         # For each rank's part, the version counter that its tensors share.
-        self._counters: list[Any] = [None] * comm.size
+        self._counters: list[Any] = [None] * self._size
         if self._pin is not None:
             _pins.add(self._pin)
-            self._counters[comm.rank] = self._pin.counter
+            self._counters[self._rank] = self._pin.counter
 
     @property
     def nbytes(self) -> int:
@@ -71,8 +79,8 @@ class SymmetricMemory(Closing):
 
         Without a shape, it has one axis and reaches to the end.
         """
-        if self._comm._device.on_gpu:
-            raise FailedPreconditionError(f"NumPy cannot read memory on {self._comm.device}")
+        if self._device.on_gpu:
+            raise FailedPreconditionError(f"NumPy cannot read memory on {self._device.name}")
         array: NDArray[Any] = self._view(NUMPY, dtype, shape, offset, rank)
         return array
 
@@ -92,7 +100,7 @@ class SymmetricMemory(Closing):
         self, library: Library, dtype: DType, shape: Any, offset: int, rank: int | None
     ) -> Any:
         own, extents, offset = layout_of_view(library, self.nbytes, dtype, shape, offset)
-        rank = self._comm.rank if rank is None else integer("rank", rank, 0, self._comm.size - 1)
+        rank = self._rank if rank is None else integer("rank", rank, 0, self._size - 1)
         part = self._handle.part(rank)
         if part.nbytes < self.nbytes:
             raise FailedPreconditionError(f"rank {rank}'s part is not mapped here; use mori.Shmem")
@@ -106,8 +114,9 @@ class SymmetricMemory(Closing):
 
         Arrays of an allocation keep it alive. Those made of a registration must be gone.
         """
-        self._comm.synchronize()
-        self._comm._handle.free(self._handle)
+        self._comm.synchronize(self._device.stream())
+        _lingering.release_idle()
+        self._comm.free(self._handle)
         if self._pin is not None:
             _pins.remove(self._pin)
             self._pin = None

@@ -111,7 +111,7 @@ class IOEngine:
     def create_session(self, local_mem: MemoryDesc, remote_mem: MemoryDesc) -> IOEngineSession:
         """It connects to the remote engine, and raises if it cannot."""
         self._ends(local_mem, remote_mem)[1].attach(remote_mem)
-        return IOEngineSession(self, local_mem, remote_mem)
+        return IOEngineSession(self._post, self.allocate_transfer_uid, local_mem, remote_mem)
 
     def read(
         self,

@@ -1,23 +1,27 @@
 """Transfers between one pair of regions."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from mori._compat.io.descriptors import MemoryDesc
 from mori._compat.io.status import TransferStatus
 
-if TYPE_CHECKING:
-    from mori._compat.io.engine import IOEngine
+# Starts a transfer. It takes the direction, the local memory and offsets, the remote memory and
+# offsets, the sizes and the transfer's uid.
+Post = Callable[
+    [str, MemoryDesc, Sequence[int], MemoryDesc, Sequence[int], Sequence[int], int], TransferStatus
+]
 
 
 class IOEngineSession:
     """From `engine.create_session()`. Its calls are the engine's, without the two regions."""
 
-    def __init__(self, engine: "IOEngine", local: MemoryDesc, remote: MemoryDesc) -> None:
-        self._engine, self._pair = engine, (local, remote)
+    def __init__(
+        self, post: Post, allocate_uid: Callable[[], int], local: MemoryDesc, remote: MemoryDesc
+    ) -> None:
+        self._post, self._allocate_uid, self._pair = post, allocate_uid, (local, remote)
 
     def allocate_transfer_uid(self) -> int:
-        return self._engine.allocate_transfer_uid()
+        return self._allocate_uid()
 
     def read(
         self, local_offset: int, remote_offset: int, size: int, transfer_uid: int
@@ -37,9 +41,7 @@ class IOEngineSession:
         transfer_uid: int,
     ) -> TransferStatus:
         local, remote = self._pair
-        return self._engine._post(
-            "read", local, local_offsets, remote, remote_offsets, sizes, transfer_uid
-        )
+        return self._post("read", local, local_offsets, remote, remote_offsets, sizes, transfer_uid)
 
     def batch_write(
         self,
@@ -49,6 +51,6 @@ class IOEngineSession:
         transfer_uid: int,
     ) -> TransferStatus:
         local, remote = self._pair
-        return self._engine._post(
+        return self._post(
             "write", local, local_offsets, remote, remote_offsets, sizes, transfer_uid
         )
