@@ -14,7 +14,7 @@ from mori import rdma as rdma
 from mori._agent import Agent, LostPeer, Notification
 from mori._communicator import Collectives, Communicator
 from mori._counters import Counters
-from mori._devices import device_count
+from mori._devices import DeviceInfo, device_count, device_info
 from mori._errors import (
     AbortedError,
     Error,
@@ -45,6 +45,7 @@ __all__ = [
     "Collectives",
     "Communicator",
     "Counters",
+    "DeviceInfo",
     "Error",
     "FailedPreconditionError",
     "InvalidArgumentError",
@@ -70,6 +71,7 @@ __all__ = [
     "Transfer",
     "UnsupportedError",
     "device_count",
+    "device_info",
     "job_info",
     "unique_id",
     "wait_all",

@@ -4,6 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterable
 
+from mori import _constants as c
 from mori import _core, _in_flight, _lingering
 from mori._arguments import (
     INT64_MAX,
@@ -27,8 +28,19 @@ from mori._errors import Error, InvalidArgumentError, error_of
 from mori._regions import Region, RemoteRegion
 from mori._transfers import Batch, Integers, Pieces, Transfer
 
-_LINK_CHOICES = {"auto": 0, "local": 1, "verbs": 2, "tcp": 3}
-_LINKS = {1: "mapped", 2: "cross-memory", 3: "verbs", 4: "tcp", 5: "local-socket"}
+_LINK_CHOICES = {
+    "auto": c.MORI_LINK_CHOICE_AUTO,
+    "local": c.MORI_LINK_CHOICE_LOCAL,
+    "verbs": c.MORI_LINK_CHOICE_VERBS,
+    "tcp": c.MORI_LINK_CHOICE_TCP,
+}
+_LINKS = {
+    c.MORI_LINK_MAPPED: "mapped",
+    c.MORI_LINK_CROSS_MEMORY: "cross-memory",
+    c.MORI_LINK_VERBS: "verbs",
+    c.MORI_LINK_TCP: "tcp",
+    c.MORI_LINK_LOCAL_SOCKET: "local-socket",
+}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import INT64_MAX, integer, keyword, listed
 from mori._arrays import A, adopt
@@ -11,8 +12,22 @@ from mori._closing import Closing
 from mori._devices import Device
 from mori._errors import InvalidArgumentError
 
-_OPS = {"sum": 1, "prod": 2, "product": 2, "min": 3, "max": 4, "avg": 5, "mean": 5}
-_ALGORITHMS = {"auto": 0, "one-shot": 1, "two-shot": 2, "ring": 3, "recursive-doubling": 4}
+_OPS = {
+    "sum": c.MORI_SUM,
+    "prod": c.MORI_PROD,
+    "product": c.MORI_PROD,
+    "min": c.MORI_MIN,
+    "max": c.MORI_MAX,
+    "avg": c.MORI_AVG,
+    "mean": c.MORI_AVG,
+}
+_ALGORITHMS = {
+    "auto": c.MORI_ALGORITHM_AUTO,
+    "one-shot": c.MORI_ALGORITHM_ONE_SHOT,
+    "two-shot": c.MORI_ALGORITHM_TWO_SHOT,
+    "ring": c.MORI_ALGORITHM_RING,
+    "recursive-doubling": c.MORI_ALGORITHM_RECURSIVE_DOUBLING,
+}
 
 
 def _rows_of(name: str, array: Any) -> int:

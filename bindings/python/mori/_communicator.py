@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mori import _core, _lingering, _meeting
@@ -72,7 +72,9 @@ class Communicator(CollectiveCalls):
     _finalizer: "weakref.finalize[..., Communicator]"
 
     def __init__(self) -> None:
-        raise TypeError("use Communicator.from_env(), from_torch(), from_mpi() or from_id()")
+        raise TypeError(
+            "use Communicator.from_env(), from_torch(), from_mpi(), from_id() or from_all_gather()"
+        )
 
     @staticmethod
     def _adopt(handle: _core.Comm, device: Device) -> "Communicator":
@@ -124,6 +126,27 @@ class Communicator(CollectiveCalls):
     ) -> "Communicator":
         """Among the ranks of a communicator of mpi4py, by default `COMM_WORLD`."""
         return Communicator._through(_meeting.through_mpi, comm, device, timeout)
+
+    @staticmethod
+    def from_all_gather(
+        all_gather: Callable[[bytes], Iterable[bytes]],
+        rank: int,
+        size: int,
+        *,
+        device: object = "cpu",
+        timeout: Seconds | None = None,
+    ) -> "Communicator":
+        """Makes a communicator of ranks that already have a way to all-gather bytes.
+
+        `all_gather` takes this rank's bytes, and returns every rank's in the order of ranks. It is
+        called a few times, on this thread, and only before this call returns. An exception that it
+        raises is passed on. `timeout` cannot end it, so it needs a time limit of its own.
+        """
+        size = integer("size", size, 1)
+        rank = integer("rank", rank, 0, size - 1)
+        own = Device(device)
+        handle = _meeting.through_all_gather(all_gather, rank, size, own, _milliseconds(timeout))
+        return Communicator._adopt(handle, own)
 
     @staticmethod
     def _through(

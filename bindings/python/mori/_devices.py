@@ -1,17 +1,21 @@
 """Devices, and the stream that a call goes on."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import keyword, text
+
+_KINDS = {"cpu": c.MORI_DEVICE_CPU, "cuda": c.MORI_DEVICE_CUDA, "hip": c.MORI_DEVICE_HIP}
 
 
 def device_count(kind: str) -> int:
     """How many devices of a kind there are: "cpu", "cuda" or "hip". If none, the error says why."""
-    return _core.device_count(keyword("kind", kind, {"cpu": 1, "cuda": 2, "hip": 3}))
+    return _core.device_count(keyword("kind", kind, _KINDS))
 
 
 def _torch_on_gpu() -> Any:
@@ -59,3 +63,24 @@ class Device:
     def wait_for_all_streams(self) -> None:
         if self.on_gpu and (torch := _torch_on_gpu()):
             torch.cuda.synchronize(self.handle.ordinal)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """The description of a device, from `mori.device_info()`.
+
+    Attributes:
+        name: mori's name for the device, such as "cpu" or "hip:0".
+        model: The name of the product.
+        memory_bytes: The size of the device's memory.
+    """
+
+    name: str
+    model: str
+    memory_bytes: int
+
+
+def device_info(device: object = "cpu") -> DeviceInfo:
+    """Describes `device`: "cpu", "cuda" or "hip", "cuda:N" or "hip:N", or a `torch.device`."""
+    handle = Device(device).handle
+    return DeviceInfo(name=handle.name, model=handle.model, memory_bytes=handle.memory_bytes)

@@ -3,6 +3,8 @@
 import builtins
 import re
 
+from mori import _constants as c
+
 
 class Error(Exception):
     """Any failure of mori. `rank` is the rank at fault, if there is one."""
@@ -43,15 +45,16 @@ class UnsupportedError(Error):
 
 
 _BY_STATUS: dict[int, type[Error]] = {
-    1: InvalidArgumentError,
-    2: TimeoutError,
-    3: PeerLostError,
-    4: AbortedError,
-    5: ResourceExhaustedError,
-    6: FailedPreconditionError,
-    7: PermissionDeniedError,
-    8: AbortedError,
-    10: UnsupportedError,
+    c.MORI_ERROR_INVALID_ARGUMENT: InvalidArgumentError,
+    c.MORI_ERROR_TIMEOUT: TimeoutError,
+    c.MORI_ERROR_PEER_LOST: PeerLostError,
+    c.MORI_ERROR_ABORTED: AbortedError,
+    c.MORI_ERROR_RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    c.MORI_ERROR_FAILED_PRECONDITION: FailedPreconditionError,
+    c.MORI_ERROR_PERMISSION_DENIED: PermissionDeniedError,
+    c.MORI_ERROR_INTERRUPTED: AbortedError,
+    c.MORI_ERROR_SYSTEM: Error,
+    c.MORI_ERROR_UNSUPPORTED: UnsupportedError,
 }
 
 

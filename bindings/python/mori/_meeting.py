@@ -7,13 +7,13 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
 from mori import _core, _process_groups
-from mori._arguments import milliseconds
+from mori._arguments import binary, listed, milliseconds
 from mori._devices import Device
 from mori._errors import InvalidArgumentError, TimeoutError
 
@@ -163,3 +163,27 @@ def through_mpi(comm: Any, device: Device, timeout_ms: int) -> _core.Comm:
         _abandoned.append((request, id))
         raise
     return _core.Comm.from_id(id.decode().rstrip(), comm.rank, comm.size, device.handle, timeout_ms)
+
+
+def through_all_gather(
+    all_gather: Callable[[bytes], Iterable[bytes]],
+    rank: int,
+    size: int,
+    device: Device,
+    timeout_ms: int,
+) -> _core.Comm:
+    """Makes a communicator through the user's function, and checks what that returns."""
+    if not callable(all_gather):
+        raise InvalidArgumentError(f"all_gather is {all_gather!r}, but must be a function")
+
+    def joined(mine: bytes) -> bytes:
+        result = listed("the result of all_gather", all_gather(mine))
+        parts = [binary("a part from all_gather", part) for part in result]
+        if (lengths := [len(part) for part in parts]) != [len(mine)] * size:
+            raise InvalidArgumentError(
+                f"all_gather returned parts of {lengths} bytes, but must return {len(mine)} bytes "
+                f"from each of {size} ranks"
+            )
+        return b"".join(parts)
+
+    return _core.Comm.from_all_gather(joined, rank, size, device.handle, timeout_ms)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, cast
 
+from mori import _constants as c
 from mori import _core, _lingering
 from mori._arguments import DType, instance, integer
 from mori._arrays import A, Array, adopt
@@ -25,10 +26,6 @@ from mori._moe_received import (
     route_words,
     rows_shape,
 )
-
-_REPLAY = 1
-_POWER_OF_TWO = 2
-_COLUMN_SCALES = 4
 
 # An operator of PyTorch takes no object, so mori.torch passes these numbers.
 PLANS: "weakref.WeakValueDictionary[int, MoE]" = weakref.WeakValueDictionary()
@@ -359,7 +356,7 @@ class MoE(Closing):
             None,
             scales,
             quantize,
-            _REPLAY | flags,
+            c.MORI_DISPATCH_REPLAY | flags,
             None,
             None,
             instance("route", route, Route),
@@ -424,4 +421,5 @@ def _memory_of(placement: Placement) -> _core.Memory:
 
 
 def _flags(power_of_two: bool, column_scales: bool) -> int:
-    return (_POWER_OF_TWO if power_of_two else 0) | (_COLUMN_SCALES if column_scales else 0)
+    flags = c.MORI_DISPATCH_POWER_OF_TWO if power_of_two else 0
+    return flags | (c.MORI_DISPATCH_COLUMN_SCALES if column_scales else 0)

@@ -2,13 +2,11 @@
 
 import dataclasses
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import INT64_MAX, DType, dtype_code, integer, keyword, positive_or_default
 
-LAYOUTS = {"token": 1, "expert": 2}
-_SPLIT = 1
-_ZERO_PADDING = 2
-_MERGE_REPEATS = 4
+LAYOUTS = {"token": c.MORI_MOE_LAYOUT_TOKEN, "expert": c.MORI_MOE_LAYOUT_EXPERT}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,8 +47,9 @@ def to_native(options: MoEOptions) -> _core.MoEOptions:
     if options.combine_dtype is not None:
         native.combine_dtype = dtype_code("combine_dtype", options.combine_dtype)
     native.layout = keyword("layout", options.layout, LAYOUTS)
-    native.flags = (_SPLIT if options.split else 0) | (_ZERO_PADDING if options.zero_padding else 0)
-    native.flags |= _MERGE_REPEATS if options.merge_repeats else 0
+    native.flags = c.MORI_MOE_SPLIT if options.split else 0
+    native.flags |= c.MORI_MOE_ZERO_PADDING if options.zero_padding else 0
+    native.flags |= c.MORI_MOE_MERGE_REPEATS if options.merge_repeats else 0
     return native
 
 
@@ -71,7 +70,7 @@ def from_native(native: _core.MoEOptions) -> MoEOptions:
         max_received=native.max_received,
         alignment=native.alignment if by_expert else None,
         expert_capacity=native.expert_capacity or None,
-        split=bool(native.flags & _SPLIT),
-        zero_padding=bool(native.flags & _ZERO_PADDING),
-        merge_repeats=bool(native.flags & _MERGE_REPEATS),
+        split=bool(native.flags & c.MORI_MOE_SPLIT),
+        zero_padding=bool(native.flags & c.MORI_MOE_ZERO_PADDING),
+        merge_repeats=bool(native.flags & c.MORI_MOE_MERGE_REPEATS),
     )

@@ -1,5 +1,6 @@
 """SHMEM from the host."""
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import instance, integer, keyword
 from mori._arrays import A, Array
@@ -8,11 +9,31 @@ from mori._communicator import Communicator
 from mori._errors import InvalidArgumentError
 from mori._symmetric import WORDS, Place, SymmetricMemory
 
-_SIGNALS = {"set": 1, "add": 2}
-_ATOMICS = {"add": 1, "and": 2, "or": 3, "xor": 4, "swap": 5}
-_COMPARE_SWAP = 0
-_COMPARISONS = {"==": 1, "!=": 2, ">": 3, ">=": 4, "<": 5, "<=": 6}
-_COMPARISONS |= {"eq": 1, "ne": 2, "gt": 3, "ge": 4, "lt": 5, "le": 6}
+_SIGNALS = {"set": c.MORI_SIGNAL_SET, "add": c.MORI_SIGNAL_ADD}
+_ATOMICS = {
+    "add": c.MORI_ATOMIC_ADD,
+    "and": c.MORI_ATOMIC_AND,
+    "or": c.MORI_ATOMIC_OR,
+    "xor": c.MORI_ATOMIC_XOR,
+    "swap": c.MORI_ATOMIC_SWAP,
+}
+_COMPARE_SWAP = 0  # native/shmem.cc takes this in place of a MORI_ATOMIC_ value
+_COMPARISONS = {
+    "==": c.MORI_COMPARE_EQ,
+    "!=": c.MORI_COMPARE_NE,
+    ">": c.MORI_COMPARE_GT,
+    ">=": c.MORI_COMPARE_GE,
+    "<": c.MORI_COMPARE_LT,
+    "<=": c.MORI_COMPARE_LE,
+}
+_COMPARISONS |= {
+    "eq": c.MORI_COMPARE_EQ,
+    "ne": c.MORI_COMPARE_NE,
+    "gt": c.MORI_COMPARE_GT,
+    "ge": c.MORI_COMPARE_GE,
+    "lt": c.MORI_COMPARE_LT,
+    "le": c.MORI_COMPARE_LE,
+}
 _RANGES = {
     WORDS["int32"]: (-(2**31), 2**32),
     WORDS["uint32"]: (0, 2**32),
@@ -135,7 +156,7 @@ class Shmem(Closing):
             at,
             keyword("compare", compare, _COMPARISONS),
             _bits("value", value, at),
-            -1 if rank is None else self._peer(rank, "rank"),
+            c.MORI_ANY_RANK if rank is None else self._peer(rank, "rank"),
             self._device.stream(),
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from mori import _constants as c
 from mori import _core, _lingering
 from mori._arguments import DType, dtype_name, integer, keyword
 from mori._arrays import NUMPY, Library, layout_of_view, torch_library
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
     import torch as pytorch
     from numpy.typing import NDArray
 
-WORDS = {"int32": 1, "uint32": 2, "int64": 3, "uint64": 4}
+WORDS = {
+    "int32": c.MORI_WORD_INT32,
+    "uint32": c.MORI_WORD_UINT32,
+    "int64": c.MORI_WORD_INT64,
+    "uint64": c.MORI_WORD_UINT64,
+}
 
 # Of registered arrays, for as long as a peer may write to them.
 _pins: set[Pin] = set()

@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from mori import _constants as c
 from mori import _core, _in_flight
 from mori._arguments import (
     INT64_MAX,
@@ -26,7 +27,7 @@ from mori._tensors import plain_values
 
 Integers = SupportsIndex | Sequence[SupportsIndex] | Array
 
-_DIRECTIONS = {"write": 1, "read": 2}
+_DIRECTIONS = {"write": c.MORI_DIRECTION_WRITE, "read": c.MORI_DIRECTION_READ}
 
 
 @dataclasses.dataclass(eq=False, frozen=True, slots=True)
@@ -62,13 +63,6 @@ def _limit(timeout: Seconds | None) -> int:
     return INT64_MAX if timeout is None else wait_milliseconds(timeout)
 
 
-def _succeeded(transfers: list[_core.Transfer], timeout_ms: int) -> bool:
-    if done := _core.Transfer.wait_all(transfers, timeout_ms):
-        for transfer in transfers:
-            _in_flight.release(transfer)
-    return done
-
-
 class Transfer:
     """A read or write that is under way. It keeps its regions alive, and goes on if it is dropped.
 
@@ -86,15 +80,20 @@ class Transfer:
 
     def poll(self) -> bool:
         """Whether it has succeeded. If it has failed, it raises that."""
-        return _succeeded([self._handle], 0)
+        return self._succeeds_within(0)
 
     def wait(self, timeout: Seconds | None = None) -> None:
         """Raises its failure, or after `timeout` a TimeoutError, which cancels nothing.
 
         Without one, the wait is bounded by the agent's timeout for a peer that makes no progress.
         """
-        if not _succeeded([self._handle], _limit(timeout)):
+        if not self._succeeds_within(_limit(timeout)):
             raise TimeoutError(f"the transfer has not ended within timeout={timeout}, and goes on")
+
+    def _succeeds_within(self, timeout_ms: int) -> bool:
+        if done := self._handle.wait(timeout_ms):
+            _in_flight.release(self._handle)
+        return done
 
     def cancel(self) -> None:
         """Makes it end soon with AbortedError and no notification, unless it has ended.
@@ -111,8 +110,11 @@ def _handles(transfers: Iterable[Transfer]) -> list[_core.Transfer]:
 
 def wait_all(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> None:
     """As `Transfer.wait()`. It raises the first failure among them once all have ended."""
-    if not _succeeded(_handles(transfers), _limit(timeout)):
+    handles = _handles(transfers)
+    if not _core.Transfer.wait_all(handles, _limit(timeout)):
         raise TimeoutError(f"not all transfers have ended within timeout={timeout}; they go on")
+    for handle in handles:
+        _in_flight.release(handle)
 
 
 def wait_any(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> int:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import (
     INT64_MAX,
@@ -42,18 +43,21 @@ __all__ = [
     "ports",
 ]
 
-_ACCESS = {"read-write": 0, "read-only": 1, "local": 2}
+_ACCESS = {
+    "read-write": c.MORI_RDMA_ACCESS_READ_WRITE,
+    "read-only": c.MORI_RDMA_ACCESS_READ_ONLY,
+    "local": c.MORI_RDMA_ACCESS_LOCAL,
+}
 _OPS = {
-    "send": 1,
-    "receive": 2,
-    "write": 3,
-    "write-with-immediate": 4,
-    "read": 5,
-    "fetch-add": 6,
-    "compare-swap": 7,
+    "send": c.MORI_RDMA_SEND,
+    "receive": c.MORI_RDMA_RECEIVE,
+    "write": c.MORI_RDMA_WRITE,
+    "write-with-immediate": c.MORI_RDMA_WRITE_WITH_IMMEDIATE,
+    "read": c.MORI_RDMA_READ,
+    "fetch-add": c.MORI_RDMA_FETCH_ADD,
+    "compare-swap": c.MORI_RDMA_COMPARE_SWAP,
 }
 _OP_NAMES = {code: name for name, code in _OPS.items()}
-_UNSIGNALED, _FENCED = 1, 2
 _UINT64_MAX = 2**64 - 1
 
 
@@ -187,7 +191,8 @@ class Request:
             nbytes = 8 if code >= _OPS["fetch-add"] else size - offset
         self._fields = (
             code,
-            (0 if signaled else _UNSIGNALED) | (_FENCED if fenced else 0),
+            (0 if signaled else c.MORI_RDMA_REQUEST_UNSIGNALED)
+            | (c.MORI_RDMA_REQUEST_FENCED if fenced else 0),
             integer("id", id, 0, _UINT64_MAX),
             integer("nbytes", nbytes, 0, size - offset),
             source,

@@ -65,6 +65,10 @@ Unlocked::~Unlocked() {
   TakeGil(thread_);
 }
 
+Relocked::Relocked() : unlocked_(*innermost) { TakeGil(unlocked_.thread_); }
+
+Relocked::~Relocked() { unlocked_.thread_ = PyEval_SaveThread(); }
+
 int32_t Unlocked::RunSignalHandlers(void* self) {
   Unlocked& unlocked = *static_cast<Unlocked*>(self);
   // Python runs them on the main thread alone.

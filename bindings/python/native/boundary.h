@@ -39,11 +39,26 @@ class Unlocked {
   ~Unlocked();
 
  private:
+  friend class Relocked;
+
   static int32_t RunSignalHandlers(void* self);
 
   Unlocked* const outer_;  // a handler can call the library too
   PyThreadState* thread_;
   bool raised_ = false;
+};
+
+// Holds the GIL again while it lives, for a callback that the library makes on a thread that is
+// inside an Unlocked.
+class Relocked {
+ public:
+  Relocked();
+  Relocked(const Relocked&) = delete;
+  Relocked& operator=(const Relocked&) = delete;
+  ~Relocked();
+
+ private:
+  Unlocked& unlocked_;
 };
 
 // Makes a call without the GIL, and raises what a signal handler has, or else its failure.

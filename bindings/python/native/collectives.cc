@@ -41,7 +41,8 @@ bool IsMadeOf(const Array& whole, const Array& part, int64_t ranks) {
 }
 
 Collectives Create(const Comm& comm, int64_t blocks, int64_t workspace_bytes) {
-  const mori_collectives_options options{sizeof(options), blocks, workspace_bytes};
+  const mori_collectives_options options{
+      .struct_size = sizeof(options), .blocks = blocks, .workspace_bytes = workspace_bytes};
   mori_collectives* made = nullptr;
   comm([&](mori_comm* raw) { return mori_collectives_create(raw, &options, &made); });
   return {"the communicator or its Collectives", comm.context, made, mori_collectives_destroy};
@@ -105,6 +106,11 @@ void AllToAll(const Collectives& own, nb::handle x, nb::handle out, uintptr_t st
   a.out.MarkWritten();
 }
 
+mori_portions PortionsOf(const Numbers& counts, const Numbers& offsets) {
+  return mori_portions{
+      .counts = counts.data(), .offsets = offsets.data(), .length = std::ssize(counts)};
+}
+
 // The caller has checked that counts and offsets, which are in rows, lie within the arrays.
 void AllToAllV(const Collectives& own, nb::handle x, Numbers sent, Numbers sent_at, nb::handle out,
                Numbers received, Numbers received_at, uintptr_t stream) {
@@ -118,10 +124,9 @@ void AllToAllV(const Collectives& own, nb::handle x, Numbers sent, Numbers sent_
     for (int64_t& number : *numbers) number *= each;
   }
   own([&](mori_collectives* raw) {
-    return mori_all_to_all_v(raw, a.x.input(), {sent.data(), sent_at.data(), std::ssize(sent)},
-                             a.out.output(),
-                             {received.data(), received_at.data(), std::ssize(received)},
-                             a.x.dtype_or_bytes(), StreamOf(stream));
+    return mori_all_to_all_v(raw, a.x.input(), PortionsOf(sent, sent_at), a.out.output(),
+                             PortionsOf(received, received_at), a.x.dtype_or_bytes(),
+                             StreamOf(stream));
   });
   a.out.MarkWritten();
 }

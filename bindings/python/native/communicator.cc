@@ -2,6 +2,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+#include <exception>
+
 #include "bindings/python/native/arrays.h"
 #include "bindings/python/native/handles.h"
 #include "bindings/python/native/memory.h"
@@ -35,17 +38,60 @@ Comm Adopt(mori_comm* raw) {
   return comm;
 }
 
+mori_comm_options OptionsOf(const Device& device, int64_t timeout_ms) {
+  return mori_comm_options{
+      .struct_size = sizeof(mori_comm_options), .device = device.raw, .timeout_ms = timeout_ms};
+}
+
 Comm FromEnvironment(const Device& device, int64_t timeout_ms) {
-  const mori_comm_options options{sizeof(options), device.raw, timeout_ms};
+  const mori_comm_options options = OptionsOf(device, timeout_ms);
   mori_comm* raw = nullptr;
   Run([&] { return mori_comm_from_env(&options, &raw); });
   return Adopt(raw);
 }
 
 Comm FromId(const char* id, int32_t rank, int32_t size, const Device& device, int64_t timeout_ms) {
-  const mori_comm_options options{sizeof(options), device.raw, timeout_ms};
+  const mori_comm_options options = OptionsOf(device, timeout_ms);
   mori_comm* raw = nullptr;
   Run([&] { return mori_comm_from_id(id, rank, size, &options, &raw); });
+  return Adopt(raw);
+}
+
+// A Python function as a mori_all_gather_callback.
+struct AllGather {
+  static int32_t Call(void* user, const void* mine, void* all, int64_t bytes) {
+    AllGather& self = *static_cast<AllGather*>(user);
+    const Relocked relocked;
+    if (PyErr_Occurred() != nullptr) return 1;  // a signal handler has raised
+    try {
+      const nb::bytes joined(CallPython(self.function, nb::make_tuple(nb::bytes(mine, bytes))));
+      if (std::cmp_not_equal(joined.size(), bytes * self.ranks)) return 1;
+      std::memcpy(all, joined.data(), joined.size());
+      return 0;
+    } catch (const std::exception&) {
+      self.failure = std::current_exception();
+      return 1;
+    }
+  }
+
+  nb::handle function;  // takes this rank's bytes, and returns those of all ranks, joined
+  int32_t ranks;
+  std::exception_ptr failure;  // what `function` has raised, which must not cross the C interface
+};
+
+Comm FromAllGather(nb::handle function, int32_t rank, int32_t size, const Device& device,
+                   int64_t timeout_ms) {
+  const mori_comm_options options = OptionsOf(device, timeout_ms);
+  AllGather gather{.function = function, .ranks = size};
+  mori_comm* raw = nullptr;
+  try {
+    Run([&] {
+      return mori_comm_from_callback(AllGather::Call, &gather, rank, size, &options, &raw);
+    });
+  } catch (const nb::python_error&) {
+    if (gather.failure) std::rethrow_exception(gather.failure);
+    throw;
+  }
   return Adopt(raw);
 }
 
@@ -124,6 +170,8 @@ void DefineDevice(nb::module_& module) {
              return idle != 0;
            })
       .def_prop_ro("name", [](const Device& device) { return device.info.name; })
+      .def_prop_ro("model", [](const Device& device) { return device.info.model; })
+      .def_prop_ro("memory_bytes", [](const Device& device) { return device.info.memory_bytes; })
       .def_prop_ro("ordinal", [](const Device& device) { return device.info.ordinal; });
 }
 
@@ -136,6 +184,7 @@ void DefineCommunicator(nb::module_& module) {
   Define<Register>(type, "register");
   type.def_static("from_env", FromEnvironment)
       .def_static("from_id", FromId)
+      .def_static("from_all_gather", FromAllGather)
       .def("split", Split)
       .def("shrink", Shrink)
       .def("allocate", Allocate)

@@ -9,25 +9,25 @@ namespace mori::python {
 namespace {
 
 void DefineOptions(nb::module_& module) {
-  using O = mori_moe_options;
-  nb::class_<O>(module, "MoEOptions")
-      .def("__init__", [](O* options) { *options = {.struct_size = sizeof(O)}; })
-      .def_rw("num_experts", &O::num_experts)
-      .def_rw("top_k", &O::top_k)
-      .def_rw("max_tokens", &O::max_tokens)
-      .def_rw("hidden", &O::hidden)
-      .def_rw("dtype", &O::dtype)
-      .def_rw("combine_dtype", &O::combine_dtype)
-      .def_rw("scale_bytes", &O::scale_bytes)
-      .def_rw("slots", &O::slots)
-      .def_rw("blocks", &O::blocks)
-      .def_rw("layout", &O::layout)
-      .def_rw("local_experts", &O::local_experts)
-      .def_rw("max_received", &O::max_received)
-      .def_rw("alignment", &O::alignment)
-      .def_rw("expert_capacity", &O::expert_capacity)
-      .def_rw("flags", &O::flags)
-      .def("slot_bytes", [](const O& options, int32_t ranks) {
+  nb::class_<mori_moe_options>(module, "MoEOptions")
+      .def("__init__",
+           [](mori_moe_options* options) { *options = {.struct_size = sizeof(*options)}; })
+      .def_rw("num_experts", &mori_moe_options::num_experts)
+      .def_rw("top_k", &mori_moe_options::top_k)
+      .def_rw("max_tokens", &mori_moe_options::max_tokens)
+      .def_rw("hidden", &mori_moe_options::hidden)
+      .def_rw("dtype", &mori_moe_options::dtype)
+      .def_rw("combine_dtype", &mori_moe_options::combine_dtype)
+      .def_rw("scale_bytes", &mori_moe_options::scale_bytes)
+      .def_rw("slots", &mori_moe_options::slots)
+      .def_rw("blocks", &mori_moe_options::blocks)
+      .def_rw("layout", &mori_moe_options::layout)
+      .def_rw("local_experts", &mori_moe_options::local_experts)
+      .def_rw("max_received", &mori_moe_options::max_received)
+      .def_rw("alignment", &mori_moe_options::alignment)
+      .def_rw("expert_capacity", &mori_moe_options::expert_capacity)
+      .def_rw("flags", &mori_moe_options::flags)
+      .def("slot_bytes", [](const mori_moe_options& options, int32_t ranks) {
         int64_t bytes = 0;
         Check(mori_moe_slot_bytes(&options, ranks, &bytes));
         return bytes;

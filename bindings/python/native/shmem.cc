@@ -13,8 +13,9 @@ using Shmem = Handle<mori_shmem>;
 struct Place {
   explicit Place(nb::handle place)
       : memory(nb::cast<const Symmetric&>(place.attr("_handle")).Use()),
-        word{.place = {memory->raw, nb::cast<int64_t>(place.attr("_offset"))},
-             .type = nb::cast<mori_word_type>(place.attr("_word"))} {
+        word(mori_word{.place = mori_place{.memory = memory->raw,
+                                           .offset = nb::cast<int64_t>(place.attr("_offset"))},
+                       .type = nb::cast<mori_word_type>(place.attr("_word"))}) {
     if (const nb::object pin = place.attr("_memory").attr("_pin"); !pin.is_none()) CheckPin(pin);
   }
 

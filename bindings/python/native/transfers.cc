@@ -23,10 +23,11 @@ Batch Prepare(const Agent& agent, mori_direction direction, const nb::list& part
   std::vector<mori_pieces> all;
   all.reserve(parts.size());
   for (const nb::handle part : parts) {
-    all.push_back({nb::cast<const LocalRegion&>(part[0]).raw(),
-                   nb::cast<const RemoteRegion&>(part[1]).owned->raw,
-                   read("local_offsets", part[2]), read("remote_offsets", part[3]),
-                   read("sizes", part[4])});
+    all.push_back(mori_pieces{.local = nb::cast<const LocalRegion&>(part[0]).raw(),
+                              .remote = nb::cast<const RemoteRegion&>(part[1]).owned->raw,
+                              .local_offsets = read("local_offsets", part[2]),
+                              .remote_offsets = read("remote_offsets", part[3]),
+                              .sizes = read("sizes", part[4])});
   }
   return Make("the batch", mori_batch_destroy, [&](mori_batch** made) {
     return mori_batch_prepare(agent.owned->raw, direction, all.data(), std::ssize(all),
@@ -92,6 +93,12 @@ bool WaitAll(const nb::list& transfers, int64_t timeout_ms) {
   return Wait<int32_t, mori_transfer_wait_all>(transfers, timeout_ms) != 0;
 }
 
+bool WaitOne(const Transfer& transfer, int64_t timeout_ms) {
+  int32_t done = 0;
+  Run([&] { return mori_transfer_wait(transfer.owned->raw, timeout_ms, &done); });
+  return done != 0;
+}
+
 }  // namespace
 
 void DefineTransfers(nb::module_& module) {
@@ -99,6 +106,7 @@ void DefineTransfers(nb::module_& module) {
       .def_static("ended", Ended)
       .def_static("wait_all", WaitAll)
       .def_static("wait_any", Wait<int64_t, mori_transfer_wait_any>)
+      .def("wait", WaitOne)
       .def("cancel", [](const Transfer& transfer) { transfer(mori_transfer_cancel); });
   nb::class_<Batch>(module, "Batch")
       .def_static("prepare", Prepare)

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+import mori
+
 SUM = """
     import os, torch
     def check(comm, expected):
@@ -185,6 +187,62 @@ def test_threads_with_an_id_and_no_pytorch(program, run):
     assert "torch" not in sys.modules
     """
     run(program(source))
+
+
+def test_processes_with_an_all_gather_of_their_own(program, run):
+    source = """
+    import threading, torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank, size, threads = dist.get_rank(), dist.get_world_size(), []
+    def all_gather(mine):
+        threads.append(threading.current_thread())
+        parts = [None] * size
+        dist.all_gather_object(parts, mine)
+        return parts
+    comm = mori.Communicator.from_all_gather(all_gather, rank, size, device=DEVICE)
+    assert (comm.rank, comm.size) == (rank, size) and set(threads) == {threading.main_thread()}
+    threads.clear()
+    check(comm.split(0), 3)
+    check(comm, 3)
+    assert not threads
+    dist.barrier()
+    done()
+    """
+    assert run(torchrun(2, program(SUM + source)), env=LOOPBACK).stdout.count("done") == 2
+
+
+@pytest.mark.parametrize("error", [KeyError("no such rank"), KeyboardInterrupt()])
+def test_what_an_all_gather_raises_is_passed_on(error):
+    def all_gather(mine):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        mori.Communicator.from_all_gather(all_gather, 0, 2)
+    assert caught.value is error
+    with mori.Communicator.from_all_gather(lambda mine: [mine], 0, 1) as alone:
+        assert alone.size == 1
+
+
+@pytest.mark.parametrize(
+    ("all_gather", "message"),
+    [
+        (None, "must be a function"),
+        (lambda mine: mine * 2, "must be a list"),
+        (lambda mine: [mine, "text"], "must be bytes"),
+        (lambda mine: [mine], "from each of 2 ranks"),
+        (lambda mine: [mine[1:], mine + b"!"], "from each of 2 ranks"),
+        (lambda mine: [mine, mine], "rank 1's bytes"),
+    ],
+)
+def test_a_wrong_all_gather_is_refused(all_gather, message):
+    with pytest.raises(mori.InvalidArgumentError, match=message):
+        mori.Communicator.from_all_gather(all_gather, 0, 2)
+
+
+def test_a_device_is_described(device):
+    info = mori.device_info(device)
+    assert info.name.partition(":")[0] == device and mori.device_info(info.name) == info
+    assert info.model and info.memory_bytes > 1 << 20
 
 
 def test_a_gpu_that_is_not_there(program, run):
