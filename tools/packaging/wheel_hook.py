@@ -1,4 +1,4 @@
-"""Has Bazel build what goes into a wheel, for the Python that runs this."""
+"""Has Bazel build what goes into a wheel, for the Python version that runs this hook."""
 
 import os
 import subprocess

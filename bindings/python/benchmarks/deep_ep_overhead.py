@@ -11,7 +11,7 @@ import argparse
 import json
 from collections.abc import Callable
 
-import contest
+import timing
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,7 +41,7 @@ def measure(
 ) -> dict[str, float]:
     torch.manual_seed(comm.rank)
     with torch.device(comm.torch_device):
-        # These are exact in FP8.
+        # These values are exact in FP8.
         x = torch.randint(-2, 3, (tokens, args.hidden), dtype=torch.bfloat16)
         ids = torch.rand(tokens, args.experts).topk(args.top_k).indices
         weights = torch.randint(1, 3, ids.shape, dtype=torch.float32)
@@ -95,7 +95,7 @@ def measure(
     ways: dict[str, Callable[[], Tensor]] = {"native_us": native, "deep_ep_us": layered}
     if x.is_cuda:
         ways = {name: graph_of(step) for name, step in ways.items()}
-    times = contest.medians(ways, (x * weights.sum(1, keepdim=True)).bfloat16(), args.seconds)
+    times = timing.medians(ways, (x * weights.sum(1, keepdim=True)).bfloat16(), args.seconds)
     buffer.destroy()
     moe.close()
     ratio = times["deep_ep_us"] / times["native_us"]

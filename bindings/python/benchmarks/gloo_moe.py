@@ -10,7 +10,7 @@ shape is that of granite-3.1-1b-a400m.
 import argparse
 import json
 
-import contest
+import timing
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -72,7 +72,7 @@ def measure(comm: mori.Communicator, args: argparse.Namespace, tokens: int) -> d
             "layer_us": lambda: layer(x, ids, weights),
             "moe_us": with_views,
         }
-        return contest.medians(ways, (x * weights.sum(1, keepdim=True)).to(x.dtype), args.seconds)
+        return timing.medians(ways, (x * weights.sum(1, keepdim=True)).to(x.dtype), args.seconds)
 
 
 def main() -> None:

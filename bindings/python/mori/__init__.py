@@ -1,7 +1,7 @@
 """Communication between GPUs: MoE dispatch and combine, collectives, SHMEM and transfers.
 
 Calls take NumPy arrays or PyTorch tensors. `mori.torch` adds autograd. `mori.rdma` drives a NIC,
-and `mori.queues` lets your kernels do that.
+and `mori.queues` lets your kernels drive one.
 `mori.ops`, `mori.shmem`, `mori.io` and `mori.cpp` have the interfaces of AMD's MORI.
 """
 
@@ -12,6 +12,7 @@ from mori import _core
 from mori import queues as queues
 from mori import rdma as rdma
 from mori._agent import Agent, LostPeer, Notification
+from mori._bootstrap import JobInfo, job_info, unique_id
 from mori._communicator import Collectives, Communicator
 from mori._counters import Counters
 from mori._devices import DeviceInfo, device_count, device_info
@@ -26,7 +27,6 @@ from mori._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from mori._meeting import JobInfo, job_info, unique_id
 from mori._moe import MoE
 from mori._moe_options import MoEOptions
 from mori._moe_placement import Placement
@@ -82,7 +82,8 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
 
-# Programs for AMD's MORI reach these after a bare `import mori`, which must not import PyTorch.
+# Programs for AMD's MORI reach these modules after a bare `import mori`, which must not import
+# PyTorch.
 if _typing.TYPE_CHECKING:
     from mori import cpp as cpp
     from mori import io as io

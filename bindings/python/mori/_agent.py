@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 
 from mori import _constants as c
-from mori import _core, _in_flight, _lingering
+from mori import _core, _deferred_free, _in_flight
 from mori._arguments import (
     INT64_MAX,
     Seconds,
@@ -45,12 +45,16 @@ _LINKS = {
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Notification:
+    """A message from a peer, as `Agent.notifications()` returns it. `peer` is the sender's name."""
+
     peer: str
     message: bytes
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LostPeer:
+    """A peer that has died or closed, as `Agent.lost_peers()` returns it. `peer` is its name."""
+
     peer: str
     reason: Error
 
@@ -63,7 +67,7 @@ def _token(token: str | None) -> bytes:
 
 
 def _alive(regions: "weakref.WeakValueDictionary[int, Region]") -> list[Region]:
-    """Other threads can add to `regions` meanwhile."""
+    """Lists the regions that still exist. Other threads can add to `regions` meanwhile."""
     return [region for watch in regions.valuerefs() if (region := watch()) is not None]
 
 
@@ -71,12 +75,13 @@ class Agent(Closing):
     """Reads and writes the memory of programs that come and go. It is thread-safe.
 
     Peers know it by `name`, so give each agent its own. For peers on other machines, `listen` on
-    one of this machine's addresses, or on 0.0.0.0 or [::] for all. They must present `token`: by
+    one of this machine's addresses, or on 0.0.0.0 or [::] for all. Peers must present `token`: by
     default MORI_TOKEN, or else a random one. Descriptors carry it.
 
-    `link` is "auto", or the only one to use: "local", "verbs" or "tcp". `timeout` is for a peer
-    that makes no progress, in seconds: by default MORI_TIMEOUT, or else 120. `rdma_devices` is as
-    MORI_RDMA_DEVICES, and `queue_depth` is that of each RDMA connection, by default 256.
+    `link` is "auto", or the only kind of link to use: "local", "verbs" or "tcp". `timeout` is for a
+    peer that makes no progress, in seconds: by default MORI_TIMEOUT, or else 120. `rdma_devices`
+    selects NICs as MORI_RDMA_DEVICES does, and `queue_depth` is the depth of each RDMA connection,
+    by default 256.
     """
 
     def __init__(
@@ -110,21 +115,23 @@ class Agent(Closing):
 
     @property
     def name(self) -> str:
+        """The name by which peers know this agent."""
         return self._name
 
     @property
     def address(self) -> str:
-        """Where peers reach it."""
+        """The host and port where peers reach this agent, for their `connect()`."""
         return self._address
 
     @property
     def token(self) -> str:
+        """The secret that peers must present to this agent."""
         return self._token
 
     def register(self, array: Array, *, writable: bool = True) -> Region:
         """Lets transfers reach a contiguous array, on the host or a GPU.
 
-        Unless it is `writable`, no peer writes it and no read of this agent does.
+        Unless the region is `writable`, neither a peer's write nor this agent's read changes it.
         """
         library, own = adopt("array", array)
         device = Device("cpu" if library is NUMPY else own.device)
@@ -136,31 +143,38 @@ class Agent(Closing):
         return region
 
     def allocate(self, nbytes: int, *, device: object = "cpu", writable: bool = True) -> Region:
-        """Zeroed memory. On the host, peers of this node copy it fastest."""
+        """Allocates a region of zeroed memory on `device`.
+
+        On the host, peers of this node copy such memory fastest. Unless the region is `writable`,
+        neither a peer's write nor this agent's read changes it.
+        """
         own, nbytes = Device(device), integer("nbytes", nbytes, 0, INT64_MAX)
-        _lingering.release_idle()
+        _deferred_free.release_idle()
         handle = self._handle.allocate(nbytes, own.name, bool(writable))
         return Region(self, handle, own, allocated=True)
 
     def attach(self, descriptor: bytes) -> RemoteRegion:
-        """A peer's region. It connects to that peer, unless it is connected."""
+        """Opens a peer's region from its descriptor, and connects to that peer if necessary."""
         return RemoteRegion(self._handle.attach(binary("descriptor", descriptor)))
 
     def connect(self, address: str, *, token: str | None = None) -> str:
-        """For notifications, and gives the peer's name.
+        """Connects to the agent at `address`, for notifications, and returns that agent's name.
 
-        This user's agents on this node need no token. For others, the default is the one that this
-        agent was given.
+        This user's agents on this node need no token. For others, `token` is by default the one
+        that this agent was given.
         """
         return decoded(self._handle.connect(text("address", address), _token(token)))
 
     def link(self, local: Region, remote: RemoteRegion) -> str:
-        """The one between the two: "mapped", "cross-memory", "local-socket", "verbs" or "tcp"."""
+        """Names the link that a transfer between the two regions takes now.
+
+        That is "mapped", "cross-memory", "local-socket", "verbs" or "tcp".
+        """
         ours, theirs = instance("local", local, Region), instance("remote", remote, RemoteRegion)
         return _LINKS[self._handle.link(ours._handle, theirs._handle)]
 
     def prepare(self, direction: str, parts: Iterable[Pieces]) -> Batch:
-        """A batch to "write" or "read", over any number of regions of this agent and of one peer.
+        """Makes a batch to "write" or "read", over any regions of this agent and of one peer.
 
         Pieces move in any order, and so do transfers. Within one process, a batch that overwrites
         its own sources reads them first.
@@ -178,7 +192,11 @@ class Agent(Closing):
         notify: bytes | str | None = None,
         after: object = "current",
     ) -> Transfer:
-        """Prepares and posts `Pieces`, from `local` to `remote`. See `Batch.post()`."""
+        """Starts a transfer that copies pieces of `local` to `remote`.
+
+        Offsets and sizes are in bytes, and a single size applies to all pieces. `Batch.post()`
+        explains `notify` and `after`.
+        """
         pieces = Pieces(local, remote, local_offsets, remote_offsets, sizes)
         return self.prepare("write", [pieces]).post(notify=notify, after=after)
 
@@ -193,59 +211,71 @@ class Agent(Closing):
         notify: bytes | str | None = None,
         after: object = "current",
     ) -> Transfer:
-        """The same from `remote` to `local`."""
+        """Starts a transfer that copies pieces of `remote` to `local`.
+
+        Offsets and sizes are in bytes, and a single size applies to all pieces. `Batch.post()`
+        explains `notify` and `after`.
+        """
         pieces = Pieces(local, remote, local_offsets, remote_offsets, sizes)
         return self.prepare("read", [pieces]).post(notify=notify, after=after)
 
     def notify(self, peer: str | bytes, message: bytes | str) -> None:
-        """Sends up to 1 MiB to a peer that either side has connected to, and waits until it has it.
+        """Sends a message of up to 1 MiB to a peer, and waits until the peer has it.
 
-        It raises ResourceExhaustedError if the peer has left too many unread. A stopped peer holds
-        it up for the agent's timeout, so a loop that must go on calls it from another thread.
+        Either side must have connected to the other. The call raises ResourceExhaustedError if the
+        peer has left too many messages unread. A stopped peer holds the call up for the agent's
+        timeout, so a loop that must go on makes it from another thread.
         """
         self._handle.notify(encoded("peer", peer), encoded("message", message))
 
     def notifications(self, timeout: Seconds = 0) -> list[Notification]:
-        """Takes all that have come. If there is none, it waits up to `timeout` for one.
+        """Takes all notifications that have arrived, waiting up to `timeout` if there is none.
 
-        While a writable tensor has other memory than peers write to, it raises, and keeps them.
+        If a tensor that is registered as writable has been given other memory, as by `.data =`,
+        peers no longer write to it. The call then raises FailedPreconditionError, and keeps the
+        notifications until that region is deregistered.
         """
         limit = wait_milliseconds(timeout)
-        if self._withheld:  # Further ones stay in the inbox, which has a bound.
+        if self._withheld:  # Newer notifications stay in the agent's bounded inbox.
             self._check_tensors()
         taken = self._handle.notifications(0 if self._withheld else limit)
         earlier, self._withheld = self._withheld, []
-        told = earlier + [Notification(decoded(peer), message) for peer, message, _ in taken]
+        arrived = earlier + [Notification(decoded(peer), message) for peer, message, _ in taken]
         try:
-            if told:
+            if arrived:
                 self._check_tensors()
         except Error:
-            self._withheld += told
+            self._withheld += arrived
             raise
-        return told
+        return arrived
 
     def _check_tensors(self) -> None:
         for region in _alive(self._writable_tensors):
             region._handle.check(False)
 
     def lost_peers(self, timeout: Seconds = 0) -> list[LostPeer]:
-        """The same for peers that have died or closed. Nothing more of theirs lands here."""
+        """Takes the list of peers that have died or closed, waiting up to `timeout` if it is empty.
+
+        Once a peer is listed, none of its writes lands in this agent's memory any more.
+        """
         taken = self._handle.lost_peers(wait_milliseconds(timeout))
         return [LostPeer(decoded(peer), error_of(status, why, -1)) for peer, why, status in taken]
 
     def revoke(self, peer: str | bytes) -> None:
-        """Shuts agents of that name out of this one's memory, until they attach a newer descriptor.
+        """Shuts agents named `peer` out of this agent's memory, until they attach a newer
+        descriptor.
 
-        It can time out as `Region.deregister()` can.
+        The call can time out on a peer of this node that has stopped in a copy, and can then be
+        tried again.
         """
         self._handle.revoke(encoded("peer", peer))
 
     def counters(self, peer: str | bytes) -> Counters:
-        """Of this agent's transfers with a peer that is connected, since it has been."""
+        """Returns the counts of transfers with a connected peer, since the peer connected."""
         return Counters(*self._handle.counters(encoded("peer", peer)))
 
     def close(self) -> None:
-        """Fails its transfers and other threads' waits, and deregisters its regions."""
+        """Ends the agent: fails its transfers and waits, and deregisters its regions."""
         self._finalizer.detach()
         self._handle.close()
         for region in _alive(self._registered):

@@ -1,4 +1,4 @@
-"""Arguments that are not arrays, as people type them."""
+"""Checks and converts the arguments that are not arrays. An error names the argument."""
 
 import math
 import operator
@@ -33,6 +33,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
 
 
 def positive_or_default(name: str, value: Any, high: int = INT32_MAX) -> int:
+    """Gives zero for None, which the C interface takes as "use the default"."""
     return 0 if value is None else integer(name, value, 1, high)
 
 
@@ -54,7 +55,7 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 
 def keyword(name: str, value: Any, choices: Mapping[str, T]) -> T:
-    """Letter case and surrounding spaces do not matter, and an enum member stands for its name."""
+    """Looks `value` up in `choices`, ignoring case and outer spaces. An enum is its name."""
     if type(value) is str and value in choices:
         return choices[value]
     word = str(getattr(value, "name", value)).strip().lower().replace("_", "-")
@@ -96,7 +97,7 @@ def binary(name: str, value: object) -> bytes:
 
 
 def encoded(name: str, value: object) -> bytes:
-    """Bytes as they are, and text as UTF-8. It undoes `decoded()`."""
+    """Gives bytes as they are, and text as UTF-8. It is the inverse of `decoded()`."""
     if not isinstance(value, str):
         return binary(name, value)
     try:
@@ -110,7 +111,7 @@ def decoded(value: bytes) -> str:
 
 
 def dtype_name(name: str, dtype: Any) -> str:
-    """What NumPy and PyTorch call it. It need not be one that the library can compute with."""
+    """Gives NumPy's and PyTorch's name for `dtype`, even if the library cannot compute with it."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         word = text(name, str(dtype)).strip().lower().removeprefix("torch.")
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mori import _core, _lingering, _pins, _tensors
+from mori import _core, _deferred_free, _pins, _tensors
 from mori._arguments import INT64_MAX, DType, dtype_name, integer, listed
 from mori._errors import FailedPreconditionError, InvalidArgumentError
 from mori._torch_internals import outside_modes
@@ -26,6 +26,8 @@ A = TypeVar("A", bound=Array)
 
 
 class Library(abc.ABC):
+    """What mori needs of an array library, NumPy or PyTorch, to make results of that kind."""
+
     int32: Any
     int64: Any
     float32: Any
@@ -35,19 +37,19 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
-        """On the device of `like`."""
+        """Makes an uninitialized array on the device of `like`."""
 
     @abc.abstractmethod
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
-        """An array that keeps `memory` alive. It must fit there, and be aligned."""
+        """Makes an array that keeps `memory` alive. The array must fit there, and be aligned."""
 
     @abc.abstractmethod
     def aliases(self, views: list[Any]) -> list[Any]:
-        """For each of `views` that is not None, another object with the same elements."""
+        """Makes a new array object with the same elements for each of `views` that is not None."""
 
     @abc.abstractmethod
     def counted(self, view: Any, counters: list[Any], index: int) -> Any:
-        """`view`, with the version counter of `counters[index]`, which is made if it is None."""
+        """Gives `view` with the version counter of `counters[index]`, making that if it is None."""
 
 
 def _count(shape: Sequence[int]) -> int:
@@ -106,7 +108,7 @@ class Torch(Library):
         raise InvalidArgumentError(f"dtype is {name!r}, which is no type of PyTorch")
 
     def empty(self, like: Any, shape: Sequence[int], dtype: Any) -> Any:
-        # PyTorch reads separate extents sooner than a tuple.
+        # PyTorch parses separate extents faster than a tuple.
         return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
 
     def view(self, memory: _core.Memory, dtype: Any, shape: Sequence[int], offset: int = 0) -> Any:
@@ -114,9 +116,9 @@ class Torch(Library):
         # A view may be kept, and used later outside the caller's modes.
         with outside_modes():
             whole = self._torch.from_dlpack(memory.to_dlpack())
-            _pins.hold_for_good(whole)
+            _pins.hold_permanently(whole)
             if whole.is_cuda:
-                _lingering.watch(whole, memory)
+                _deferred_free.watch(whole, memory)
             return whole[offset:end].view(dtype).view(tuple(shape))
 
     def aliases(self, views: list[Any]) -> list[Any]:
@@ -145,7 +147,7 @@ def torch_library() -> Library:
 def layout_of_view(
     library: Library, nbytes: int, dtype: DType, shape: Any, offset: int
 ) -> tuple[Any, list[int], int]:
-    """The dtype, shape and offset that a user wants of `nbytes`, checked for `library.view()`."""
+    """Checks the dtype, shape and offset of a user's view of `nbytes`, for `library.view()`."""
     own = library.dtype(dtype_name("dtype", dtype))
     offset = integer("offset", offset, 0, nbytes)
     if offset % own.itemsize:
@@ -164,12 +166,12 @@ def layout_of_view(
 
 
 def adopt(name: str, array: Any) -> tuple[Library, Any]:
-    """The library for the results of a call on `array`, and that as one of its arrays."""
+    """Gives the library for a call's results, and `array` as an array of that library."""
     library = LIBRARIES.get(type(array))
     if library is not None and (library is NUMPY or not array.is_nested):
         return library, array
     if _tensors.is_tensor(type(array)):
-        # Callers go on to read its shape and device, which these may not have.
+        # Callers go on to read its shape and device, which wrappers and nested tensors may lack.
         if _tensors.is_wrapper(type(array)) or array.is_nested:
             _tensors.plain_tensor(name, array)
         return torch_library(), array
@@ -192,7 +194,7 @@ def _import_other(name: str, array: Any) -> Any:
 
 
 class _NumPyDTypes(dict[Any, int]):
-    """The library's code for a dtype: zero if it can only be moved, and negative if not even so."""
+    """Maps a dtype to mori's code: zero if mori can only move it, and negative if it is refused."""
 
     def __missing__(self, dtype: Any) -> int:
         code = 0 if dtype.isnative and not dtype.hasobject else -1

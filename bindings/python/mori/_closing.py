@@ -7,6 +7,8 @@ Self = TypeVar("Self", bound="Closing")
 
 
 class Closing(abc.ABC):
+    """A context manager that closes itself. A copy is the same object, and pickling is refused."""
+
     @abc.abstractmethod
     def close(self) -> None: ...
 
@@ -17,7 +19,7 @@ class Closing(abc.ABC):
         self.close()
 
     def __deepcopy__(self: Self, memo: object) -> Self:
-        """A copy of a model shares its means of communication."""
+        """Returns this object, so that a copy of a model shares its communicator and plans."""
         return self
 
     def __copy__(self: Self) -> Self:

@@ -1,4 +1,4 @@
-"""All-reduce and the other collectives."""
+"""All-reduce and the other collective calls, which `Communicator` and `Collectives` share."""
 
 import itertools
 from collections.abc import Iterable
@@ -48,7 +48,7 @@ def _each_rank(name: str, values: Iterable[int], ranks: int) -> list[int]:
 def _portions(
     side: str, counts: Iterable[int], offsets: Iterable[int] | None, ranks: int
 ) -> tuple[list[int], list[int], int]:
-    """Each rank's count and offset, and the rows that they need."""
+    """Gives each rank's count and offset, and the number of rows that an array needs for them."""
     sizes = _each_rank(f"{side}_counts", counts, ranks)
     if offsets is None:
         offsets = itertools.accumulate(sizes[:-1], initial=0)
@@ -59,7 +59,7 @@ def _portions(
 class CollectiveCalls(Closing):
     """One sequence of collectives. All ranks make the same calls in the same order.
 
-    On a GPU a call only goes on the current stream, and must follow the last one on the device.
+    On a GPU a call is only enqueued on the current stream, and must run after the previous call.
     """
 
     _calls: _core.Collectives
@@ -70,7 +70,7 @@ class CollectiveCalls(Closing):
     def all_reduce(
         self, x: A, op: str = "sum", *, out: A | None = None, algorithm: str = "auto"
     ) -> A:
-        """Reduces `x` in place, or into `out`, and returns that.
+        """Reduces `x` over all ranks, in place or into `out`, and returns the array written.
 
         `op` is "sum", "prod", "min", "max" or "avg". `algorithm` can force "one-shot", "two-shot",
         "ring" or "recursive-doubling".
@@ -86,7 +86,10 @@ class CollectiveCalls(Closing):
         return out
 
     def reduce_scatter(self, x: A, op: str = "sum", *, out: A | None = None) -> A:
-        """Reduces `x`, and gives each rank an equal part of its first axis."""
+        """Reduces `x` over all ranks, and returns this rank's equal part of the first axis.
+
+        `op` is "sum", "prod", "min", "max" or "avg". The result goes to `out`, or to a new array.
+        """
         if out is None:
             library, given = adopt("x", x)
             rows, rest = divmod(_rows_of("x", given), self._size)
@@ -100,7 +103,7 @@ class CollectiveCalls(Closing):
         return out
 
     def all_gather(self, x: A, *, out: A | None = None) -> A:
-        """Joins the ranks' arrays along the first axis. `out` may also stack them."""
+        """Returns all ranks' `x`, joined along the first axis. An `out` may also stack them."""
         if out is None:
             library, given = adopt("x", x)
             rows, *rest = given.shape or (1,)
@@ -109,13 +112,15 @@ class CollectiveCalls(Closing):
         return out
 
     def broadcast(self, x: A, root: int = 0) -> A:
-        """Copies the root's `x` into every rank's, and returns that."""
+        """Copies the `x` of rank `root` into every other rank's `x`, and returns `x`."""
         root = integer("root", root, 0, self._size - 1)
         self._calls.broadcast(x, root, root == self._rank, self._device.stream())
         return x
 
     def all_to_all(self, x: A, *, out: A | None = None) -> A:
-        """Sends each rank an equal part of the first axis, and joins those that arrive."""
+        """Sends each rank an equal part of the first axis of `x`. Returns the parts received,
+        joined.
+        """
         if out is None:
             library, given = adopt("x", x)
             out = library.empty(given, given.shape, given.dtype)
@@ -132,9 +137,10 @@ class CollectiveCalls(Closing):
         send_offsets: Iterable[int] | None = None,
         receive_offsets: Iterable[int] | None = None,
     ) -> A:
-        """The same with a count for each rank, along the first axis.
+        """Sends each rank its own number of rows of `x`, and returns the rows received.
 
-        Without offsets the parts follow each other. Rows between parts are not written.
+        Counts and offsets have an entry for each rank, and count along the first axis. Without
+        offsets the parts follow each other. Rows between parts are not written.
         """
         library, given = adopt("x", x)
         sent, sent_at, read = _portions("send", send_counts, send_offsets, self._size)
@@ -148,9 +154,9 @@ class CollectiveCalls(Closing):
         return out
 
     def barrier(self) -> None:
-        """Later work on the stream starts when every rank's earlier work on its own has ended."""
+        """Holds the stream until every rank's earlier work on its own stream has ended."""
         self._calls.barrier(self._device.stream())
 
     def algorithm_for(self, nbytes: int) -> str:
-        """What "auto" stands for in an all-reduce of that size."""
+        """Names the algorithm that "auto" chooses for an all-reduce of `nbytes`."""
         return list(_ALGORITHMS)[self._calls.algorithm_for(integer("nbytes", nbytes, 0, INT64_MAX))]

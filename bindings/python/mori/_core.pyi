@@ -150,7 +150,7 @@ def keep_route(loan: object, /) -> None: ...
 
 class Dispatcher:
     def __init__(
-        self, moe: MoE, make_arrival: Callable[[int, Any, Any, Any, bool], object], /
+        self, moe: MoE, make_outputs: Callable[[int, Any, Any, Any, bool], object], /
     ) -> None: ...
     def dispatch(
         self,

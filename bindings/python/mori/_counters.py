@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Counters:
-    """For one peer. docs/diagnosis.md says what counts."""
+    """The traffic with one peer, from `Communicator.counters()` or `Agent.counters()`.
+
+    `bytes` counts payload, and `network_bytes` what went by TCP or RDMA. docs/diagnosis.md defines
+    all the fields.
+    """
 
     operations: int
     bytes: int

@@ -14,12 +14,12 @@ _KINDS = {"cpu": c.MORI_DEVICE_CPU, "cuda": c.MORI_DEVICE_CUDA, "hip": c.MORI_DE
 
 
 def device_count(kind: str) -> int:
-    """How many devices of a kind there are: "cpu", "cuda" or "hip". If none, the error says why."""
+    """Counts the devices of a kind: "cpu", "cuda" or "hip". With none, it raises the reason."""
     return _core.device_count(keyword("kind", kind, _KINDS))
 
 
 def _torch_on_gpu() -> Any:
-    """PyTorch, if the program uses a GPU through it. mori never imports it unasked."""
+    """Gives the `torch` module if the program uses a GPU through it. It never imports PyTorch."""
     torch = sys.modules.get("torch")
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
@@ -27,7 +27,7 @@ def _torch_on_gpu() -> Any:
 def _name_of(device: object) -> str:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(device, torch.device):
-        # PyTorch says "cuda" for AMD's too.
+        # PyTorch says "cuda" for AMD's GPUs too.
         device = str(device).replace("cuda", "hip") if torch.version.hip else str(device)
         device = "cpu" if device.startswith("cpu") else device
     name = text("device", device).strip().lower()
@@ -37,7 +37,7 @@ def _name_of(device: object) -> str:
 
 
 class Device:
-    """`stream()` is PyTorch's current one, or else zero, which is the default one."""
+    """An open device. `stream()` gives PyTorch's current stream, or zero for the default stream."""
 
     __slots__ = ("handle", "name", "on_gpu", "stream", "torch_device")
 
@@ -53,7 +53,7 @@ class Device:
         if torch is None:
             return 0
         ordinal = self.handle.ordinal
-        # The public way takes microseconds.
+        # The public torch.cuda.current_stream() takes microseconds.
         if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             self.stream = functools.partial(raw, ordinal)
         else:

@@ -21,7 +21,7 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class PeerLostError(Error):
-    """A rank or a peer has died, or has closed and was then waited for."""
+    """A rank or a peer has died, or has closed while a call still needed it."""
 
 
 class AbortedError(Error):
@@ -29,7 +29,7 @@ class AbortedError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """Memory has run out, or the rows of a MoE plan."""
+    """A resource has run out, such as memory or the rows of a MoE plan."""
 
 
 class FailedPreconditionError(Error):
@@ -41,7 +41,7 @@ class PermissionDeniedError(Error):
 
 
 class UnsupportedError(Error):
-    """mori, the hardware or its driver cannot do it."""
+    """mori, the hardware or its driver cannot do what was asked."""
 
 
 _BY_STATUS: dict[int, type[Error]] = {
@@ -65,7 +65,7 @@ def error_of(status: int, message: bytes, rank: int) -> Error:
 
 
 def renumber(error: Error, old_ranks: list[int]) -> None:
-    """Puts an error of a communicator that the caller has not seen into its parent's numbers."""
+    """Rewrites the ranks in `error` by `old_ranks`, for a communicator the caller has not seen."""
 
     def old(number: re.Match[str]) -> str:
         return str(old_ranks[rank]) if (rank := int(number[0])) < len(old_ranks) else number[0]

@@ -28,12 +28,12 @@ def hold(transfer: _core.Transfer, what: object) -> None:
 
 
 def release(transfer: _core.Transfer) -> None:
-    """For a transfer that has ended."""
+    """Drops what is held for a transfer that has ended."""
     _held.pop(transfer, None)
 
 
 def release_when_ended(transfer: _core.Transfer) -> None:
-    """For a transfer that the program can no longer wait for. A thread runs while there are any."""
+    """Releases a transfer that the program has dropped, once it ends. A thread polls for that."""
     if transfer not in _held:
         return
     if _core.Transfer.ended([transfer])[0]:
@@ -53,7 +53,8 @@ def _sweep_until_none_is_left() -> None:
         start = time.monotonic()
         _sweep()
         seconds = time.monotonic() - start
-        # Released first, so that a transfer that is dropped just now gets this thread or another.
+        # The lock is released before the check, so that a transfer that is dropped just now gets
+        # this thread or another.
         _sweeping.release()
         if not (_dropped and _sweeping.acquire(blocking=False)):
             return
@@ -70,15 +71,22 @@ def _sweep() -> None:
 
 @functools.cache
 def finish_at_exit() -> None:
-    """Call it after making a finalizer that closes an agent: exit handlers run last to first."""
+    """Makes the process wait for its transfers at exit.
+
+    Call this after making a finalizer that closes an agent: exit handlers run last to first.
+    """
     atexit.register(_finish)
-    # A forked worker of multiprocessing runs no exit handlers, but it does run and inherit these.
+    # A forked worker of multiprocessing runs no exit handlers, but it inherits and runs those of
+    # `threading`.
     with contextlib.suppress(RuntimeError):  # The process is already ending.
         threading._register_atexit(_finish_in_worker)  # type: ignore[attr-defined]
 
 
 def _finish_in_worker() -> None:
-    """The worker's other threads can still post, and may end only after this has returned."""
+    """Makes a worker of multiprocessing wait for its transfers once its other threads have ended.
+
+    Those threads can still post, and may end only after this function has returned.
+    """
     process = sys.modules.get("multiprocessing.process")
     if process is not None and process.parent_process() is not None:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from mori import _constants as c
-from mori import _core, _lingering
+from mori import _core, _deferred_free
 from mori._arguments import DType, instance, integer
 from mori._arrays import A, Array, adopt
 from mori._closing import Closing
@@ -18,8 +18,8 @@ from mori._moe_options import MoEOptions, from_native, to_native
 from mori._moe_placement import Placement
 from mori._moe_received import (
     ROW_ARRAYS,
-    Arrival,
     CombineBuffer,
+    DispatchOutputs,
     Received,
     Route,
     Rows,
@@ -27,7 +27,7 @@ from mori._moe_received import (
     rows_shape,
 )
 
-# An operator of PyTorch takes no object, so mori.torch passes these numbers.
+# The plans by number. A PyTorch operator takes no Python object, so mori.torch passes the number.
 PLANS: "weakref.WeakValueDictionary[int, MoE]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
 
@@ -35,25 +35,27 @@ _numbers = itertools.count(1)
 class MoE(Closing):
     """A plan: the buffers of a MoE exchange, which any number of layers can share.
 
-    Making it and its calls are collective. A rank with no tokens passes arrays with no rows. On a
-    GPU, calls only go on the current stream, and can be captured in a graph.
+    Making a plan is collective, and so are its calls. A rank with no tokens passes arrays with no
+    rows. On a GPU, calls are only enqueued on the current stream, and can be captured in a graph.
 
     Args:
-        hidden, dtype: Of rows as they arrive. A call may use any rows that fit in as many bytes.
-        max_tokens: The most that one rank dispatches in one call.
+        hidden, dtype: The width and type of rows as they arrive. A call may use any rows that fit
+            in as many bytes.
+        max_tokens: The most tokens that one rank dispatches in one call.
         layout: With "token", a token arrives once at each rank that has any of its experts, which
             apply the weights. With "expert", there is a row for each used top-k slot, grouped by
             local expert, and combine applies them.
-        combine_dtype: Of rows on their way back: `dtype`, or bfloat16 if that is FP8.
+        combine_dtype: The type of the rows of a combine: by default `dtype`, or bfloat16 if that is
+            FP8.
         scale_bytes: Room for each row's scales.
         slots: Independent sets of buffers, one for each call in flight.
         blocks: The most thread blocks of a call, or threads on the CPU.
-        local_experts: The most that a placement gives a rank; by default an even share.
+        local_experts: The most experts that a placement gives a rank; by default an even share.
         max_received: The rows that a rank has room for; by default the worst case.
-        alignment: In the expert layout, of each expert's first row.
+        alignment: In the expert layout, each expert's first row is at a multiple of this.
         expert_capacity: In the expert layout, a fixed number of rows for each expert.
         split: Whether calls can be made as a send and a receive.
-        zero_padding: Whether rows that only fill up an expert's are zeros, and not stale.
+        zero_padding: Whether the rows that pad an expert's rows are zeros, and not stale.
         merge_repeats: In the expert layout, whether a token's slots that name the same expert share
             one row, whose weight is the sum of theirs.
     """
@@ -101,14 +103,16 @@ class MoE(Closing):
             zero_padding=zero_padding,
             merge_repeats=merge_repeats,
         )
-        _lingering.release_idle()
+        _deferred_free.release_idle()
         self._handle = _core.MoE(comm._handle, to_native(asked))
         self._plan = self._handle.options()
         self._options = from_native(self._plan)
         self._rows_shape = rows_shape(self._plan)
         self._slots = self._plan.slots
         self._route_words = route_words(self._handle)
-        self._dispatcher = _core.Dispatcher(self._handle, functools.partial(Arrival, self._handle))
+        self._dispatcher = _core.Dispatcher(
+            self._handle, functools.partial(DispatchOutputs, self._handle)
+        )
         self._combine_buffers: dict[object, CombineBuffer] = {}
         # By slot: the kind of a send, what its receive gives, and what must stay until then.
         self._sent: dict[int, tuple[str, Any, Any]] = {}
@@ -117,24 +121,28 @@ class MoE(Closing):
 
     @property
     def comm(self) -> Communicator:
+        """The communicator that the plan was made on."""
         return self._comm
 
     @property
     def options(self) -> MoEOptions:
-        """With the defaults filled in, and `blocks` lowered to what fits on the device."""
+        """The plan's options, with defaults filled in and `blocks` lowered to fit the device."""
         return self._options
 
     @property
     def capacity(self) -> int:
-        """The rows that this rank has room for."""
+        """The number of received rows that this rank has room for."""
         return self._plan.max_received
 
     def experts_of(self, rank: int) -> range:
-        """A rank's experts, where there is no placement."""
+        """Returns the ids of the experts that `rank` has in a dispatch without a placement."""
         return range(*self._handle.experts_of(integer("rank", rank, 0, self._comm.size - 1)))
 
     def placement(self, experts: Iterable[Iterable[int]]) -> Placement:
-        """From a list of local experts for each rank. All ranks must use the same in a call."""
+        """Makes a placement from a list of expert ids for each rank.
+
+        All ranks must pass equal placements to a dispatch. `Placement.write()` explains the lists.
+        """
         return Placement(self._comm, self._handle, experts)
 
     def dispatch(
@@ -152,7 +160,7 @@ class MoE(Closing):
         copy: bool = False,
         slot: int = 0,
     ) -> Received[A]:
-        """Sends each token to its experts' ranks.
+        """Sends each token to its experts' ranks, and returns the rows that this rank has received.
 
         Args:
             tokens: `[tokens, hidden]`, of any dtype.
@@ -160,9 +168,9 @@ class MoE(Closing):
             weights: `[tokens, top_k]`, float32; by default all 1.
             scales: `[tokens, n]` of any dtype, which travel as they are.
             quantize: An FP8 e4m3 type for bfloat16 tokens, with a float32 scale for every 128.
-            power_of_two: Whether those scales are rounded up to one.
+            power_of_two: Whether the scales of `quantize` are rounded up to a power of two.
             column_scales: Whether scales arrive with columns of 32-bit words contiguous.
-            load: `[num_experts]`, int64. Each grows by the slots that name its expert.
+            load: `[num_experts]`, int64. Each entry grows by the top-k slots that name its expert.
             copy: Whether the result has arrays of its own, and not views of the plan.
         """
         # Decoding waits for this host code, so the usual call enters no other Python function.
@@ -194,7 +202,10 @@ class MoE(Closing):
         copy: bool = False,
         slot: int = 0,
     ) -> Rows[A]:
-        """Sends other rows where the route's tokens went. It is the gradient of combine."""
+        """Sends other rows to where the route's tokens went, which is the gradient of a combine.
+
+        The keywords are those of `dispatch()`.
+        """
         flags = _flags(power_of_two, column_scales)
         rows: Rows[A] = self._replay(
             self._slot(slot), tokens, route, scales, quantize, flags, bool(copy)
@@ -216,17 +227,19 @@ class MoE(Closing):
         """Sums, for each token of the route, the rows that the ranks have made for it.
 
         Args:
-            rows: Row i answers received row i. Those past `count` can be left out.
-            weights: In the expert layout, `[tokens, top_k]` in place of those dispatched.
+            rows: Row i is the experts' output for received row i. Rows past `count` can be left
+                out.
+            weights: In the expert layout, `[tokens, top_k]` to use in place of those dispatched.
             unweighted: Whether the expert layout multiplies by no weights.
             weight_gradient_rows: float32, shaped like `Received.weights` for these rows.
-            weight_gradients: `[tokens, top_k]`, float32, which gets them back.
+            weight_gradients: `[tokens, top_k]`, float32, which receives `weight_gradient_rows`
+                back.
         """
         gradients = weight_gradient_rows, weight_gradients
         return cast(A, self._sum(slot, rows, route, out, weights, gradients, unweighted, False))
 
     def combine_buffer(self, like: A, *, slot: int = 0) -> A:
-        """Room for expert output that combine need not copy, with the dtype and width of `like`.
+        """Returns room for expert output that a combine need not copy, with rows like `like`'s.
 
         After `combine_send()`, do not write to it until the slot has received its next dispatch.
         """
@@ -255,9 +268,12 @@ class MoE(Closing):
         load: Array | None = None,
         slot: int = 0,
     ) -> None:
-        """The first half of a dispatch, which waits for no rank. The plan must be `split`."""
+        """Sends as `dispatch()` does, but waits for no rank. `dispatch_receive()` completes it.
+
+        The plan must have been made with `split=True`.
+        """
         slot = self._slot(slot)
-        arrival, route = self._dispatcher.dispatch(
+        outputs, route = self._dispatcher.dispatch(
             slot,
             tokens,
             expert_ids,
@@ -271,10 +287,10 @@ class MoE(Closing):
             None,
             self._device.stream(),
         )
-        self._sent[slot] = "dispatch", arrival, route
+        self._sent[slot] = "dispatch", outputs, route
 
     def dispatch_receive(self, *, copy: bool = False, slot: int = 0) -> Received[Any]:
-        """The second half, which is the slot's next call."""
+        """Completes a `dispatch_send()`, and returns its rows. It must be the slot's next call."""
         arrays, route = self._receive("dispatch", slot, copy)
         return Received(*arrays, route)  # type: ignore[call-arg]
 
@@ -289,13 +305,13 @@ class MoE(Closing):
         column_scales: bool = False,
         slot: int = 0,
     ) -> None:
-        """The first half of a replay."""
+        """Sends as `replay()` does, but waits for no rank. `replay_receive()` completes it."""
         slot, flags = self._slot(slot), _flags(power_of_two, column_scales)
-        arrival, _ = self._replay(slot, tokens, route, scales, quantize, flags, None)
-        self._sent[slot] = "replay", arrival, route
+        outputs, _ = self._replay(slot, tokens, route, scales, quantize, flags, None)
+        self._sent[slot] = "replay", outputs, route
 
     def replay_receive(self, *, copy: bool = False, slot: int = 0) -> Rows[Any]:
-        """The second half, which is the slot's next call."""
+        """Completes a `replay_send()`, and returns its rows. It must be the slot's next call."""
         return Rows(*self._receive("replay", slot, copy)[0][:ROW_ARRAYS])
 
     def combine_send(
@@ -310,13 +326,15 @@ class MoE(Closing):
         weight_gradients: Array | None = None,
         slot: int = 0,
     ) -> None:
-        """The first half of a combine. Leave `weights` as they are until the receive."""
+        """Starts a `combine()` that `combine_receive()` completes. Keep `weights` unchanged until
+        then.
+        """
         gradients = weight_gradient_rows, weight_gradients
         result = self._sum(slot, rows, route, out, weights, gradients, unweighted, True)
         self._sent[self._slot(slot)] = "combine", result, (route, weights, weight_gradients)
 
     def combine_receive(self, *, slot: int = 0) -> Any:
-        """The second half, which is the slot's next call. It returns the sums."""
+        """Completes a `combine_send()`, and returns the sums. It must be the slot's next call."""
         slot = self._slot(slot)
         result, (_, weights, gradients) = self._pending("combine", slot)
         self._handle.combine_receive(slot, result, weights, gradients, self._device.stream())
@@ -324,14 +342,17 @@ class MoE(Closing):
         return result
 
     def close(self) -> None:
-        """Calls that are queued still run, and views keep the memory. Graphs must have ended."""
+        """Releases the plan. Queued calls still run, and views keep their memory.
+
+        Replays of graphs that use the plan must have ended.
+        """
         self._handle.close()
         self._dispatcher.clear()
         self._combine_buffers.clear()
         self._sent.clear()
 
     def _refuse_child(self) -> None:
-        """Before a use of kept views, whose memory a forked child does not have."""
+        """Raises in a forked child, which does not have the memory of the cached views."""
         if os.getpid() != self._pid:
             self._comm.check()  # which refuses any child
 
@@ -348,7 +369,7 @@ class MoE(Closing):
         flags: int,
         copy: bool | None,
     ) -> Any:
-        """A whole replay, or if `copy` is None, its send."""
+        """Makes a whole replay, or only its send if `copy` is None."""
         return self._dispatcher.dispatch(
             slot,
             tokens,
@@ -375,13 +396,13 @@ class MoE(Closing):
 
     def _receive(self, kind: str, slot: int, copy: bool) -> tuple[list[Any], Route]:
         slot = self._slot(slot)
-        arrival, route = self._pending(kind, slot)
-        arrays = arrival.allocate(kind == "replay") if copy else None
+        outputs, route = self._pending(kind, slot)
+        arrays = outputs.allocate(kind == "replay") if copy else None
         self._handle.dispatch_receive(slot, arrays, self._device.stream())
         del self._sent[slot]
-        if not arrival.kept.intact():
-            arrival.renew_views()
-        return arrival.views if arrays is None else arrival.present(arrays), route
+        if not outputs.kept.intact():
+            outputs.renew_views()
+        return outputs.views if arrays is None else outputs.present(arrays), route
 
     def _sum(
         self,

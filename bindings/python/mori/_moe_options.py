@@ -11,7 +11,10 @@ LAYOUTS = {"token": c.MORI_MOE_LAYOUT_TOKEN, "expert": c.MORI_MOE_LAYOUT_EXPERT}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoEOptions:
-    """The keywords of `mori.MoE`, which explains them. In `moe.options`, defaults are filled in."""
+    """The options of a plan: the keywords of `mori.MoE`, which explains them.
+
+    In `moe.options`, the defaults are filled in.
+    """
 
     num_experts: int
     top_k: int
@@ -32,7 +35,7 @@ class MoEOptions:
     merge_repeats: bool = False
 
     def slot_bytes(self, ranks: int) -> int:
-        """The device memory that each slot of such a plan would take on each rank."""
+        """Returns the device memory that each slot of such a plan would take on each of `ranks`."""
         return to_native(self).slot_bytes(integer("ranks", ranks, 1))
 
 

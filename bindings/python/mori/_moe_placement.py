@@ -9,7 +9,7 @@ from mori._arguments import integer, listed
 from mori._communicator import Communicator
 from mori._errors import InvalidArgumentError
 
-# An operator of PyTorch takes no object, so mori.torch passes these numbers.
+# The placements by number. A PyTorch operator takes no Python object, so mori.torch passes that.
 PLACEMENTS: "weakref.WeakValueDictionary[int, Placement]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
 
@@ -31,13 +31,15 @@ class Placement:
 
     @property
     def experts(self) -> list[list[int]]:
-        """As last written."""
+        """A list of expert ids for each rank, as last written."""
         return [list(own) for own in self._experts]
 
     def write(self, experts: Iterable[Iterable[int]]) -> None:
-        """Takes a list for each rank, in which -1 is none. An expert that comes twice has replicas.
+        """Replaces the placement by a list of expert ids for each rank.
 
-        It waits for the current stream. Later calls follow it, also those in a captured graph.
+        An id of -1 is an unused place, and an expert that is listed twice has replicas. The call
+        waits for the current stream. Later dispatches follow the new lists, also those in a
+        captured graph.
         """
         options, ranks = self._plan.options(), self._comm.size
         room, last = options.local_experts, options.num_experts - 1

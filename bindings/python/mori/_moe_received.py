@@ -24,7 +24,8 @@ _COMBINE_COUNTER = 4
 class Route:
     """Where a dispatch sent this rank's tokens: all that combine and a replay need.
 
-    Any number can be alive, and each can be used again. `array` is its device memory.
+    Any number of routes can be alive, and each can be used more than once. `num_tokens` is the
+    number of tokens that were sent.
     """
 
     __slots__ = ("_array", "_loan", "num_tokens")
@@ -35,6 +36,7 @@ class Route:
 
     @property
     def array(self) -> Any:
+        """The device memory of the route, as an array. Its contents are private to mori."""
         if self._loan is not None:
             _core.keep_route(self._loan)  # the array may outlive the route
         return self._array
@@ -45,34 +47,38 @@ class Route:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Rows(Generic[A]):
-    """The rows that a rank has received. Arrays have room for `moe.capacity` of them.
+    """The rows that a rank has received, from a replay. Arrays have room for `moe.capacity` rows.
 
-    With an `expert_capacity`, that axis is two: `[local_experts, expert_capacity]`. Unless they are
-    a copy, they are views of the plan, and hold until the stream reaches the slot's next dispatch.
+    With an `expert_capacity`, the rows have two axes: `[local_experts, expert_capacity]`. Without
+    `copy=True` the arrays are views of the plan, and are valid until the stream reaches the slot's
+    next dispatch.
     """
 
     tokens: A
     scales: A | None
-    """None if the call had none."""
+    """The scales of each row, or None if the call had no scales."""
     count: A
     """One int32: where the rows end."""
     expert_counts: A | None
-    """In the expert layout, each local expert's rows, without padding."""
+    """In the expert layout, each local expert's number of rows, without padding."""
     expert_offsets: A | None
     """In the expert layout, each local expert's first row, and then `count`."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Received(Rows[A]):
-    """Rows, with their labels and their way back."""
+    """The result of a dispatch: rows with their ids, weights and sources, and the route back."""
 
     expert_ids: A
     """Global ids: `top_k` for each row, or one in the expert layout. -1 where there is none."""
     weights: A
-    """Shaped like the ids."""
+    """The routing weights, shaped like `expert_ids`."""
     source_ranks: A
+    """The rank that each row came from."""
     source_indices: A
+    """The index of each row's token on its source rank."""
     route: Route
+    """Where this rank's own tokens went, for the combine."""
 
 
 ROW_ARRAYS = len(dataclasses.fields(Rows))
@@ -116,7 +122,7 @@ class CombineBuffer:
         self._renew()
 
     def view(self) -> Any:
-        """The same object each time, until a caller has changed that in place."""
+        """Gives the same array object each time, until a caller has changed its form in place."""
         if not self._kept.intact():
             self._renew()
         return self._view
@@ -126,7 +132,7 @@ class CombineBuffer:
         self._kept.keep([self._view])
 
 
-class Arrival:
+class DispatchOutputs:
     """The arrays that one kind of dispatch fills on one slot, in the order of `Received`."""
 
     __slots__ = (
@@ -192,19 +198,20 @@ class Arrival:
             for field, part in zip(self._fields, memory, strict=True)
         ]
         counters = handle.counters(slot)
-        # No caller gets these, so they stay as they are.
+        # Callers get only aliases of these views, so nobody changes them in place.
         self._originals = [
             None if view is None else library.counted(view, counters, index)
             for view, index in zip(self.present(views), _COUNTERS, strict=True)
         ]
         self._route_words = route_words(handle)
-        # The dispatcher holds these two, so they change in place.
+        # The native dispatcher refers to `views` and `kept`, so they are updated, and never
+        # replaced.
         self.views: list[Any] = []
         self.kept = _core.KeptViews()
         self.renew_views()
 
     def renew_views(self) -> None:
-        """Views are kept from call to call, until a caller or autograd has changed one in place."""
+        """Makes new view objects, after a caller or autograd has changed one of them in place."""
         self.views[:] = self._library.aliases(self._originals)
         self.kept.keep(self.views)
 
@@ -212,14 +219,14 @@ class Arrival:
         return self._library.empty(self._originals[0], (self._route_words,), self._library.int64)
 
     def allocate(self, replay: bool) -> list[Any]:
-        """Arrays for a copy."""
+        """Allocates the arrays for a call with `copy=True`."""
         return [
             field and self._library.empty(self._originals[0], field.shape, field.dtype)
             for field in self._fields[: ROW_ARRAYS if replay else None]
         ]
 
     def present(self, arrays: list[Any]) -> list[Any]:
-        """Scales are indexed by row first, however they lie in memory."""
+        """Transposes column-major scales, so that callers always index scales by row first."""
         return [
             array.swapaxes(-1, -2) if field and field.by_column else array
             for field, array in zip(self._fields, arrays, strict=False)

@@ -48,7 +48,7 @@ def _refuse_move(storage: "weakref.ref[Any]", method: str, pid: int, *arguments:
 
 
 def _sharing_method(storage: Any) -> str | None:
-    """The one that has already put `storage` in shared memory, and so would leave it there."""
+    """Names the method that has put `storage` in shared memory, if any. A repeat moves nothing."""
     if storage.device.type != "cpu" or not storage.is_shared():
         return None
     try:
@@ -88,7 +88,8 @@ def _take_hold(storage: Any) -> None:
     # PyTorch keeps a storage's Python object, and its attributes, as long as the storage.
     state = vars(storage)
     with _lock:
-        # This comes first, so that a finalizer that ends the only other pin leaves the hold.
+        # The holder is counted first, so that a finalizer that ends the only other pin leaves the
+        # hold in place.
         state.setdefault("_mori_holders", []).append(None)
         try:
             if "_mori_hold" not in state:
@@ -106,13 +107,13 @@ def _release_hold(storage: Any) -> None:
             state.pop("_mori_hold").undo(storage)
 
 
-def hold_for_good(tensor: Any) -> None:
-    """For a view of mori's own memory, which would silently stop being one if it moved."""
+def hold_permanently(tensor: Any) -> None:
+    """Fixes the storage of a view of mori's memory, which would silently be a copy if it moved."""
     _take_hold(tensor.untyped_storage())
 
 
 def _is_plain(tensor: Any) -> bool:
-    """The base of a plain view can be sparse, nested or a wrapper, and have no storage."""
+    """Whether `tensor` has a storage. A view's base can be sparse, nested or a wrapper."""
     strided = tensor.layout is sys.modules["torch"].strided
     return strided and not tensor.is_nested and not is_wrapper(type(tensor))
 
@@ -128,7 +129,7 @@ class _Layout:
         return self.tensor.untyped_storage() is self._storage
 
     def repair(self) -> None:
-        """A resize_() that PyTorch has refused leaves a shape that reaches past the storage."""
+        """Restores the shape after a refused resize_() has left it reaching past the storage."""
         tensor = self.tensor
         if tensor.shape == self._shape or not self.has_storage():
             return
@@ -143,12 +144,12 @@ def _release(storage: Any, layouts: list[_Layout]) -> None:
 
 
 class Pin:
-    """While it lives, the memory of `array` is not freed, and changes that would move it fail.
+    """Keeps the memory of `array` from being freed, and makes changes that would move it fail.
 
-    A tensor can still be pointed elsewhere, by `.data =` or `set_()`. `check()` tells of that.
+    A tensor can still be pointed elsewhere, by `.data =` or `set_()`. `check()` detects that.
 
     Attributes:
-        counter: An empty tensor with the version counter of the memory's, or None without one.
+        counter: An empty tensor that shares the pinned tensor's version counter, or else None.
     """
 
     def __init__(self, array: Any) -> None:
@@ -167,7 +168,9 @@ class Pin:
             self._kept.append(np.from_dlpack(array))
 
     def check(self, written: bool = False) -> None:
-        """Before a use of the registration. Autograd is told if that overwrites the array."""
+        """Raises if the tensor has been given other memory. With `written`, tells autograd of a
+        write.
+        """
         for layout in self._layouts:
             layout.repair()
         if self._tensor is not None:

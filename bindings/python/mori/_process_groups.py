@@ -13,12 +13,12 @@ def _distributed() -> Any:
 
 
 def is_group(value: object) -> bool:
-    """A proxy or a bare backend need not be a `ProcessGroup`."""
+    """Whether `value` can serve as a group. A proxy or a bare backend is no `ProcessGroup`."""
     return all(callable(getattr(value, name, None)) for name in ("rank", "size"))
 
 
 def checked(group: Any) -> Any:
-    """None stands for the default group."""
+    """Gives `group`, or the default group for None, and refuses anything else."""
     if group is None:
         if not _distributed().is_initialized():
             raise InvalidArgumentError(
@@ -33,7 +33,7 @@ def checked(group: Any) -> Any:
 
 
 def _layers(group: Any) -> list[Any]:
-    """The group, and those that it stands for if it is a proxy."""
+    """Lists the group, and the groups that it wraps if it is a proxy."""
     layers = [group]
     for layer in layers:
         for held in list(getattr(layer, "__dict__", {}).values()):
@@ -47,7 +47,7 @@ def _layers(group: Any) -> list[Any]:
 
 
 def store_of(group: Any) -> Any:
-    """None if it shows none."""
+    """Gives the group's store, or None if the group shows none."""
     for layer in _layers(group):
         with contextlib.suppress(KeyError, TypeError):
             return _distributed().distributed_c10d._get_process_group_store(layer)
@@ -58,7 +58,7 @@ def store_of(group: Any) -> Any:
 
 
 def global_ranks_of(group: Any) -> list[int] | None:
-    """None if PyTorch has no record of it."""
+    """Gives the group's global ranks, or None if PyTorch has no record of the group."""
     for layer in _layers(group):
         with contextlib.suppress(KeyError, TypeError):
             return list(_distributed().get_process_group_ranks(layer))
@@ -66,7 +66,7 @@ def global_ranks_of(group: Any) -> list[int] | None:
 
 
 def timeout_of(group: Any, device_type: str) -> timedelta | None:
-    """That of its backend for such devices, or else of any. None if it shows none."""
+    """Gives the timeout of the group's backend for `device_type`, or else of any, or None."""
     for layer in _layers(group):
         devices = sorted(getattr(layer, "_device_types", ()), key=lambda d: d.type != device_type)
         for backend in [layer._get_backend(device) for device in devices] or [layer]:

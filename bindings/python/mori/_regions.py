@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Region(Closing):
     """An agent's memory, from `agent.register()` or `agent.allocate()`.
 
-    It is deregistered when it is closed, or when it is garbage and its agent's transfers on it have
-    ended. Until then it keeps the memory of a registered array.
+    A region is deregistered when it is closed, or when it is garbage and its agent's transfers on
+    it have ended. Until then it keeps the memory of a registered array.
     """
 
     def __init__(
@@ -33,18 +33,20 @@ class Region(Closing):
 
     @property
     def nbytes(self) -> int:
+        """The size of the region in bytes."""
         return self._nbytes
 
     def descriptor(self) -> bytes:
-        """For a peer's `attach()`. It has the agent's token, so it is a secret."""
+        """Returns the secret bytes, with the agent's token, for a peer's `Agent.attach()`."""
         return self._handle.descriptor()
 
     def numpy(
         self, dtype: DType = "uint8", shape: Sequence[int] | int | None = None, *, offset: int = 0
     ) -> "NDArray[Any]":
-        """Allocated memory from `offset` bytes in. The array keeps it alive, but not registered.
+        """Returns a NumPy view of an allocated region on the host, from `offset` bytes in.
 
-        Without a shape, it has one axis and reaches to the end.
+        The view keeps the memory alive, but not registered. Without a shape, it has one axis and
+        reaches to the end.
         """
         if self._device.on_gpu:
             raise FailedPreconditionError(f"NumPy cannot read memory on {self._device.name}")
@@ -54,7 +56,11 @@ class Region(Closing):
     def torch(
         self, dtype: DType = "uint8", shape: Sequence[int] | int | None = None, *, offset: int = 0
     ) -> "pytorch.Tensor":
-        """The same as a tensor."""
+        """Returns a tensor view of an allocated region, from `offset` bytes in.
+
+        The view keeps the memory alive, but not registered. Without a shape, it has one axis and
+        reaches to the end.
+        """
         tensor: pytorch.Tensor = self._view(torch_library(), dtype, shape, offset)
         return tensor
 
@@ -65,28 +71,30 @@ class Region(Closing):
         return library.counted(library.view(self._handle.memory(), *layout), self._counters, 0)
 
     def _check(self, written: bool) -> None:
-        """Before a transfer. Autograd is told if that overwrites the region."""
+        """Raises if a registered tensor has moved. With `written`, tells autograd of a write."""
         self._handle.check(written)
         if written:
             mark_written(self._counters[0])
 
     def deregister(self) -> None:
-        """Ends all transfers from and to it. Once it has returned, the memory is not touched again.
+        """Ends all transfers from and to the region. Once it returns, the memory is not touched
+        again.
 
-        It can time out on a peer of this node that has stopped in a copy, and can be tried again.
+        The call can time out on a peer of this node that has stopped in a copy, and can then be
+        tried again.
         """
         self._handle.deregister()
 
     def close(self) -> None:
-        """Deregisters it."""
+        """Deregisters the region, as `deregister()` does."""
         self.deregister()
 
 
 class RemoteRegion:
     """A peer's memory, from `agent.attach()`.
 
-    It is unmapped once it and its batches are garbage and its transfers have ended. It is of no
-    more use once the peer has deregistered it, revoked this agent or been lost.
+    The memory is unmapped once this object and its batches are garbage and its transfers have
+    ended. It is of no more use once the peer has deregistered it, revoked this agent or been lost.
     """
 
     def __init__(self, handle: _core.RemoteRegion) -> None:
@@ -95,12 +103,15 @@ class RemoteRegion:
 
     @property
     def peer(self) -> str:
+        """The name of the agent that owns the region."""
         return decoded(self._peer)
 
     @property
     def nbytes(self) -> int:
+        """The size of the region in bytes."""
         return self._nbytes
 
     @property
     def writable(self) -> bool:
+        """Whether the owner lets peers write to the region."""
         return self._writable

@@ -59,11 +59,12 @@ def _value(bits: int, word: Place) -> int:
 
 
 class Shmem(Closing):
-    """One-sided calls on symmetric memory. Making it is collective.
+    """One-sided puts, gets and atomics on symmetric memory. Making a `Shmem` is collective.
 
-    A place is `memory.at(offset)`, or the memory for its start. Calls go on the current stream, and
-    are complete at their peer before its next work starts. One that returns a value, or has an
-    array on the host, first waits for that stream, and is complete when it returns.
+    A place is `memory.at(offset)`, or the memory itself for its start. Calls go on the current
+    stream, and are complete at their peer before that stream's next work starts. A call that
+    returns a value, or has an array on the host, first waits for the stream, and is complete when
+    it returns.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -81,14 +82,17 @@ class Shmem(Closing):
         at._memory._mark_written(peer)
 
     def get(self, out: A, source: Where, peer: int) -> A:
-        """Fills `out` from a place on `peer`, and returns it."""
+        """Fills `out` from a place on `peer`, and returns `out`."""
         self._handle.get(out, _place("source", source), self._peer(peer), self._device.stream())
         return out
 
     def put_signal(
         self, to: Where, x: Array, signal: Where, value: int, peer: int, *, op: str = "set"
     ) -> None:
-        """Puts, and then sets the 64-bit word `signal` on that peer, or with "add" adds to it."""
+        """Copies `x` to a place on `peer`, and then updates the 64-bit word `signal` there.
+
+        `op` is "set" to store `value` in the word, or "add" to add it.
+        """
         word = _place("signal", signal)
         if _RANGES[word._word][1] != 2**64:
             raise InvalidArgumentError("signal is a word of 32 bits, but must have 64")
@@ -106,34 +110,45 @@ class Shmem(Closing):
         word._memory._mark_written(peer)
 
     def put_value(self, word: Where, value: int, peer: int) -> None:
-        """Writes a word whole."""
+        """Writes `value` to a word on `peer`, in one indivisible store."""
         at, peer = _place("word", word), self._peer(peer)
         self._handle.put_value(at, _bits("value", value, at), peer, self._device.stream())
         at._memory._mark_written(peer)
 
     def get_value(self, word: Where, peer: int) -> int:
-        """Reads a word whole."""
+        """Returns the value of a word on `peer`, from one indivisible load."""
         at = _place("word", word)
         return _value(self._handle.get_value(at, self._peer(peer), self._device.stream()), at)
 
     def atomic(
         self, op: str, word: Where, value: int, peer: int, *, out: Array | None = None
     ) -> None:
-        """Applies "add", "and", "or", "xor" or "swap". `out`, on the device, gets the old value."""
+        """Atomically applies "add", "and", "or", "xor" or "swap" to a word on `peer`.
+
+        `out`, an array of one element on the device, gets the word's old value.
+        """
         self._atomic(keyword("op", op, _ATOMICS), word, 0, value, peer, out, False)
 
     def fetch_atomic(self, op: str, word: Where, value: int, peer: int) -> int:
-        """The same, and returns the old value."""
+        """Atomically applies `op` to a word on `peer`, and returns the word's old value.
+
+        `op` is "add", "and", "or", "xor" or "swap".
+        """
         return self._atomic(keyword("op", op, _ATOMICS), word, 0, value, peer, None, True)
 
     def compare_swap(
         self, word: Where, expected: int, value: int, peer: int, *, out: Array | None = None
     ) -> None:
-        """Swaps only if the word holds `expected`. `out`, on the device, gets the old value."""
+        """Atomically stores `value` in a word on `peer`, if the word holds `expected`.
+
+        `out`, an array of one element on the device, gets the word's old value.
+        """
         self._atomic(_COMPARE_SWAP, word, expected, value, peer, out, False)
 
     def fetch_compare_swap(self, word: Where, expected: int, value: int, peer: int) -> int:
-        """The same, and returns the old value."""
+        """Atomically stores `value` in a word on `peer` if it holds `expected`. Returns the old
+        value.
+        """
         return self._atomic(_COMPARE_SWAP, word, expected, value, peer, None, True)
 
     def _atomic(
@@ -147,9 +162,9 @@ class Shmem(Closing):
         return _value(old, at)
 
     def wait_until(self, word: Where, compare: str, value: int, *, rank: int | None = None) -> None:
-        """Holds the stream until this rank's word compares with `value` so, such as ">=".
+        """Holds the stream until the comparison of this rank's word with `value` is true.
 
-        A timeout blames `rank`.
+        `compare` is "==", "!=", ">", ">=", "<" or "<=". A timeout blames `rank`.
         """
         at = _place("word", word)
         self._handle.wait_until(
@@ -161,7 +176,7 @@ class Shmem(Closing):
         )
 
     def test(self, word: Where, compare: str, value: int) -> bool:
-        """Makes that comparison once."""
+        """Compares this rank's word with `value` once, by an operator such as ">="."""
         at = _place("word", word)
         code = keyword("compare", compare, _COMPARISONS)
         return self._handle.test(at, code, _bits("value", value, at), self._device.stream())
@@ -171,17 +186,17 @@ class Shmem(Closing):
         self._handle.fence(self._device.stream())
 
     def quiet(self) -> None:
-        """Completes those of your earlier kernels."""
+        """Completes the puts and atomics of your earlier kernels."""
         self._handle.quiet(self._device.stream())
 
     def barrier(self) -> None:
-        """Collective. A quiet, and a wait for every rank's."""
+        """Collective. Does a `quiet()`, and holds the stream until every rank has done its own."""
         self._handle.barrier(self._device.stream())
 
     def context(self, layout_version: int) -> bytes:
-        """A `mori::ShmemContext` for a kernel whose headers have that MORI_LAYOUT_VERSION."""
+        """Returns a `mori::ShmemContext` for a kernel built with that MORI_LAYOUT_VERSION."""
         return self._handle.context(integer("layout_version", layout_version))
 
     def close(self) -> None:
-        """Replays of graphs, and kernels that were given its context, must have ended."""
+        """Releases the handle. Graph replays and kernels with its context must have ended."""
         self._handle.close()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mori import _constants as c
-from mori import _core, _lingering
+from mori import _core, _deferred_free
 from mori._arguments import DType, dtype_name, integer, keyword
 from mori._arrays import NUMPY, Library, layout_of_view, torch_library
 from mori._closing import Closing
@@ -24,12 +24,12 @@ WORDS = {
     "uint64": c.MORI_WORD_UINT64,
 }
 
-# Of registered arrays, for as long as a peer may write to them.
+# The pins of registered arrays, which stay for as long as a peer may write to those.
 _pins: set[Pin] = set()
 
 
 class Place:
-    """The same offset on every rank, and the type of a word there. `memory.at()` makes it."""
+    """An offset in symmetric memory, and the type of the word there, from `memory.at()`."""
 
     __slots__ = ("_handle", "_memory", "_offset", "_word")
 
@@ -37,7 +37,7 @@ class Place:
         self._memory, self._handle, self._offset, self._word = memory, memory._handle, offset, word
 
     def pointer(self, layout_version: int) -> bytes:
-        """A `mori::SymmetricPtr` for a kernel whose headers have that MORI_LAYOUT_VERSION."""
+        """Returns a `mori::SymmetricPtr` for a kernel built with that MORI_LAYOUT_VERSION."""
         return _core.symmetric_pointer(self, integer("layout_version", layout_version))
 
 
@@ -66,10 +66,14 @@ class SymmetricMemory(Closing):
 
     @property
     def nbytes(self) -> int:
+        """The size of each rank's part in bytes."""
         return self._nbytes
 
     def at(self, offset: int, dtype: DType = "uint64") -> Place:
-        """A place for `mori.Shmem`, `offset` bytes in. A word is an integer of 32 or 64 bits."""
+        """Returns the place `offset` bytes in, for `mori.Shmem`.
+
+        `dtype` is the type of the word there: int32, uint32, int64 or uint64.
+        """
         word = keyword("dtype", dtype_name("dtype", dtype), WORDS)
         return Place(self, integer("offset", offset, 0, self.nbytes), word)
 
@@ -81,9 +85,10 @@ class SymmetricMemory(Closing):
         offset: int = 0,
         rank: int | None = None,
     ) -> "NDArray[Any]":
-        """This rank's part, or that of `rank`, from `offset` bytes in. It keeps the memory alive.
+        """Returns a NumPy view of this rank's part, or that of `rank`, from `offset` bytes in.
 
-        Without a shape, it has one axis and reaches to the end.
+        The memory must be on the host, and the view keeps it alive. Without a shape, the view has
+        one axis and reaches to the end.
         """
         if self._device.on_gpu:
             raise FailedPreconditionError(f"NumPy cannot read memory on {self._device.name}")
@@ -98,7 +103,10 @@ class SymmetricMemory(Closing):
         offset: int = 0,
         rank: int | None = None,
     ) -> "pytorch.Tensor":
-        """The same as a tensor."""
+        """Returns a tensor view of this rank's part, or that of `rank`, from `offset` bytes in.
+
+        The view keeps the memory alive. Without a shape, it has one axis and reaches to the end.
+        """
         tensor: pytorch.Tensor = self._view(torch_library(), dtype, shape, offset, rank)
         return tensor
 
@@ -118,22 +126,22 @@ class SymmetricMemory(Closing):
     def free(self) -> None:
         """Collective. Waits for the current stream and the other ranks, and releases the memory.
 
-        Arrays of an allocation keep it alive. Those made of a registration must be gone.
+        Views of allocated memory keep it alive. Views of registered memory must be gone.
         """
         self._comm.synchronize(self._device.stream())
-        _lingering.release_idle()
+        _deferred_free.release_idle()
         self._comm.free(self._handle)
         if self._pin is not None:
             _pins.remove(self._pin)
             self._pin = None
 
     def close(self) -> None:
-        """Drops this rank's handle alone. Peers keep what they have mapped."""
+        """Drops this rank's handle, without the other ranks. Peers keep what they have mapped."""
         self._handle.close()
         self._closed = True
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        """Frees a registration, unless an exception may keep other ranks from doing the same."""
+        """Frees registered memory, unless an exception may keep other ranks from doing so."""
         try:
             if kind is None and self._pin is not None and not self._closed:
                 self.free()

@@ -1,6 +1,6 @@
 """Refusing arrays whose bytes are not simply their values, and tensors that would lose a gradient.
 
-native/arrays.cc passes the usual tensor by itself, and calls these functions for any other.
+native/arrays.cc accepts an ordinary tensor by itself, and calls these functions for any other.
 """
 
 import sys
@@ -37,14 +37,14 @@ def unmasked(name: str, array: Any) -> Any:
 
 
 def plain_values(name: str, values: Any) -> Any:
-    """For Python code that reads `values`, which need not be an array."""
+    """Unwraps or refuses a tensor or a masked array that Python code will read. Others pass."""
     if is_tensor(type(values)):
         return plain_tensor(name, values)
     return unmasked(name, values) if is_masked_array(type(values)) else values
 
 
 def plain_tensor(name: str, tensor: Any) -> Any:
-    """The tensor whose bytes are the values of `tensor`. It waits for a collective's result."""
+    """Gives the tensor whose bytes are the values of `tensor`, waiting for a pending collective."""
     while _is_of(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         tensor = tensor.trigger_wait()
     if fault := _wrapper_fault(tensor) or _layout_fault(tensor) or _storage_fault(tensor):
@@ -93,7 +93,7 @@ def _layout_fault(tensor: Any) -> str | None:
 
 
 def bytes_reached(tensor: Any) -> int:
-    """How far into its storage the elements of `tensor` lie."""
+    """The number of bytes of its storage that `tensor` needs, from the storage's start."""
     if tensor.numel() == 0:
         return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -112,7 +112,7 @@ def _storage_fault(tensor: Any) -> str | None:
 
 
 def has_version(tensor: Any) -> bool:
-    """One that was made in inference mode has none, also after `.data =` has hidden that."""
+    """Whether `tensor` has a version counter. Inference tensors lack one, even after `.data =`."""
     try:
         return bool(tensor._version >= 0)
     except RuntimeError:
@@ -126,7 +126,7 @@ def mark_written(tensor: Any) -> None:
 
 
 def refuse_gradient(name: str, tensor: Any, only_written: bool) -> None:
-    """Overwriting a leaf, such as a parameter, cuts no gradient off."""
+    """Refuses a tensor whose gradient a call would drop. Only overwriting a leaf drops none."""
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled() and not (only_written and tensor.is_leaf):
         raise InvalidArgumentError(

@@ -15,14 +15,14 @@ _STORAGE_BYTES = 72
 
 
 def function_address(symbol: str) -> int | None:
-    """Of a function in the libraries that PyTorch has loaded, for native/torch_api.cc."""
+    """Finds a function in the libraries that PyTorch has loaded, for native/torch_api.cc."""
     function = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), symbol, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
-    """For making ordinary tensors, whatever mode, transform or operator the caller is inside."""
+    """A context for making ordinary tensors, inside any mode, transform or operator."""
     torch = sys.modules["torch"]
     with (
         torch.inference_mode(False),
@@ -62,7 +62,7 @@ def changes_show(offset: int, nbytes: int) -> bool:
 
 @functools.cache
 def _resizable_offset() -> int | None:
-    """It is the one byte of a storage that `Tensor.numpy()` changes, from true to false."""
+    """Finds a storage's `resizable_` flag: the one byte that `Tensor.numpy()` turns to false."""
     torch = sys.modules["torch"]
     with outside_modes():
         probe = torch.empty(1, dtype=torch.uint8, device="cpu")
@@ -77,6 +77,6 @@ def _resizable_offset() -> int | None:
 
 
 def resizable_flag(storage: Any) -> ctypes.c_bool | None:
-    """The flag that every reallocation of `storage` checks. It is valid while that lives."""
+    """Gives the flag that every reallocation of `storage` checks, valid while `storage` lives."""
     offset = _resizable_offset()
     return None if offset is None else ctypes.c_bool.from_address(storage._cdata + offset)

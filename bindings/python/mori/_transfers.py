@@ -32,7 +32,7 @@ _DIRECTIONS = {"write": c.MORI_DIRECTION_WRITE, "read": c.MORI_DIRECTION_READ}
 
 @dataclasses.dataclass(eq=False, frozen=True, slots=True)
 class Pieces:
-    """Pieces between one pair of regions, in bytes. One size stands for all."""
+    """Byte ranges to copy between one pair of regions. A single size applies to all the pieces."""
 
     local: Region
     remote: RemoteRegion
@@ -66,8 +66,8 @@ def _limit(timeout: Seconds | None) -> int:
 class Transfer:
     """A read or write that is under way. It keeps its regions alive, and goes on if it is dropped.
 
-    Once it has ended, in any way, its local memory is not touched again. Success means that the
-    bytes are readable at their destination, and that the peer has the notification, if there is
+    Once a transfer has ended, in any way, its local memory is not touched again. Success means that
+    the bytes are readable at their destination, and that the peer has the notification, if there is
     one. After a failure, the bytes may be there in part.
     """
 
@@ -79,13 +79,14 @@ class Transfer:
             _in_flight.release_when_ended(self._handle)
 
     def poll(self) -> bool:
-        """Whether it has succeeded. If it has failed, it raises that."""
+        """Returns whether the transfer has succeeded, without waiting. Raises if it has failed."""
         return self._succeeds_within(0)
 
     def wait(self, timeout: Seconds | None = None) -> None:
-        """Raises its failure, or after `timeout` a TimeoutError, which cancels nothing.
+        """Waits for the transfer to end, and raises if it has failed.
 
-        Without one, the wait is bounded by the agent's timeout for a peer that makes no progress.
+        After `timeout` the call raises TimeoutError, and the transfer goes on. Without a timeout,
+        the wait is bounded by the agent's timeout for a peer that makes no progress.
         """
         if not self._succeeds_within(_limit(timeout)):
             raise TimeoutError(f"the transfer has not ended within timeout={timeout}, and goes on")
@@ -96,10 +97,10 @@ class Transfer:
         return done
 
     def cancel(self) -> None:
-        """Makes it end soon with AbortedError and no notification, unless it has ended.
+        """Makes the transfer end soon with AbortedError and no notification, unless it has ended.
 
-        Bytes that have been sent can still land at the peer. If its notification has been sent, it
-        succeeds once the peer has that, or else is cancelled after a second.
+        Bytes that have been sent can still land at the peer. If the notification has been sent, the
+        transfer succeeds once the peer has that, or else is cancelled after a second.
         """
         self._handle.cancel()
 
@@ -109,7 +110,10 @@ def _handles(transfers: Iterable[Transfer]) -> list[_core.Transfer]:
 
 
 def wait_all(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> None:
-    """As `Transfer.wait()`. It raises the first failure among them once all have ended."""
+    """Waits for all the transfers to end, and then raises the first failure among them.
+
+    After `timeout` the call raises TimeoutError, and the transfers go on.
+    """
     handles = _handles(transfers)
     if not _core.Transfer.wait_all(handles, _limit(timeout)):
         raise TimeoutError(f"not all transfers have ended within timeout={timeout}; they go on")
@@ -118,7 +122,10 @@ def wait_all(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> N
 
 
 def wait_any(transfers: Iterable[Transfer], timeout: Seconds | None = None) -> int:
-    """The index of one that has ended, in any way. After `timeout` it raises TimeoutError."""
+    """Waits for any of the transfers to end, in any way, and returns its index.
+
+    After `timeout` the call raises TimeoutError, and the transfers go on.
+    """
     index = _core.Transfer.wait_any(_handles(transfers), _limit(timeout))
     if index < 0:
         raise TimeoutError(f"no transfer has ended within timeout={timeout}; they go on")
@@ -150,15 +157,16 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that one post of the batch moves."""
         return self._handle.info()[0]
 
     @property
     def pieces(self) -> int:
-        """How many there are after merging."""
+        """The number of pieces after merging."""
         return self._handle.info()[1]
 
     def post(self, *, notify: bytes | str | None = None, after: object = "current") -> Transfer:
-        """Starts a transfer. It can be called any number of times, also at once.
+        """Starts a transfer of the batch. A batch can be posted any number of times, also at once.
 
         `notify` reaches the peer once, after all of the bytes. The transfer succeeds only when the
         peer has it, and fails with ResourceExhaustedError if the peer has left too many unread.

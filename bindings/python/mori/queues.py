@@ -39,7 +39,7 @@ class Address:
     key: int
 
     def at(self, offset: int) -> "Address":
-        """`offset` bytes further on."""
+        """Returns the address `offset` bytes further on."""
         return Address(self.address + integer("offset", offset, 0, INT64_MAX), self.key)
 
     def __bytes__(self) -> bytes:
@@ -57,25 +57,27 @@ class Region(Closing):
 
     @property
     def local(self) -> Address:
-        """Its first byte, for this side's requests."""
+        """The address of the region's first byte, for this side's requests."""
         return Address(*self._handle.addresses()[0])
 
     @property
     def remote(self) -> Address:
-        """The same for a peer's. It lets any connected peer in, so it is a secret."""
+        """The address of the first byte for a peer's requests. It lets any peer in, so it is a
+        secret.
+        """
         return Address(*self._handle.addresses()[1])
 
     def close(self) -> None:
-        """After it, no request of either side reaches the array."""
+        """Deregisters the region. After that, no request of either side reaches the array."""
         self._handle.close()
 
 
 class Context(Closing):
-    """For the kernels of `device`, with its nearest NIC. Its regions work with its endpoints.
+    """Opens the nearest NIC for the kernels of `device`. Its regions work with its endpoints.
 
-    They use TCP, and reach only others that do, if there is no NIC, if `nic` is false, or if
-    MORI_TRANSPORT is tcp. If MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC, that there is
-    none is an error.
+    The endpoints use TCP if there is no NIC, if `nic` is false, or if MORI_TRANSPORT is tcp, and
+    then reach only others that use TCP. If MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC, a
+    missing NIC is an error.
     """
 
     def __init__(self, device: object = "cpu", *, nic: bool = True) -> None:
@@ -84,8 +86,9 @@ class Context(Closing):
     def register(self, array: Array, access: str = "read-write") -> Region:
         """Lets requests reach a contiguous array, on the host or a GPU.
 
-        With "read-only" no request writes it, and with "local" only this side's requests reach it.
-        If the NIC cannot reach it with one key, it raises UnsupportedError.
+        `access` is "read-write", "read-only" or "local". With "read-only" no request writes the
+        array, and with "local" only this side's requests reach it. If the NIC cannot reach the
+        array with one key, the call raises UnsupportedError.
         """
         code = keyword("access", access, _ACCESS)
         library, own = adopt("array", array)
@@ -93,6 +96,7 @@ class Context(Closing):
         return Region(self._handle.register(own, device, code))
 
     def close(self) -> None:
+        """Releases the context. Its regions and endpoints stay usable."""
         self._handle.close()
 
 
@@ -100,9 +104,9 @@ class _Queues(Closing):
     _handle: _core.QueueEndpoint
 
     def view(self, layout_version: int) -> bytes:
-        """A `mori::QueueView` for a kernel whose headers have that MORI_LAYOUT_VERSION.
+        """Returns a `mori::QueueView`, for a kernel whose headers have that MORI_LAYOUT_VERSION.
 
-        It keeps nothing alive, so hold on to the endpoint until the kernel has ended.
+        The view keeps nothing alive, so hold on to the endpoint until the kernel has ended.
         """
         return self._handle.view(integer("layout_version", layout_version))
 
@@ -111,20 +115,21 @@ class _Queues(Closing):
         self._handle.check()
 
     def abort(self) -> None:
-        """Fails it, so that kernels stop waiting."""
+        """Fails the endpoint, so that kernels stop waiting."""
         self._handle.abort()
 
     def close(self) -> None:
-        """Its requests end. The kernels that have its view must have ended."""
+        """Ends the endpoint and its requests. The kernels that have its view must have ended."""
         self._handle.close()
 
 
 class Endpoint(_Queues):
-    """One end of a reliable connection. Its first failure sticks.
+    """One end of a reliable connection that kernels post to. Its first failure sticks.
 
-    By default it has depths of 256, and a kernel waits for MORI_TIMEOUT. `direct` says whether the
-    NIC reads the queues, and not a host thread; by default MORI_GPU_QUEUES does. Without a NIC, it
-    waits for its peer on `listen`. The last three are as for a `mori.rdma.Endpoint`.
+    By default both depths are 256, and a kernel waits for MORI_TIMEOUT. With `direct` the NIC reads
+    the queues, and otherwise a host thread does; by default MORI_GPU_QUEUES decides. Without a NIC,
+    the endpoint waits for its peer on `listen`. `traffic_class`, `service_level` and `gid_index`
+    are those of a `mori.rdma.Endpoint`.
     """
 
     def __init__(
@@ -152,20 +157,20 @@ class Endpoint(_Queues):
         )
 
     def handle(self) -> bytes:
-        """For the peer's `connect()`. It is a secret."""
+        """Returns the bytes for the peer endpoint's `connect()`. They are a secret."""
         return self._handle.handle()
 
     def connect(self, handle: bytes) -> None:
-        """Both sides call it, each with the other's handle, before their kernels post."""
+        """Connects to the endpoint of `handle`. Both sides do so before their kernels post."""
         self._handle.connect(binary("handle", handle))
 
 
 class AgentEndpoint(_Queues):
     """Lets the kernels of `device` reach an agent's regions, and one or more of one peer's.
 
-    Its `local` and `remote` then have the address of each region's first byte. It keeps the
-    regions alive, and has no sends or receives. By default it has a depth of 256, and a kernel
-    waits for the agent's timeout.
+    The attributes `local` and `remote` have the address of each region's first byte. The endpoint
+    keeps the regions alive, and has no sends or receives. By default it has a depth of 256, and a
+    kernel waits for the agent's timeout.
     """
 
     def __init__(
@@ -194,5 +199,6 @@ class AgentEndpoint(_Queues):
         self.remote = tuple(Address(*fields) for fields in addresses[len(ours) :])
 
     def close(self) -> None:
+        """Ends the endpoint and drops its regions. Kernels with its view must have ended."""
         super().close()
         self._regions = [], []

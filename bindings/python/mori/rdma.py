@@ -29,7 +29,7 @@ from mori._arrays import NUMPY, Array, adopt
 from mori._closing import Closing
 from mori._devices import Device
 from mori._errors import Error, error_of
-from mori._rdma_ledger import Ledger
+from mori._rdma_pending import PendingRequests
 
 __all__ = [
     "Completion",
@@ -67,7 +67,10 @@ def _word(name: str, value: object) -> int:
 
 @dataclass(frozen=True)
 class Port:
-    """A port that is up, and its device's limits. A longer request or larger region is split."""
+    """An RDMA port that is up, and its device's limits.
+
+    mori splits a request above `max_message_bytes`, and a region above `max_region_bytes`.
+    """
 
     device: str
     number: int
@@ -82,9 +85,10 @@ class Port:
 
 
 def ports(near: object = "cpu") -> list[Port]:
-    """Those that MORI_RDMA_DEVICES allows. If `near` is a GPU, the best for it come first.
+    """Lists the RDMA ports that are up and that MORI_RDMA_DEVICES allows.
 
-    Where there is none, a FailedPreconditionError says why.
+    If `near` is a GPU, the best ports for it come first. Where there is no port, a
+    FailedPreconditionError says why.
     """
     return [Port(*fields) for fields in _core.rdma_ports(Device(near).name)]
 
@@ -100,32 +104,36 @@ class Region(Closing):
 
     @property
     def nbytes(self) -> int:
+        """The size of the region in bytes."""
         return self._handle.nbytes
 
     def descriptor(self) -> bytes:
-        """For a peer's `RemoteRegion`. It lets any connected peer in, so it is a secret."""
+        """Returns the bytes for a peer's `RemoteRegion`. They let any peer in, so they are a
+        secret.
+        """
         return self._handle.descriptor()
 
     def close(self) -> None:
-        """Deregisters it, at once or when another thread's call that uses it returns."""
+        """Deregisters the region, at once or when another thread's call that uses it returns."""
         self._handle.close()
 
 
 class RemoteRegion:
-    """A peer's region."""
+    """A peer's region, made from the bytes of that `Region.descriptor()`."""
 
     def __init__(self, descriptor: bytes) -> None:
         self._handle = _core.RdmaRemote(binary("descriptor", descriptor))
 
     @property
     def nbytes(self) -> int:
+        """The size of the region in bytes."""
         return self._handle.nbytes()
 
 
 class Context(Closing):
-    """An RDMA device such as "mlx5_0", or else the first of `ports()`, opened.
+    """An open RDMA device. Its regions work with its endpoints.
 
-    Its regions work with its endpoints.
+    `name` is such as "mlx5_0", and by default that of the first of `ports()`.
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -134,8 +142,9 @@ class Context(Closing):
     def register(self, array: Array, access: str = "read-write") -> Region:
         """Lets the NIC reach a contiguous array, on the host or a GPU.
 
-        With "read-only" no request writes it, and with "local" only this side's requests reach it.
-        If the NIC cannot reach a GPU's memory, it raises UnsupportedError.
+        `access` is "read-write", "read-only" or "local". With "read-only" no request writes the
+        array, and with "local" only this side's requests reach it. If the NIC cannot reach a GPU's
+        memory, the call raises UnsupportedError.
         """
         code = keyword("access", access, _ACCESS)
         library, own = adopt("array", array)
@@ -143,6 +152,7 @@ class Context(Closing):
         return Region(self._handle.register(own, device, code))
 
     def close(self) -> None:
+        """Releases the context. Its regions, queues and endpoints stay usable."""
         self._handle.close()
 
 
@@ -151,13 +161,13 @@ class Request:
 
     `op` is "send", "receive", "write", "write-with-immediate", "read", "fetch-add" or
     "compare-swap". All but the first two have a `remote`. Offsets are in bytes, and `nbytes` is by
-    default the rest of `local`. For a send or write of up to the endpoint's `inline_bytes`, that
-    can be bytes.
+    default the rest of `local`. For a send or write of up to the endpoint's `inline_bytes`, `local`
+    can be a `bytes` object.
 
     A write with immediate also completes one of the peer's receives. The atomics add or swap in
-    `operand` at an aligned 64-bit word, and put what that was in `local`. If it is not `signaled`,
-    only a failure or a receive gives a completion. If `fenced`, it starts when earlier reads and
-    atomics have completed.
+    `operand` at an aligned 64-bit word, and put the word's old value in `local`. A request that is
+    not `signaled` gives a completion only if it fails or is a receive. A `fenced` request starts
+    when earlier reads and atomics have completed.
     """
 
     __slots__ = ("_entry", "_fields")
@@ -212,8 +222,9 @@ class Request:
 class Completion:
     """How a request has ended. `error` is None if it has succeeded.
 
-    `endpoint` is that one's number. `nbytes` were moved, which for a receive is the length of the
-    message. A receive has an `immediate` if a write with immediate has completed it.
+    `endpoint` is the `number` of the request's endpoint. `nbytes` were moved, which for a receive
+    is the length of the message. A receive has an `immediate` if a write with immediate has
+    completed it.
     """
 
     id: int
@@ -225,26 +236,28 @@ class Completion:
 
 
 class Queue(Closing):
-    """Where the completions of any number of endpoints wait. It never overflows.
+    """A completion queue, for any number of endpoints. It never overflows.
 
-    `entries` is by default 4096. Where the device can, it grows with its endpoints' depths.
+    `entries` is by default 4096. Where the device can, the queue grows with its endpoints' depths.
     """
 
     def __init__(self, context: Context, entries: int | None = None) -> None:
         self._handle = _core.RdmaQueue(
             instance("context", context, Context)._handle, positive_or_default("entries", entries)
         )
-        self._ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+        self._pending_by_endpoint: weakref.WeakValueDictionary[int, PendingRequests] = (
+            weakref.WeakValueDictionary()
+        )
 
     def poll(self, timeout: Seconds = 0, limit: int = 64) -> list[Completion]:
-        """Takes up to `limit` that are ready. If there is none, it waits up to `timeout` for one.
+        """Takes up to `limit` completions, waiting up to `timeout` if none is ready.
 
         Ctrl-C ends only the wait.
         """
         taken = self._handle.poll(integer("limit", limit, 1, 1 << 20), wait_milliseconds(timeout))
         for id, op, endpoint, *_ in taken:
-            if (ledger := self._ledgers.get(endpoint)) is not None:
-                ledger.complete(op == _OPS["receive"], id)
+            if (pending := self._pending_by_endpoint.get(endpoint)) is not None:
+                pending.complete(op == _OPS["receive"], id)
         return [
             Completion(
                 id,
@@ -258,14 +271,15 @@ class Queue(Closing):
         ]
 
     def arm(self) -> int:
-        """For an event loop: a file descriptor of the queue's, always the same.
+        """Returns a file descriptor for an event loop to wait on, which is always the same.
 
-        It becomes readable when there may be a completion, also one from before this call. Then
-        poll, and arm again.
+        The descriptor becomes readable when there may be a completion, also one from before this
+        call. Then poll, and arm again.
         """
         return self._handle.arm()
 
     def close(self) -> None:
+        """Releases the queue, which can then no longer be polled."""
         self._handle.close()
 
 
@@ -301,63 +315,65 @@ class Endpoint(Closing):
             None if gid_index is None else integer("gid_index", gid_index),
         )
         # After the handle, so that the NIC has stopped when garbage drops the regions.
-        self._ledger = queue._ledgers[self.number] = Ledger()
+        self._pending = queue._pending_by_endpoint[self.number] = PendingRequests()
 
     @property
     def number(self) -> int:
-        """As in its completions."""
+        """The number that identifies this endpoint in its completions."""
         return self._handle.info()[1]
 
     @property
     def inline_bytes(self) -> int:
+        """The most bytes that a send or write can take from a `bytes` object, without a region."""
         return self._handle.info()[2]
 
     def handle(self) -> bytes:
-        """For the peer's `connect()`."""
+        """Returns the bytes for the peer endpoint's `connect()`."""
         return self._handle.info()[0]
 
     def connect(self, handle: bytes) -> None:
-        """Both sides call it, each with the other's handle. It does not wait for the peer."""
+        """Connects to the endpoint of `handle`, without waiting. Both sides must call this."""
         self._handle.connect(binary("handle", handle))
 
     def post(self, requests: Request | Iterable[Request]) -> None:
-        """Starts them in order. A mori.Error means that none has started.
+        """Starts the requests in order. A mori.Error means that none has started.
 
         Their memory is the NIC's until they have completed, or a later request has. While the send
-        queue is full it waits, and a timeout or Ctrl-C then fails the endpoint. Receives never
-        wait, and can be posted before connecting.
+        queue is full the call waits, and a timeout or Ctrl-C then fails the endpoint. Receives
+        never wait, and can be posted before connecting.
         """
         batch = [requests] if isinstance(requests, Request) else listed("requests", requests)
         fields = tuple(instance("a request", one, Request)._fields for one in batch)
-        entries = self._ledger.enter([one._entry for one in batch])
+        entries = self._pending.add([one._entry for one in batch])
         try:
             self._handle.post(fields)
         except Error:
-            self._ledger.withdraw(entries)
+            self._pending.withdraw(entries)
             raise
 
     def execute(self, request: Request) -> None:
-        """Posts any request but a receive, and waits for it. It gives the queue no completion."""
+        """Posts any request but a receive, and waits for it. The queue gets no completion."""
         fields = instance("request", request, Request)._fields
-        # No request has a negative id. Its success stands for the unsignaled sends before it.
+        # A negative id differs from all of the user's. The request is recorded because its success
+        # also completes the unsignaled sends before it.
         id = -threading.get_ident()
-        entries = self._ledger.enter([(False, id, None)])
+        entries = self._pending.add([(False, id, None)])
         try:
             self._handle.execute(fields)
         except BaseException:
-            self._ledger.withdraw(entries)
+            self._pending.withdraw(entries)
             raise
-        self._ledger.complete(False, id)
+        self._pending.complete(False, id)
 
     def check(self) -> None:
-        """Raises its failure, and waits for nothing."""
+        """Raises the endpoint's failure, if it has one, and waits for nothing."""
         self._handle.check()
 
     def abort(self) -> None:
-        """Fails it, so that its requests complete without waiting for the peer."""
+        """Fails the endpoint, so that its requests complete without waiting for the peer."""
         self._handle.abort()
 
     def close(self) -> None:
-        """The NIC lets go of its requests' memory, and they give no more completions."""
+        """Ends the endpoint. Its requests let go of their memory, and give no completions."""
         self._handle.close()
-        self._ledger.clear()
+        self._pending.clear()

@@ -1,4 +1,4 @@
-// Agents, their regions, and what their peers tell them.
+// Binds agents, their regions, and their lists of notifications and lost peers.
 #include "bindings/python/native/agent.h"
 
 #include "bindings/python/native/arrays.h"

@@ -9,7 +9,7 @@
 namespace mori::python {
 namespace {
 
-// How to read the instances of a type. mori._arrays.reader_of() chooses one of these.
+// How to read the instances of a type. mori._arrays.reader_of() chooses which one field is set.
 struct Reader {
   const DLPackExchangeAPI* exchange = nullptr;
   nb::handle dtypes;   // for NumPy: our code for each dtype
@@ -36,7 +36,7 @@ struct Reader {
 }
 
 Reader ReaderOf(nb::handle type) {
-  // A program passes few types.
+  // A linear search is enough, since a program passes few types.
   static auto* const kReaders = new std::vector<std::pair<nb::handle, Reader>>;
   for (const auto& [known, reader] : *kReaders) {
     if (known.is(type)) return reader;
@@ -122,7 +122,7 @@ void Array::Read(nb::handle object) {
     }
     return ReadTensor(object, tensor);
   }
-  const nb::object kept = nb::borrow(object);  // it may be `converted_`
+  const nb::object kept = nb::borrow(object);  // `object` may be `converted_`, replaced below
   converted_ = CallPython(reader.convert, nb::make_tuple(name_, object));
   if (!PyCapsule_CheckExact(converted_.ptr())) return Read(converted_);
   const void* const managed = PyCapsule_GetPointer(converted_.ptr(), "dltensor");
@@ -130,7 +130,8 @@ void Array::Read(nb::handle object) {
   ReadTensor(kept, static_cast<const DLManagedTensor*>(managed)->dl_tensor);
 }
 
-// NumPy's DLPack refuses the types of ml_dtypes. So does its buffer, if asked for a format.
+// Reads the array through the buffer protocol, without asking for a format. NumPy refuses the types
+// of ml_dtypes both in DLPack and in a buffer with a format.
 void Array::ReadNumPy(nb::handle array, nb::handle dtypes) {
   dtype_ = nb::cast<mori_dtype>(dtypes[dtype_object()]);
   if (dtype_ < 0) RefuseDType("a type without Python objects, in this machine's byte order");

@@ -13,16 +13,16 @@ namespace mori::python {
 
 using Shape = std::span<const int64_t>;
 
-// As Python prints a tuple, with a negative extent as "any".
+// Formats a shape as Python prints a tuple, with a negative extent as "any".
 std::string Describe(Shape shape);
 
-// Contiguous memory, which stays while this does.
+// The contiguous memory of an array argument. It stays valid for the life of this object.
 class Array {
  public:
   enum Use : uint8_t { kRead = 0, kWrite = 1, kOptional = 2, kOrHost = 4, kNoAutograd = 8 };
 
-  // `use` is a sum of the above. An optional array that is None has no bytes, and passes all
-  // checks. A tensor whose gradient the call would drop is refused; `kNoAutograd` is for one
+  // `use` is a combination of Use flags. An optional array that is None has no bytes, and passes
+  // all checks. A tensor whose gradient the call would drop is refused; `kNoAutograd` is for one
   // whose values the call does not take, such as one that is registered.
   Array(const char* name, nb::handle object, DLDevice device, int use = kRead)
       : name_(name), object_(object) {
@@ -37,19 +37,19 @@ class Array {
   Shape shape() const { return {shape_.data(), dimensions_}; }
   int64_t item_bytes() const { return item_bytes_; }
   int64_t count() const { return count_; }
-  // Zero for a type that the library can only move as bytes.
+  // The library's code for the dtype, or zero for a type that it can only move as bytes.
   mori_dtype dtype() const { return dtype_; }
   mori_dtype dtype_or_bytes() const { return dtype_ == 0 ? opaque_dtype_ : dtype_; }
   // False for a PyTorch tensor.
   bool of_numpy() const { return buffer_.obj != nullptr; }
-  // NumPy's or PyTorch's own.
+  // The array's `dtype` attribute: an object of NumPy or PyTorch.
   nb::object dtype_object() const;
   mori_const_buffer input() const { return {data_, count_ * item_bytes_}; }
   mori_buffer output() const { return {data_, count_ * item_bytes_}; }
 
-  // After a call that writes to the array, so that autograd refuses what it has saved of it.
+  // Tells autograd that a call has written the array, so that backward() refuses saved values.
   void MarkWritten() const;
-  // A mori._pins.Pin, which keeps the memory in place after this has ended.
+  // Makes a mori._pins.Pin, which keeps the memory in place beyond the life of this object.
   nb::object Pin() const;
 
   void RequireDType(std::initializer_list<mori_dtype> allowed) const {
@@ -59,7 +59,7 @@ class Array {
     if (given()) RefuseDType(allowed);
   }
   void RequireDTypeOf(const Array& other) const;
-  // A negative extent stands for any.
+  // Refuses any shape but `wanted`, in which a negative extent matches any.
   void RequireShape(Shape wanted) const {
     if (!given()) return;
     bool fits = wanted.size() == dimensions_;
@@ -85,7 +85,8 @@ class Array {
   void ReadTensor(nb::handle object, const DLTensor& tensor);
   // Raises the reason, if there is one, why the bytes of `tensor` are not its values.
   [[gnu::cold]] void RequirePlain(nb::handle tensor) const;
-  // Strides are in units of which an element has `unit`. Null ones are contiguous.
+  // Stores the shape, and refuses strides that are not contiguous. `unit` is the stride of one
+  // element. Null `strides` mean contiguous.
   void SetShape(Shape shape, const int64_t* strides, int64_t unit);
   [[noreturn]] void RefuseDType(std::initializer_list<mori_dtype> allowed) const;
   [[noreturn]] void RefuseDType(const std::string& wanted) const;

@@ -8,35 +8,36 @@ namespace {
 
 thread_local Unlocked* innermost = nullptr;
 
-// An interpreter that is ending unwinds a daemon thread that asks for the GIL. The destructors on
-// its way would touch Python objects, so it sleeps here until the process ends.
-struct Trap {
-  ~Trap() {
+// An interpreter that is ending unwinds the stack of a daemon thread that asks for the GIL. The
+// destructors on that stack would touch Python objects, so this guard stops the unwinding: the
+// thread sleeps until the process ends.
+struct SleepOnUnwind {
+  ~SleepOnUnwind() {
     while (armed) pause();
   }
   bool armed = true;
 };
 
 void TakeGil(PyThreadState* thread) {
-  Trap trap;
+  SleepOnUnwind guard;
   PyEval_RestoreThread(thread);
-  trap.armed = false;
+  guard.armed = false;
 }
 
 }  // namespace
 
 nb::object CallPython(nb::handle function, const nb::tuple& arguments) {
-  Trap trap;
+  SleepOnUnwind guard;
   PyObject* const result = PyObject_CallObject(function.ptr(), arguments.ptr());
-  trap.armed = false;
+  guard.armed = false;
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
 
 nb::object GetAttribute(nb::handle object, nb::handle name) {
-  Trap trap;
+  SleepOnUnwind guard;
   PyObject* const result = PyObject_GetAttr(object.ptr(), name.ptr());
-  trap.armed = false;
+  guard.armed = false;
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
@@ -71,7 +72,7 @@ Relocked::~Relocked() { unlocked_.thread_ = PyEval_SaveThread(); }
 
 int32_t Unlocked::RunSignalHandlers(void* self) {
   Unlocked& unlocked = *static_cast<Unlocked*>(self);
-  // Python runs them on the main thread alone.
+  // Python runs signal handlers only on the main thread.
   if (!unlocked.raised_ && syscall(SYS_gettid) == getpid()) {
     TakeGil(unlocked.thread_);
     unlocked.raised_ = PyErr_CheckSignals() != 0;

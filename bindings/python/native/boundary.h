@@ -10,13 +10,15 @@ namespace mori::python {
 
 namespace nb = nanobind;
 
-// The way to run Python code from here: that can give up the GIL, and never get it back.
+// Calls a Python function. Always use this: Python code can give up the GIL, and a daemon thread
+// that cannot get it back at exit must sleep, and not unwind.
 nb::object CallPython(nb::handle function, const nb::tuple& arguments);
 
-// Likewise for an attribute that Python code may compute, as it does for a subclass of a tensor.
+// Reads an attribute with the protection of CallPython(), since Python code may compute the
+// attribute, as it does for a subclass of a tensor.
 nb::object GetAttribute(nb::handle object, nb::handle name);
 
-// A name that is quick to look up, and is never freed.
+// Gives an interned string, which is quick to look up as an attribute's name and is never freed.
 nb::handle Intern(const char* name);
 
 // Raises the exception for `status`.
@@ -30,7 +32,7 @@ inline void Check(mori_status status) {
   if (status != MORI_OK) Raise(status, mori_error_message(), mori_error_rank());
 }
 
-// While it lives, other threads run, and so do this one's signal handlers if the library waits.
+// Releases the GIL for its lifetime. While the library waits, this thread's signal handlers run.
 class Unlocked {
  public:
   Unlocked();
@@ -43,7 +45,7 @@ class Unlocked {
 
   static int32_t RunSignalHandlers(void* self);
 
-  Unlocked* const outer_;  // a handler can call the library too
+  Unlocked* const outer_;  // these nest, since a signal handler can call the library too
   PyThreadState* thread_;
   bool raised_ = false;
 };
@@ -61,7 +63,7 @@ class Relocked {
   Unlocked& unlocked_;
 };
 
-// Makes a call without the GIL, and raises what a signal handler has, or else its failure.
+// Runs `call` without the GIL. Raises a signal handler's exception, or else the call's failure.
 template <class Call>
 void Run(Call call) {
   mori_status status = MORI_OK;

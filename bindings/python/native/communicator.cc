@@ -146,7 +146,8 @@ void Free(const Comm& comm, Symmetric& memory) {
   }
 }
 
-// It has a handle of its own, so it outlives a free.
+// Gives the part of `rank`, or this rank's if that is negative. The result has its own clone of the
+// handle, so it stays valid after Free().
 Memory PartOf(const Symmetric& memory, int32_t rank) {
   mori_symmetric* raw = nullptr;
   Check(mori_symmetric_clone(memory.Use()->raw, &raw));

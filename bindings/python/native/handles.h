@@ -10,8 +10,8 @@
 
 namespace mori::python {
 
-// Its last reference is dropped with the GIL held. Releasing GPU memory can wait for a kernel of
-// another thread's rank, so that is done without.
+// Owns a handle of the library, and must be destroyed with the GIL held. It releases the GIL while
+// it destroys the handle, since freeing GPU memory can wait for a kernel of another thread's rank.
 template <class T>
 struct Owned {
   Owned(T* handle, mori_status (*destroy_it)(T*)) : raw(handle), destroy(destroy_it) {}
@@ -47,7 +47,8 @@ struct Handle {
     return owned;
   }
 
-  // Runs `call(raw)`.
+  // Runs `call(raw)` without the GIL, and raises its failure. A concurrent close() takes effect
+  // once the call has returned.
   template <class Call>
   void operator()(Call call) const {
     const std::shared_ptr<Owned<T>> used = Use();

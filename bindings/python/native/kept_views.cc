@@ -43,7 +43,7 @@ void KeptViews::Keep(const nb::list& views) {
       kept.tensors_.push_back({nb::borrow(view), TorchApi::Get().FieldsOf(view)});
     }
   }
-  // Dropping a view can let other threads in, so the old ones go last.
+  // Dropping a view can let other threads in, so the old views are dropped after the swap.
   std::swap(*this, kept);
 }
 

@@ -11,14 +11,16 @@ namespace mori::python {
 
 class KeptViews {
  public:
-  // Each of `views` is None, or a NumPy array or a tensor that mori has just made.
+  // Records the state of `views`. Each is None, or a NumPy array or a tensor that mori has just
+  // made.
   void Keep(const nb::list& views);
 
-  // Whether each has the memory, shape, strides and dtype that it had, and nothing of autograd's.
+  // Whether each view still has its memory, shape, strides and dtype, and requires no gradient.
   bool Intact() const;
 
  private:
-  // Of an array of up to three dimensions, which is the most that a plan's have.
+  // The address, dtype, writability, shape and strides of a NumPy array. There is room for three
+  // dimensions, which is the most that a plan's arrays have.
   using NumPyFields = std::array<intptr_t, 10>;
 
   template <class Fields>

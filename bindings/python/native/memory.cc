@@ -9,14 +9,14 @@ struct Export {
   std::shared_ptr<void> owner;
 };
 
-// PyTorch can call it on any thread, and after the interpreter has ended.
+// The DLPack deleter. PyTorch can call it on any thread, and after the interpreter has ended.
 void Release(DLManagedTensor* managed) {
   if (Py_IsInitialized() == 0) return;
   const nb::gil_scoped_acquire gil;
   delete static_cast<Export*>(managed->manager_ctx);
 }
 
-// A consumer renames the capsule when it takes the tensor over.
+// The capsule's destructor. A consumer that has taken the tensor over has renamed the capsule.
 void ReleaseUnused(PyObject* capsule) {
   if (PyCapsule_IsValid(capsule, "dltensor") != 0)
     Release(static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor")));

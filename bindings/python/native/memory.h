@@ -1,4 +1,4 @@
-// The library's memory, for arrays to be made of.
+// A range of the library's memory with its owner, of which Python code makes arrays.
 #pragma once
 
 #include <dlpack/dlpack.h>

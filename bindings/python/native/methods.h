@@ -1,5 +1,6 @@
-// Methods whose arguments can be None, so that it is ours to say which one is wrong. nanobind would
-// call those through its general dispatcher, which takes as long as reading a call's arrays.
+// Defines methods that accept None for any argument, so that mori's own error names the wrong one.
+// nanobind would call those through its general dispatcher, which takes as long as reading a call's
+// arrays.
 #pragma once
 
 #include <new>
@@ -63,7 +64,8 @@ struct Method<kFunction> {
   }
 };
 
-// `kFunction` takes the object, and then the method's arguments, which are all positional.
+// Adds a method to `type`. `kFunction` takes the object, and then the method's arguments, which are
+// all positional.
 template <auto kFunction>
 void Define(nb::handle type, const char* name) {
   PyMethodDef& definition = Method<kFunction>::definition;

@@ -16,7 +16,7 @@ struct Moe : Handle<mori_moe> {
 
   mori_moe_options options{.struct_size = sizeof(options)};
   mutable std::vector<MoeSlot> slots;
-  // For the dispatches from now on, or zero for the plan's. Views keep the plan's shape.
+  // The expert capacity of later dispatches, or zero for the plan's. Views keep the plan's shape.
   int32_t call_capacity = 0;
 };
 
@@ -46,7 +46,7 @@ struct DispatchCall {
 
 void RequireRows(const Array& rows);
 
-// Checks the call's arrays, of which `tokens` has passed RequireRows(), and makes it.
+// Checks the call's arrays and dispatches. `call.tokens` must have passed RequireRows().
 void Dispatch(const Moe& moe, const DispatchCall& call);
 
 void DefineMoeCalls(nb::class_<Moe>& type);

@@ -11,7 +11,8 @@
 namespace mori::python {
 namespace {
 
-// `arrays` is None, or those that mori has just made for a copy of what is received.
+// Describes where the library copies what is received. `arrays` is a list that mori has just made,
+// or None for no copy.
 std::optional<mori_moe_received> CopyOf(const Moe& moe, nb::handle arrays) {
   if (arrays.is_none()) return std::nullopt;
   mori_moe_received copy{.struct_size = sizeof(copy), .capacity = moe.options.max_received};
@@ -110,7 +111,7 @@ void Combine(const Moe& moe, int32_t slot, nb::handle row_array, nb::handle rout
   gradients.MarkWritten();
 }
 
-// The arrays are those of the send, whose addresses the library has kept.
+// Receives a combine. The arrays must be those of the send, whose addresses the library has kept.
 void ReceiveCombine(const Moe& moe, int32_t slot, nb::handle out_array, nb::handle weight_array,
                     nb::handle gradient_array, uintptr_t stream) {
   const DLDevice place = moe.context->place;

@@ -11,7 +11,7 @@
 namespace mori::python {
 namespace {
 
-// Dtypes of different libraries cannot be compared.
+// Compares two dtypes by value only if they are of one library, since others cannot be compared.
 bool Same(nb::handle a, nb::handle b) { return a.is(b) || (a.type().is(b.type()) && a.equal(b)); }
 
 struct RowKind {
@@ -31,11 +31,11 @@ struct RowKind {
 
   bool of_numpy = false;
   mori_dtype code = 0;
-  nb::object dtype = nb::none();  // where the code does not tell it
+  nb::object dtype = nb::none();  // set only where `code` does not identify the type
   int64_t width = 0;
 };
 
-// All that decides what arrives.
+// The arguments of a dispatch that decide the shapes and dtypes of its outputs.
 struct Kind {
   bool operator==(const Kind& other) const {
     return slot == other.slot && by_column == other.by_column && tokens == other.tokens &&
@@ -49,9 +49,9 @@ struct Kind {
   nb::object quantize;
 };
 
-// An Arrival of mori._moe_received, with what every call needs of it.
-struct Arrival {
-  Arrival(Kind its_kind, nb::object made)
+// A mori._moe_received.DispatchOutputs, with the attributes that every call reads.
+struct DispatchOutputs {
+  DispatchOutputs(Kind its_kind, nb::object made)
       : kind(std::move(its_kind)),
         object(std::move(made)),
         views(object.attr("views")),
@@ -81,12 +81,13 @@ SlottedClass Dataclass(const char* name) {
 
 class Dispatcher {
  public:
-  // `make_arrival` must not refer to what holds this: the garbage collector cannot see in here.
-  Dispatcher(const Moe& moe, nb::object make_arrival)
-      : moe_(moe), make_arrival_(std::move(make_arrival)) {}
+  // `make_outputs` must not refer to the owner of the Dispatcher: the garbage collector cannot see
+  // that reference, and so could never free the cycle.
+  Dispatcher(const Moe& moe, nb::object make_outputs)
+      : moe_(moe), make_outputs_(std::move(make_outputs)) {}
 
-  // `route` is for a replay. Gives Received or Rows; or if `copy` is None, only sends, and gives
-  // the Arrival and the route.
+  // Dispatches, or replays `old_route`, and gives a Received or a Rows. If `copy` is None it only
+  // sends, and gives the DispatchOutputs and the route.
   static nb::object Call(Dispatcher& self, int32_t slot, nb::handle token_array, nb::handle ids,
                          nb::handle weights, nb::handle scale_array, nb::handle quantize,
                          uint32_t flags, const Memory* placement, nb::handle load,
@@ -95,16 +96,17 @@ class Dispatcher {
     const Array tokens("tokens", token_array, place);
     RequireRows(tokens);
     const Array scales("scales", scale_array, place, Array::kOptional);
-    const std::shared_ptr<Arrival> arrival = self.ArrivalOf(slot, tokens, scales, quantize, flags);
+    const std::shared_ptr<DispatchOutputs> outputs =
+        self.OutputsFor(slot, tokens, scales, quantize, flags);
 
     int32_t capturing = 0;
     Check(mori_stream_is_capturing(self.moe_.context->device, StreamOf(stream), &capturing));
     const bool replay = (flags & MORI_DISPATCH_REPLAY) != 0;
     const int64_t count = tokens.shape()[0];
     const Route route = replay ? self.OldRoute(old_route, count)
-                               : self.NewRoute(*arrival, count, stream, capturing != 0);
+                               : self.NewRoute(*outputs, count, stream, capturing != 0);
     const nb::object copied =
-        copy.ptr() == Py_True ? CallPython(arrival->object.attr("allocate"), nb::make_tuple(replay))
+        copy.ptr() == Py_True ? CallPython(outputs->object.attr("allocate"), nb::make_tuple(replay))
                               : nb::none();
     Dispatch(self.moe_, {.slot = slot,
                          .tokens = tokens,
@@ -114,7 +116,7 @@ class Dispatcher {
                          .route = route.buffer,
                          .placement = placement,
                          .load = load,
-                         .quantize = arrival->quantize,
+                         .quantize = outputs->quantize,
                          .flags = flags,
                          .copy = copied,
                          .only_send = copy.is_none(),
@@ -122,14 +124,14 @@ class Dispatcher {
     MoeSlot& state = self.moe_.slots[slot];
     state.last_route = route.dispatched ? route.buffer.data : nullptr;
     state.captured = state.captured || capturing != 0;
-    // The kernel is on its way by now, so it does not wait for this.
-    arrival->RenewViewsIfChanged();
-    if (copy.is_none()) return nb::make_tuple(arrival->object, route.object);
+    // The views are renewed after the launch, so that the kernel does not wait for that.
+    outputs->RenewViewsIfChanged();
+    if (copy.is_none()) return nb::make_tuple(outputs->object, route.object);
 
     const nb::object presented =
         copied.is_none() ? nb::object()
-                         : CallPython(arrival->object.attr("present"), nb::make_tuple(copied));
-    PyObject* const arrays = presented.is_valid() ? presented.ptr() : arrival->views.ptr();
+                         : CallPython(outputs->object.attr("present"), nb::make_tuple(copied));
+    PyObject* const arrays = presented.is_valid() ? presented.ptr() : outputs->views.ptr();
     return (replay ? self.rows_ : self.received_).Make([&](size_t i) -> nb::handle {
       return i < std::size(kReceivedArrays) ? PyList_GetItem(arrays, static_cast<Py_ssize_t>(i))
                                             : route.object.ptr();
@@ -137,7 +139,7 @@ class Dispatcher {
   }
 
   // Dropping a view can let other threads in, so the list is emptied first.
-  void Clear() { const auto dropped = std::exchange(arrivals_, {}); }
+  void Clear() { const auto dropped = std::exchange(known_outputs_, {}); }
 
  private:
   static constexpr int64_t kMostKindsPerSlot = 16;
@@ -148,22 +150,25 @@ class Dispatcher {
     bool dispatched = true;  // false for one that the caller has made
   };
 
-  std::shared_ptr<Arrival> ArrivalOf(int32_t slot, const Array& tokens, const Array& scales,
-                                     nb::handle quantize, uint32_t flags) {
+  std::shared_ptr<DispatchOutputs> OutputsFor(int32_t slot, const Array& tokens,
+                                              const Array& scales, nb::handle quantize,
+                                              uint32_t flags) {
     const bool by_column = (flags & MORI_DISPATCH_COLUMN_SCALES) != 0;
     Kind kind{slot, by_column, RowKind(tokens), RowKind(scales), nb::borrow(quantize)};
-    for (const std::shared_ptr<Arrival>& arrival : arrivals_) {
-      if (arrival->kind == kind) return arrival;
+    for (const std::shared_ptr<DispatchOutputs>& outputs : known_outputs_) {
+      if (outputs->kind == kind) return outputs;
     }
     nb::object made = CallPython(
-        make_arrival_, nb::make_tuple(slot, tokens.object(), scales.object(), quantize, by_column));
-    // Dropping a view can let other threads in, so the oldest goes only when the list is whole.
-    std::shared_ptr<Arrival> oldest;
-    if (std::ssize(arrivals_) >= kMostKindsPerSlot * moe_.options.slots) {
-      oldest = std::move(arrivals_.front());
-      arrivals_.erase(arrivals_.begin());
+        make_outputs_, nb::make_tuple(slot, tokens.object(), scales.object(), quantize, by_column));
+    // Dropping a view can let other threads in, so the oldest entry is destroyed only after the
+    // list has been updated.
+    std::shared_ptr<DispatchOutputs> oldest;
+    if (std::ssize(known_outputs_) >= kMostKindsPerSlot * moe_.options.slots) {
+      oldest = std::move(known_outputs_.front());
+      known_outputs_.erase(known_outputs_.begin());
     }
-    return arrivals_.emplace_back(std::make_shared<Arrival>(std::move(kind), std::move(made)));
+    return known_outputs_.emplace_back(
+        std::make_shared<DispatchOutputs>(std::move(kind), std::move(made)));
   }
 
   Route OldRoute(nb::handle route, int64_t count) const {
@@ -177,17 +182,18 @@ class Dispatcher {
             !route.attr("_loan").is_none()};
   }
 
-  Route NewRoute(Arrival& arrival, int64_t count, uintptr_t stream, bool capturing) const {
-    // A graph keeps using the memory, so there the allocator must choose it.
+  Route NewRoute(DispatchOutputs& outputs, int64_t count, uintptr_t stream, bool capturing) const {
+    // A graph keeps using a route's memory, so during a capture that comes from PyTorch's
+    // allocator, and is not reused for later routes.
     std::shared_ptr<SpareRoutes> spares;
     if (!capturing) {
-      std::shared_ptr<SpareRoutes>& kept = arrival.spares[stream];
+      std::shared_ptr<SpareRoutes>& kept = outputs.spares[stream];
       if (kept == nullptr) kept = std::make_shared<SpareRoutes>();
       spares = kept;
     }
     RouteMemory memory;
     if (spares == nullptr || spares->empty()) {
-      memory.array = CallPython(arrival.object.attr("allocate_route"), nb::tuple());
+      memory.array = CallPython(outputs.object.attr("allocate_route"), nb::tuple());
       memory.buffer = Array("route", memory.array, moe_.context->place, Array::kWrite).output();
     } else {
       memory = std::move(spares->back());
@@ -202,11 +208,11 @@ class Dispatcher {
   }
 
   const Moe& moe_;
-  nb::object make_arrival_;
+  nb::object make_outputs_;
   SlottedClass rows_ = Dataclass("Rows");
   SlottedClass received_ = Dataclass("Received");
   SlottedClass route_{ClassNamed("Route"), nb::make_tuple("_array", "num_tokens", "_loan")};
-  std::vector<std::shared_ptr<Arrival>> arrivals_;
+  std::vector<std::shared_ptr<DispatchOutputs>> known_outputs_;
 };
 
 }  // namespace

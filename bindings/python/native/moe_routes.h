@@ -17,8 +17,8 @@ struct RouteMemory {
 
 using SpareRoutes = std::vector<RouteMemory>;
 
-// A mori.Route holds one, which returns the memory to `spares` as it ends. Those may be null.
-// It is in a capsule, which is quicker to make than an instance of a bound class.
+// The memory of one mori.Route. When the loan ends, the memory returns to `spares` unless that is
+// null. The loan is held in a capsule, which is quicker to make than an instance of a bound class.
 struct RouteLoan {
   static nb::capsule Make(RouteMemory memory, std::shared_ptr<SpareRoutes> spares) {
     return {new RouteLoan{std::move(memory), std::move(spares)}, [](void* data) noexcept {
@@ -27,7 +27,7 @@ struct RouteLoan {
             }};
   }
 
-  // The memory is never returned.
+  // Keeps the loan's memory from ever returning to the spares.
   static void Keep(const nb::capsule& loan) {
     static_cast<RouteLoan*>(loan.data())->spares = nullptr;
   }

@@ -17,7 +17,7 @@ struct MoeSlot {
     for (Py_ssize_t i = 0; i < kCounters; ++i) counters.append(nb::none());
   }
 
-  // These two tell autograd that the slot's views have been overwritten.
+  // The two Mark functions tell autograd that the slot's views have been overwritten.
   void MarkReceivedWritten() const {
     for (Py_ssize_t i = 0; i < kCombineCounter; ++i) Increment(i);
   }
@@ -35,9 +35,10 @@ struct MoeSlot {
   mori_buffer combine_buffer{};
   // Tensors that share their version counters with the slot's views, or None until there are any.
   nb::list counters;
-  // Of the last dispatch or replay; null if the caller made that Route, which may be a copy.
+  // The route memory of the last dispatch or replay; null if the caller made that Route, which may
+  // be a copy.
   const void* last_route = nullptr;
-  // Whether a graph has a dispatch on this slot, which then runs unseen.
+  // Whether a graph has a dispatch on this slot, whose replays the binding does not see.
   bool captured = false;
   // Where the receive of a combine finds `out`, `weights` and `weight_gradients`.
   std::array<const void*, 3> awaited{};

@@ -10,7 +10,7 @@ namespace mori::python {
 
 template <class Raw, mori_status (*kDeregister)(Raw*)>
 struct NicRegion {
-  // It keeps the array until the NIC has let go of that.
+  // Keeps the array alive until the NIC has let go of it, and so leaks it if deregistering fails.
   struct Registration {
     explicit Registration(nb::handle its_array) : array(nb::borrow(its_array)) {}
     Registration(const Registration&) = delete;

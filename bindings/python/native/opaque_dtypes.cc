@@ -6,7 +6,7 @@
 namespace mori::python {
 
 mori_dtype OpaqueDTypeOf(nb::handle dtype) {
-  // Naming a dtype takes microseconds, and a program passes few.
+  // The codes are cached: naming a dtype takes microseconds, and a program passes few.
   static const nb::handle kCodes = nb::dict().release();
   if (PyObject* const known = PyDict_GetItem(kCodes.ptr(), dtype.ptr()))
     return nb::cast<mori_dtype>(nb::handle(known));

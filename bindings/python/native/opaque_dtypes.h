@@ -5,7 +5,7 @@
 
 namespace mori::python {
 
-// For a dtype of NumPy or PyTorch. Those of the same name get the same code.
+// Gives the code for a dtype of NumPy or PyTorch. Dtypes of the same name get the same code.
 mori_dtype OpaqueDTypeOf(nb::handle dtype);
 
 }  // namespace mori::python

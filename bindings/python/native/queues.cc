@@ -1,4 +1,4 @@
-// Endpoints that users' kernels post to, and the regions that those name.
+// Endpoints that users' kernels post to, and the regions that their requests name.
 #include <nanobind/stl/optional.h>
 
 #include <vector>

@@ -76,7 +76,8 @@ Queue CreateQueue(const RdmaContext& context, int32_t entries) {
 
 nb::list Poll(const Queue& queue, int64_t limit, int64_t timeout_ms) {
   const auto completions = std::make_unique_for_overwrite<mori_rdma_completion[]>(limit);
-  // Making an object can run a finalizer that polls, and so ends the messages.
+  // The messages are copied first: making a Python object can run a finalizer that polls again,
+  // which invalidates them.
   std::vector<std::string> messages;
   int64_t count = 0;
   queue([&](mori_rdma_queue* raw) {
@@ -133,7 +134,7 @@ void Connect(const Endpoint& endpoint, const nb::bytes& handle) {
   endpoint([&](mori_rdma_endpoint* raw) { return mori_rdma_endpoint_connect(raw, bytes); });
 }
 
-// Requests as mori.rdma.Request has checked them, and what they point to.
+// Requests as mori.rdma.Request has checked them, and references that keep their regions open.
 struct Batch {
   explicit Batch(const nb::tuple& all) {
     requests.reserve(all.size());

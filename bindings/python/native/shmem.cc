@@ -9,7 +9,7 @@ namespace {
 
 using Shmem = Handle<mori_shmem>;
 
-// A mori.Place, whose memory stays while this does.
+// A mori.Place, read for one call. It keeps the symmetric memory alive.
 struct Place {
   explicit Place(nb::handle place)
       : memory(nb::cast<const Symmetric&>(place.attr("_handle")).Use()),
@@ -23,7 +23,7 @@ struct Place {
   mori_word word;
 };
 
-// Waits for `stream`, and gives what stands for none.
+// Waits for `stream`, and gives MORI_BLOCKING, to pass in place of a stream.
 void* BlockAfter(const Shmem& shmem, uintptr_t stream) {
   if (shmem.context->place.device_type == kDLCPU) return MORI_BLOCKING;
   if (const auto comm = shmem.context->comm.lock())

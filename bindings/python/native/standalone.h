@@ -1,11 +1,11 @@
-// What the parts that need no communicator have in common.
+// Helpers for the parts that need no communicator: agents, RDMA and queues.
 #pragma once
 
 #include "bindings/python/native/handles.h"
 
 namespace mori::python {
 
-// Runs `create(&raw)`. The handle has no communicator.
+// Makes a handle that has no communicator, by running `create(&raw)` without the GIL.
 template <class T, class Create>
 Handle<T> Make(const char* name, mori_status (*destroy)(T*), Create create) {
   Handle<T> handle(name, std::make_shared<Context>(), nullptr, destroy);

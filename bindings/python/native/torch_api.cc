@@ -23,8 +23,8 @@ TorchApi::TorchApi()
   find(get_storage_offset_, "aoti_torch_get_storage_offset");
   find(get_storage_size_, "aoti_torch_get_storage_size");
   find(is_grad_enabled_, "aoti_torch_grad_mode_is_enabled");
-  // The stable C functions lack these three. Their C++ names spell out their parameters, so one
-  // whose parameters change is no longer found.
+  // PyTorch's stable C interface lacks the next three functions. Their C++ names spell out their
+  // parameters, so one whose parameters change is no longer found.
   find(is_neg_, "_ZN2at6native6is_negERKNS_6TensorE");
   find(requires_grad_, "_ZNK3c1010TensorImpl13requires_gradEv");
   find(bump_version_, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");

@@ -19,7 +19,7 @@ class TorchApi {
   static constexpr size_t kFieldsOffset = 16;
   using Fields = std::array<char, 160>;
 
-  // PyTorch must have been imported.
+  // Gives the one instance. PyTorch must have been imported.
   static const TorchApi& Get() { return instance != nullptr ? *instance : Load(); }
 
   // Whether `bytes` from `data`, where `tensor` starts, are surely its values and in its storage.
@@ -58,7 +58,7 @@ class TorchApi {
   // Tells autograd that `tensor` has been overwritten, unless it is an inference tensor.
   void IncrementVersion(nb::handle tensor) const;
 
-  // The same, and quicker, for a tensor that is known to have a version counter.
+  // A quicker IncrementVersion(), for a tensor that is known to have a version counter.
   void IncrementCounter(nb::handle tensor) const {
     if (!complete_) return IncrementVersion(tensor);
     bump_version_(TensorOf(tensor));

@@ -66,7 +66,7 @@ std::vector<mori_transfer*> RawOf(const nb::list& transfers) {
   return all;
 }
 
-// Whether each has ended, in any way. It gives up the GIL once for all.
+// Tells for each transfer whether it has ended, in any way. It releases the GIL only once.
 nb::list Ended(const nb::list& transfers) {
   const std::vector<mori_transfer*> all = RawOf(transfers);
   std::vector<int64_t> indices(all.size());

@@ -32,8 +32,9 @@ class Buffer:
     """Dispatch and combine among the ranks of `group`, or of `comm`, a communicator of mpi4py.
 
     The ranks meet in their first dispatch, whose tensors choose the device. Memory is allocated as
-    the calls need it, so the byte counts are ignored. So are `low_latency_mode`, since both modes
-    always work, and all that tunes the links. `enable_shrink` is not supported.
+    the calls need it, so the byte counts are ignored. `low_latency_mode` is ignored since both
+    modes always work, and so are the arguments that tune the links. `enable_shrink` is not
+    supported.
     """
 
     num_sms: int = 20
@@ -75,7 +76,7 @@ class Buffer:
         self._low_latency = LowLatencyPlans()
 
     def destroy(self) -> None:
-        """Waits for the GPU, and frees the memory. Without it, that happens with the garbage."""
+        """Waits for the GPU, and frees the memory. Otherwise garbage collection does that."""
         self._destroyed = True
         try:
             if self._comm is not None:
@@ -86,7 +87,9 @@ class Buffer:
 
     @staticmethod
     def is_sm90_compiled() -> bool:
-        """Callers ask it to learn whether there is FP8, which every device has here."""
+        """Returns True. Callers ask this to learn whether there is FP8, which every device has
+        here.
+        """
         return True
 
     @staticmethod
@@ -96,29 +99,33 @@ class Buffer:
 
     @staticmethod
     def capture() -> EventOverlap:
-        """An event on the current stream, for `previous_event`."""
+        """Records an event on the current stream, for a call's `previous_event`."""
         return EventOverlap(EventHandle())
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
+        """Returns a `Config` for `dispatch()`, which ignores it."""
         return Config(Buffer.num_sms)
 
     @staticmethod
     def get_combine_config(num_ranks: int) -> Config:
+        """Returns a `Config` for `combine()`, which ignores it."""
         return Config(Buffer.num_sms)
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The most that low-latency calls up to this shape take on each rank of one node."""
+        """Returns the most bytes that low-latency calls up to this shape take on a rank of one
+        node.
+        """
         tokens = _most_tokens(num_max_dispatch_tokens_per_rank)
         _checks.experts_per_rank(num_experts, _checks.at_least("num_ranks", num_ranks, 1))
         plan = _low_latency.Shape(tokens, hidden, _MOST_TOP_K, num_experts).options(num_ranks)
         return plan.slots * plan.slot_bytes(num_ranks)
 
     def get_comm_stream(self) -> torch.cuda.Stream:
-        """The stream of the normal mode."""
+        """Returns the stream that the calls of the normal mode run on."""
         device = self._device
         if device is None and torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
@@ -134,7 +141,7 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
-        """Counts this rank's tokens, and involves no other rank.
+        """Counts where this rank's tokens go, for `dispatch()`. No other rank takes part.
 
         Returns the tokens for each rank, None in place of those for each node, the tokens for each
         expert, `[tokens, ranks]` marks of where each goes, and the event.
@@ -171,8 +178,8 @@ class Buffer:
         `expert_alignment`, a handle, and the event. The tensors are the caller's to keep.
 
         Args:
-            handle: Of an earlier dispatch, whose way these rows take. Only rows and the event come
-                back, and the host does not wait.
+            handle: The handle of an earlier dispatch, whose route these rows take. Only rows and
+                the event come back, and the host does not wait.
             num_worst_tokens: If not zero, the results have that many rows, with ids of -1 in those
                 that hold no token. There are no counts, and the host does not wait. It must be the
                 same on all ranks.
@@ -221,18 +228,16 @@ class Buffer:
         with self._side.call(device, inputs, previous_event, async_finish) as call:
             ids = _layout.ids_for_ranks(in_rank, num_experts) if topk_idx is None else topk_idx
             own_widths = Widths.of(rows, scales, ids.shape[1])
-            mode, survey = self._normal.find(comm, own_widths, ids, in_rank, per_expert, worst)
+            mode, sizes = self._normal.find(comm, own_widths, ids, in_rank, per_expert, worst)
             sent_weights = topk_weights
             if tokens == 0:
-                rows, scales = survey.widths.no_rows(device)
+                rows, scales = sizes.widths.no_rows(device)
                 ids, sent_weights = ids.new_empty((0, mode.top_k)), None
-            got, new = mode.dispatch(
-                rows, scales, ids, sent_weights, survey.most_tokens, survey.rows
-            )
+            got, new = mode.dispatch(rows, scales, ids, sent_weights, sizes.most_tokens, sizes.rows)
             kept, copies = _keep(got, new.rows, x)
             local_ids, weights = (None, None) if topk_idx is None else mode.localize(got, new)
             call.results = *copies, local_ids, weights
-        own = survey.per_expert[self.rank * local : (self.rank + 1) * local]
+        own = sizes.per_expert[self.rank * local : (self.rank + 1) * local]
         counts = [count + -count % alignment for count in own]
         return kept, local_ids, None if topk_weights is None else weights, counts, new, call.event
 
@@ -251,36 +256,41 @@ class Buffer:
 
         Returns the sums, those of the rows of `topk_weights` if there are any, and the event.
         """
-        way = self._own(handle, _normal.Handle, "dispatch")
-        x = _checks.operand("x", x, (way.rows, None), _checks.FLOATS, self._device)
-        if x.shape == (0, 0):  # the others' rows are then taken to be like those that were sent
-            sent = way.widths.dtype
+        dispatched = self._own(handle, _normal.Handle, "dispatch")
+        x = _checks.operand("x", x, (dispatched.rows, None), _checks.FLOATS, self._device)
+        if x.shape == (0, 0):  # assume that the other ranks' rows are like those dispatched
+            sent = dispatched.widths.dtype
             x = x.new_empty(
-                (0, way.widths.hidden), dtype=sent if sent in _checks.FLOATS else _BFLOAT16[0]
+                (0, dispatched.widths.hidden),
+                dtype=sent if sent in _checks.FLOATS else _BFLOAT16[0],
             )
         if topk_weights is not None:
-            shape = way.rows, None
+            shape = dispatched.rows, None
             topk_weights = _checks.operand("topk_weights", topk_weights, shape, _FLOAT32, x.device)
             if topk_weights.shape == (0, 0):
-                topk_weights = topk_weights.new_empty((0, way.widths.top_k))
+                topk_weights = topk_weights.new_empty((0, dispatched.widths.top_k))
         biases = [
-            _checks.operand("bias", each, (way.ids.shape[0], x.shape[1]), _checks.FLOATS, x.device)
+            _checks.operand(
+                "bias", each, (dispatched.ids.shape[0], x.shape[1]), _checks.FLOATS, x.device
+            )
             for each in (bias if isinstance(bias, tuple) else [bias])
             if each is not None
         ]
         inputs = x, topk_weights, *biases
         with self._side.call(x.device, inputs, previous_event, async_finish) as call:
-            sums = way.mode.combine(x, way)
+            sums = dispatched.mode.combine(x, dispatched)
             if biases:
                 sums = sum(biases, sums.float()).to(x.dtype)
-            weights = None if topk_weights is None else way.mode.combine(topk_weights, way)
+            weights = (
+                None if topk_weights is None else dispatched.mode.combine(topk_weights, dispatched)
+            )
             call.results = sums, weights
         return sums, weights, call.event
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """There is never anything to clean, since the two modes share no memory."""
+        """Does nothing: the two modes share no memory, so there is never anything to clean."""
 
     def low_latency_dispatch(
         self,
@@ -304,12 +314,13 @@ class Buffer:
         Returns `[local experts, ranks * num_max_dispatch_tokens_per_rank, hidden]` rows, with their
         scales if `use_fp8`; each expert's count; a handle; the event; and the hook or None. Rows,
         scales and counts are views. Two dispatches can await their combines, and after its combine
-        one lasts until the next dispatch. Slots of a token that name the same expert share a row.
+        a dispatch's views last until the next dispatch. Slots of a token that name the same expert
+        share a row.
 
         Args:
-            cumulative_local_expert_recv_stats: Grows by the counts.
+            cumulative_local_expert_recv_stats: Each entry grows by its expert's count.
             round_scale: Whether the scales are powers of two.
-            use_ue8m0: Whether they then arrive as exponents, four to an int32.
+            use_ue8m0: Whether such scales arrive as exponents, four to an int32.
             return_recv_hook: Whether the results arrive only when the hook is called.
         """
         if use_nvfp4:
@@ -396,29 +407,31 @@ class Buffer:
             _checks.unsupported("overlap", "a combine starts when all of its rows are ready")
         if combine_wait_recv_cost_stats is not None:
             _checks.unsupported("combine_wait_recv_cost_stats", _NO_CLOCKS)
-        way = self._own(handle, _low_latency.Handle, "low_latency_dispatch")
-        mode = way.mode
+        dispatched = self._own(handle, _low_latency.Handle, "low_latency_dispatch")
+        mode = dispatched.mode
         if zero_copy:
-            if way.offered is None:
+            if dispatched.zero_copy_rows is None:
                 raise mori.InvalidArgumentError(
                     "zero_copy needs the rows in get_next_low_latency_combine_buffer(handle), "
                     "which has not been called for this combine"
                 )
-            x = way.offered
-        _checks.tensor("x", x, way.rows_shape, _BFLOAT16, mode.device)
-        ids = _checks.per_token("topk_idx", topk_idx, way.ids_shape)
-        weights = _checks.per_token("topk_weights", topk_weights, way.ids_shape, _FLOAT32, x.device)
-        tokens, sums = way.ids_shape[0], out
+            x = dispatched.zero_copy_rows
+        _checks.tensor("x", x, dispatched.rows_shape, _BFLOAT16, mode.device)
+        ids = _checks.per_token("topk_idx", topk_idx, dispatched.ids_shape)
+        weights = _checks.per_token(
+            "topk_weights", topk_weights, dispatched.ids_shape, _FLOAT32, x.device
+        )
+        tokens, sums = dispatched.ids_shape[0], out
         if sums is None or (tokens == 0 and has_no_rows(sums)):
-            sums = x.new_empty((tokens, way.rows_shape[2]))
-        hook = mode.combine(x, ids, weights, way, sums, return_recv_hook)
+            sums = x.new_empty((tokens, dispatched.rows_shape[2]))
+        hook = mode.combine(x, ids, weights, dispatched, sums, return_recv_hook)
         out = sums if out is None else out
         return out, self.capture() if async_finish else EventOverlap(), hook
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> Tensor:
-        """Where the experts put their rows for the handle's next combine with `zero_copy`."""
-        way = self._own(handle, _low_latency.Handle, "low_latency_dispatch")
-        return way.mode.offer_buffer(way)
+        """Returns where experts put their rows for the handle's next combine with `zero_copy`."""
+        dispatched = self._own(handle, _low_latency.Handle, "low_latency_dispatch")
+        return dispatched.mode.zero_copy_buffer(dispatched)
 
     def _require_alive(self) -> None:
         if self._destroyed:
@@ -460,7 +473,7 @@ def _meant_widths(hidden: int, top_k: int, packs: bool) -> tuple[int, int]:
 
 
 def _keep(got: mori.Rows[Tensor], count: int, sent: Tokens) -> tuple[Tokens, list[Tensor]]:
-    """Copies of the first rows: in the form of `sent`, and as a list."""
+    """Copies the first `count` rows. Gives the copies in the form of `sent`, and as a list."""
     rows = got.tokens[:count].clone()
     if got.scales is None:
         return rows, [rows]

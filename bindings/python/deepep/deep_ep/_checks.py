@@ -21,7 +21,7 @@ def tensor(
     dtypes: Sequence[torch.dtype] = (),
     device: torch.device | None = None,
 ) -> Tensor:
-    """An extent of None is free, and so is the dtype if there are no `dtypes`."""
+    """Checks a tensor. An extent of None allows any, and empty `dtypes` allow any dtype."""
     if not isinstance(value, Tensor):
         what = "None" if value is None else f"a {type(value).__name__}"
         raise mori.InvalidArgumentError(f"{name} is {what}, but must be a tensor")
@@ -43,9 +43,10 @@ def per_token(
     dtypes: Sequence[torch.dtype] = (),
     device: torch.device | None = None,
 ) -> Tensor:
-    """As `tensor()`. But if there are no tokens, any array with no rows stands for one that suits.
+    """Checks a matrix with a row for each token, as `tensor()` does.
 
-    A free width is then its own, or zero.
+    If there are no tokens, any tensor with no rows is accepted, and replaced by one that fits.
+    Where `shape` leaves the width free, the replacement has the tensor's own width, or zero.
     """
     if type(value) is Tensor and not value.is_nested and len(actual := value.shape) == 2:
         # Decoding waits for this code, so the usual tensor enters no other function.
@@ -74,7 +75,7 @@ def operand(
     dtypes: Sequence[torch.dtype] = (),
     device: torch.device | None = None,
 ) -> Tensor:
-    """As `per_token()`, for one that PyTorch's operators read, with gradients turned off."""
+    """Checks as `per_token()` does, for a tensor that PyTorch's operators read under no_grad()."""
     return readable(name, per_token(name, value, shape, dtypes, device))
 
 

@@ -1,11 +1,11 @@
-"""Where a rank's tokens go, worked out on their device with no wait for it."""
+"""Works out where a rank's tokens go, on their device and without waiting for it."""
 
 import torch
 from torch import Tensor
 
 
 def _bins(ids: Tensor, num_experts: int) -> Tensor:
-    """Slots that name no expert get a bin past the last."""
+    """Gives each slot's expert as a bin. Slots that name no expert get the bin past the last."""
     return torch.where((ids >= 0) & (ids < num_experts), ids, num_experts).long()
 
 
@@ -22,6 +22,6 @@ def tokens_in_ranks(ids: Tensor, num_experts: int, ranks: int) -> Tensor:
 
 
 def ids_for_ranks(in_rank: Tensor, num_experts: int) -> Tensor:
-    """Ids that lead to the marked ranks, with a slot for each rank."""
+    """Makes expert ids that send each token to its marked ranks, with a slot for each rank."""
     firsts = torch.arange(0, num_experts, num_experts // in_rank.shape[1], device=in_rank.device)
     return torch.where(in_rank, firsts, -1)

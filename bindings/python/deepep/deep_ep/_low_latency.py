@@ -19,10 +19,10 @@ _FP8 = "float8_e4m3fn"
 
 
 class Shape(NamedTuple):
-    """That of a call, or the largest that a plan has room for."""
+    """The shape of a low-latency call, or the largest shape that a plan has room for."""
 
     tokens: int
-    """The limit for each rank."""
+    """The most tokens that each rank may send."""
     hidden: int
     top_k: int
     experts: int
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
         )
 
     def options(self, ranks: int) -> mori.MoEOptions:
-        """With room for both bfloat16 and FP8, between which a caller may change at any time."""
+        """Gives a plan's options, with room for both bfloat16 and FP8: a caller may use either."""
         return mori.MoEOptions(
             num_experts=self.experts,
             top_k=self.top_k,
@@ -73,15 +73,15 @@ class Hook:
 @dataclasses.dataclass(eq=False)
 class _Slot:
     index: int
-    plain: mori.Received[Tensor]
+    unquantized: mori.Received[Tensor]
     quantized: mori.Received[Tensor]
     combine_buffer: Tensor
     address: int = dataclasses.field(init=False)
-    """Of the rows."""
+    """The address of the slot's received rows."""
     last: int = 0
     """The number of the dispatch whose rows are in the views, or zero."""
     handle: "weakref.ref[Handle] | None" = None
-    """Of that dispatch, until its combine. A captured one has none: replays fill the views."""
+    """The handle of dispatch `last`, until its combine. None if the dispatch was captured."""
     holds: int = 0
     """The number of the dispatch whose rows await their combine here, or zero."""
     lent: bool = False
@@ -90,7 +90,7 @@ class _Slot:
     stream: torch.cuda.Stream | None = None
 
     def __post_init__(self) -> None:
-        self.address = self.plain.tokens.data_ptr()
+        self.address = self.unquantized.tokens.data_ptr()
 
     def awaited(self) -> "Handle | None":
         """The handle with which the caller can still combine the rows that are here."""
@@ -99,21 +99,21 @@ class _Slot:
 
 @dataclasses.dataclass(eq=False)
 class Handle:
-    """A dispatch's way back."""
+    """What `low_latency_combine()` needs to know of a dispatch."""
 
     mode: "LowLatency"
     slot: _Slot
     number: int
-    """Among the plan's dispatches, from one."""
+    """The number of the dispatch among its plan's, from one."""
     rows_shape: tuple[int, int, int]
     ids_shape: tuple[int, int]
     gpu_ids: "weakref.ref[Tensor] | None" = None
-    """On a GPU, the tensor that was given."""
+    """On a GPU, the `topk_idx` tensor that was dispatched."""
     host_ids: list[list[int]] | None = None
-    """None on a GPU, where comparing them would take kernels."""
+    """The ids that were dispatched. None on a GPU, where comparing them would take kernels."""
     route: mori.Route | None = None
     """None until the dispatch has been received."""
-    offered: Tensor | None = None
+    zero_copy_rows: Tensor | None = None
     """Where the caller was told to put the experts' rows."""
 
     def was_given(self, ids: Tensor) -> bool:
@@ -121,14 +121,14 @@ class Handle:
 
 
 class LowLatency:
-    """The calls whose shapes fit in `room`. They go on the current stream."""
+    """A plan for the low-latency calls that fit in `capacity`. They go on the current stream."""
 
-    def __init__(self, comm: mori.Communicator, room: Shape) -> None:
+    def __init__(self, comm: mori.Communicator, capacity: Shape) -> None:
         self.comm, self.device = comm, torch.device(comm.torch_device)
         self._ranks, self._on_gpu = comm.size, self.device.type == "cuda"
-        self.room = self.last = room
+        self.capacity = self.last = capacity
         self.in_graph = self.carried_tokens = False
-        plan = room.options(comm.size)
+        plan = capacity.options(comm.size)
         self._moe = moe = mori.MoE(comm, **vars(plan))
         self._dispatches = 0
 
@@ -148,7 +148,10 @@ class LowLatency:
         comm.synchronize()
 
     def settled(self) -> bool:
-        """Whether calls use it unasked. Ranks that all had no tokens may have guessed its shape."""
+        """Whether calls can use this plan without asking the other ranks.
+
+        A plan that was made while no rank had tokens may have a guessed shape.
+        """
         return self.carried_tokens or self.in_graph or _streams.capturing(self.device)
 
     def dispatch(
@@ -170,17 +173,17 @@ class LowLatency:
         gpu_ids = weakref.ref(ids) if self._on_gpu else None
         if idle:
             x = x.new_empty((0, shape.hidden), dtype=torch.bfloat16, device=self.device)
-            ids = x.new_empty((0, self.room.top_k), dtype=torch.int64)
+            ids = x.new_empty((0, self.capacity.top_k), dtype=torch.int64)
         tokens, top_k = ids.shape
         handle = Handle(self, slot, self._dispatches + 1, rows_shape, (tokens, top_k), gpu_ids)
-        owner = weakref.ref(handle)  # which a hook that is never called must not keep
-        views = slot.quantized if fp8 else slot.plain
+        owner = weakref.ref(handle)  # a hook that is never called must not keep the handle alive
+        views = slot.quantized if fp8 else slot.unquantized
         rows, counts = _rows_in(views.tokens, rows_shape), views.expert_counts
         scales = None if views.scales is None else _scales_in(views.scales, rows_shape)
         assert counts is not None
         packed = _room_for_exponents(scales) if ue8m0 and scales is not None else None
 
-        def arrive(got: mori.Received[Tensor]) -> None:
+        def finish(got: mori.Received[Tensor]) -> None:
             slot.lent = False
             if (alive := owner()) is not None:
                 alive.route = got.route
@@ -199,16 +202,16 @@ class LowLatency:
             column_scales=fp8,
             slot=slot.index,
         )
-        if not self._on_gpu:  # the plan has checked that they can be read
-            handle.host_ids = (slots if top_k == self.room.top_k else slots[:, :top_k]).tolist()
+        if not self._on_gpu:  # the plan has checked that the ids can be read
+            handle.host_ids = (slots if top_k == self.capacity.top_k else slots[:, :top_k]).tolist()
         self._dispatches = slot.holds = slot.last = handle.number
         slot.handle = None if captured else owner
         self.in_graph = self.in_graph or captured
         if got is None:
             moe = self._moe
-            slot.hook = Hook(lambda: arrive(moe.dispatch_receive(slot=slot.index)), slot.stream)
+            slot.hook = Hook(lambda: finish(moe.dispatch_receive(slot=slot.index)), slot.stream)
         else:
-            arrive(got)
+            finish(got)
 
         # Callers get tensors of their own for these bytes, since SGLang empties them with set_().
         if scales is None:
@@ -222,7 +225,7 @@ class LowLatency:
         rows = contiguous("x", rows)
         self._check_ids(ids, handle)
         self._check_rows(rows, handle)
-        if handle.rows_shape[1] != self._ranks * self.room.tokens:
+        if handle.rows_shape[1] != self._ranks * self.capacity.tokens:
             rows = rows.view(-1, rows.shape[2])
         weights = self._slots_of("topk_weights", weights, 0)
         slot = self._enter(handle.slot)
@@ -238,17 +241,17 @@ class LowLatency:
         if slot.holds == handle.number:
             slot.holds, slot.handle = 0, None
         self.in_graph = self.in_graph or _streams.capturing(self.device)
-        handle.offered = None
+        handle.zero_copy_rows = None
         return slot.hook
 
-    def offer_buffer(self, handle: Handle) -> Tensor:
-        """Memory that combine need not copy, unless peers may still be reading that."""
+    def zero_copy_buffer(self, handle: Handle) -> Tensor:
+        """Gives the slot's combine buffer, or new memory if peers may still be reading that."""
         self._moe._refuse_child()
         slot = handle.slot
         buffer = _rows_in(slot.combine_buffer, handle.rows_shape)
         if slot.lent:
             buffer = torch.empty_like(buffer)
-        handle.offered = buffer
+        handle.zero_copy_rows = buffer
         return buffer.detach()
 
     def close(self) -> None:
@@ -269,10 +272,10 @@ class LowLatency:
         )
 
     def _slots_of(self, name: str, given: Tensor, unused: int) -> Tensor:
-        """With a value for each of the plan's top-k slots."""
-        if given.shape[1] == self.room.top_k:
+        """Pads ids or weights with `unused`, to a value for each of the plan's top-k slots."""
+        if given.shape[1] == self.capacity.top_k:
             return contiguous(name, given)
-        return widened(readable(name, given), self.room.top_k, unused).contiguous()
+        return widened(readable(name, given), self.capacity.top_k, unused).contiguous()
 
     def _check_ids(self, ids: Tensor, handle: Handle) -> None:
         if handle.host_ids is not None:
@@ -289,7 +292,7 @@ class LowLatency:
             )
 
     def _check_rows(self, rows: Tensor, handle: Handle) -> None:
-        """With graphs, the order of the calls does not tell what the views hold."""
+        """Refuses the views of another dispatch. After a capture, what they hold is unknown."""
         for slot in () if self.in_graph else self._slots:
             if slot.last and slot.last != handle.number and rows.data_ptr() == slot.address:
                 raise mori.InvalidArgumentError(
@@ -298,7 +301,7 @@ class LowLatency:
                 )
 
     def _enter(self, slot: _Slot) -> _Slot:
-        """A receive must be its slot's next call, so one that is still owed is made now."""
+        """Readies a slot for a call, by running any receive that is still owed on it."""
         hook, slot.hook = slot.hook, None
         if hook is not None:
             hook()
@@ -312,7 +315,7 @@ def _groups(hidden: int) -> int:
 
 
 def _rows_in(view: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """A new tensor for the start of a plan's array, where a smaller call has its rows."""
+    """Makes a new tensor for the start of a plan's array, where a smaller call has its rows."""
     _, rows, hidden = shape
     if view.shape == shape:
         return view.detach()

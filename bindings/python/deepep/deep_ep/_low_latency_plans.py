@@ -3,16 +3,16 @@
 import torch
 
 import mori
-from deep_ep import _streams, _survey
+from deep_ep import _agreement, _streams
 from deep_ep._low_latency import SCALE_GROUP, LowLatency, Shape
 from deep_ep._plans import Plans
-from deep_ep._widths import StrayTopK
+from deep_ep._widths import PlaceholderTopK
 
 
 class LowLatencyPlans:
     def __init__(self) -> None:
         self._plans: Plans[LowLatency] = Plans()
-        self._stray = StrayTopK()
+        self._placeholder = PlaceholderTopK()
         # The plan of the last call, if the next one of that shape can take it with no search.
         self._recent: LowLatency | None = None
 
@@ -22,14 +22,14 @@ class LowLatencyPlans:
             return self._recent, asked
         self._recent = None
         shape = self._guess(asked) if idle else asked
-        plan = self._plans.oldest(lambda plan: plan.room.holds(shape) and plan.settled())
+        plan = self._plans.oldest(lambda plan: plan.capacity.holds(shape) and plan.settled())
         if plan is None:
             shape, busy = _agree(comm, shape, idle)
-            self._stray.learn(asked.top_k, shape.top_k if busy else None)
+            self._placeholder.learn(asked.top_k, shape.top_k if busy else None)
             plan = self._plans.oldest(
                 lambda plan: (
-                    plan.room.holds(shape)
-                    and (plan.room == shape or plan.carried_tokens or not busy)
+                    plan.capacity.holds(shape)
+                    and (plan.capacity == shape or plan.carried_tokens or not busy)
                 )
             ) or self._make(comm, shape, busy)
             plan.carried_tokens = plan.carried_tokens or busy
@@ -43,28 +43,27 @@ class LowLatencyPlans:
         self._plans.close()
 
     def _guess(self, asked: Shape) -> Shape:
-        """Where an idle rank's arrays say nothing, the others repeat their last call."""
-        plan = self._plans.last_used(lambda plan: plan.room.experts == asked.experts)
+        """Fills in what an idle rank's arrays leave out, from the shape of the last call."""
+        plan = self._plans.last_used(lambda plan: plan.capacity.experts == asked.experts)
         if plan is None:
             return asked
-        top_k = self._stray.believed(asked.top_k) or plan.last.top_k
+        top_k = self._placeholder.believed(asked.top_k) or plan.last.top_k
         return asked._replace(hidden=asked.hidden or plan.last.hidden, top_k=top_k)
 
     def _make(self, comm: mori.Communicator, shape: Shape, busy: bool) -> LowLatency:
-        shape.options(comm.size).slot_bytes(
-            comm.size
-        )  # refuses a bad one while the old plans stand
+        # This refuses a bad shape before any old plan is dropped.
+        shape.options(comm.size).slot_bytes(comm.size)
 
         def replaced(plan: LowLatency) -> bool:
-            guessed = not plan.carried_tokens and plan.room.experts == shape.experts
-            return shape.holds(plan.room) or (guessed and busy)
+            guessed = not plan.carried_tokens and plan.capacity.experts == shape.experts
+            return shape.holds(plan.capacity) or (guessed and busy)
 
         in_graphs = self._plans.make_room(comm, replaced)
         # Doubling keeps the plans that graphs hold on to within twice the largest.
         outgrown = [
-            plan.room.tokens
+            plan.capacity.tokens
             for plan in in_graphs
-            if shape.holds(plan.room) and plan.room.tokens < shape.tokens
+            if shape.holds(plan.capacity) and plan.capacity.tokens < shape.tokens
         ]
         tokens = max(shape.tokens, 2 * max(outgrown, default=0))
         return LowLatency(comm, shape._replace(tokens=tokens))
@@ -75,11 +74,11 @@ def _agree(comm: mori.Communicator, own: Shape, idle: bool) -> tuple[Shape, bool
     _streams.refuse_capture(
         torch.device(comm.torch_device), "a larger shape allocates, so make its call once before"
     )
-    claims = [
-        _survey.Claim("num_max_dispatch_tokens_per_rank", own.tokens),
-        _survey.Claim("the hidden size of x", own.hidden, yields=idle),
-        _survey.Claim("the width of topk_idx", own.top_k, yields=idle),
-        _survey.Claim("num_experts", own.experts),
+    shared = [
+        _agreement.SharedValue("num_max_dispatch_tokens_per_rank", own.tokens),
+        _agreement.SharedValue("the hidden size of x", own.hidden, defers=idle),
+        _agreement.SharedValue("the width of topk_idx", own.top_k, defers=idle),
+        _agreement.SharedValue("num_experts", own.experts),
     ]
-    (tokens, hidden, top_k, experts), busy = _survey.agree(comm, not idle, claims)
+    (tokens, hidden, top_k, experts), busy = _agreement.agree(comm, not idle, shared)
     return Shape(tokens, hidden or SCALE_GROUP, top_k or 1, experts), busy

@@ -14,20 +14,22 @@ from deep_ep._widths import Widths, widened
 _FEWEST_TOKENS = 256
 
 
-class Room(NamedTuple):
-    """What a call needs of a plan, or what one has. It is the same on all ranks."""
+class Capacity(NamedTuple):
+    """The sizes that a call needs of a plan, or that a plan has. They are equal on all ranks."""
 
     tokens: int
     rows: int
     row_bytes: int
     scale_bytes: int = 0
 
-    def holds(self, other: "Room") -> bool:
+    def holds(self, other: "Capacity") -> bool:
         return all(have >= need for have, need in zip(self, other, strict=True))
 
-    def grown(self, need: "Room") -> "Room":
+    def grown(self, need: "Capacity") -> "Capacity":
         tokens, rows, row_bytes, scale_bytes = map(max, self, need)
-        return Room(_roomy(tokens), _roomy(rows), row_bytes + row_bytes % 2, scale_bytes)
+        return Capacity(
+            _rounded_up(tokens), _rounded_up(rows), row_bytes + row_bytes % 2, scale_bytes
+        )
 
     def options(self, num_experts: int, top_k: int) -> mori.MoEOptions:
         return mori.MoEOptions(
@@ -41,16 +43,16 @@ class Room(NamedTuple):
         )
 
 
-_NO_ROOM = Room(0, 0, 0)
+_NO_CAPACITY = Capacity(0, 0, 0)
 
 
-def _roomy(count: int) -> int:
+def _rounded_up(count: int) -> int:
     return 1 << (max(count, _FEWEST_TOKENS) - 1).bit_length()
 
 
 def first_plan_bytes(row_bytes: int, ranks: int) -> int:
-    room = _NO_ROOM.grown(Room(_FEWEST_TOKENS, ranks * _FEWEST_TOKENS, row_bytes))
-    return room.options(ranks, 1).slot_bytes(ranks)
+    capacity = _NO_CAPACITY.grown(Capacity(_FEWEST_TOKENS, ranks * _FEWEST_TOKENS, row_bytes))
+    return capacity.options(ranks, 1).slot_bytes(ranks)
 
 
 def row_bytes(rows: Tensor | None) -> int:
@@ -59,17 +61,17 @@ def row_bytes(rows: Tensor | None) -> int:
 
 @dataclasses.dataclass(eq=False)
 class Handle:
-    """A dispatch's way back. It has the ids too, since a route ends with its outgrown plan."""
+    """What `combine()` needs of a dispatch. Its ids give a new route if the plan is outgrown."""
 
     mode: "Normal"
     number: int
-    """Of the dispatch, which is the same on all ranks."""
+    """The number of the dispatch, which is the same on all ranks."""
     widths: Widths
     ids: Tensor
     rows: int
-    """That this rank has received."""
-    room: Room
-    """Of the plan that filled `route`."""
+    """The number of rows that this rank has received."""
+    capacity: Capacity
+    """The capacity of the plan that filled `route`."""
     route: mori.Route
 
 
@@ -80,12 +82,12 @@ class Normal:
         self.comm, self.num_experts, self.top_k = comm, num_experts, top_k
         self.in_graph = False
         self.widths: Widths | None = None
-        """Of the last dispatch, once a rank has had tokens."""
+        """The widths of the last dispatch, once a rank has had tokens."""
         self._dispatches = 0
         self._device = torch.device(comm.torch_device)
-        self._room = _NO_ROOM
+        self._capacity = _NO_CAPACITY
         self._moe: mori.MoE | None = None
-        # What graphs may still use.
+        # The plans and routes that captured graphs may still use.
         self._in_graphs: set[mori.MoE] = set()
         self._routes_in_graphs: set[mori.Route] = set()
 
@@ -98,17 +100,17 @@ class Normal:
         most_tokens: int,
         rows: list[int],
     ) -> tuple[mori.Received[Tensor], Handle]:
-        """`rows` are those of each rank. The result has views of the plan."""
+        """Dispatches, and gives views of the plan. `rows` counts what each rank receives."""
         # FP8 comes back as bfloat16.
         widest = max(row_bytes(x), 2 * x.shape[1])
-        moe = self._plan(Room(most_tokens, max(rows), widest, row_bytes(scales)))
+        moe = self._plan(Capacity(most_tokens, max(rows), widest, row_bytes(scales)))
         widths = Widths.of(x, scales, ids.shape[1])
         ids = widened(ids, self.top_k, -1).clone(memory_format=torch.contiguous_format)
         weights = None if weights is None else widened(weights, self.top_k, 0)
         got = moe.dispatch(x.contiguous(), ids, _contiguous(weights), scales=_contiguous(scales))
         self._dispatches += 1
         own = rows[self.comm.rank]
-        return got, Handle(self, self._dispatches, widths, ids, own, self._room, got.route)
+        return got, Handle(self, self._dispatches, widths, ids, own, self._capacity, got.route)
 
     def replay(self, x: Tensor, scales: Tensor | None, handle: Handle) -> mori.Rows[Tensor]:
         moe = self._plan_for(handle, x, scales)
@@ -119,7 +121,7 @@ class Normal:
         return moe.combine(rows.contiguous(), handle.route)
 
     def localize(self, got: mori.Received[Tensor], handle: Handle) -> tuple[Tensor, Tensor]:
-        """Ids that count from this rank's first expert, and weights; -1 and 0 for other experts."""
+        """Gives local expert ids and their weights, with -1 and 0 for other ranks' experts."""
         local_experts = self.num_experts // self.comm.size
         used = slice(handle.rows), slice(handle.widths.top_k)
         ids = got.expert_ids[used].to(handle.ids.dtype) - self.comm.rank * local_experts
@@ -131,34 +133,35 @@ class Normal:
             if moe is not None:
                 moe.close()
 
-    def _plan(self, need: Room) -> mori.MoE:
-        if self._moe is None or not self._room.holds(need):
+    def _plan(self, need: Capacity) -> mori.MoE:
+        if self._moe is None or not self._capacity.holds(need):
             _streams.refuse_capture(self._device, "it allocates, so make it once before")
-            room = self._room.grown(need)
-            options = room.options(self.num_experts, self.top_k)
-            options.slot_bytes(self.comm.size)  # which refuses bad ones while the old plan stands
+            capacity = self._capacity.grown(need)
+            options = capacity.options(self.num_experts, self.top_k)
+            options.slot_bytes(self.comm.size)  # refuses bad options before the old plan closes
             self.comm.synchronize()
             if self._moe is not None and self._moe not in self._in_graphs:
                 self._moe.close()
             self._moe = None
-            self._moe, self._room = mori.MoE(self.comm, **vars(options)), room
+            self._moe, self._capacity = mori.MoE(self.comm, **vars(options)), capacity
         if _streams.capturing(self._device):
             self._in_graphs.add(self._moe)
             self.in_graph = True
         return self._moe
 
     def _plan_for(self, handle: Handle, rows: Tensor, scales: Tensor | None) -> mori.MoE:
-        """A plan that takes those rows, and to which the handle's route then belongs."""
-        moe = self._plan(Room(0, 0, row_bytes(rows), row_bytes(scales)))
-        if handle.room is not self._room:
+        """Gives a plan with room for `rows`. For a new plan, it renews the handle's route."""
+        moe = self._plan(Capacity(0, 0, row_bytes(rows), row_bytes(scales)))
+        if handle.capacity is not self._capacity:
             _streams.refuse_capture(
                 self._device, "its handle is out of date, so make it once before"
             )
-            # The same ids give the same order of rows. The ranks compare their width, and so are
-            # told if their handles are of different dispatches.
-            width = 1 + handle.number % self._room.row_bytes
+            # The same ids give the same order of rows. The ranks compare the width of their rows,
+            # which here encodes the dispatch's number, so they get an error if their handles are of
+            # different dispatches.
+            width = 1 + handle.number % self._capacity.row_bytes
             blanks = handle.ids.new_zeros((handle.ids.shape[0], width), dtype=torch.uint8)
-            handle.route, handle.room = moe.dispatch(blanks, handle.ids).route, self._room
+            handle.route, handle.capacity = moe.dispatch(blanks, handle.ids).route, self._capacity
         if _streams.capturing(self._device):
             self._routes_in_graphs.add(handle.route)
         return moe

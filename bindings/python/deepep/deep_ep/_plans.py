@@ -12,13 +12,13 @@ import torch
 
 import mori
 
-# Not counting those that graphs use.
+# The most plans that a mode keeps, not counting those that graphs use.
 MOST_PLANS = 8
 
 
 class Plan(Protocol):
     in_graph: bool
-    """Whether a call on it was captured. Nothing tells when that graph ends."""
+    """Whether a call on the plan was captured. Nothing tells when that graph ends."""
 
     def close(self) -> None: ...
 
@@ -28,7 +28,7 @@ P = TypeVar("P", bound=Plan)
 
 class Plans(Generic[P]):
     def __init__(self) -> None:
-        # From the oldest on, each with the number of its last use.
+        # The plans from the oldest on, each with the number of its last use.
         self._kept: dict[P, int] = {}
         self._uses = 0
         self._alive: weakref.WeakSet[P] = weakref.WeakSet()
@@ -45,7 +45,7 @@ class Plans(Generic[P]):
         self._kept[plan] = self._uses = self._uses + 1
 
     def make_room(self, comm: mori.Communicator, outgrown: Callable[[P], bool]) -> list[P]:
-        """Collective. Lets go of what one more plan replaces, and gives those that graphs keep."""
+        """Collective. Drops the plans that a new one replaces. Gives those that graphs keep."""
         if len(self._kept) < MOST_PLANS and not any(map(outgrown, self._kept)):
             return []
         marks = torch.tensor(

@@ -15,7 +15,7 @@ def capturing(device: torch.device) -> bool:
 
 
 def refuse_capture(device: torch.device, cause: str) -> None:
-    """A wait for the GPU would end the capture with an error that names nothing."""
+    """Raises during a capture, which a wait for the GPU would end with an obscure error."""
     if capturing(device):
         raise mori.FailedPreconditionError(f"this call cannot be captured in a graph: {cause}")
 
@@ -35,7 +35,7 @@ def follow(last: torch.cuda.Stream | None, device: torch.device) -> torch.cuda.S
 
 
 class Call:
-    """A call on the side stream. It lists the tensors that it makes, and then has its `event`."""
+    """A call on the side stream. Its body sets `results`, and `event` is set after the body."""
 
     def __init__(self) -> None:
         self.results: Sequence[Tensor | None] = ()
@@ -61,7 +61,7 @@ class SideStream:
         previous: EventOverlap | None,
         async_finish: bool,
     ) -> Iterator[Call]:
-        """Its body starts after `previous`, or else after the caller's work so far."""
+        """Runs the body on the side stream, after `previous` or else the caller's earlier work."""
         if previous is not None and not isinstance(previous, EventOverlap):
             raise mori.InvalidArgumentError(
                 f"previous_event is a {type(previous).__name__}, but must be an EventOverlap"

@@ -1,4 +1,4 @@
-"""Events. Callers import them from a module of this name."""
+"""DeepEP's events, which its callers import from a module of this name."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ __all__ = ["EventHandle", "EventOverlap"]
 
 
 class EventHandle:
-    """The point that the current stream has reached. Calls on the CPU end before they return."""
+    """An event at the point that the current stream has reached. On the CPU it does nothing."""
 
     def __init__(self) -> None:
         self._event = None
@@ -16,15 +16,16 @@ class EventHandle:
             self._event = torch.cuda.current_stream().record_event()  # type: ignore[no-untyped-call]
 
     def current_stream_wait(self) -> None:
-        """Makes later work on the current stream wait for that point."""
+        """Makes later work on the current stream wait for this event."""
         if self._event is not None:
             torch.cuda.current_stream().wait_event(self._event)
 
 
 class EventOverlap:
-    """The end of a call. `event` is None unless it was made with `async_finish`.
+    """The end of a call. `event` is None unless the call was made with `async_finish`.
 
-    As a context manager it waits on leaving. `extra_tensors` are only kept alive.
+    As a context manager, it makes the current stream wait on leaving. `extra_tensors` are only kept
+    alive.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class EventOverlap:
         self.event, self.extra_tensors = event, extra_tensors
 
     def current_stream_wait(self) -> None:
-        """Makes later work on the current stream wait for the call."""
+        """Makes later work on the current stream wait for the call that returned this object."""
         if self.event is not None:
             self.event.current_stream_wait()
 

@@ -26,7 +26,7 @@ def shmem_torch_process_group_init(group_name: str, *, device: object = None) ->
     """Collective. Joins the ranks of the process group that is registered under that name.
 
     `device` is where tensors will be: by default the current GPU, or the CPU if there is none.
-    Another call for the same ranks does nothing. It returns 0.
+    Another call for the same ranks does nothing. The result is always 0.
     """
     global _job
     group = _group_named(text("group_name", group_name))
@@ -48,7 +48,7 @@ def shmem_torch_process_group_init(group_name: str, *, device: object = None) ->
 
 
 def shmem_finalize() -> int:
-    """Closes the communicator, if there is one, as `Communicator.close()` does. It returns 0."""
+    """Closes the process's communicator, if any, as `Communicator.close()` does. Returns 0."""
     global _job
     ended, _job = _job, None
     if ended is not None:
@@ -57,12 +57,12 @@ def shmem_finalize() -> int:
 
 
 def shmem_mype() -> int:
-    """This process's rank in the group."""
+    """Returns this process's rank in the group that `mori.shmem` was set up with."""
     return communicator().rank
 
 
 def shmem_npes() -> int:
-    """The size of the group."""
+    """Returns the number of ranks in the group that `mori.shmem` was set up with."""
     return communicator().size
 
 

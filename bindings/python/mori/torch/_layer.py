@@ -19,7 +19,7 @@ with torch.inference_mode(False):
 
 
 class _Route(Route):
-    """Also has the labels as they arrived, since the experts may change theirs."""
+    """A route with the ids and weights as they arrived, since experts may change theirs."""
 
     __slots__ = ("expert_ids", "link", "version", "weights")
 
@@ -32,7 +32,7 @@ class _Route(Route):
         self.version = None if torch.compiler.is_compiling() else weights._version
 
     def has(self, weights: Tensor) -> bool:
-        """Whether those are surely the weights that were dispatched."""
+        """Whether `weights` are surely the received weights, unchanged."""
         if self.version is None or torch.compiler.is_compiling():
             return False
         return weights is self.weights and weights._version == self.version
@@ -72,10 +72,11 @@ def dispatch(
     trim: bool = False,
     slot: int = 0,
 ) -> Received[Tensor]:
-    """`moe.dispatch()`, with gradients for `tokens` and `weights`, of any float type and strides.
+    """Dispatches as `moe.dispatch()` does, with gradients for `tokens` and `weights`.
 
-    The results are tensors of their own, in which rows that hold no token are zeros. They have
-    `moe.capacity` rows, or with `trim`, `count`: that waits for the GPU, and cannot be captured.
+    The inputs can have any strides, and the weights any float type. The results are tensors of
+    their own, in which rows that hold no token are zeros. They have `moe.capacity` rows, or with
+    `trim` only `count` rows: trimming waits for the GPU, and cannot be captured.
     """
     options = instance("moe", moe, MoE).options
     _require_tensor("tokens", tokens)
@@ -115,10 +116,11 @@ def dispatch(
 
 
 def combine(moe: MoE, rows: Tensor, received: Received[Tensor], *, slot: int = 0) -> Tensor:
-    """`moe.combine()`, with gradients. `rows` has a row for each one of `received.tokens`.
+    """Combines as `moe.combine()` does, with gradients. `rows` has a row for each received row.
 
-    In the expert layout it applies `received.weights`, which you may have changed. In the token
-    layout `rows` must depend on those, if the dispatched weights require a gradient.
+    In the expert layout the call applies `received.weights`, which you may have changed. In the
+    token layout `rows` must depend on `received.weights`, if the dispatched weights require a
+    gradient.
     """
     _require_tensor("rows", rows)
     wanted = instance("received", received, Received).tokens.shape[:-1]
@@ -168,7 +170,10 @@ class ExpertParallel(torch.nn.Module):
         self.placement, self.trim, self.slot = placement, trim, moe._slot(slot)
 
     def forward(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """`tokens` is `[..., hidden]`, and the others are `[..., top_k]`."""
+        """Returns, for each token, the weighted sum of its experts' outputs.
+
+        `tokens` is `[..., hidden]`, and `expert_ids` and `weights` are `[..., top_k]`.
+        """
         _require_tensor("tokens", tokens)
         leading = tokens.shape[:-1]
         received = dispatch(

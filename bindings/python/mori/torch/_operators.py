@@ -30,7 +30,7 @@ def _plan(number: int) -> MoE:
 
 
 def _masked(rows: Tensor, ids: Tensor) -> Tensor:
-    """A copy, with zeros for rows that hold no token: stale bytes would spoil a gradient."""
+    """Copies `rows`, with zeros in those that hold no token: stale bytes would spoil a gradient."""
     used = ids >= 0
     used = used.any(-1, keepdim=True) if used.dim() == rows.dim() else used.unsqueeze(-1)
     return torch.where(used, rows, 0)
@@ -50,7 +50,7 @@ def dispatch(
     route_words: int,
     trim: bool,
 ) -> Dispatched:
-    """`groups` is the number of local experts in the expert layout, and otherwise zero.
+    """Dispatches. `groups` is the number of local experts in the expert layout, and else zero.
 
     The result before the route is an empty link, which ties a combine's gradient to this call's.
     """
@@ -127,7 +127,7 @@ def combine(
     slot: int,
     weighted: bool,
 ) -> Tensor:
-    """`weights`, `link` and `ids` are as they were received, and only for the gradient."""
+    """Combines. `weights`, `link` and `ids` are as received, and serve only the gradient."""
     return _plan(plan).combine(
         rows.contiguous(), Route(route, tokens), unweighted=not weighted, slot=slot
     )
@@ -152,7 +152,7 @@ def _(
 def combine_backward(
     sums: Tensor, ids: Tensor, route: Tensor, axes: int, plan: int, slot: int
 ) -> Tensor:
-    """The first `axes` of `ids` count rows."""
+    """Replays the gradient of the sums along the route. The first `axes` of `ids` index rows."""
     got = _plan(plan).replay(sums.contiguous(), Route(route, sums.shape[0]), slot=slot)
     return _masked(got.tokens[: ids.shape[0]], ids)
 
@@ -163,7 +163,7 @@ def _(sums: Tensor, ids: Tensor, route: Tensor, axes: int, plan: int, slot: int)
 
 
 def _require_no_rows(ids: Tensor) -> None:
-    """Experts need not use the weights if they got no rows. A capture cannot wait to find out."""
+    """Refuses experts that got rows and ignored their weights. A capture cannot wait to check."""
     if not (ids.is_cuda and torch.cuda.is_current_stream_capturing()) and (ids >= 0).any():
         raise InvalidArgumentError(
             "weights requires a gradient, but the experts' rows do not depend on received.weights, "
@@ -184,7 +184,7 @@ def dispatch_backward(
     plan: int,
     slot: int,
 ) -> tuple[Tensor, Tensor]:
-    """`unweighted_ids` are the received ids, if the experts have ignored their weights."""
+    """Combines the gradients. `unweighted_ids` are the received ids, if no weight was used."""
     gradients = weights.new_empty(tokens, top_k)
     sums = _plan(plan).combine(
         rows.contiguous(),
@@ -194,7 +194,7 @@ def dispatch_backward(
         weight_gradients=gradients,
         slot=slot,
     )
-    # After the call, which other ranks wait for.
+    # The check comes after the combine, since other ranks wait for that.
     if unweighted_ids is not None:
         _require_no_rows(unweighted_ids)
     return sums, gradients

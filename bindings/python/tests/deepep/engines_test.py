@@ -12,7 +12,7 @@ SHAPES = pytest.mark.parametrize("shape", [(0,), (0, 0), (0, 1), (0, 7)], ids=st
 
 
 def emptied(case, shape):
-    """An idle rank's arrays have that shape and the default dtype. So has x, if it has no width."""
+    """Gives an idle rank float ids and weights of that shape, and x too if it has no width."""
     if len(case.x) == 0:
         case.ids = case.weights = torch.empty(shape, device=case.device)
         if not any(shape):

@@ -86,7 +86,7 @@ def test_as_sglang_calls_it(buffer, batch, hooks):
         hook() if hooks else event.current_stream_wait()
         made = experts(case, rows)
         for used in rows:
-            used.set_(used.new_empty(0))  # as it does to free them
+            used.set_(used.new_empty(0))  # as SGLang does to free the tensors
         y, event, hook = combine(
             buffer, case, made, handle, packed_recv_count=counts, **keywords, **idle
         )
@@ -120,7 +120,7 @@ def test_fp8(buffer, batch, form, hooks):
     )
     if hooks:
         hook()
-        hook()  # which does nothing
+        hook()  # a second call of a hook does nothing
     assert got_codes.dtype == torch.float8_e4m3fn and got_scales.mT.is_contiguous()
     check_rows(case, got_codes.view(torch.uint8), counts, codes.view(torch.uint8))
     check_rows(case, got_scales, counts, scales)
@@ -132,7 +132,7 @@ def test_fp8(buffer, batch, form, hooks):
     "schedule",
     [
         "AaBbAaBb" * 2,  # vLLM's two micro-batches
-        "AaAaBbBb" * 2,  # SGLang's
+        "AaAaBbBb" * 2,  # SGLang's two batches
         "ABabABab" * 2,
         "ABbaBAab" * 2,
         "ABaAbCacBbCc",  # C needs the slot whose combine is still to be received
@@ -173,7 +173,7 @@ def test_a_send_waits_for_no_rank(buffer, batch):
 
 
 def test_every_round_trip_takes_the_same_slot(buffer, batch):
-    """Ranks may replay graphs that they captured after different numbers of them."""
+    """Ranks may replay graphs that they captured after different numbers of round trips."""
     case, addresses = batch(), set()
     for _ in range(3):
         rows, _, handle, _, _ = dispatch(buffer, case)

@@ -40,7 +40,7 @@ def check_labels(case, ids, weights):
 
 
 def copies(case):
-    """Of each of this rank's tokens."""
+    """The number of ranks that each of this rank's tokens goes to."""
     return case.all_in_rank[case.own].sum(1, keepdim=True)
 
 
@@ -99,7 +99,7 @@ def test_as_sglang_calls_it_with_two_batches(group, batch, scale_dtype):
     )
     overlapped = dict(async_finish=True, allocate_on_comm_stream=True)
     waiting = []
-    # The second outgrows the plan before the first is combined.
+    # The second dispatch outgrows the plan before the first is combined.
     for case in batch(), batch((300, 600, 0), seed=1):
         scales = torch.arange(4 * len(case.all_x), dtype=scale_dtype).view(-1, 4)
         x = case.x.to(torch.float8_e4m3fn), case.mine(scales).T.contiguous().T
@@ -141,7 +141,7 @@ def test_a_backward_pass_with_cached_handles(buffer, batch):
     handles = [dispatch(buffer, case)[4] for case in cases]
     for case, handle in reversed(list(zip(cases, handles, strict=True))):
         case.ids.fill_(0)
-        # These are wider than any rows before.
+        # These rows are wider than any before.
         gradients, *nothing, _ = buffer.dispatch(3 * case.x.float(), handle=handle)
         assert nothing == [None] * 4
         same(gradients, 3 * case.all_x[case.arrives].float())

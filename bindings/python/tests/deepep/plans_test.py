@@ -13,7 +13,7 @@ import mori
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Those that are alive, of the ones that the test makes."""
+    """The plans that the test has made and that are still alive."""
     alive = weakref.WeakSet()
 
     class Counted(mori.MoE):

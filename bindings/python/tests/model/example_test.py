@@ -20,7 +20,7 @@ SMALL = dict(
     num_hidden_layers=3,
     num_attention_heads=4,
     num_key_value_heads=2,
-    # Large enough for the experts to decide the tokens.
+    # The random weights are large enough for the experts to decide which tokens are generated.
     initializer_range=0.3,
 )
 CONFIGS = {

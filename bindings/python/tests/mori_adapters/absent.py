@@ -30,7 +30,7 @@ class _Placeholders(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def fill_in(*names):
-    """Gives those of the names that are not installed, and now import."""
+    """Makes placeholders for the named packages that are not installed, and gives their names."""
     missing = [name for name in names if importlib.util.find_spec(name) is None]
     sys.meta_path.append(_Placeholders(missing))
     return missing

@@ -29,7 +29,7 @@ def say(text):
 
 
 def swap(ours):
-    """The other rank's."""
+    """Sends a value to the other rank, and returns that rank's value."""
     both = [None, None]
     dist.all_gather_object(both, ours)
     return both[1 - dist.get_rank()]

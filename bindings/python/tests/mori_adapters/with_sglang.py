@@ -1,4 +1,4 @@
-"""Drives the installed SGLang's adapters for AMD's MORI. docs/drop-in.md has the command."""
+"""Drives the installed SGLang's adapters for AMD's MORI. docs/hardware.md has the command."""
 
 import os
 from types import SimpleNamespace

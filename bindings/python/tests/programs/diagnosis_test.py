@@ -14,7 +14,7 @@ NAME = 'a "name",\n]\\ 森'
 
 
 def events_of(path):
-    """By the names of their tracks."""
+    """Gives a trace's start time, and its events by the names of their tracks."""
     events = json.loads(path.read_text(encoding="utf-8"))
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     tracks = defaultdict(list)

@@ -98,7 +98,7 @@ def test_a_data_loader(on_nodes, run):
             return 4
         def __getitem__(self, index):
             return index, len(holdings()[1])
-    warnings.simplefilter("ignore", UserWarning)  # of more workers than cores
+    warnings.simplefilter("ignore", UserWarning)  # about having more workers than cores
     for epoch in range(2):
         for index, mappings in DataLoader(Samples(), num_workers=2, multiprocessing_context="fork"):
             assert mappings == 0

@@ -52,7 +52,7 @@ def random_bytes(place, *shape):
 
 
 def zeros(place, *shape):
-    """Copied there, which unlike a fill has ended when it returns."""
+    """Makes the tensor by a copy to the device, which unlike a fill has ended when it returns."""
     return torch.zeros(shape, dtype=torch.uint8).to(place)
 
 
@@ -95,7 +95,7 @@ def test_sglang_writes_a_cache_from_threads_until_its_peer_ends(serve, place, mo
         print(file=decode.stdin, flush=True)
         assert bytes.fromhex(decode.stdout.readline()) == cache.flip(1).cpu().numpy().tobytes()
 
-        if link == "tcp":  # on which a transfer needs its peer to run
+        if link == "tcp":  # over TCP, a transfer needs its peer to run
             monkeypatch.setenv("MORI_TIMEOUT", "2")
             hasty = engine_named("hasty")
             hasty.register_remote_engine(EngineDesc.unpack(peer))
@@ -110,7 +110,7 @@ def test_sglang_writes_a_cache_from_threads_until_its_peer_ends(serve, place, mo
             assert failure(session.write(0, 0, PAGE, 0)).startswith("ERR_RDMA_OP")
             decode.send_signal(signal.SIGCONT)
             assert engine.wait_all(late) == StatusCode.SUCCESS
-            with monkeypatch.context() as patch:  # It connects anew, even before the loss is known.
+            with monkeypatch.context() as patch:  # reconnects before the loss is reported
                 patch.setattr(mori.Agent, "lost_peers", lambda _: [])
                 assert session.write(0, 0, PAGE, 1).WaitFor() == StatusCode.SUCCESS
 

@@ -6,7 +6,7 @@ import pytest
 
 import mori
 from mori import rdma
-from mori._rdma_ledger import Ledger
+from mori._rdma_pending import PendingRequests
 
 
 def test_there_is_a_port_or_a_reason():
@@ -25,19 +25,19 @@ def test_a_region_is_kept_until_its_request_or_a_later_signaled_send_has_complet
         def __init__(self, name):
             alive[name] = self
 
-    alive, ledger = weakref.WeakValueDictionary(), Ledger()
-    ledger.enter([(True, 0, Region("receive")), (False, None, Region("quiet"))])
-    ledger.enter([(False, None, Region("quiet too")), (False, 0, Region("first"))])
-    ledger.withdraw(ledger.enter([(False, 0, Region("refused"))]))
-    ledger.enter([(False, 0, Region("second")), (False, 5, Region("overtakes"))])
-    ledger.enter([(False, None, Region("last"))])
+    alive, pending = weakref.WeakValueDictionary(), PendingRequests()
+    pending.add([(True, 0, Region("receive")), (False, None, Region("quiet"))])
+    pending.add([(False, None, Region("quiet too")), (False, 0, Region("first"))])
+    pending.withdraw(pending.add([(False, 0, Region("refused"))]))
+    pending.add([(False, 0, Region("second")), (False, 5, Region("overtakes"))])
+    pending.add([(False, None, Region("last"))])
     assert len(alive) == 7
-    ledger.complete(False, 0)
+    pending.complete(False, 0)
     assert set(alive) == {"receive", "second", "overtakes", "last"}
-    ledger.complete(False, 5)
-    ledger.complete(True, 0)
+    pending.complete(False, 5)
+    pending.complete(True, 0)
     assert set(alive) == {"second", "last"}
-    ledger.clear()
+    pending.clear()
     assert not alive
 
 

@@ -46,7 +46,7 @@ def register(request, agents, device):
 
 
 def zeros(place):
-    """Copied there, which unlike a fill has ended when it returns."""
+    """Makes the tensor by a copy to the device, which unlike a fill has ended when it returns."""
     return torch.zeros(BYTES, dtype=torch.uint8).to(place)
 
 
@@ -118,8 +118,8 @@ def test_the_next_use_of_such_a_registration_fails(agents, device, place, how):
     source, target = agents
     tensor = zeros(place)
     region, queued = target.register(tensor), queues.Context(device, nic=False).register(tensor)
-    descriptor, far = region.descriptor(), source.allocate(BYTES)
-    pieces = mori.Pieces(region, target.attach(far.descriptor()), 0, 0, BYTES)
+    descriptor, peer_region = region.descriptor(), source.allocate(BYTES)
+    pieces = mori.Pieces(region, target.attach(peer_region.descriptor()), 0, 0, BYTES)
     batch = target.prepare("read", [pieces])
     REPLACEMENTS[how](tensor)
     others = [zeros(place) for _ in range(4)]
@@ -136,8 +136,8 @@ def test_the_next_use_of_such_a_registration_fails(agents, device, place, how):
 
 def test_a_read_into_a_tensor_that_autograd_has_saved(agents, place):
     source, target = agents
-    parameter, far = torch.nn.Parameter(torch.ones(4).to(place)), source.allocate(16)
-    region, remote = target.register(parameter), target.attach(far.descriptor())
+    parameter, peer_region = torch.nn.Parameter(torch.ones(4).to(place)), source.allocate(16)
+    region, remote = target.register(parameter), target.attach(peer_region.descriptor())
     loss = parameter.square().sum()
     target.write(region, remote, 0, 0, 16).wait(timeout=60)
     loss.backward(retain_graph=True)
@@ -148,12 +148,12 @@ def test_a_read_into_a_tensor_that_autograd_has_saved(agents, place):
 
 def test_offsets_whose_bytes_are_not_their_values(agents):
     source, target = agents
-    local, far = source.allocate(8), target.allocate(8)
+    local, peer_region = source.allocate(8), target.allocate(8)
     freed = torch.zeros(4, dtype=torch.int64)[2:]
     freed.untyped_storage().resize_(0)
     for offsets in freed, np.ma.array([0, 4], mask=[False, True]):
         with pytest.raises(mori.InvalidArgumentError, match="^local_offsets (needs|has masked)"):
-            source.write(local, source.attach(far.descriptor()), offsets, [0, 4], 4)
+            source.write(local, source.attach(peer_region.descriptor()), offsets, [0, 4], 4)
 
 
 def test_a_numpy_array_cannot_be_resized_even_without_its_check(agents):
@@ -224,8 +224,8 @@ def test_a_read_into_other_memory_that_autograd_has_saved(agents, device, kind):
     else:
         saved = torch.ones(4)
         region = target.register(saved.numpy())
-    far = source.allocate(16)
-    remote = target.attach(far.descriptor())
+    peer_region = source.allocate(16)
+    remote = target.attach(peer_region.descriptor())
     loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
     target.write(region, remote, 0, 0, 16).wait(timeout=60)
     loss.backward(retain_graph=True)

@@ -208,7 +208,7 @@ def test_names_and_messages_stay_as_they_are(name):
         assert theirs.token == "secret"
         peer = ours.connect(theirs.address, token="secret")
         assert peer == theirs.name and name in (peer, peer.encode(errors="surrogateescape"))
-        # It is sent while this thread waits.
+        # The notification is sent while this thread waits.
         threading.Timer(0.05, ours.notify, [peer, b"\0\xff "]).start()
         assert theirs.notifications(PATIENCE) == [mori.Notification("ours", b"\0\xff ")]
         theirs.notify("ours", "é")
@@ -288,7 +288,7 @@ def test_a_transfer_starts_after_the_kernels_that_fill_it(gpu, agents, after):
 
 @pytest.mark.parametrize("expandable", [False, True])
 def test_two_tensors_of_one_allocation_are_mapped(gpu, serve, expandable):
-    # The second spans several of the 20 MiB pieces that an expandable segment is made of.
+    # The second tensor spans several of the 20 MiB pieces that an expandable segment is made of.
     source = """
     import torch
     whole = torch.arange(12 << 20, dtype=torch.int32, device="cuda")

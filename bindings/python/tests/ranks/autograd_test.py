@@ -43,7 +43,7 @@ def assert_overwritten(loss):
         loss.backward()
 
 
-# Each takes a tensor of shape (3, 4).
+# Each call takes a tensor of shape (3, 4).
 READERS = {
     "all_reduce": lambda c, t: c.comm.all_reduce(t),
     "reduce_scatter": lambda c, t: c.comm.reduce_scatter(t),
@@ -211,7 +211,7 @@ def test_inside_a_frameworks_own_function(calls):
         assert x.grad.tolist() == [[6] * 4] * 3
 
 
-# Each writes to the start of this rank's part of the memory.
+# Each call writes to the start of this rank's part of the memory.
 OWN_WRITES = {
     "all_reduce": lambda c, m: c.comm.all_reduce(c.x, out=m.torch("float32", (3, 4))),
     "fill_": lambda c, m: m.torch(rank=c.comm.rank).fill_(1),

@@ -7,7 +7,7 @@ import mori
 
 
 def inputs(comm, shape, dtype="float32", seed=0):
-    """Each rank's, of small integers, so that every order of a sum gives the same."""
+    """Each rank's input, of small integers, so that every order of a sum gives the same result."""
     return np.random.default_rng(seed).integers(1, 6, (comm.size, *shape)).astype(dtype)
 
 

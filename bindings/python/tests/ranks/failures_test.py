@@ -48,7 +48,7 @@ def test_a_blocked_call_lets_another_thread_abort(world, comm):
             comm.host_barrier()
     world.host_barrier()
     with pytest.raises(mori.AbortedError, match="rank 0"):
-        for _ in range(2):  # rank 0 has come to the first, which may therefore pass
+        for _ in range(2):  # rank 0 has joined the first call, which may therefore pass
             comm.host_barrier()
 
 
@@ -95,7 +95,7 @@ def test_memory_outlasts_the_kernels_on_a_dropped_view(comm, where):
         del view
 
     def lingers():
-        return address in [memory.address for *_, memory in mori._lingering._dropped]
+        return address in [memory.address for *_, memory in mori._deferred_free._dropped]
 
     assert lingers()
     with torch.cuda.stream(stream):
@@ -106,12 +106,12 @@ def test_memory_outlasts_the_kernels_on_a_dropped_view(comm, where):
 def test_memory_is_kept_from_the_last_view_until_its_stream_is_idle(comm, monkeypatch):
     memory, tensor = np.zeros(1), torch.zeros(4, device=comm.torch_device)
     kept, view = weakref.ref(memory), tensor.detach()[1:]
-    mori._lingering.watch(tensor, memory)
+    mori._deferred_free.watch(tensor, memory)
     del memory, tensor
     comm.synchronize()
     assert kept() is not None
     with monkeypatch.context() as busy:
-        busy.setattr(mori._lingering, "_is_idle", lambda *_: False)
+        busy.setattr(mori._deferred_free, "_is_idle", lambda *_: False)
         del view
         comm.synchronize()
         assert kept() is not None

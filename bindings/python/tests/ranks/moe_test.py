@@ -37,7 +37,7 @@ class Batch:
 
 
 def batches(seed, hidden=HIDDEN):
-    """Each rank's. One has no tokens, and all sums are exact, also in bfloat16."""
+    """Each rank's batch. One has no tokens, and all sums are exact, also in bfloat16."""
     random = np.random.default_rng(seed)
     return [
         Batch(
@@ -232,7 +232,7 @@ def test_a_dispatch_like_an_earlier_one_enters_no_other_python_function(comm, li
 
 def test_one_plan_answers_each_call_in_its_own_library_and_dtype(comm, lib, tensors):
     moe, everyone = plan(comm), batches(2)
-    # The library has no code for the first three, and moves them as bytes.
+    # The library has no code for the first three dtypes, and moves them as bytes.
     for dtype in ["int16", "int8", "bool", "uint8", "float16", "bfloat16", "float32", "int32"] * 2:
         for each in lib, tensors:
             got = moe.dispatch(*everyone[comm.rank].arrays(each, dtype))
@@ -250,7 +250,8 @@ def test_a_dispatch_goes_on_the_current_stream(comm, tensors):
     late = torch.zeros_like(x)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
-        moe.dispatch(late, ids, weights)  # the first on a stream can wait for the allocator
+        # The first dispatch on a stream can wait for the allocator.
+        moe.dispatch(late, ids, weights)
         torch.cuda._sleep(200_000_000)
         late.copy_(x)
         got = moe.dispatch(late, ids, weights)

@@ -5,13 +5,15 @@ import enum
 
 
 class BackendType(enum.IntEnum):
-    """Neither chooses a link: each pair of regions takes the best that it has."""
+    """A kind of backend. Neither kind chooses a link: each pair of regions takes its best."""
 
     XGMI = 1
     RDMA = 2
 
 
 class PollCqMode(enum.IntEnum):
+    """How AMD's MORI waits for completions. mori accepts either value, and ignores it."""
+
     POLLING = 0
     EVENT = 1
 
@@ -26,9 +28,9 @@ class IOEngineConfig:
 
 @dataclasses.dataclass
 class RdmaBackendConfig:
-    """All fields are ignored but `enable_notification`.
+    """The options of an RDMA backend. All are ignored but `enable_notification`.
 
-    With that, each transfer that succeeds is reported to the peer's
+    With that option, each transfer that succeeds is reported to the peer's
     `pop_inbound_transfer_status()`.
     """
 
@@ -46,7 +48,7 @@ class RdmaBackendConfig:
 
 @dataclasses.dataclass
 class XgmiBackendConfig:
-    """All fields are ignored."""
+    """The options of an XGMI backend, all of which are ignored."""
 
     num_streams: int = 64
     num_events: int = 64

@@ -14,13 +14,15 @@ D = TypeVar("D", "EngineDesc", "MemoryDesc")
 
 
 class MemoryLocationType(enum.IntEnum):
+    """Whether registered memory is on the host or on a GPU."""
+
     CPU = 1
     GPU = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineDesc:
-    """From `engine.get_engine_desc()`, for a peer's `register_remote_engine()`."""
+    """An engine's identity, from `get_engine_desc()`, for a peer's `register_remote_engine()`."""
 
     key: str
     hostname: str
@@ -29,16 +31,18 @@ class EngineDesc:
     pid: int
 
     def pack(self) -> bytes:
+        """Serializes the descriptor, for `EngineDesc.unpack()` in another process."""
         return _pack(self)
 
     @staticmethod
     def unpack(packed: bytes) -> "EngineDesc":
+        """Reads a descriptor from the bytes of `EngineDesc.pack()`."""
         return _unpack(EngineDesc, packed)
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryDesc:
-    """Registered memory. Whoever has this can read and write it, so it is a secret.
+    """Describes registered memory. It lets its holder read and write that, so it is a secret.
 
     `data` is the address in the owner's process, and `device_id` is -1 on the host.
     """
@@ -52,10 +56,12 @@ class MemoryDesc:
     _region: str = dataclasses.field(repr=False)  # the agent's descriptor, in hexadecimal
 
     def pack(self) -> bytes:
+        """Serializes the descriptor, for `MemoryDesc.unpack()` in another process."""
         return _pack(self)
 
     @staticmethod
     def unpack(packed: bytes) -> "MemoryDesc":
+        """Reads a descriptor from the bytes of `MemoryDesc.pack()`."""
         return _unpack(MemoryDesc, packed)
 
 

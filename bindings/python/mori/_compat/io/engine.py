@@ -31,7 +31,8 @@ from mori._transfers import Pieces, int64_array
 
 T = TypeVar("T")
 
-# A call gives a connection this long before it returns. A busy caller would slow that thread down.
+# A call that starts a connection waits this long for it before returning, since a busy caller would
+# slow the connecting thread down.
 _CONNECT_SECONDS = 0.05
 
 
@@ -55,6 +56,7 @@ class IOEngine:
         self._memory_ids, self._transfer_uids = itertools.count(), itertools.count()
 
     def get_engine_desc(self) -> EngineDesc:
+        """Returns this engine's descriptor, for a peer's `register_remote_engine()`."""
         host, _, port = self._agent.address.rpartition(":")
         return EngineDesc(
             self._agent.name, socket.gethostname(), host.strip("[]"), int(port), os.getpid()
@@ -63,7 +65,7 @@ class IOEngine:
     def create_backend(
         self, type: BackendType, config: RdmaBackendConfig | XgmiBackendConfig | None = None
     ) -> None:
-        """Transfers need one. Either kind gives them all of mori's links."""
+        """Enables transfers. Either type of backend gives them all of mori's links."""
         if _typed("type", type, BackendType) is BackendType.RDMA:
             rdma = _typed("config", config or RdmaBackendConfig(), RdmaBackendConfig)
             self._notifies = self._notifies | {type: bool(rdma.enable_notification)}
@@ -72,15 +74,15 @@ class IOEngine:
             self._notifies = self._notifies | {type: False}
 
     def register_remote_engine(self, engine_desc: EngineDesc) -> None:
-        """Allows transfers with its memory. The first of those, or a session, connects to it."""
+        """Allows transfers with a remote engine. The first transfer or session connects to it."""
         self._peers.add(_typed("engine_desc", engine_desc, EngineDesc))
 
     def deregister_remote_engine(self, engine_desc: EngineDesc) -> None:
-        """Allows no new ones. That engine can still reach this one's memory."""
+        """Allows no new transfers with that engine, which can still reach this engine's memory."""
         self._peers.remove(_typed("engine_desc", engine_desc, EngineDesc))
 
     def register_torch_tensor(self, tensor: torch.Tensor) -> MemoryDesc:
-        """The tensor must be contiguous, and is kept until it is deregistered."""
+        """Registers a contiguous tensor for transfers, and keeps it until it is deregistered."""
         region = self._agent.register(_typed("tensor", tensor, torch.Tensor))
         desc = MemoryDesc(
             self._agent.name,
@@ -97,19 +99,23 @@ class IOEngine:
     def register_memory(
         self, ptr: int, size: int, device_id: int, mem_loc: MemoryLocationType
     ) -> MemoryDesc:
-        """Keep the memory until it is deregistered. On the CPU, `device_id` is ignored."""
+        """Registers `size` bytes at the address `ptr`, which you must keep until deregistering.
+
+        On the CPU, `device_id` is ignored.
+        """
         return self.register_torch_tensor(tensor_at(ptr, size, device_id, mem_loc))
 
     def deregister_memory(self, mem_desc: MemoryDesc) -> None:
-        """Ends all transfers from and to it. Once it has returned, none touches the memory."""
+        """Ends all transfers from and to the memory. Once this returns, none touches the memory."""
         self._own("mem_desc", mem_desc).deregister()
         self._regions.pop(mem_desc._region, None)
 
     def allocate_transfer_uid(self) -> int:
+        """Returns a new id for a transfer, unique within this engine."""
         return next(self._transfer_uids)
 
     def create_session(self, local_mem: MemoryDesc, remote_mem: MemoryDesc) -> IOEngineSession:
-        """It connects to the remote engine, and raises if it cannot."""
+        """Makes a session for two regions. It connects to the remote engine, or else raises."""
         self._ends(local_mem, remote_mem)[1].attach(remote_mem)
         return IOEngineSession(self._post, self.allocate_transfer_uid, local_mem, remote_mem)
 
@@ -122,6 +128,7 @@ class IOEngine:
         size: int,
         transfer_uid: int,
     ) -> TransferStatus:
+        """Starts to copy `size` bytes from `remote_mem` to `local_mem`, and returns the status."""
         return self._post(
             "read", local_mem, [local_offset], remote_mem, [remote_offset], [size], transfer_uid
         )
@@ -135,6 +142,7 @@ class IOEngine:
         size: int,
         transfer_uid: int,
     ) -> TransferStatus:
+        """Starts to copy `size` bytes from `local_mem` to `remote_mem`, and returns the status."""
         return self._post(
             "write", local_mem, [local_offset], remote_mem, [remote_offset], [size], transfer_uid
         )
@@ -148,7 +156,11 @@ class IOEngine:
         sizes: Sequence[Sequence[int]],
         transfer_uids: Sequence[int],
     ) -> list[TransferStatus]:
-        """Each list has an entry for each pair of regions, which is a transfer of its own."""
+        """Starts a transfer from each remote region to its local region, and returns the statuses.
+
+        Every argument has an entry for each pair of regions. A pair's offsets and sizes list its
+        pieces.
+        """
         return self._post_each(
             "read", local_mems, local_offsets, remote_mems, remote_offsets, sizes, transfer_uids
         )
@@ -162,24 +174,30 @@ class IOEngine:
         sizes: Sequence[Sequence[int]],
         transfer_uids: Sequence[int],
     ) -> list[TransferStatus]:
-        """As `batch_read()`, from the local regions to the remote ones."""
+        """Starts a transfer from each local region to its remote region, and returns the statuses.
+
+        Every argument has an entry for each pair of regions. A pair's offsets and sizes list its
+        pieces.
+        """
         return self._post_each(
             "write", local_mems, local_offsets, remote_mems, remote_offsets, sizes, transfer_uids
         )
 
     def wait_all(self, statuses: Iterable[TransferStatus], timeout_ms: int = -1) -> StatusCode:
-        """Gives `SUCCESS`, the code of one that has failed, or after the timeout `IN_PROGRESS`.
+        """Waits until all the transfers have succeeded, or one has failed.
 
-        A timeout of 0 only polls, and a negative one is none. It cancels nothing.
+        Returns `SUCCESS`, the code of a failed transfer, or after the timeout `IN_PROGRESS`. A
+        timeout of 0 only polls, and a negative one sets no limit. The wait cancels nothing.
         """
         return wait_for(statuses, timeout_ms)
 
     def pop_inbound_transfer_status(
         self, remote_key: str, transfer_uid: int
     ) -> TransferStatus | None:
-        """A success, once, when that engine's transfer has ended here. It does not wait.
+        """Returns a successful status, once, when a remote engine's transfer has ended here.
 
-        That engine needs an RDMA backend with `enable_notification`.
+        Otherwise it returns None, without waiting. The remote engine needs an RDMA backend with
+        `enable_notification`.
         """
         found = self._inbound.pop(text("remote_key", remote_key), _uid(transfer_uid))
         return status_of(None) if found else None
@@ -222,7 +240,10 @@ class IOEngine:
         sizes: Sequence[int],
         transfer_uid: int,
     ) -> tuple[TransferStatus, bool]:
-        """It waits for no peer. Also tells whether it has set a thread to attaching memory."""
+        """Starts a transfer without waiting for the peer.
+
+        Gives its status, and whether it has started a thread that attaches the remote memory.
+        """
         try:
             _require_one_length("the offsets and sizes", local_offsets, remote_offsets, sizes)
             message = notification_of(_uid(transfer_uid))

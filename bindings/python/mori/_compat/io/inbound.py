@@ -5,7 +5,8 @@ import threading
 from mori._agent import Agent
 from mori._errors import ResourceExhaustedError
 
-# A status is one bit of a block, since engines count their uids up.
+# Engines number their transfers consecutively, so each status is stored as one bit in a block of
+# uids.
 _BLOCK_UIDS = 1024
 _MAX_BLOCKS = 1 << 18
 
@@ -15,7 +16,7 @@ def notification_of(transfer_uid: int) -> bytes:
 
 
 class Inbound:
-    """It is thread-safe. While it is full, notifications stay with the agent, which has a bound."""
+    """A thread-safe set of unpopped statuses. While it is full, the agent keeps notifications."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -39,7 +40,9 @@ class Inbound:
         return rest != bits
 
     def _take_notifications(self) -> None:
-        for told in self._agent.notifications():
-            if len(told.message) == 8:
-                block, bit = divmod(int.from_bytes(told.message, "little"), _BLOCK_UIDS)
-                self._blocks[told.peer, block] = self._blocks.get((told.peer, block), 0) | 1 << bit
+        for notification in self._agent.notifications():
+            if len(notification.message) == 8:
+                block, bit = divmod(int.from_bytes(notification.message, "little"), _BLOCK_UIDS)
+                self._blocks[notification.peer, block] = (
+                    self._blocks.get((notification.peer, block), 0) | 1 << bit
+                )

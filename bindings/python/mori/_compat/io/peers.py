@@ -14,14 +14,15 @@ from mori._errors import (
 )
 from mori._regions import RemoteRegion
 
-# Of one engine. Nothing tells when it deregisters memory, so the oldest attachments make room.
+# The most attached regions of one remote engine. Nothing tells when that engine deregisters memory,
+# so the oldest attachment is dropped to make room.
 _MAX_ATTACHED = 1 << 14
 
 Continuation = Callable[[RemoteRegion | Exception], None]
 
 
 class Peer:
-    """One remote engine. It is thread-safe, and holds its lock over nothing that waits."""
+    """One remote engine. It is thread-safe, and never waits while it holds its lock."""
 
     def __init__(self, agent: Agent, desc: EngineDesc | None) -> None:
         self.desc = desc
@@ -35,7 +36,7 @@ class Peer:
         return self._regions.get(memory._region)
 
     def attach(self, memory: MemoryDesc) -> RemoteRegion:
-        """It connects on first use, and again after a connection was lost."""
+        """Attaches `memory`. It connects on first use, and again after a connection was lost."""
         if (region := self.attached(memory)) is None:
             try:
                 descriptor = bytes.fromhex(memory._region)
@@ -49,7 +50,7 @@ class Peer:
         return region
 
     def attach_later(self, memory: MemoryDesc, then: Continuation) -> bool:
-        """The same on a thread, which calls `then`. Returns whether nothing else was waiting."""
+        """Attaches `memory` on a thread, which calls `then`. Returns whether it started one."""
         with self._lock:
             self._backlog.append((memory, then))
             if self._worker is not None and self._worker.is_alive():
@@ -64,7 +65,11 @@ class Peer:
         return True
 
     def detach(self, memory: MemoryDesc, region: RemoteRegion) -> None:
-        """For a region whose link has failed, which shows before the agent reports the loss."""
+        """Drops all attachments if `region` is still one, once a transfer shows its link has
+        failed.
+
+        A transfer shows that before the agent reports the peer as lost.
+        """
         if self.attached(memory) is region:
             self.detach_all()
 
@@ -83,7 +88,8 @@ class Peer:
             try:
                 region = self.attach(memory)
             except (TimeoutError, PeerLostError) as error:
-                # All that have waited for this engine meanwhile would only fare alike, in turn.
+                # The whole backlog fails now. Each entry would otherwise wait for the same error in
+                # turn.
                 with self._lock:
                     waiting, self._backlog = self._backlog, collections.deque()
                 for each in then, *(later for _, later in waiting):
@@ -95,14 +101,14 @@ class Peer:
 
 
 class Peers:
-    """By engine key. It is thread-safe."""
+    """The remote engines, by key. It is thread-safe."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._peers = {agent.name: Peer(agent, None)}
 
     def add(self, engine: EngineDesc) -> None:
-        """One that was restarted replaces the earlier one of its key."""
+        """Adds an engine. One that was restarted replaces the earlier engine with its key."""
         if (known := self._peers.get(engine.key)) is None or known.desc != engine:
             self._peers[engine.key] = Peer(self._agent, engine)
 

@@ -8,7 +8,7 @@ from mori._errors import InvalidArgumentError
 
 
 def tensor_at(ptr: int, size: int, device_id: int, mem_loc: MemoryLocationType) -> torch.Tensor:
-    """It owns nothing, and no byte is read or copied."""
+    """Makes a tensor for the memory at `ptr`. It owns nothing, and no byte is read or copied."""
     size = integer("size", size, 0, INT64_MAX)
     ptr = integer("ptr", ptr, 1 if size else 0, INT64_MAX)
     device = _device(device_id, mem_loc)

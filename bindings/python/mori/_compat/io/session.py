@@ -13,7 +13,7 @@ Post = Callable[
 
 
 class IOEngineSession:
-    """From `engine.create_session()`. Its calls are the engine's, without the two regions."""
+    """Transfers between one local and one remote region, from `engine.create_session()`."""
 
     def __init__(
         self, post: Post, allocate_uid: Callable[[], int], local: MemoryDesc, remote: MemoryDesc
@@ -21,16 +21,19 @@ class IOEngineSession:
         self._post, self._allocate_uid, self._pair = post, allocate_uid, (local, remote)
 
     def allocate_transfer_uid(self) -> int:
+        """Returns a new id for a transfer, unique within the session's engine."""
         return self._allocate_uid()
 
     def read(
         self, local_offset: int, remote_offset: int, size: int, transfer_uid: int
     ) -> TransferStatus:
+        """Starts a transfer of `size` bytes from the remote region to the local one."""
         return self.batch_read([local_offset], [remote_offset], [size], transfer_uid)
 
     def write(
         self, local_offset: int, remote_offset: int, size: int, transfer_uid: int
     ) -> TransferStatus:
+        """Starts a transfer of `size` bytes from the local region to the remote one."""
         return self.batch_write([local_offset], [remote_offset], [size], transfer_uid)
 
     def batch_read(
@@ -40,6 +43,9 @@ class IOEngineSession:
         sizes: Sequence[int],
         transfer_uid: int,
     ) -> TransferStatus:
+        """Starts one transfer of pieces from the remote region to the local one. Returns its
+        status.
+        """
         local, remote = self._pair
         return self._post("read", local, local_offsets, remote, remote_offsets, sizes, transfer_uid)
 
@@ -50,6 +56,9 @@ class IOEngineSession:
         sizes: Sequence[int],
         transfer_uid: int,
     ) -> TransferStatus:
+        """Starts one transfer of pieces from the local region to the remote one. Returns its
+        status.
+        """
         local, remote = self._pair
         return self._post(
             "write", local, local_offsets, remote, remote_offsets, sizes, transfer_uid

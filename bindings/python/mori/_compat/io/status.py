@@ -16,7 +16,7 @@ _SLICE_SECONDS = 0.05
 
 
 class StatusCode(enum.IntEnum):
-    """`ERR_RDMA_OP` is a failure of the peer or of the link, whichever link that is."""
+    """The state of a transfer. `ERR_RDMA_OP` is a failure of the peer or of any kind of link."""
 
     SUCCESS = 0
     INIT = 1
@@ -29,39 +29,47 @@ class StatusCode(enum.IntEnum):
 
 
 class TransferStatus:
-    """Success means that the bytes are readable at their destination. It is thread-safe."""
+    """A transfer's thread-safe status. On success, the bytes are readable at their destination."""
 
     def __init__(self) -> None:
-        # One attribute, so that no thread sees half of a change. An event is set when it is posted.
+        # The state is one attribute, so that no thread sees half of a change. It is an event until
+        # the transfer is posted, then the transfer, and then its outcome.
         self._state: threading.Event | Transfer | tuple[StatusCode, str] = StatusCode.INIT, ""
         self._on_link_failure: Callable[[], None] | None = None
 
     def Code(self) -> StatusCode:
+        """Returns the transfer's current code, without waiting."""
         return self._poll()[0]
 
     def Message(self) -> str:
-        """The cause of a failure, or else nothing."""
+        """Returns the cause of the transfer's failure, or else an empty string."""
         return self._poll()[1]
 
     def Init(self) -> bool:
-        """Whether it is of no transfer."""
+        """Returns whether this status belongs to no transfer yet."""
         return self.Code() is StatusCode.INIT
 
     def InProgress(self) -> bool:
+        """Returns whether the transfer is still under way."""
         return self.Code() is StatusCode.IN_PROGRESS
 
     def Succeeded(self) -> bool:
+        """Returns whether the transfer has ended in success."""
         return self.Code() is StatusCode.SUCCESS
 
     def Failed(self) -> bool:
+        """Returns whether the transfer has ended in an error."""
         return self.Code() > StatusCode.IN_PROGRESS
 
     def Wait(self) -> None:
-        """Until it has ended. A peer that makes no progress fails it after MORI_TIMEOUT."""
+        """Waits for the transfer to end. A stalled peer fails it after MORI_TIMEOUT."""
         self.WaitFor()
 
     def WaitFor(self, timeout_ms: int = -1) -> StatusCode:
-        """As `IOEngine.wait_all()`, for this one."""
+        """Waits for the transfer to end, and returns its code, or after the timeout `IN_PROGRESS`.
+
+        A timeout of 0 only polls, and a negative one sets no limit.
+        """
         return wait_for([self], timeout_ms)
 
     def _poll(self) -> tuple[StatusCode, str]:
@@ -92,14 +100,14 @@ def _outcome_of(error: Exception) -> tuple[StatusCode, str]:
 
 
 def status_of(what: Error | None) -> TransferStatus:
-    """Of the error that kept a transfer from starting, or with None, of a success."""
+    """Makes the status of an error that kept a transfer from starting, or a success for None."""
     status = TransferStatus()
     status._state = (StatusCode.SUCCESS, "") if what is None else _outcome_of(what)
     return status
 
 
 def unposted_status() -> TransferStatus:
-    """Of a transfer that another thread will post. It is in progress until `settle()`."""
+    """Makes the status of a transfer that another thread will post, and then `settle()`."""
     status = TransferStatus()
     status._state = threading.Event()
     return status
@@ -110,12 +118,12 @@ def settle(
     what: Transfer | Exception,
     on_link_failure: Callable[[], None] | None = None,
 ) -> None:
-    """Gives a status its transfer, or the error that kept that from starting."""
+    """Gives a status its transfer, or the error that kept the transfer from starting."""
     before, status._on_link_failure = status._state, on_link_failure
     status._state = _outcome_of(what) if isinstance(what, Exception) else what
     if isinstance(before, threading.Event):
         before.set()
-    # A program that drops its statuses would never see that it needs a new connection.
+    # This poll detects a failed link, which a program that drops its statuses would never do.
     status._poll()
 
 
@@ -141,5 +149,5 @@ def wait_for(statuses: Iterable[TransferStatus], timeout_ms: int) -> StatusCode:
             wait_until_posted(left, seconds)
             continue
         states = [status._state for status in left]
-        with contextlib.suppress(Error):  # which the statuses then report
+        with contextlib.suppress(Error):  # the statuses report the error
             wait_all([state for state in states if isinstance(state, Transfer)], seconds)

@@ -15,16 +15,16 @@ def _matrix(name: str, tensor: object) -> torch.Tensor:
     return contiguous(name, tensor)
 
 
-def _says_nothing(tensor: object) -> bool:
-    """Whether it has no rows and no width, as `torch.empty(0)`, whose dtype is a default too."""
+def _is_shapeless(tensor: object) -> bool:
+    """Whether `tensor` has no rows and no width, like `torch.empty(0)`. Its dtype means nothing."""
     return isinstance(tensor, torch.Tensor) and has_no_rows(tensor) and width_of(tensor) == 0
 
 
 def checked_rows(
     config: EpDispatchCombineConfig, input: object, usual: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`usual` has no rows, and stands in for an input that does not say what rows are like."""
-    rows = usual if usual is not None and _says_nothing(input) else _matrix("input", input)
+    """Checks `input`. `usual`, which has no rows, replaces an input that has no shape."""
+    rows = usual if usual is not None and _is_shapeless(input) else _matrix("input", input)
     needed, room = rows.shape[1] * rows.itemsize, config.hidden_dim * config.max_token_type_size
     if needed > room:
         raise InvalidArgumentError(
@@ -40,7 +40,7 @@ def checked_slots(
     rows: torch.Tensor,
     *dtypes: torch.dtype,
 ) -> torch.Tensor:
-    """A value for each top-k slot of each row."""
+    """Checks a tensor that has a value for each top-k slot of each row."""
     shape = len(rows), config.num_experts_per_token
     if len(rows) == 0 and has_no_rows(tensor):
         return rows.new_empty(shape, dtype=dtypes[0])
@@ -60,7 +60,7 @@ def checked_slots(
 def checked_scales(
     config: EpDispatchCombineConfig, tensor: object, rows: torch.Tensor, usual: torch.dtype
 ) -> torch.Tensor | None:
-    """`usual` is the dtype of empty scales that do not have the configuration's width."""
+    """Checks the scales. `usual` is the dtype for empty scales of another width than configured."""
     if tensor is None:
         return None
     shape = len(rows), config.scale_dim

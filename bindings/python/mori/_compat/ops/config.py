@@ -12,7 +12,10 @@ from mori._moe import MoE
 
 
 class EpDispatchCombineKernelType(enum.IntEnum):
-    """All run the same algorithm. Only with `AsyncLL` does a send leave work for its receive."""
+    """The kernels of AMD's MORI, which all run one algorithm here.
+
+    Only with `AsyncLL` does a send leave work for its receive.
+    """
 
     IntraNode = 0
     InterNode = 1
@@ -24,14 +27,14 @@ class EpDispatchCombineKernelType(enum.IntEnum):
 
 @dataclasses.dataclass
 class EpDispatchCombineConfig:
-    """What an `EpDispatchCombineOp` has room for. All ranks give the same, but for `rank`.
+    """What an `EpDispatchCombineOp` has room for. All ranks give the same values, but for `rank`.
 
     These are ignored: `warp_num_per_block`, `block_num`, `gpu_per_node`, `rdma_block_num` and
     `num_qp_per_pe`, which mori works out.
 
     Args:
-        data_type: Each call's tensor has its own. This stands in until the first, for an empty
-            input that has no width.
+        data_type: The dtype assumed for an empty input that has no width, until the first call.
+            Otherwise each call's tensor gives its own.
         hidden_dim, max_token_type_size: A row, in either direction, has up to their product in
             bytes.
         scale_dim, scale_type_size: The number of a token's scales, and the bytes of each.
@@ -63,7 +66,7 @@ class EpDispatchCombineConfig:
 
 
 def make_plan(comm: Communicator, config: EpDispatchCombineConfig) -> MoE:
-    """Collective. The plan's types have one byte, so its `hidden` is the bytes of a row."""
+    """Collective. Makes the plan for `config`. Its dtypes have one byte, so `hidden` is bytes."""
     _check(comm, config)
 
     def field(name: str, low: int = 1) -> int:

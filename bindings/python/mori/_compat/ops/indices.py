@@ -15,7 +15,7 @@ _numbers = itertools.count(1)
 
 
 class SentIndices:
-    """Engines pass the ids that they sent, or those that they received, or the first of those."""
+    """The last dispatch's ids. Engines pass back the sent ids, or all or the first received."""
 
     def __init__(self, num_experts: int) -> None:
         self._num_experts = num_experts
@@ -25,18 +25,21 @@ class SentIndices:
         self._number = 0
 
     def record(self, given: Tensor, sent: Tensor) -> None:
-        """`sent` is a copy of `given`, in which ids past the last expert are negative."""
+        """Records a dispatch. `sent` is a copy of `given`, with -1 for ids past the last expert."""
         self._previous, self._last, self._sent = self._last, weakref.ref(given), sent
         self._number = next(_numbers)
 
     def alias(self, received: Tensor) -> Tensor:
-        """For the caller. All dispatches' ids lie in one place, so only the object tells whose."""
+        """Gives the caller a tensor for the received ids, tagged with the dispatch's number.
+
+        All dispatches' ids lie in the same memory, so only the tag tells them apart.
+        """
         alias = received.detach()
         setattr(alias, _DISPATCH, self._number)
         return alias
 
     def check(self, indices: object, received: Tensor, rows: int) -> None:
-        """`rows` is the length of the combine's input."""
+        """Refuses `indices` of another dispatch. `rows` is the length of the combine's input."""
         if indices is None or (self._last and indices is self._last()):
             return
         if getattr(indices, _DISPATCH, None) == self._number:

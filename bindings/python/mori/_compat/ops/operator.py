@@ -21,11 +21,11 @@ _MOST_OUTPUTS = 16
 
 
 class EpDispatchCombineOp:
-    """Dispatch and combine among the ranks of `mori.shmem`. Making it and its calls are collective.
+    """MoE dispatch and combine among the ranks of `mori.shmem`.
 
-    On a GPU, calls only go on the current stream. Results are views, which the next call of the
-    same kind overwrites. `block_num`, `rdma_block_num`, `warp_per_block` and `call_reset` are
-    ignored.
+    Making an operator is collective, and so are its calls. On a GPU, calls are only enqueued on the
+    current stream. Results are views, which the next call of the same kind overwrites. `block_num`,
+    `rdma_block_num`, `warp_per_block` and `call_reset` are ignored.
     """
 
     def __init__(self, config: EpDispatchCombineConfig) -> None:
@@ -41,7 +41,7 @@ class EpDispatchCombineOp:
         self._weights_at_receive: Tensor | None = None
         # Callers and autograd change results in place, so they get only aliases of these tensors.
         self._outputs: dict[tuple[torch.dtype, int], Tensor] = {}
-        # What is made in inference mode could not be written outside it.
+        # Tensors made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self._unused = torch.tensor(-1, dtype=torch.int32, device=comm.torch_device)
             empty = self._unused.new_empty
@@ -50,22 +50,23 @@ class EpDispatchCombineOp:
             # The first bin and the last are for the experts before and after this rank's.
             self._bins = self._unused.new_zeros(len(self._experts) + 2)
             self._counts = self._bins[1:-1]
-            # What a rank with shapeless arrays takes the others' to be like: as in the last call.
+            # A rank whose empty arrays have no shape assumes the widths and dtypes of its last
+            # call. These are the values until the first call.
             dtype = (
                 config.data_type if isinstance(config.data_type, torch.dtype) else torch.bfloat16
             )
             summed = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16
             self._usual_rows = empty((0, config.hidden_dim), dtype=dtype)
-            self._usual_answers = empty((0, config.hidden_dim), dtype=summed)
+            self._usual_expert_output = empty((0, config.hidden_dim), dtype=summed)
             self._usual_scales = (
                 torch.float32 if config.scale_type_size >= 4 else torch.float8_e8m0fnu
             )
 
     @property
     def local_expert_count(self) -> Tensor:
-        """int32, the received slots that name each of this rank's experts.
+        """For each of this rank's experts, the number of received top-k slots that name it.
 
-        It is a view, which each dispatch with `call_local_expert_count` fills.
+        The tensor is an int32 view, which each dispatch with `call_local_expert_count` fills.
         """
         return self._counts.detach()
 
@@ -105,7 +106,7 @@ class EpDispatchCombineOp:
         warp_per_block: int = -1,
         call_local_expert_count: bool = False,
     ) -> Dispatched:
-        """The first half of `dispatch()`. What it returns is filled by `dispatch_recv()`."""
+        """Starts a `dispatch()`. The tensors that it returns are filled by `dispatch_recv()`."""
         if not self._options.split:
             return self.dispatch(
                 input, weights, scales, indices, call_local_expert_count=call_local_expert_count
@@ -113,15 +114,15 @@ class EpDispatchCombineOp:
         rows, ids, weights, scales = self._outgoing(input, weights, scales, indices)
         self._moe.dispatch_send(rows, ids, weights, scales=scales)
         self._remember(rows, scales, indices, ids)
-        arrival, route = self._moe._pending("dispatch", 0)
-        self._got = Received(*arrival.views, route)  # type: ignore[call-arg]
+        outputs, route = self._moe._pending("dispatch", 0)
+        self._got = Received(*outputs.views, route)  # type: ignore[call-arg]
         self._sent, self._count_at_receive = "dispatch", call_local_expert_count
         return self._dispatched()
 
     def dispatch_recv(
         self, block_num: int = -1, warp_per_block: int = -1, call_local_expert_count: bool = False
     ) -> None:
-        """The second half. After a whole dispatch, there is nothing left to receive."""
+        """Completes a `dispatch_send()`. After a whole dispatch, nothing is left to receive."""
         self._last_dispatch("dispatch_recv")
         if self._sent == "dispatch":
             self._moe.dispatch_receive()
@@ -146,9 +147,11 @@ class EpDispatchCombineOp:
         """Sums, for each token of the last dispatch, the rows that the ranks have made for it.
 
         Args:
-            input: Row i answers received row i. Those past the count can be left out.
-            weights: Shaped like those received. They are summed too, and multiply nothing.
-            indices: None, or those that the last dispatch sent or received. They are only checked.
+            input: Row i is the experts' output for received row i. Rows past the count can be left
+                out.
+            weights: Shaped like the received weights. They are summed too, and multiply nothing.
+            indices: None, or the ids that the last dispatch sent or received. They are only
+                checked.
             use_external_inp_buf: If 0, the rows are in the registered buffer, and `input` gives
                 only their type and width. If negative, the configuration decides.
 
@@ -172,7 +175,7 @@ class EpDispatchCombineOp:
         block_num: int = -1,
         warp_per_block: int = -1,
     ) -> Combined:
-        """The first half of `combine()`. What it returns is filled by `combine_recv()`."""
+        """Starts a `combine()`. The tensors that it returns are filled by `combine_recv()`."""
         if not self._options.split:
             return self.combine(input, weights, indices)
         rows, weights, out = self._returning(input, weights, indices, -1)
@@ -183,7 +186,7 @@ class EpDispatchCombineOp:
         return out, None if weights is None else self._weight_sums.detach()
 
     def combine_recv(self, block_num: int = -1, warp_per_block: int = -1) -> None:
-        """The second half. After a whole combine, there is nothing left to receive."""
+        """Completes a `combine_send()`. After a whole combine, there is nothing left to receive."""
         self._last_dispatch("combine_recv")
         if self._sent == "combine":
             self._moe.combine_receive()
@@ -195,7 +198,9 @@ class EpDispatchCombineOp:
     def get_registered_combine_input_buffer(
         self, dtype: torch.dtype, hidden_dim: int = -1
     ) -> Tensor:
-        """Room for expert output that combine need not copy. Fill it anew after each dispatch."""
+        """Returns room for expert output that a combine need not copy. Refill it after each
+        dispatch.
+        """
         if not isinstance(dtype, torch.dtype):
             raise InvalidArgumentError(f"dtype is {dtype!r}, but must be a torch.dtype")
         width = (
@@ -205,7 +210,7 @@ class EpDispatchCombineOp:
         return self._moe.combine_buffer(checked_rows(self._limits, like))
 
     def get_dispatch_src_token_pos(self) -> Tensor:
-        """For each received row, a number for `decode_send_flat_idx()`. It waits for the GPU."""
+        """Waits for the GPU, and returns each row's source, for `decode_send_flat_idx()`."""
         self._require_no_send("get_dispatch_src_token_pos")
         got = self._last_dispatch("get_dispatch_src_token_pos")
         self._moe.comm.synchronize()
@@ -213,15 +218,15 @@ class EpDispatchCombineOp:
         return got.source_ranks[:count] * self.max_num_tokens_to_send() + got.source_indices[:count]
 
     def decode_send_flat_idx(self, flat_idx: int) -> tuple[int, int]:
-        """The rank that a row came from, and its token's index there."""
+        """Splits a value of `get_dispatch_src_token_pos()` into the source rank and token index."""
         return divmod(int(flat_idx), self.max_num_tokens_to_send())
 
     def max_num_tokens_to_send(self) -> int:
-        """The most tokens of one dispatch, over all ranks."""
+        """Returns the most tokens of one dispatch, summed over all ranks."""
         return self._moe.comm.size * self._options.max_tokens
 
     def max_num_tokens_to_recv(self) -> int:
-        """The rows that this rank has room for."""
+        """Returns the number of received rows that this rank has room for."""
         return self._moe.capacity
 
     def reset(self) -> None:
@@ -260,12 +265,13 @@ class EpDispatchCombineOp:
 
     def _dispatched(self) -> Dispatched:
         got = self._last_dispatch("dispatch")
-        # The plan renews its views once they are changed, but the operator still reads these two.
+        # The plan renews its views once they are changed, but the operator still reads the ids and
+        # the count, so the caller gets aliases.
         ids, count = self._indices.alias(got.expert_ids), got.count.detach()
         return got.tokens, got.weights, got.scales, ids, count
 
     def _count_experts(self) -> None:
-        """Rows past the count have ids of -1, so this need not wait to learn it."""
+        """Fills `local_expert_count`. Rows past the count have ids of -1, so no wait is needed."""
         ids = self._last_dispatch("dispatch").expert_ids.view(-1)
         bins = (ids - (self._experts.start - 1)).clamp_(0, len(self._experts) + 1)
         self._bins.zero_().index_add_(0, bins, torch.ones_like(bins))
@@ -273,17 +279,18 @@ class EpDispatchCombineOp:
     def _returning(
         self, input: Tensor, weights: Tensor | None, indices: Tensor | None, external: int
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The rows and weights to sum, and where the rows' sums go."""
+        """Checks a combine's arguments. Gives the rows and weights to sum, and the output."""
         self._moe._refuse_child()
         self._require_no_send("combine")
-        rows = checked_rows(self._limits, input, self._usual_answers)
+        rows = checked_rows(self._limits, input, self._usual_expert_output)
         self._indices.check(indices, self._last_dispatch("combine").expert_ids, len(rows))
         if isinstance(weights, Tensor) and weights.dim():
-            # They are summed after the rows, when it is too late to refuse the call.
+            # The weights are checked now. They are summed after the rows, when it is too late to
+            # refuse the call.
             weights = readable("weights", weights)[: len(rows)]
         if weights is not None:
             weights = checked_slots(self._limits, "weights", weights, rows, torch.float32)
-        self._usual_answers = _like(rows, self._usual_answers)
+        self._usual_expert_output = _like(rows, self._usual_expert_output)
         if not (self._limits.use_external_inp_buf if external < 0 else external):
             rows = self._moe.combine_buffer(rows)
         return rows, weights, self._output(rows.dtype, rows.shape[1])
@@ -315,7 +322,7 @@ class EpDispatchCombineOp:
 
 
 def _like(rows: Tensor, empty: Tensor) -> Tensor:
-    """An array with no rows, and the width and dtype of `rows`. It is `empty` if that has them."""
+    """Gives an array with no rows and the width and dtype of `rows`, reusing `empty` if it fits."""
     if empty.dtype == rows.dtype and empty.shape[1] == rows.shape[1]:
         return empty
     return empty.new_empty((0, rows.shape[1]), dtype=rows.dtype)

@@ -13,12 +13,15 @@ from mori import _core
 from mori._devices import Device
 from mori._errors import Error
 
-# A finalizer can run in the middle of any code, so this has no lock.
+# A finalizer can run in the middle of any code, so this queue has no lock.
 _dropped: collections.deque[tuple[Device, set[int], _core.Memory]] = collections.deque()
 
 
 def watch(tensor: Any, memory: _core.Memory) -> None:
-    """Keeps `memory` for the streams that are current now, and when the last view is dropped."""
+    """Keeps `memory` after the last view of `tensor` is dropped, until two streams are idle.
+
+    They are the stream that is current now, and the one that is current at the drop.
+    """
     device = Device(tensor.device)
     watcher = weakref.finalize(tensor.untyped_storage(), _keep, device, device.stream(), memory)
     watcher.atexit = False  # type: ignore[misc]
@@ -42,4 +45,4 @@ def _is_idle(device: Device, stream: int) -> bool:
     try:
         return device.handle.is_idle(stream)
     except Error:
-        return False  # which the stream's own calls will report
+        return False  # the stream's own calls will report the error

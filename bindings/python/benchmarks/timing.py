@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 
 def seconds(run: Callable[[], object], calls: int) -> float:
-    """For each call, on the slowest rank."""
+    """Times `calls` runs, and gives the seconds for one on the slowest rank."""
     on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     if on_gpu:
         torch.cuda.synchronize()
@@ -27,9 +27,9 @@ def seconds(run: Callable[[], object], calls: int) -> float:
 def medians(
     ways: Mapping[str, Callable[[], torch.Tensor]], expected: torch.Tensor, span: float
 ) -> dict[str, float]:
-    """Microseconds for a call, over 7 timings of about `span` seconds. The ways take turns.
+    """Gives each way's median microseconds for a call, from 7 timings of about `span` seconds.
 
-    Each must give exactly `expected`, before and after.
+    The ways take turns. Each must give exactly `expected`, before and after it is timed.
     """
 
     def check() -> None:

@@ -1,4 +1,4 @@
-"""How ranks find each other: by a launcher's word, or by an id that a framework passes around."""
+"""How ranks find each other: through a launcher, a framework's group, or a user's all-gather."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ class JobInfo:
 
 
 def job_info() -> JobInfo:
-    """What the launcher has said: `mori run`, mpirun, srun or torchrun. Without one, one rank."""
+    """Reads this process's place from `mori run`, mpirun, srun or torchrun. Alone, it is rank 0."""
     rank, size, local_rank, _ = _core.job_info()
     return JobInfo(rank=rank, size=size, local_rank=local_rank)
 
@@ -48,7 +48,7 @@ def unique_id() -> str:
 
 
 def _poll(done: Callable[[], bool], timeout_ms: int, late: str, rank: int | None) -> None:
-    """The frameworks' own waits would not end on Ctrl-C, or at mori's timeout."""
+    """Waits for `done()`. A framework's own wait would not end on Ctrl-C or at mori's timeout."""
     seconds = (timeout_ms or _core.job_info()[3]) / 1000
     left, then = seconds, time.monotonic()
     while not done():
@@ -63,7 +63,11 @@ def _poll(done: Callable[[], bool], timeout_ms: int, late: str, rank: int | None
 
 
 def through_torch(group: Any, device: Device, timeout_ms: int) -> _core.Comm:
-    """It prefers the group's store to a collective of its backend, which may need a GPU."""
+    """Makes a communicator of a process group.
+
+    The unique id goes through the group's store if it has one, since a collective of its backend
+    may need a GPU.
+    """
     group = _process_groups.checked(group)
     rank, size = group.rank(), group.size()
     if timeout_ms == 0 and not os.environ.get("MORI_TIMEOUT", "").strip():
@@ -80,29 +84,32 @@ def through_torch(group: Any, device: Device, timeout_ms: int) -> _core.Comm:
 
 
 def _gather_id(group: Any, device: Device) -> str:
-    """Frameworks that have proxies replace this call with one that unwraps them."""
+    """Shares rank 0's id by all_gather_object(), which frameworks patch to unwrap their proxies."""
     torch = importlib.import_module("torch")
     ids = [""] * group.size()
-    # A backend for GPUs uses the current one.
+    # A GPU backend uses the current GPU.
     with torch.cuda.device(device.torch_device) if device.on_gpu else contextlib.nullcontext():
         torch.distributed.all_gather_object(ids, unique_id() if group.rank() == 0 else "", group)
     return ids[0]
 
 
 # A store can outlive its ranks, and then holds whatever they left of a meeting. So no key is
-# trusted unless it has a random word that its reader has just made: rank 0 posts its word, each
-# rank answers under that with its own, and rank 0 puts the id under those.
+# trusted unless it contains a nonce that its reader has just made. Rank 0 posts its nonce, each
+# rank answers under that key with its own nonce, and rank 0 puts the id under each rank's nonce.
 _POSTED = "mori/meeting"
 
 
 @contextlib.contextmanager
 def _giving_id(store: Any, size: int) -> Iterator[str]:
-    """Rank 0 joins meanwhile, so that an error names the rank that is really missing."""
-    store.set(_POSTED, word := secrets.token_hex(8))
+    """Makes an id on rank 0, and serves it through `store` from a thread while the context lasts.
+
+    Rank 0 joins the communicator meanwhile, so that an error names the rank that is really missing.
+    """
+    store.set(_POSTED, nonce := secrets.token_hex(8))
     id, ended = unique_id(), threading.Event()
 
     def serve() -> None:
-        answers = {f"mori/{word}/{rank}" for rank in range(1, size)}
+        answers = {f"mori/{nonce}/{rank}" for rank in range(1, size)}
         while answers and not ended.wait(_POLL_SECONDS):
             for key in [key for key in answers if store.check([key])]:
                 store.set(f"mori/{_pop(store, key)}", id)
@@ -118,21 +125,21 @@ def _giving_id(store: Any, size: int) -> Iterator[str]:
 
 
 def _take_id(store: Any, rank: int, timeout_ms: int) -> str:
-    word, answered = secrets.token_hex(8), ""
+    nonce, answered = secrets.token_hex(8), ""
 
     def given() -> bool:
         nonlocal answered
-        if store.check([f"mori/{word}"]):
+        if store.check([f"mori/{nonce}"]):
             return True
         if store.check([_POSTED]) and (posted := store.get(_POSTED).decode()) != answered:
             if answered:
                 _delete(store, f"mori/{answered}/{rank}")
-            store.set(f"mori/{posted}/{rank}", word)
+            store.set(f"mori/{posted}/{rank}", nonce)
             answered = posted
         return False
 
     _poll(given, timeout_ms, "rank 0", 0)
-    return _pop(store, f"mori/{word}")
+    return _pop(store, f"mori/{nonce}")
 
 
 def _pop(store: Any, key: str) -> str:
@@ -142,7 +149,7 @@ def _pop(store: Any, key: str) -> str:
 
 
 def _delete(store: Any, key: str) -> None:
-    with contextlib.suppress(RuntimeError):  # some stores cannot
+    with contextlib.suppress(RuntimeError):  # some stores cannot delete
         store.delete_key(key)
 
 
