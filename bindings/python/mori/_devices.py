@@ -1,21 +1,25 @@
 """Devices, and the stream that a call goes on."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from mori import _constants as c
 from mori import _core
 from mori._arguments import keyword, text
 
+_KINDS = {"cpu": c.MORI_DEVICE_CPU, "cuda": c.MORI_DEVICE_CUDA, "hip": c.MORI_DEVICE_HIP}
+
 
 def device_count(kind: str) -> int:
-    """How many devices of a kind there are: "cpu", "cuda" or "hip". If none, the error says why."""
-    return _core.device_count(keyword("kind", kind, {"cpu": 1, "cuda": 2, "hip": 3}))
+    """Counts the devices of a kind: "cpu", "cuda" or "hip". With none, it raises the reason."""
+    return _core.device_count(keyword("kind", kind, _KINDS))
 
 
 def _torch_on_gpu() -> Any:
-    """PyTorch, if the program uses a GPU through it. mori never imports it unasked."""
+    """Gives the `torch` module if the program uses a GPU through it. It never imports PyTorch."""
     torch = sys.modules.get("torch")
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
@@ -23,7 +27,7 @@ def _torch_on_gpu() -> Any:
 def _name_of(device: object) -> str:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(device, torch.device):
-        # PyTorch says "cuda" for AMD's too.
+        # PyTorch says "cuda" for AMD's GPUs too.
         device = str(device).replace("cuda", "hip") if torch.version.hip else str(device)
         device = "cpu" if device.startswith("cpu") else device
     name = text("device", device).strip().lower()
@@ -33,7 +37,7 @@ def _name_of(device: object) -> str:
 
 
 class Device:
-    """`stream()` is PyTorch's current one, or else zero, which is the default one."""
+    """An open device. `stream()` gives PyTorch's current stream, or zero for the default stream."""
 
     __slots__ = ("handle", "name", "on_gpu", "stream", "torch_device")
 
@@ -49,7 +53,7 @@ class Device:
         if torch is None:
             return 0
         ordinal = self.handle.ordinal
-        # The public way takes microseconds.
+        # The public torch.cuda.current_stream() takes microseconds.
         if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             self.stream = functools.partial(raw, ordinal)
         else:
@@ -59,3 +63,24 @@ class Device:
     def wait_for_all_streams(self) -> None:
         if self.on_gpu and (torch := _torch_on_gpu()):
             torch.cuda.synchronize(self.handle.ordinal)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """The description of a device, from `mori.device_info()`.
+
+    Attributes:
+        name: mori's name for the device, such as "cpu" or "hip:0".
+        model: The name of the product.
+        memory_bytes: The size of the device's memory.
+    """
+
+    name: str
+    model: str
+    memory_bytes: int
+
+
+def device_info(device: object = "cpu") -> DeviceInfo:
+    """Describes `device`: "cpu", "cuda" or "hip", "cuda:N" or "hip:N", or a `torch.device`."""
+    handle = Device(device).handle
+    return DeviceInfo(name=handle.name, model=handle.model, memory_bytes=handle.memory_bytes)

@@ -3,6 +3,8 @@
 import builtins
 import re
 
+from mori import _constants as c
+
 
 class Error(Exception):
     """Any failure of mori. `rank` is the rank at fault, if there is one."""
@@ -19,7 +21,7 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class PeerLostError(Error):
-    """A rank or a peer has died, or has closed and was then waited for."""
+    """A rank or a peer has died, or has closed while a call still needed it."""
 
 
 class AbortedError(Error):
@@ -27,7 +29,7 @@ class AbortedError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """Memory has run out, or the rows of a MoE plan."""
+    """A resource has run out, such as memory or the rows of a MoE plan."""
 
 
 class FailedPreconditionError(Error):
@@ -39,19 +41,20 @@ class PermissionDeniedError(Error):
 
 
 class UnsupportedError(Error):
-    """mori, the hardware or its driver cannot do it."""
+    """mori, the hardware or its driver cannot do what was asked."""
 
 
 _BY_STATUS: dict[int, type[Error]] = {
-    1: InvalidArgumentError,
-    2: TimeoutError,
-    3: PeerLostError,
-    4: AbortedError,
-    5: ResourceExhaustedError,
-    6: FailedPreconditionError,
-    7: PermissionDeniedError,
-    8: AbortedError,
-    10: UnsupportedError,
+    c.MORI_ERROR_INVALID_ARGUMENT: InvalidArgumentError,
+    c.MORI_ERROR_TIMEOUT: TimeoutError,
+    c.MORI_ERROR_PEER_LOST: PeerLostError,
+    c.MORI_ERROR_ABORTED: AbortedError,
+    c.MORI_ERROR_RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    c.MORI_ERROR_FAILED_PRECONDITION: FailedPreconditionError,
+    c.MORI_ERROR_PERMISSION_DENIED: PermissionDeniedError,
+    c.MORI_ERROR_INTERRUPTED: AbortedError,
+    c.MORI_ERROR_SYSTEM: Error,
+    c.MORI_ERROR_UNSUPPORTED: UnsupportedError,
 }
 
 
@@ -62,7 +65,7 @@ def error_of(status: int, message: bytes, rank: int) -> Error:
 
 
 def renumber(error: Error, old_ranks: list[int]) -> None:
-    """Puts an error of a communicator that the caller has not seen into its parent's numbers."""
+    """Rewrites the ranks in `error` by `old_ranks`, for a communicator the caller has not seen."""
 
     def old(number: re.Match[str]) -> str:
         return str(old_ranks[rank]) if (rank := int(number[0])) < len(old_ranks) else number[0]

@@ -9,12 +9,13 @@ namespace {
 
 using Shmem = Handle<mori_shmem>;
 
-// A mori.Place, whose memory stays while this does.
+// A mori.Place, read for one call. It keeps the symmetric memory alive.
 struct Place {
   explicit Place(nb::handle place)
       : memory(nb::cast<const Symmetric&>(place.attr("_handle")).Use()),
-        word{.place = {memory->raw, nb::cast<int64_t>(place.attr("_offset"))},
-             .type = nb::cast<mori_word_type>(place.attr("_word"))} {
+        word(mori_word{.place = mori_place{.memory = memory->raw,
+                                           .offset = nb::cast<int64_t>(place.attr("_offset"))},
+                       .type = nb::cast<mori_word_type>(place.attr("_word"))}) {
     if (const nb::object pin = place.attr("_memory").attr("_pin"); !pin.is_none()) CheckPin(pin);
   }
 
@@ -22,7 +23,7 @@ struct Place {
   mori_word word;
 };
 
-// Waits for `stream`, and gives what stands for none.
+// Waits for `stream`, and gives MORI_BLOCKING, to pass in place of a stream.
 void* BlockAfter(const Shmem& shmem, uintptr_t stream) {
   if (shmem.context->place.device_type == kDLCPU) return MORI_BLOCKING;
   if (const auto comm = shmem.context->comm.lock())
