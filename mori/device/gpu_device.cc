@@ -22,7 +22,7 @@ namespace {
 
 using gpu::Context;
 using gpu::Current;
-using gpu::Driver;
+using gpu::DriverApi;
 using gpu::Handle;
 using gpu::Scope;
 
@@ -369,7 +369,7 @@ struct OpenedGpus {
   std::map<std::pair<DeviceKind, int>, Device*> devices ABSL_GUARDED_BY(mutex);
 };
 
-absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {
+absl::StatusOr<Device*> NewGpu(const DriverApi* driver, int ordinal) {
   Context context{driver, ordinal};
   if (driver->is_cuda()) {
     // The primary context is the one that the CUDA runtime, and so PyTorch, uses.
@@ -389,7 +389,7 @@ absl::StatusOr<Device*> NewGpu(const Driver* driver, int ordinal) {
 }  // namespace
 
 absl::StatusOr<int> CountGpus(DeviceKind kind) {
-  MORI_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get(kind));
+  MORI_ASSIGN_OR_RETURN(const DriverApi* driver, DriverApi::Get(kind));
   int count = 0;
   MORI_RETURN_IF_ERROR(driver->Check(driver->device_count(&count), "counting GPUs"));
   if (count > 0) return count;
@@ -398,7 +398,7 @@ absl::StatusOr<int> CountGpus(DeviceKind kind) {
 }
 
 absl::StatusOr<Device*> OpenGpu(DeviceKind kind, std::optional<int> ordinal) {
-  MORI_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get(kind));
+  MORI_ASSIGN_OR_RETURN(const DriverApi* driver, DriverApi::Get(kind));
   if (!ordinal && driver->current_device(&ordinal.emplace()) != 0) ordinal = 0;
   static auto* const kOpened = new OpenedGpus;
   const MutexLock lock(kOpened->mutex);

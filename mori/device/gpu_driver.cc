@@ -24,8 +24,8 @@ absl::StatusOr<void*> OpenLibrary(std::span<const char* const> names, absl::stri
   return absl::FailedPreconditionError(absl::StrCat(dlerror(), "; ", fix));
 }
 
-absl::StatusOr<Driver> Start(DeviceKind kind) {
-  Driver driver{.kind = kind};
+absl::StatusOr<DriverApi> Start(DeviceKind kind) {
+  DriverApi driver{.kind = kind};
   const bool cuda = driver.is_cuda();
   MORI_ASSIGN_OR_RETURN(void* library,
                         cuda ? OpenLibrary(kCudaLibraries, "install the NVIDIA driver")
@@ -56,8 +56,8 @@ absl::StatusOr<Driver> Start(DeviceKind kind) {
 }
 
 template <DeviceKind kKind>
-absl::StatusOr<const Driver*> StartOnce() {
-  static const auto* const kDriver = new absl::StatusOr<Driver>(Start(kKind));
+absl::StatusOr<const DriverApi*> StartOnce() {
+  static const auto* const kDriver = new absl::StatusOr<DriverApi>(Start(kKind));
   if (kDriver->ok()) return &**kDriver;
   return absl::FailedPreconditionError(
       absl::StrCat(DeviceKindName(kKind), " is unavailable: ", kDriver->status().message()));
@@ -65,11 +65,11 @@ absl::StatusOr<const Driver*> StartOnce() {
 
 }  // namespace
 
-absl::StatusOr<const Driver*> Driver::Get(DeviceKind kind) {
+absl::StatusOr<const DriverApi*> DriverApi::Get(DeviceKind kind) {
   return kind == DeviceKind::kCuda ? StartOnce<DeviceKind::kCuda>() : StartOnce<DeviceKind::kHip>();
 }
 
-absl::Status Driver::Failure(int result, absl::string_view doing) const {
+absl::Status DriverApi::Failure(int result, absl::string_view doing) const {
   // HIP would show the error again to the application, at its next check.
   if (!is_cuda()) hip_clear_error();
   const char* text = nullptr;

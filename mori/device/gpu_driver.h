@@ -165,9 +165,9 @@ inline constexpr int kHipUncachedAllocation = 0x40000000;
 #define MORI_HSA_FUNCTIONS(X) \
   X(hsa_export_dmabuf, hsa_amd_portable_export_dmabuf, (const void*, size_t, int*, uint64_t*))
 
-struct Driver {
+struct DriverApi {
   // Opens and starts the vendor's library once, or says why it cannot.
-  static absl::StatusOr<const Driver*> Get(DeviceKind kind);
+  static absl::StatusOr<const DriverApi*> Get(DeviceKind kind);
 
   absl::Status Check(int result, absl::string_view doing) const {
     return result == 0 ? absl::OkStatus() : Failure(result, doing);
@@ -190,7 +190,7 @@ struct Driver {
 
 // One GPU of a driver.
 struct Context {
-  const Driver* driver = nullptr;
+  const DriverApi* driver = nullptr;
   int ordinal = 0;
   Handle cuda_context = nullptr;
   bool launches_early = false;
@@ -206,13 +206,13 @@ class Current {
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
 
-  const Driver* operator->() const { return driver_; }
+  const DriverApi* operator->() const { return driver_; }
 
  protected:
   Current(const Context& context, bool always_switch);
 
  private:
-  const Driver* driver_;
+  const DriverApi* driver_;
   int previous_ordinal_ = 0;
   bool switched_ = false;
 };

@@ -5,7 +5,7 @@
 
 namespace mori::io {
 
-// Destroying it drives the session, so nothing that the session owns may hold one.
+// Destroying an Attachment drives the session, so nothing that the session owns may hold one.
 class Attachment {
  public:
   // `buffer` is a result of the Initiator::Attach() of `peer`.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "mori/base/status.h"
-#include "mori/kernels/worker.h"
 
 namespace mori::io {
 namespace {
@@ -16,17 +15,17 @@ using transport::Plan;
 uintptr_t LocalAddress(const Part& part) { return reinterpret_cast<uintptr_t>(part.local->data()); }
 
 // Addresses of this process that the remote side of a part has.
-struct Range {
+struct AddressRange {
   uintptr_t begin;
   uintptr_t end;
   size_t part;
 };
 
 // Sorts the ranges, and cuts from each the bytes that an earlier one has.
-std::vector<Range> Disjoint(std::vector<Range> ranges) {
-  std::ranges::sort(ranges, {}, &Range::begin);
+std::vector<AddressRange> Disjoint(std::vector<AddressRange> ranges) {
+  std::ranges::sort(ranges, {}, &AddressRange::begin);
   size_t kept = 0;
-  for (Range range : ranges) {
+  for (AddressRange range : ranges) {
     if (kept > 0) range.begin = std::max(range.begin, ranges[kept - 1].end);
     if (range.begin < range.end) ranges[kept++] = range;
   }
@@ -34,16 +33,18 @@ std::vector<Range> Disjoint(std::vector<Range> ranges) {
   return ranges;
 }
 
-// Those of the disjoint `ranges` that have any of the `bytes` at `begin`.
-std::span<const Range> Intersecting(std::span<const Range> ranges, uintptr_t begin, int64_t bytes) {
-  const auto first = std::ranges::upper_bound(ranges, begin, {}, &Range::end);
-  return {first, std::ranges::lower_bound(first, ranges.end(), begin + bytes, {}, &Range::begin)};
+// Returns the disjoint `ranges` that overlap the `bytes` at `begin`.
+std::span<const AddressRange> Intersecting(std::span<const AddressRange> ranges, uintptr_t begin,
+                                           int64_t bytes) {
+  const auto first = std::ranges::upper_bound(ranges, begin, {}, &AddressRange::end);
+  return {first,
+          std::ranges::lower_bound(first, ranges.end(), begin + bytes, {}, &AddressRange::begin)};
 }
 
 // Whether a local region of the plan shares memory with a remote one. It looks at no piece, so that
 // plans without an overlap cost next to nothing.
 bool RegionsOverlap(const Plan& plan) {
-  std::vector<Range> remote;
+  std::vector<AddressRange> remote;
   for (const Part& part : plan.parts) {
     if (const uintptr_t begin = part.remote->own_address; begin != 0)
       remote.push_back({begin, begin + part.remote->size});
@@ -55,8 +56,8 @@ bool RegionsOverlap(const Plan& plan) {
   });
 }
 
-std::vector<Range> RemotePieces(const Plan& plan) {
-  std::vector<Range> ranges;
+std::vector<AddressRange> RemotePieces(const Plan& plan) {
+  std::vector<AddressRange> ranges;
   for (size_t i = 0; i < plan.parts.size(); ++i) {
     const uintptr_t base = plan.parts[i].remote->own_address;
     if (base == 0) continue;
@@ -87,7 +88,7 @@ void Add(Plan& step, size_t part, Piece piece) {
 // from the temporary buffer, over any link, as it copies any other.
 absl::StatusOr<std::shared_ptr<const StagedPlan>> StagedPlan::Of(const Plan& plan) {
   if (!RegionsOverlap(plan)) return nullptr;
-  const std::vector<Range> remote = RemotePieces(plan);
+  const std::vector<AddressRange> remote = RemotePieces(plan);
   auto staged = std::make_shared<StagedPlan>();
   staged->read_ = EmptyStep(Op::kRead, plan);
   staged->write_ = EmptyStep(Op::kWrite, plan);
@@ -99,7 +100,7 @@ absl::StatusOr<std::shared_ptr<const StagedPlan>> StagedPlan::Of(const Plan& pla
     for (const Piece& piece : part.pieces) {
       const uintptr_t begin = LocalAddress(part) + piece.local;
       int64_t done = 0;
-      for (const Range& range : Intersecting(remote, begin, piece.bytes)) {
+      for (const AddressRange& range : Intersecting(remote, begin, piece.bytes)) {
         const transport::RemoteBuffer& alias = *plan.parts[range.part].remote;
         if (!alias.writable) {
           return InvalidArgument(

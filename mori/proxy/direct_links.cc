@@ -179,7 +179,7 @@ void DirectLinks::Drain() {
   absl::StatusOr<std::thread> timer =
       StartThread("mori-drain", [&, done = settled.get_future().share()] {
         if (done.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;
-        // That also ends any kernel that is ahead of this one.
+        // Failing the group also ends any kernel that is queued ahead of the settle kernel.
         group_.Fail(
             LostRank(group_.rank(), "has closed its communicator before its puts had arrived"));
       });

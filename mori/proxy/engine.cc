@@ -212,7 +212,7 @@ void Engine::Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& are
 }
 
 void Engine::Withdraw(uint64_t key) {
-  TakeCommands(/*all=*/true);  // they may have sources in it
+  TakeCommands(/*all=*/true);  // queued commands may read the memory that is being withdrawn
   if (fabric_) fabric_->Remove(key);
   const std::span<char> memory = staging_.Withdraw(key);
   for (End& end : ends_) end.path.LetGo(memory);

@@ -13,7 +13,7 @@
 
 namespace mori::proxy {
 
-// What tests put between a path and its conduit.
+// Wraps each new conduit: the put benchmark discards what is sent, and tests delay it.
 using Interposer = std::function<std::unique_ptr<Conduit>(std::unique_ptr<Conduit>)>;
 
 // The engine has no thread or lock. Any error from it fails the communicator.

@@ -103,11 +103,11 @@ class Path {
   uint64_t confirmed_ = 0;
   std::deque<Awaited> awaited_;
   uint64_t streamed_ = 0;  // the bytes that the conduit has taken from the outbox
-  uint64_t departed_ = 0;  // those of them that are known to have left
+  uint64_t departed_ = 0;  // the streamed bytes that are known to have left
   std::deque<Flush> flushes_;
 
   Frame frame_;
-  size_t frame_bytes_ = 0;  // that have come
+  size_t frame_bytes_ = 0;  // the bytes of `frame_` that have come
   Landing landing_;
 };
 

@@ -173,7 +173,7 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
 std::shared_ptr<void> Proxy::Expose(uint64_t key, std::span<char> memory, bool allocated) {
   const Fabric::Pin area = allocated && fabric_ ? fabric_->Register(memory) : nullptr;
   if (const MutexLock lock(mutex_); engine_) engine_->Expose(key, memory, area);
-  if (area != nullptr) Wake();  // to offer it
+  if (area != nullptr) Wake();  // so that the proxy sends the new key to its peers
   return {nullptr, [key, weak = self_, origin = Origin()](void* /*nothing*/) {
             // A forked child has none of the threads that may hold the lock.
             const std::shared_ptr<Proxy> proxy = origin.inherited() ? nullptr : weak.lock();

@@ -76,7 +76,7 @@ absl::StatusOr<std::span<const RdmaMemoryRegion>> Buffer::RegisteredWith(
     std::span<const Nic> nics) {
   const MutexLock lock(mutex_);
   const RdmaRegionOptions options{writable_ ? RdmaAccess::kReadWrite : RdmaAccess::kReadOnly, gpu_};
-  // Earlier callers are using theirs, so those must neither move nor go.
+  // Earlier callers hold spans of `registered_`, so its elements must not move or be removed.
   registered_.reserve(kMaxNics);
   const size_t in_use = registered_.size();
   while (refusal_.ok() && registered_.size() < nics.size()) {

@@ -125,7 +125,7 @@ bool Session::TakeMessages() {
       peer_is_silent_ = true;
       Fail(came.status());
     } else if (!*came) {
-      // A child that it has forked may keep its sockets open.
+      // A child that the peer has forked may keep the peer's sockets open.
       if (peer_has_stopped_) PeerLeft(absl::UnavailableError("its process has ended"));
       break;
     }

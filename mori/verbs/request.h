@@ -41,7 +41,7 @@ struct RdmaRequest {
 struct RdmaCompletion {
   uint64_t id = 0;
   RdmaOp op{};
-  uint32_t endpoint = 0;  // its number
+  uint32_t endpoint = 0;  // the endpoint's number
   int64_t bytes = 0;      // that were moved, which for a receive is the length of the message
   // Set if the peer's write with immediate completed this receive. Such a write puts no bytes in
   // the receive.

@@ -4,7 +4,7 @@
 #include "mori/comm/state.h"
 #include "mori/proxy/direct_links.h"
 #include "mori/proxy/proxy.h"
-#include "mori/queue/tests/fabric.h"
+#include "mori/queue/tests/endpoint_factory.h"
 #include "mori/shmem/shmem.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reductions.h"
@@ -16,10 +16,10 @@ thread_local std::unique_ptr<QueueEndpoint> last_endpoint;
 
 template <ProviderType kProvider>
 proxy::DirectNic NewNic() {
-  const std::shared_ptr<Fabric> fabric = NewSoftFabric(kProvider);
-  return {std::bind_front(&Fabric::Register, fabric, 0),
-          [fabric](const QueueEndpointOptions& options) {
-            absl::StatusOr<QueueEndpoint> endpoint = fabric->CreateEndpoint(0, options);
+  const std::shared_ptr<EndpointFactory> factory = NewSoftFactory(kProvider);
+  return {std::bind_front(&EndpointFactory::Register, factory, 0),
+          [factory](const QueueEndpointOptions& options) {
+            absl::StatusOr<QueueEndpoint> endpoint = factory->CreateEndpoint(0, options);
             if (endpoint.ok()) last_endpoint = std::make_unique<QueueEndpoint>(*endpoint);
             return endpoint;
           }};

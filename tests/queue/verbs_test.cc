@@ -11,12 +11,12 @@ RdmaDeviceContext Open(const std::string& name) {
   return RdmaContext::Create()->FindRdmaDevice(name)->CreateRdmaDeviceContext().value();
 }
 
-std::unique_ptr<Fabric> NewVerbsFabric() {
-  return NewFabricOf(QueueContext::On(Open("rxe0")), QueueContext::On(Open("rxe1")));
+std::unique_ptr<EndpointFactory> NewVerbsFactory() {
+  return NewFactoryOf(QueueContext::On(Open("rxe0")), QueueContext::On(Open("rxe1")));
 }
 
 INSTANTIATE_TEST_SUITE_P(, QueueTest,
-                         ::testing::Values(Setting{"cpu", "verbs", NewVerbsFabric, true}),
+                         ::testing::Values(Setting{"cpu", "verbs", NewVerbsFactory, true}),
                          SettingName);
 
 TEST(VerbsQueueTest, TheSelfTestPassesThroughTheProxyAndRefusesDirectQueues) {

@@ -5,7 +5,7 @@
 #include "mori/proxy/direct_links.h"
 #include "mori/proxy/proxy.h"
 #include "mori/proxy/settle_kernel.h"
-#include "mori/queue/tests/fabric.h"
+#include "mori/queue/tests/endpoint_factory.h"
 #include "tests/support/jitter.h"
 #include "tests/support/lane_device.h"
 #include "tests/support/matchers.h"
@@ -20,11 +20,12 @@ constexpr absl::Duration kTimeout = absl::Seconds(40);
 const bool kAdded = AddLaneKernels<SlowCopyKernel, RowsKernel, RingKernel, proxy::SettleKernel>();
 
 proxy::DirectNic NewSoftNic() {
-  const std::shared_ptr<Fabric> fabric =
-      NewSoftFabric(TheFlags().nic == "mlx5" ? ProviderType::kMlx5 : ProviderType::kBnxt);
-  return {std::bind_front(&Fabric::Register, fabric, 0), [fabric](QueueEndpointOptions options) {
+  const std::shared_ptr<EndpointFactory> factory =
+      NewSoftFactory(TheFlags().nic == "mlx5" ? ProviderType::kMlx5 : ProviderType::kBnxt);
+  return {std::bind_front(&EndpointFactory::Register, factory, 0),
+          [factory](QueueEndpointOptions options) {
             options.send_depth = 8;  // so that rings fill and wrap
-            return fabric->CreateEndpoint(0, options);
+            return factory->CreateEndpoint(0, options);
           }};
 }
 

@@ -40,7 +40,8 @@ class Rank {
   void Close() { comm_.reset(); }
   // Collective: replaces the communicator, with one on `device` if that is not null.
   absl::Status Reconnect(Device* device = nullptr);
-  // The same, among those that are left. Returns their old ranks.
+  // Collective: replaces the communicator with one of the ranks that are left. Returns their old
+  // ranks.
   absl::StatusOr<std::vector<int>> Shrink();
   // Waits for the other ranks without using the communicator.
   void Meet();

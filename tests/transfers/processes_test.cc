@@ -39,7 +39,7 @@ class ProcessTest : public ::testing::TestWithParam<int> {
   }
   static const Case& own() { return kCases[GetParam()]; }
 
-  // Which of a child's regions it reads in full, or the failure.
+  // Reads a child's region, and returns which region the bytes are from, or the error.
   std::string Fetch(const RemoteRegion& remote) const {
     std::string bytes(kBytes, 0);
     EXPECT_OK(device_->Copy(local_->data(), bytes.data(), kBytes, nullptr));

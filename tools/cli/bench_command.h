@@ -11,7 +11,7 @@
 
 namespace mori::cli {
 
-// Its subcommand fills it when the command line is parsed.
+// A benchmark's options, which its subcommand fills when the command line is parsed.
 class BenchCommand {
  public:
   BenchCommand(const BenchCommand&) = delete;

@@ -44,7 +44,7 @@ class SendHandshake {
   MORI_DEVICE SendHandshake(PeerAccess<W> access, const HandshakeLayout& layout, uint32_t* scratch)
       : steps_(access, layout, scratch) {}
 
-  // What Begin() takes. It is a call of its own so that other work can hide the loads.
+  // Loads the counters that Begin() takes. A separate call lets other work hide the loads.
   MORI_DEVICE Counters LoadCounters() const {
     if (worker().index() != 0) return {};
     return {steps_.Load(layout().Calls()), steps_.LoadFailed(), steps_.Load(layout().Sends())};
@@ -116,8 +116,9 @@ class ReceiveHandshake {
                                uint32_t* scratch)
       : steps_(access, layout, scratch) {}
 
-  // What Begin() takes. It is a call of its own so that other work can hide the loads. Block 0 may
-  // advance the count of calls under the other blocks, so each reads its own last acknowledgement.
+  // Loads the counters that Begin() takes. A separate call lets other work hide the loads. Block 0
+  // may advance the count of calls under the other blocks, so each reads its own last
+  // acknowledgement.
   MORI_DEVICE Counters LoadCounters() const {
     if (worker().index() != 0) return {};
     return {steps_.Load(layout().BlockWord(steps_.rank(), worker().block())), steps_.LoadFailed(),

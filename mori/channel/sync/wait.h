@@ -152,7 +152,7 @@ MORI_DEVICE_COLD int FindDeparted(const ChannelContext& context, Survey survey) 
   return -1;
 }
 
-// WaitInLane() after its Glance().
+// The slow part of WaitInLane(), for when Glance() has found the word not ready.
 template <class Lane, class Word, class Ready, class Survey = NoSurvey>
 MORI_DEVICE bool KeepWaiting(const ChannelContext& context, Awaited awaited, const Word* word,
                              Ready ready, Survey survey = {}) {

@@ -30,7 +30,7 @@ class WholeHandshake {
   MORI_DEVICE WholeHandshake(PeerAccess<W> access, const HandshakeLayout& layout, uint32_t* scratch)
       : steps_(access, layout, scratch) {}
 
-  // What Begin() takes. It is a call of its own so that other work can hide the loads.
+  // Loads the counters that Begin() takes. A separate call lets other work hide the loads.
   MORI_DEVICE Counters LoadCounters() const {
     if (worker().index() != 0) return {};
     return {steps_.Load(steps_.layout().Calls()), steps_.LoadFailed()};

@@ -33,6 +33,6 @@ constexpr bool SameAbi(int (* /*ours*/)(Ours...), Result (* /*theirs*/)(Theirs..
 
 // Takes no address, so nothing needs to be linked.
 #define MORI_EXPECT_SAME_ABI(member, symbol, parameters) \
-  EXPECT_TRUE(SameAbi(decltype(gpu::Driver::member){}, decltype(&(symbol)){})) << #symbol;
+  EXPECT_TRUE(SameAbi(decltype(gpu::DriverApi::member){}, decltype(&(symbol)){})) << #symbol;
 
 }  // namespace mori::testing

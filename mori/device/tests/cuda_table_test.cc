@@ -22,7 +22,7 @@ TEST(CudaTableTest, Functions) {
   MORI_EXPECT_SAME_ABI(member, cuda, parameters) EXPECT_STREQ(#cuda, MORI_EXPANDED(cuda));
   MORI_GPU_FUNCTIONS(MORI_CHECK_BOTH)
   MORI_CUDA_FUNCTIONS(MORI_CHECK_ONE)
-  EXPECT_FALSE(SameAbi(decltype(gpu::Driver::device_memory){}, decltype(&cuDeviceGet){}));
+  EXPECT_FALSE(SameAbi(decltype(gpu::DriverApi::device_memory){}, decltype(&cuDeviceGet){}));
 }
 
 TEST(CudaTableTest, StructsAndConstants) {

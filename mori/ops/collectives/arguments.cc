@@ -37,12 +37,13 @@ absl::StatusOr<Reduction> ReductionOf(DType dtype, ReduceOp op, int ranks) {
   return Reduction{dtype, op, op == ReduceOp::kAvg ? ranks : 1};
 }
 
-absl::Status CheckNotNull(const char* name, Buffer buffer) {
+absl::Status CheckNotNull(const char* name, BufferArgument buffer) {
   if (buffer.data != nullptr || buffer.bytes == 0) return absl::OkStatus();
   return InvalidArgument(name, " is null, but must hold ", buffer.bytes, " bytes");
 }
 
-absl::Status CheckBuffers(Buffer input, Buffer output, bool in_place, const char* rule) {
+absl::Status CheckBuffers(BufferArgument input, BufferArgument output, bool in_place,
+                          const char* rule) {
   MORI_RETURN_IF_ERROR(CheckNotNull("input", input));
   MORI_RETURN_IF_ERROR(CheckNotNull("output", output));
   const int64_t apart = AddressOf(output.data) - AddressOf(input.data);

@@ -11,7 +11,7 @@
 
 namespace mori::collectives {
 
-struct Buffer {
+struct BufferArgument {
   const void* data;
   int64_t bytes;
 };
@@ -22,7 +22,7 @@ absl::StatusOr<int64_t> BytesOfCount(int64_t count, DType dtype);
 
 absl::StatusOr<Reduction> ReductionOf(DType dtype, ReduceOp op, int ranks);
 
-absl::Status CheckNotNull(const char* name, Buffer buffer);
+absl::Status CheckNotNull(const char* name, BufferArgument buffer);
 
 inline bool IsAt(const void* part, const void* whole, int64_t offset) {
   return reinterpret_cast<uintptr_t>(part) == reinterpret_cast<uintptr_t>(whole) + offset;
@@ -30,7 +30,8 @@ inline bool IsAt(const void* part, const void* whole, int64_t offset) {
 
 // Checks a call's two buffers, which must not overlap unless the call is `in_place`. `rule` tells
 // the caller, in the error, which overlap is allowed.
-absl::Status CheckBuffers(Buffer input, Buffer output, bool in_place, const char* rule);
+absl::Status CheckBuffers(BufferArgument input, BufferArgument output, bool in_place,
+                          const char* rule);
 
 // The bytes of each rank's portion. `name` is the argument's name, for errors.
 absl::StatusOr<std::vector<Range>> RangesOf(const char* name, const Portions& portions, DType dtype,

@@ -13,11 +13,12 @@ namespace {
 
 using collectives::AllPairsArgs;
 using collectives::AllPairsBuffer;
-using collectives::Buffer;
+using collectives::BufferArgument;
 using collectives::State;
 
 // Describes a buffer with a slice every `step` bytes, which peers use in place if they can.
-AllPairsBuffer Shared(const State& state, Buffer buffer, int64_t step, bool staged = false) {
+AllPairsBuffer Shared(const State& state, BufferArgument buffer, int64_t step,
+                      bool staged = false) {
   char* const data = static_cast<char*>(const_cast<void*>(buffer.data));
   const SymmetricView view = staged ? SymmetricView{} : state.AllocationOf(data, buffer.bytes);
   if (view.region.key == 0) return {data, step};
@@ -135,7 +136,7 @@ absl::Status Collectives::ReduceScatter(const void* input, void* output, int64_t
   MORI_ASSIGN_OR_RETURN(const int64_t bytes, collectives::BytesOfCount(count, dtype));
   MORI_ASSIGN_OR_RETURN(const Reduction reduction,
                         collectives::ReductionOf(dtype, op, state.ranks()));
-  const Buffer all{input, bytes * state.ranks()};
+  const BufferArgument all{input, bytes * state.ranks()};
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       all, {output, bytes}, collectives::IsAt(output, input, state.rank() * bytes),
       "in place, the output is this rank's portion of the input"));
@@ -154,7 +155,7 @@ absl::Status Collectives::AllGather(const void* input, void* output, int64_t cou
                                     StreamHandle stream) {
   const State& state = *state_;
   MORI_ASSIGN_OR_RETURN(const int64_t bytes, collectives::BytesOfCount(count, dtype));
-  const Buffer all{output, bytes * state.ranks()};
+  const BufferArgument all{output, bytes * state.ranks()};
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       {input, bytes}, all, collectives::IsAt(input, output, state.rank() * bytes),
       "in place, the input is this rank's portion of the output"));

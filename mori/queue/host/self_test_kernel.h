@@ -30,7 +30,7 @@ struct SelfTestKernel {
   };
   static constexpr char kName[] = "mori_queue_self_test";
 
-  // One worker runs it.
+  // Launch this kernel with one worker.
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     using Lane = typename W::Lane;

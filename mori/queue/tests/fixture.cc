@@ -56,7 +56,7 @@ void QueueTest::SetUp() {
   ASSERT_OK(device);
   device_ = &HoldingDevice(**device);
   ASSERT_OK_AND_ASSIGN(stream_, device_->NewStream());
-  fabric_ = GetParam().make();
+  factory_ = GetParam().make();
   Connect();
 }
 
@@ -64,7 +64,7 @@ void QueueTest::Connect(QueueEndpointOptions options) {
   options.on_gpu = device_;
   options.timeout = options.timeout.value_or(absl::Seconds(30));
   for (const int side : {0, 1}) {
-    ASSERT_OK_AND_ASSIGN(ends[side], fabric_->CreateEndpoint(side, options));
+    ASSERT_OK_AND_ASSIGN(ends[side], factory_->CreateEndpoint(side, options));
   }
   for (const int side : {0, 1}) ASSERT_OK(ends[side]->Connect(ends[1 - side]->Handle()));
 }
@@ -74,7 +74,7 @@ QueueTest::Buffer QueueTest::NewBuffer(int side, const Words& words, RdmaAccess 
   Memory memory = device_->Allocate(bytes).value();
   Copy(memory.get(), words.data(), bytes);
   Device* const owner = on_host_ ? nullptr : device_;
-  QueueRegion region = fabric_->Register(side, memory.get(), bytes, {access, owner}).value();
+  QueueRegion region = factory_->Register(side, memory.get(), bytes, {access, owner}).value();
   return {std::move(memory), std::move(region), std::ssize(words)};
 }
 

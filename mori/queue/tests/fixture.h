@@ -1,4 +1,4 @@
-// The fixture of the queues' suite, which a device and a fabric join with one Setting.
+// The fixture of the queues' suite, which a device and a factory join with one Setting.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "mori/device/kernel_source.h"
-#include "mori/queue/tests/fabric.h"
+#include "mori/queue/tests/endpoint_factory.h"
 #include "mori/queue/tests/kernels.h"
 #include "tests/support/matchers.h"
 
@@ -15,8 +15,8 @@ namespace mori::testing {
 
 struct Setting {
   std::string device;  // cpu, cuda, hip, or lanes32 or lanes64 for the simulator
-  std::string name;    // of the fabric
-  std::function<std::unique_ptr<Fabric>()> make;
+  std::string name;    // of the factory
+  std::function<std::unique_ptr<EndpointFactory>()> make;
   bool emulated = false;  // Soft-RoCE in the guest, where the cases are smaller
 };
 
@@ -70,7 +70,7 @@ class QueueTest : public ::testing::TestWithParam<Setting> {
   Device* device_ = nullptr;
   bool on_host_ = false;  // whether new buffers are registered as the host's
   Stream stream_;
-  std::unique_ptr<Fabric> fabric_;
+  std::unique_ptr<EndpointFactory> factory_;
 };
 
 }  // namespace mori::testing

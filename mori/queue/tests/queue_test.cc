@@ -16,9 +16,9 @@ std::vector<Setting> AllSettings() {
   for (const std::string& device : devices) {
     settings.push_back(
         {device, "proxy",
-         [] { return NewFabricOf(QueueContext::WithoutNic(), QueueContext::WithoutNic()); }});
-    settings.push_back({device, "mlx5", [] { return NewSoftFabric(ProviderType::kMlx5); }});
-    settings.push_back({device, "bnxt", [] { return NewSoftFabric(ProviderType::kBnxt); }});
+         [] { return NewFactoryOf(QueueContext::WithoutNic(), QueueContext::WithoutNic()); }});
+    settings.push_back({device, "mlx5", [] { return NewSoftFactory(ProviderType::kMlx5); }});
+    settings.push_back({device, "bnxt", [] { return NewSoftFactory(ProviderType::kBnxt); }});
   }
   return settings;
 }

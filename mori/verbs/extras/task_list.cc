@@ -30,9 +30,9 @@ absl::Status Check(const RdmaReduceTask& task) {
 }
 
 // Runs tasks on this thread, whose waits end when `cancelled` is set.
-class Runner : public Interrupt {
+class TaskRunner : public Interrupt {
  public:
-  Runner(const std::atomic<bool>& cancelled, absl::Duration timeout)
+  TaskRunner(const std::atomic<bool>& cancelled, absl::Duration timeout)
       : cancelled_(cancelled), timeout_(timeout) {}
 
   absl::Status operator()(const RdmaWaitTask& task) const {
@@ -107,7 +107,7 @@ absl::StatusOr<RdmaTaskList> RdmaTaskList::Start(std::vector<RdmaTask> tasks,
   state->tasks = std::move(tasks);
   MORI_ASSIGN_OR_RETURN(
       state->thread, StartThread("mori-tasks", [own = state.get(), timeout] {
-        own->promise.set_value(Runner(own->cancelled, timeout).RunAll(own->tasks));
+        own->promise.set_value(TaskRunner(own->cancelled, timeout).RunAll(own->tasks));
       }));
   return RdmaTaskList(std::move(state));
 }

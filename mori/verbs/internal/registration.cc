@@ -40,9 +40,9 @@ int RegisterChunks(Registration& registration, KeyedRange& block, int64_t most,
   return 0;
 }
 
-class Registrar {
+class RegionBuilder {
  public:
-  Registrar(Registration& registration, KeyedRange& block, RdmaAccess access)
+  RegionBuilder(Registration& registration, KeyedRange& block, RdmaAccess access)
       : registration_(registration),
         domain_(*registration.domain),
         block_(block),
@@ -124,7 +124,7 @@ absl::StatusOr<RdmaMemoryRegion> Registration::Register(const std::shared_ptr<co
   auto registration = std::make_shared<Registration>();
   registration->domain = domain;
   KeyedRange block{.address = reinterpret_cast<uintptr_t>(data), .bytes = bytes};
-  Registrar registrar(*registration, block, options.access);
+  RegionBuilder registrar(*registration, block, options.access);
   const bool on_gpu = options.device != nullptr && options.device->info().kind != DeviceKind::kCpu;
   MORI_RETURN_IF_ERROR(on_gpu && bytes > 0 ? registrar.Gpu(*options.device) : registrar.Host());
 

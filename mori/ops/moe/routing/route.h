@@ -16,7 +16,7 @@ struct alignas(8) Hop {
   int32_t index;
 
   MORI_HOST_DEVICE bool makes_row() const { return index >= 0; }
-  // The hop that made this one's row. An unused one stays as it is.
+  // Returns the hop that made this hop's row. An unused hop is returned unchanged.
   MORI_HOST_DEVICE Hop Maker() const { return {bin, makes_row() || bin < 0 ? index : ~index}; }
 };
 

@@ -1,4 +1,4 @@
-#include "mori/queue/tests/fabric.h"
+#include "mori/queue/tests/endpoint_factory.h"
 
 #include <array>
 
@@ -9,7 +9,7 @@
 namespace mori::testing {
 namespace {
 
-class Contexts final : public Fabric {
+class Contexts final : public EndpointFactory {
  public:
   explicit Contexts(std::array<QueueContext, 2> sides) : sides_(std::move(sides)) {}
 
@@ -41,9 +41,9 @@ class SoftBackend final : public queue::Backend {
   std::unique_ptr<SoftNic> nic_;
 };
 
-class SoftFabric final : public Fabric {
+class SoftFactory final : public EndpointFactory {
  public:
-  explicit SoftFabric(ProviderType provider) : provider_(provider) {}
+  explicit SoftFactory(ProviderType provider) : provider_(provider) {}
 
   absl::StatusOr<QueueRegion> Register(int side, const void* data, int64_t bytes,
                                        const RdmaRegionOptions& options) override {
@@ -72,12 +72,12 @@ class SoftFabric final : public Fabric {
 
 }  // namespace
 
-std::unique_ptr<Fabric> NewFabricOf(QueueContext one, QueueContext other) {
+std::unique_ptr<EndpointFactory> NewFactoryOf(QueueContext one, QueueContext other) {
   return std::make_unique<Contexts>(std::array{std::move(one), std::move(other)});
 }
 
-std::unique_ptr<Fabric> NewSoftFabric(ProviderType provider) {
-  return std::make_unique<SoftFabric>(provider);
+std::unique_ptr<EndpointFactory> NewSoftFactory(ProviderType provider) {
+  return std::make_unique<SoftFactory>(provider);
 }
 
 }  // namespace mori::testing

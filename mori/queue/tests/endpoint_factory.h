@@ -8,9 +8,9 @@
 
 namespace mori::testing {
 
-class Fabric {
+class EndpointFactory {
  public:
-  virtual ~Fabric() = default;
+  virtual ~EndpointFactory() = default;
 
   virtual absl::StatusOr<QueueRegion> Register(int side, const void* data, int64_t bytes,
                                                const RdmaRegionOptions& options) = 0;
@@ -19,8 +19,8 @@ class Fabric {
                                                        const QueueEndpointOptions& options) = 0;
 };
 
-std::unique_ptr<Fabric> NewFabricOf(QueueContext one, QueueContext other);
+std::unique_ptr<EndpointFactory> NewFactoryOf(QueueContext one, QueueContext other);
 // Kernels drive software NICs of that format.
-std::unique_ptr<Fabric> NewSoftFabric(ProviderType provider);
+std::unique_ptr<EndpointFactory> NewSoftFactory(ProviderType provider);
 
 }  // namespace mori::testing
