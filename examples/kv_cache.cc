@@ -27,7 +27,7 @@ namespace {
 
 constexpr int64_t kPageBytes = 16 << 10;
 constexpr int64_t kPageWords = kPageBytes / sizeof(uint32_t);
-constexpr int kPoolPages = 256;  // of each layer
+constexpr int kPoolPages = 256;  // the pages in each layer's pool
 constexpr int64_t kLayerBytes = kPoolPages * kPageBytes;
 constexpr absl::Duration kPatience = absl::Seconds(60);
 

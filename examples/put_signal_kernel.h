@@ -15,7 +15,7 @@ struct GreetKernel {
     mori::SymmetricPtr<int32_t> inbox;
     mori::SymmetricPtr<uint64_t> signal;
     int32_t* message;
-    int32_t* sum;  // of the message that came
+    int32_t* sum;  // the sum of the message that came
   };
   static constexpr char kName[] = "example_greet";
 

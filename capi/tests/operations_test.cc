@@ -149,7 +149,7 @@ struct Ring {
 
   mori_comm* comm;
   mori_shmem* shmem;
-  mori_symmetric* memory;  // of 64 bytes
+  mori_symmetric* memory;  // 64 bytes long
   int rank;
   void* stream;
   int next = (rank + 1) % kRanks;

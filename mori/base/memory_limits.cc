@@ -23,7 +23,8 @@ struct CgroupFiles {
   const char* mount;
   const char* limit;
   const char* usage;
-  const char* counter_prefix;  // in memory.stat, for the cgroup with its descendants
+  // The prefix of the counters in memory.stat that cover the cgroup with its descendants.
+  const char* counter_prefix;
 };
 constexpr CgroupFiles kVersion1{"/sys/fs/cgroup/memory", "memory.limit_in_bytes",
                                 "memory.usage_in_bytes", "total_"};

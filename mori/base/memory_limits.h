@@ -10,7 +10,7 @@ namespace mori {
 // The machine's memory, or the limit of one cgroup.
 struct MemoryLimit {
   std::string id;    // the same in all processes that are under this limit, also in containers
-  std::string name;  // for messages
+  std::string name;  // the name that messages use
   int64_t free_bytes = 0;  // counting the caches that the kernel would drop
 };
 

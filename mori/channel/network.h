@@ -55,7 +55,7 @@ struct Network {
   bool serializes_atomics = false;
   // Whether a NIC writes long puts itself, so that they can overtake a ring's earlier commands.
   bool reorders_puts = false;
-  queue::ProxySlots* slots = nullptr;  // for each ring
+  queue::ProxySlots* slots = nullptr;  // the slots of each ring
   RingProgress* counters = nullptr;
   ProxyDriver* driver = nullptr;    // in the host's memory
   DirectNetwork* direct = nullptr;  // null unless kernels drive the NIC too

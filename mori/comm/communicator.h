@@ -101,7 +101,7 @@ class Communicator {
 
 struct Communicator::Survivors {
   Communicator communicator;
-  std::vector<int> old_ranks;  // for each of its ranks
+  std::vector<int> old_ranks;  // the old number of each new rank
 };
 
 }  // namespace mori

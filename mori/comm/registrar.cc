@@ -19,9 +19,9 @@ bool HasOtherProcess(const Group& group) {
 
 // How a peer can reach a rank's part. The peer takes the first way that is open to it.
 struct PartLocation {
-  uint64_t key = 0;  // of the allocation that it is a slice of, or zero
+  uint64_t key = 0;  // the key of the allocation that the part is a slice of, or zero
   int64_t offset = 0;
-  int64_t address = 0;  // in that rank's process
+  int64_t address = 0;  // the part's address in its own rank's process
   int ordinal = 0;
   std::string exported;
 };

@@ -87,7 +87,7 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
                      state->control_.region()};
   if (state->tracer_ != nullptr) state->context_.trace = state->tracer_->ring();
   state->SetTimeout(group.timeout());
-  state->Poll();  // which sets the kernels' clock
+  state->Poll();  // polling sets the kernels' clock
   if (group.nodes().count() > 1) {
     MORI_ASSIGN_OR_RETURN(state->direct_, proxy::DirectLinks::Start(group, device, state->context_,
                                                                     options.open_nic));

@@ -78,7 +78,7 @@ class CommunicatorState final : private Group::Observer {
 
   // Set when the ranks begin to regroup, and cleared only if they can try that again.
   std::atomic<bool>& shrinking() { return shrinking_; }
-  // Only for the thread that has set shrinking().
+  // Only the thread that has set shrinking() may call regrouping().
   Regrouping& regrouping();
   Departures& departures() { return departures_; }
 

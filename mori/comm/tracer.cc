@@ -61,7 +61,8 @@ void Tracer::Collect(Track& track) {
     if (record.number <= collected_) break;
     for (int i = 0; i < TraceRecord::kStamps; ++i)
       record.stamps[i] = CpuLane::LoadAcquire(&shared.stamps[i]);
-    if (CpuLane::Load(&shared.number) != record.number) continue;  // it is being overwritten
+    // If its number has changed, the record is being overwritten.
+    if (CpuLane::Load(&shared.number) != record.number) continue;
     lost += record.number - 1 - collected_;
     collected_ = record.number;
     Add(track, record);

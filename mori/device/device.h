@@ -51,7 +51,7 @@ using Graph = std::function<absl::Status(StreamHandle)>;
 // Memory that any process on the node can map, and that lives while one does.
 struct Segment {
   std::shared_ptr<const Fd> fd;
-  std::shared_ptr<void> owner;  // to be kept until the segment is mapped
+  std::shared_ptr<void> owner;  // must be kept until the segment is mapped
 };
 
 // The equal segments that some memory lies in, for Device::MapSegments().

@@ -27,7 +27,7 @@ struct Pieces {
   const RemoteRegion* remote = nullptr;
   std::span<const int64_t> local_offsets;
   std::span<const int64_t> remote_offsets;
-  std::span<const int64_t> sizes;  // or one for all
+  std::span<const int64_t> sizes;  // a size for each piece, or one size for all
 };
 
 struct PostOptions {

@@ -26,7 +26,7 @@ class AgentContext {
 
   Identity identity;
   std::string token;
-  std::string given_token;  // by the user, and so likely that of its peers too
+  std::string given_token;  // the token that the user gave, and so likely the peers' token too
   std::string interfaces;
   LinkChoice link = LinkChoice::kAuto;
   Transport between_nodes = Transport::kAuto;
@@ -62,7 +62,7 @@ struct Welcome {
 
   absl::Status refusal;
   Identity identity;
-  std::string token;  // for an inquiry
+  std::string token;  // the token that answers an inquiry
   transport::Direct direct{};
 };
 

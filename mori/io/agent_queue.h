@@ -12,9 +12,10 @@
 namespace mori {
 
 struct AgentQueueOptions {
-  Device* on_gpu = nullptr;               // whose kernels use it. Null is the CPU.
-  int depth = 256;                        // at most 16384
-  std::optional<absl::Duration> timeout;  // of a kernel's wait; by default the agent's
+  Device* on_gpu = nullptr;  // the GPU whose kernels use the queue; null is the CPU
+  int depth = 256;           // at most 16384
+  // The limit on a kernel's wait. The default is the agent's timeout.
+  std::optional<absl::Duration> timeout;
 };
 
 // A thread runs each request as a transfer, in order, over the link that the agent would take. It
@@ -33,7 +34,7 @@ class AgentQueue {
 
   // The queue's endpoint, which is connected already and has no handle.
   const QueueEndpoint& endpoint() const { return endpoint_; }
-  // What kernels take. Its provider is kProxy.
+  // The view that kernels take. Its provider is kProxy.
   const QueueView& view() const { return endpoint_.view(); }
   // The first failure that a kernel has met, or an abort. It does not wait for kernels.
   absl::Status status() const { return endpoint_.status(); }

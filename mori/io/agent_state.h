@@ -47,7 +47,7 @@ class AgentState {
  private:
   struct Member {
     std::shared_ptr<Peer> peer;
-    bool dismissed = false;  // by this side, so its end is no loss
+    bool dismissed = false;  // this side dismissed the peer, so the peer's end is no loss
     bool ended = false;
     // An earlier connection to the same agent was lost, and that was not reported because this one
     // was still there.

@@ -70,7 +70,7 @@ void Listener::Run() {
       absl::StatusOr<std::vector<Connection>> admitted = gate.Admit();
       if (!admitted.ok()) {
         Log(LogLevel::kWarning, admitted.status().message());
-        poll(entries.data(), 1, 500);  // for a descriptor to become free
+        poll(entries.data(), 1, 500);  // waits for a descriptor to become free
         continue;
       }
       for (Connection& connection : *admitted)

@@ -15,11 +15,13 @@ struct AgentOptions {
   // Port 0, or none, picks a free one. For peers on other machines, give one of this machine's
   // addresses, or 0.0.0.0 or [::] for all.
   std::string listen = "127.0.0.1:0";
-  std::string token;  // that peers must present; MORI_TOKEN, or else a random one
+  // The token that peers must present. The default is MORI_TOKEN, or else a random one.
+  std::string token;
   LinkChoice link = LinkChoice::kAuto;
-  std::optional<absl::Duration> timeout;  // for a peer that makes no progress; MORI_TIMEOUT
-  std::string rdma_devices;               // as MORI_RDMA_DEVICES, which is the default
-  int queue_depth = 256;                  // of each RDMA connection
+  // How long to wait for a peer that makes no progress. The default is MORI_TIMEOUT.
+  std::optional<absl::Duration> timeout;
+  std::string rdma_devices;  // as MORI_RDMA_DEVICES, which is the default
+  int queue_depth = 256;     // the depth of each RDMA connection
 };
 
 }  // namespace mori

@@ -21,8 +21,8 @@ struct RemoteBuffer;
 }  // namespace transport
 
 struct RegionOptions {
-  Device* device = nullptr;  // that the memory is on. Null is the host.
-  bool writable = true;      // by peers, and by this agent's reads
+  Device* device = nullptr;  // the device that the memory is on; null is the host
+  bool writable = true;      // whether peers, and this agent's reads, may write to the region
 };
 
 // Memory that an agent has registered or allocated. Thread-safe. Destroying it ends peers' access,

@@ -14,7 +14,7 @@ struct TransferState : std::enable_shared_from_this<TransferState> {
   std::shared_ptr<Peer> peer;
   // Only whoever drives the peer's session may use `work` and `notification`.
   std::weak_ptr<transport::Work> work;
-  uint64_t notification = 0;  // its number, once it has been sent
+  uint64_t notification = 0;  // the notification's number, once it has been sent
   std::atomic<bool> ended = false;
   absl::Status status;  // valid once `ended` is set
 };

@@ -15,7 +15,8 @@ class HostProxy;
 struct SymmetricView {
   char* local = nullptr;
   int64_t bytes = 0;
-  const void* communicator = nullptr;  // its ChannelContext::health, which no other has
+  // The communicator's ChannelContext::health, which no other communicator has.
+  const void* communicator = nullptr;
   Region region;
   // Registered memory uses this in place of the region's addresses: each rank's part, or null if it
   // is not mapped. Within a node, `proxy` serves a part that is not mapped.

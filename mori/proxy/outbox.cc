@@ -107,7 +107,7 @@ absl::StatusOr<size_t> Outbox::Flush(Conduit& conduit, Staging& staging) {
   size_t count = 0;
   size_t total = 0;
   size_t text = text_sent_;
-  uint64_t oldest = 0;  // of the batches in `parts`
+  uint64_t oldest = 0;  // the oldest of the batches in `parts`
   for (; count < fragments_.size() && count < kMaxParts && total < kMaxBytes; ++count) {
     if (fragments_[count].staged && !staging.Holds(fragments_[count].batch)) {
       if (oldest != 0) break;

@@ -44,7 +44,7 @@ class Outbox {
     size_t bytes = 0;
     Ticket ticket;
     bool staged = false;
-    std::vector<char> copy = {};  // which `data` then points into
+    std::vector<char> copy = {};  // if there is a copy, `data` points into it
     // Where the staging has put a copy of the whole fragment, and in which batch.
     const char* on_stage = nullptr;
     uint64_t batch = 0;

@@ -17,7 +17,8 @@ using Op = queue::ProxyOp;
 constexpr uint64_t kShortPut = 256;
 // The most that one Receive() takes. More would keep the proxy from its other conduits.
 constexpr size_t kMaxReceived = 2 << 20;
-// Only a ring's oldest command is blamed on a peer.
+// The most holds of one list that NoteHolds() notes. Only a ring's oldest command is blamed on a
+// peer.
 constexpr size_t kMaxNoted = 4 * kMaxRings;
 
 }  // namespace

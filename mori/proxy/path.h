@@ -9,13 +9,13 @@
 namespace mori::proxy {
 
 struct Traffic {
-  int64_t sent_bytes = 0;     // with their frames
-  int64_t written_bytes = 0;  // those of them that a NIC took from memory to memory
+  int64_t sent_bytes = 0;     // the bytes sent, with their frames
+  int64_t written_bytes = 0;  // the part of `sent_bytes` that a NIC took from memory to memory
   int64_t retries = 0;        // sends that found the link full
 };
 
-// Not thread-safe. An error of kUnavailable is the conduit's, and any other is this rank's or the
-// peer's mistake, and fails the communicator.
+// A Path is not thread-safe. An error of kUnavailable is the conduit's, and any other is this
+// rank's or the peer's mistake, and fails the communicator.
 class Path {
  public:
   Path(int rank, int peer, Staging& staging) : rank_(rank), peer_(peer), staging_(staging) {}

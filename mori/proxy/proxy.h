@@ -15,7 +15,7 @@ namespace mori::proxy {
 
 struct Options {
   int lines = 1;                    // how many connections it may have to each peer
-  DirectNetwork* direct = nullptr;  // for its kernels to find
+  DirectNetwork* direct = nullptr;  // where kernels find the direct queues
 };
 
 // The thread that runs an Engine, and what lets a CPU rank run it instead. Thread-safe.
@@ -74,7 +74,8 @@ class Proxy final : public ProxyDriver {
 
   Group& group_;
   const ChannelContext context_;
-  const bool is_helped_;  // by a CPU rank; a GPU can neither help nor wake the thread
+  // Whether a CPU rank helps the proxy's thread. A GPU can neither help nor wake the thread.
+  const bool is_helped_;
   std::weak_ptr<Proxy> self_;
   std::shared_ptr<Fabric> fabric_;  // null over TCP
   Memory pinned_;

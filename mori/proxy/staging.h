@@ -10,7 +10,8 @@
 
 namespace mori::proxy {
 
-// Not thread-safe. Writes take effect in order. The first error sticks, and Finish() gives it.
+// A Staging is not thread-safe. Writes take effect in order. The first error sticks, and Finish()
+// gives it.
 class Staging {
  public:
   static constexpr int64_t kPinnedBytes = 3 << 20;
@@ -66,7 +67,7 @@ class Staging {
   std::map<uint64_t, std::span<char>> exposed_;
   size_t received_bytes_ = 0;
   uint64_t batch_ = 0;
-  size_t staged_bytes_ = 0;  // in the newest batch
+  size_t staged_bytes_ = 0;  // the bytes in the newest batch
 };
 
 }  // namespace mori::proxy

@@ -21,7 +21,8 @@ struct QueueEndpointOptions {
   Device* on_gpu = nullptr;
   int send_depth = 256;
   int receive_depth = 256;
-  std::optional<absl::Duration> timeout;  // of a kernel's wait; if unset, MORI_TIMEOUT
+  // The limit on a kernel's wait. The default is MORI_TIMEOUT.
+  std::optional<absl::Duration> timeout;
   std::optional<bool> direct;  // whether kernels drive the NIC; if unset, MORI_GPU_QUEUES
   // Without a NIC, where the endpoint listens for its peer. For a peer on another machine, give one
   // of this machine's addresses, or 0.0.0.0 or [::] for all.

@@ -27,7 +27,7 @@ class QueueEndpoint {
   // Bytes for the peer's Connect(). With a NIC, they are a serialized RdmaEndpointHandle, so the
   // peer can also be an RdmaEndpoint.
   std::string Handle() const;
-  // Both sides call it, before their kernels post anything but receives.
+  // Both sides call Connect(), before their kernels post anything but receives.
   absl::Status Connect(absl::string_view peer) const;
 
   // The first failure that a kernel has met, or an abort. It does not wait for kernels.

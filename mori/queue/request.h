@@ -21,7 +21,7 @@ struct QueueAddress {
 // Zero is no operation, so that a field left unset is refused.
 enum class QueueOp : uint8_t {
   kWrite = 1,
-  kWriteInline = 2,  // of the low `bytes` of `operand`
+  kWriteInline = 2,  // writes the low `bytes` of `operand`
   kRead = 3,
   kSend = 4,
   kFetchAdd = 5,  // the atomics are on an aligned 64-bit word, and put its old value in `local`
@@ -38,8 +38,8 @@ struct QueueRequest {
   QueueAddress local;
   QueueAddress remote;
   int64_t bytes = 0;      // 8 for the atomics
-  uint64_t operand = 0;   // to write, to add, or to swap in
-  uint64_t expected = 0;  // by a compare-swap
+  uint64_t operand = 0;   // the value to write, to add, or to swap in
+  uint64_t expected = 0;  // the value that a compare-swap expects
 
   MORI_HOST_DEVICE bool is_atomic() const {
     return op == QueueOp::kFetchAdd || op == QueueOp::kCompareSwap;

@@ -22,7 +22,7 @@ struct Progress {
   uint64_t rung;
   uint64_t next_doorbell;           // the doorbell's value for `recorded`
   alignas(128) uint64_t completed;  // counters.polling is the lock of this and of `head`
-  uint64_t head;                    // of the completion queue
+  uint64_t head;                    // the completion queue's head
 };
 
 // The words that an endpoint's kernels share with the host, in host memory.
@@ -45,7 +45,7 @@ struct WorkQueue {
   Progress* progress = nullptr;
   // `marks` and `lengths` each have a word of the device's memory for each entry of the work ring.
   uint64_t* marks = nullptr;    // at the first slot of a filled batch, the index after its last
-  uint64_t* lengths = nullptr;  // of a receive: the low half of its ticket, and its bytes
+  uint64_t* lengths = nullptr;  // a receive's word has the low half of its ticket, and its bytes
 };
 
 }  // namespace queue

@@ -24,7 +24,7 @@ struct Command {
 
   Kind kind{};
   SymmetricPtr<void> at;
-  int64_t bytes = 0;  // of a transfer, a value or a word
+  int64_t bytes = 0;  // the size of the transfer, the value or the word
   int32_t peer = 0;
   void* local = nullptr;  // a transfer's other end, or where a result goes, which may be nowhere
   uint64_t value = 0;

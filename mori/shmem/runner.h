@@ -35,7 +35,7 @@ class Runner {
   // stays with one stream.
   struct CallResources {
     std::unique_ptr<Launcher> launcher;
-    Stream own_stream;           // for calls that block
+    Stream own_stream;           // the stream for calls that block
     uint64_t* result = nullptr;  // for calls that block: a word of `results_`
   };
 

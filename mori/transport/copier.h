@@ -51,7 +51,7 @@ class Copier {
   struct List {
     Move* moves = nullptr;
     int64_t count = 0;
-    Ticket launch = 0;  // its latest
+    Ticket launch = 0;  // the list's latest launch
     // The plan and the span of its pieces that the list was made of, if any.
     std::weak_ptr<const Plan> plan;
     std::optional<Cursor> begin;
@@ -73,7 +73,7 @@ class Copier {
   Memory page_;
   std::array<List, kLaunches> lists_;
   List* next_ = nullptr;
-  int64_t count_ = 0;  // in the next list
+  int64_t count_ = 0;  // the moves in the next list
   Ticket ended_ = 0;
   std::deque<Event> events_;
 };

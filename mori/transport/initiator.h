@@ -72,9 +72,9 @@ class Initiator final : public Session {
       offered_fds_;  // null for one that this process had no room for
 
   uint64_t last_number_ = 0;
-  std::map<uint64_t, WorkPtr> works_;  // that have not finished
+  std::map<uint64_t, WorkPtr> works_;  // the works that have not finished
   std::vector<std::pair<WorkPtr, Deadline>> gated_;
-  std::deque<WorkPtr> waiting_;  // for a link; an atomic holds up those behind it
+  std::deque<WorkPtr> waiting_;  // works that wait for a link; an atomic holds up those behind it
   int64_t atomics_ = 0;
   int64_t on_links_ = 0;
   int64_t on_direct_link_ = 0;

@@ -22,7 +22,7 @@ using NotificationHandler =
 // What the two sides have agreed on, once each knows who the other is.
 struct SessionSetup {
   Connection control;
-  Connection data;  // of which only the socket is used from here on
+  Connection data;  // only this connection's socket is used from here on
   bool same_node = false;
   std::string peer_name;
   absl::Duration timeout = kDefaultTimeout;

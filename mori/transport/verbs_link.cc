@@ -11,7 +11,7 @@ using enum Rail::State;
 
 struct VerbsAccess : RemoteBuffer::Access {
   absl::Status refusal;
-  std::vector<RdmaRemoteRegion> regions;  // for each of the peer's NICs
+  std::vector<RdmaRemoteRegion> regions;  // a region for each of the peer's NICs
 };
 
 absl::StatusOr<std::unique_ptr<VerbsAccess>> ReadOffer(const std::string& bytes, int64_t nics) {

@@ -102,20 +102,20 @@ struct Work {
   std::function<void(Work&)> finished;
 
   absl::Status status;
-  uint64_t fetched = 0;  // by an atomic
+  uint64_t fetched = 0;  // the value that an atomic fetched
 
   // Nanoseconds since 1970. `started_ns` stays zero if no link has had the work.
   int64_t posted_ns = 0;
   int64_t started_ns = 0;
-  int64_t retries = 0;  // of pieces, or of all of it, after a rail has failed
+  int64_t retries = 0;  // how often pieces, or the whole work, were retried after a rail failed
 
   // The rest is for the session and its links.
   uint64_t number = 0;
   Link* link = nullptr;
   Cursor cursor;
   int64_t in_flight = 0;
-  bool queued = false;    // in its link, with pieces left to start
-  bool rerouted = false;  // its link has given it back, to be done again by another
+  bool queued = false;    // the work is in its link, with pieces left to start
+  bool rerouted = false;  // the work's link has given it back, for another link to do again
 };
 
 using WorkPtr = std::shared_ptr<Work>;

@@ -6,8 +6,8 @@
 
 namespace mori {
 
-// For one thread at a time. Each call waits for the peer. The calls are atomic with each other and
-// with all atomics through the peer's NIC, but not with its CPU's or GPU's.
+// An RdmaAtomics is for one thread at a time. Each call waits for the peer. The calls are atomic
+// with each other and with all atomics through the peer's NIC, but not with its CPU's or GPU's.
 class RdmaAtomics {
  public:
   using Word = RdmaPlace<RdmaRemoteRegion>;

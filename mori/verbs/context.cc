@@ -99,7 +99,7 @@ absl::StatusOr<RdmaContext> RdmaContext::CreateOn(const verbs::Library& library,
                                     ". This user needs to read and write /dev/infiniband"));
   }
   for (const std::string& problem : problems) Log(LogLevel::kInfo, problem);
-  // So that mlx5_2 comes before mlx5_10.
+  // Shorter names sort first, so that mlx5_2 comes before mlx5_10.
   std::ranges::sort(context.devices_, {}, [](const RdmaDevice& device) {
     return std::pair(device.info().name.size(), device.info().name);
   });

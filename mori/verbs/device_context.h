@@ -18,8 +18,8 @@ class RdmaDeviceContext {
 
   absl::StatusOr<RdmaEndpoint> CreateRdmaEndpoint(const RdmaEndpointOptions& options = {}) const;
 
-  // Both sides call this, each with the other's handle. A request that reaches a peer that has not
-  // connected yet is repeated for about 2 s.
+  // Both sides call ConnectEndpoint(), each with the other's handle. A request that reaches a peer
+  // that has not connected yet is repeated for about 2 s.
   absl::Status ConnectEndpoint(const RdmaEndpoint& endpoint, const RdmaEndpointHandle& peer) const;
 
   // Fails with kUnimplemented if the NIC cannot reach a GPU's memory: then stage it through the

@@ -19,15 +19,16 @@ struct RdmaEndpointOptions {
   int port = 0;  // zero is the first active port
   int send_depth = 256;
   int receive_depth = 256;
-  int pieces = 16;  // of one scatter list
+  int pieces = 16;  // the most pieces in one scatter list
   int inline_bytes = 64;
   std::optional<RdmaCompletionQueue> completion_queue;         // if unset, one of its own
   std::optional<RdmaSharedReceiveQueue> shared_receive_queue;  // if set, Post() takes no receive
-  std::optional<absl::Duration> timeout;  // of a wait for the peer; if unset, MORI_TIMEOUT
-  std::optional<int> gid_index;           // if unset, the best GID that the peer can reach
-  int traffic_class = 0;                  // for RoCE, four times the DSCP
+  // The limit on a wait for the peer. The default is MORI_TIMEOUT.
+  std::optional<absl::Duration> timeout;
+  std::optional<int> gid_index;  // if unset, the best GID that the peer can reach
+  int traffic_class = 0;         // for RoCE, four times the DSCP
   int service_level = 0;
-  int partition_index = 0;  // in an InfiniBand port's table of P_Keys
+  int partition_index = 0;  // an index into an InfiniBand port's table of P_Keys
 };
 
 enum class RdmaMigrationState : uint8_t { kMigrated = 1, kRearming = 2, kArmed = 3 };

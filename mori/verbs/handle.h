@@ -13,8 +13,8 @@ namespace mori {
 
 // For a peer that does not use mori, fill in a handle from what that peer tells you.
 struct RdmaEndpointHandle {
-  std::string name;     // for error messages
-  uint32_t number = 0;  // of the queue pair
+  std::string name;     // the name that error messages use
+  uint32_t number = 0;  // the queue pair's number
   uint32_t first_packet = 0;
   uint16_t lid = 0;
   bool needs_gids = false;

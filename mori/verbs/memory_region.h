@@ -54,7 +54,8 @@ class RdmaRemoteRegion {
  public:
   static absl::StatusOr<RdmaRemoteRegion> Parse(absl::string_view descriptor);
 
-  // As RdmaMemoryRegion::Layout(). The runs' regions are all of one device context of the peer's.
+  // Makes a layout of remote regions, as RdmaMemoryRegion::Layout() does of local ones. The runs'
+  // regions are all of one device context of the peer's.
   static absl::StatusOr<RdmaRemoteRegion> Layout(const std::vector<RdmaRun<RdmaRemoteRegion>>& runs,
                                                  int64_t repeats = 1);
 
@@ -83,7 +84,7 @@ class RdmaMemoryRegion {
                                                  int64_t repeats = 1);
 
   int64_t size() const;
-  RdmaMemoryKind kind() const;  // of a layout's first run
+  RdmaMemoryKind kind() const;  // a layout has the kind of its first run
   RdmaPlace<RdmaMemoryRegion> At(int64_t offset) const { return {local_.get(), offset}; }
 
   // Bytes for a peer's RdmaRemoteRegion::Parse(). They let any connected peer in, so treat them as

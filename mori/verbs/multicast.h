@@ -13,7 +13,7 @@ struct RdmaMulticastOptions {
   // InfiniBand, give that of its IPoIB interface.
   std::string local_address;
   int buffers = 256;                            // a message that finds all of them taken is lost
-  absl::Duration timeout = absl::Seconds(120);  // for joining, and for each send
+  absl::Duration timeout = absl::Seconds(120);  // the limit on joining, and on each send
 };
 
 // Thread-safe. Messages can be lost or reordered, anyone on the network can send or read them, and
@@ -33,7 +33,7 @@ class RdmaMulticastGroup {
   // Returns when the NIC has sent the message.
   absl::Status Send(absl::string_view message) const;
 
-  // As RdmaSharedReceiveQueue::Receive().
+  // Receives the group's messages, in the same way as RdmaSharedReceiveQueue::Receive().
   absl::StatusOr<int> Receive(RdmaMessageHandler handler, absl::Duration timeout) const;
 
   // Leaves the group: no more messages come, and none can be sent. The destructor leaves it too.

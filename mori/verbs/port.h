@@ -12,11 +12,11 @@ struct RdmaDeviceInfo {
   std::string name;
   std::string firmware;
   uint32_t vendor = 0;  // as on PCI
-  int ports = 0;        // they count from 1
+  int ports = 0;        // the number of ports, which count from 1
   int64_t max_region_bytes = 0;
   int max_endpoints = 0;
   int max_depth = 0;
-  int max_pieces = 0;  // of one scatter list
+  int max_pieces = 0;  // the most pieces in one scatter list
   bool has_atomics = false;
   bool claims_path_migration = false;
 };
@@ -26,7 +26,7 @@ enum class RdmaProtocol : uint8_t { kInfiniBand = 1, kRoceV1 = 2, kRoceV2 = 3 };
 struct RdmaGid {
   std::array<uint8_t, 16> bytes{};
   RdmaProtocol protocol = RdmaProtocol::kRoceV2;
-  int index = 0;  // in its port's table
+  int index = 0;  // the GID's index in its port's table
 
   // Formats the GID as an IP address.
   std::string ToString() const;
@@ -59,7 +59,7 @@ enum class RdmaEventKind : uint8_t {
 struct RdmaEvent {
   RdmaEventKind kind = RdmaEventKind::kOther;
   int port = 0;           // zero if the event is not about a port
-  uint32_t endpoint = 0;  // its number, or zero if the event is not about an endpoint
+  uint32_t endpoint = 0;  // the endpoint's number, or zero if the event is not about an endpoint
   std::string text;
 };
 

@@ -30,8 +30,8 @@ struct RdmaRequest {
   // In place of `local`, for a send or write of up to the endpoint's inline_bytes(). It is host
   // memory that need not be registered, and is free again when Post() returns.
   const void* inline_data = nullptr;
-  uint64_t operand = 0;   // to add, or to swap in
-  uint64_t expected = 0;  // by a compare-swap
+  uint64_t operand = 0;   // the value to add, or to swap in
+  uint64_t expected = 0;  // the value that a compare-swap expects
   uint32_t immediate = 0;
   bool signaled = true;  // if not, only a failure gives a completion. Receives always give one.
   bool fenced = false;   // starts only when earlier reads and atomics have completed
@@ -42,7 +42,7 @@ struct RdmaCompletion {
   uint64_t id = 0;
   RdmaOp op{};
   uint32_t endpoint = 0;  // the endpoint's number
-  int64_t bytes = 0;      // that were moved, which for a receive is the length of the message
+  int64_t bytes = 0;      // the bytes moved, which for a receive is the length of the message
   // Set if the peer's write with immediate completed this receive. Such a write puts no bytes in
   // the receive.
   std::optional<uint32_t> immediate;

@@ -26,7 +26,7 @@ struct RdmaPostTask {
 struct RdmaReduceTask {
   void* to = nullptr;
   std::vector<const void*> from;
-  int64_t count = 0;  // of elements
+  int64_t count = 0;  // the number of elements
   DType dtype{};
   ReduceOp op = ReduceOp::kSum;
 };

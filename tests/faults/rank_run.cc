@@ -126,7 +126,8 @@ class RankRun {
     };
     if (error.code() == kWrongResult) return broken("a wrong result");
     const bool is_lost = schedule_.fault == Fault::kKill || schedule_.outlasts_deadline();
-    if (is_lost && is_victim()) return absl::OkStatus();  // its own deadlines have passed too
+    // The lost rank's own deadlines have passed too.
+    if (is_lost && is_victim()) return absl::OkStatus();
     if (error.ok()) return is_lost ? broken("the fault did not show") : absl::OkStatus();
     if (schedule_.is_harmless()) return broken("a fault within the deadline gave an error");
     if (overdue_.passed()) return broken("the error came late");

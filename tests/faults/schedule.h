@@ -16,7 +16,7 @@ enum class Fault : uint8_t {
   kLongStop,  // past the deadline
   kBriefDelay,
   kLongDelay,
-  kCut,  // of one of the victim's connections
+  kCut,  // one of the victim's connections is cut
   kNoMemory,
   kNoDescriptor,
   kBadRegistration,

@@ -67,7 +67,7 @@ test_samples() {
 
   step "a CUDA kernel"
   NVCC_APPEND_FLAGS=-Werror=all-warnings run_sample nvcc.sh
-  # It loads, and says why it cannot run.
+  # Without a GPU, the program loads, and says why it cannot run.
   refuses '^ring: .*(CUDA|cuda)' env CUDA_VISIBLE_DEVICES= ./ring
 }
 

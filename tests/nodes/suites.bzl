@@ -22,13 +22,13 @@ SUITES = [
     "//mori/shmem/tests:shmem_test",
 ]
 
-# These are about what a lost process had mapped.
+# The cases about what a lost process had mapped.
 _ONLY_ON_ONE_NODE = "*.ADeathShowsWithoutACall*:*.AStoppedRankThatWakes*"
 
-# Its rounds take a minute in the simulator. The GPU archive runs it across nodes.
+# PacketsTest's rounds take a minute in the simulator. The GPU archive runs it across nodes.
 _WRAPS = "PacketsTest.*"
 
-# These take minutes under a sanitizer, where smaller cases run the same code.
+# The cases that take minutes under a sanitizer, where smaller cases run the same code.
 _HEAVY = "*.LargeMessagesOnSeveralBlocks*:*.ManyRanks*:ManyRanksTest.*:*.RowsLargeEnough*:*.MoreTokensThan*"
 
 def across_nodes(name, platform, flags, suites = SUITES, tags = []):

@@ -13,7 +13,7 @@ class Jitter final : public proxy::Conduit {
  public:
   Jitter(std::unique_ptr<Conduit> inner, uint32_t seed) : inner_(std::move(inner)), random_(seed) {}
 
-  // It also cuts what it sends at any byte.
+  // Besides holding bytes back, Send() cuts what it sends at any byte.
   absl::StatusOr<size_t> Send(std::span<const iovec> parts) override {
     if (!held_.passed()) return 0;
     if (random_() % 4 == 0) held_ = Deadline(absl::Microseconds(random_() % 1500));

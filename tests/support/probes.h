@@ -53,7 +53,7 @@ struct RowsKernel {
   struct Args {
     Row rows[kRows];
     void* one;
-    int64_t bytes;  // of `one`
+    int64_t bytes;  // the size of `one`
     Operation operation;
     DType dtype;
     bool power_of_two;

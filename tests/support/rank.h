@@ -49,7 +49,7 @@ class Rank {
   char* Allocate(int64_t bytes);
   void FreeAll();
 
-  // These wait for the stream first.
+  // Write(), Read() and Upload() wait for the stream first.
   void Write(void* to, const Bytes& bytes);
   Bytes Read(const void* from, int64_t bytes);
   char* Upload(const Bytes& bytes);

@@ -104,7 +104,8 @@ std::string Child::Deregister() {
 std::string Child::Flood(const LocalRegion& region) {
   EXPECT_OK(parent_.Notify(name_, region.Descriptor()));
   std::string link = Hear();
-  // Its message has woken this process, most likely on its own core and between two copies.
+  // The child's message has woken this process, most likely on the child's core and between two
+  // copies.
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
   return link;
 }

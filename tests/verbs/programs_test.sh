@@ -57,7 +57,7 @@ finish '^20 iters in'
 if grep 'invalid data' "$log"; then exit 1; fi
 
 start joined "$peer" listen 239.1.2.4 10 1000
-# It ends without waiting for its sends, so the kernel's thread that makes them must come first.
+# mckey ends without waiting for its sends, so the kernel's thread that makes them must come first.
 prints 'return status 0' chrt --idle 0 mckey -m 239.1.2.4 -b 192.0.2.2 -C 10 -S 1000 -s
 finish '^OK'
 

@@ -11,9 +11,10 @@
 namespace mori::bench {
 
 struct PutBenchOptions {
-  std::vector<int64_t> sizes;  // of the long puts, in bytes
-  int blocks = 0;              // of the long puts; zero is 32 on a GPU, and one thread on the CPU
-  int laps = 1000;             // round trips in one kernel
+  std::vector<int64_t> sizes;  // the sizes of the long puts, in bytes
+  // The blocks that make the long puts. Zero is 32 on a GPU, and one thread on the CPU.
+  int blocks = 0;
+  int laps = 1000;  // round trips in one kernel
 };
 
 // Collective, between two ranks.

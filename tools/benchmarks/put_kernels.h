@@ -123,7 +123,7 @@ struct SmallPutsKernel {
   struct Args {
     ShmemContext context;
     SymmetricPtr<uint64_t> to;  // with two words for each place
-    int puts;                   // for each block
+    int puts;                   // the puts that each block makes
   };
   static constexpr char kName[] = "mori_bench_small_puts";
 

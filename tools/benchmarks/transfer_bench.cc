@@ -33,7 +33,7 @@ struct Shape {
 
   int64_t pieces = 1;
   int64_t piece_bytes = 0;
-  const char* suffix = "";  // of the operation's name
+  const char* suffix = "";  // the end of the operation's name
 };
 
 int SenderOf(Direction direction) { return direction == Direction::kWrite ? 0 : 1; }

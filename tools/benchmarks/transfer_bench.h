@@ -12,8 +12,8 @@
 namespace mori::bench {
 
 struct TransferBenchOptions {
-  std::vector<int64_t> sizes = {64 << 20};  // of the transfers in one piece, in bytes
-  int pieces = 4096;                        // of a scattered transfer; zero times none
+  std::vector<int64_t> sizes = {64 << 20};  // the sizes of one-piece transfers, in bytes
+  int pieces = 4096;                        // the pieces of a scattered transfer; zero times none
   int64_t piece_bytes = 16 << 10;
   LinkChoice link = LinkChoice::kAuto;
   bool allocated = true;  // whether the agents allocate the regions, or else register them

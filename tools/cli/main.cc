@@ -39,7 +39,7 @@ absl::StatusOr<int> Main(int argc, char** argv) {
   int processes = 0;
   std::vector<std::string> program;
   CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this machine");
-  // As mpirun and torchrun spell it, too.
+  // The option also has the names that mpirun and torchrun give it.
   run->add_option("-n,--np,--ranks,--nproc-per-node,--nproc_per_node", processes, "How many")
       ->required();
   bool keep_going = false;

@@ -15,9 +15,9 @@ struct RankOptions {
   std::string device = "cpu";
   std::optional<int> ranks;  // by default the launcher's, or else two
   std::string launch = "auto";
-  int nodes = 0;  // that the ranks act as if they were on; zero for those that they are on
+  int nodes = 0;  // how many nodes the ranks act as if they were on; zero keeps the real nodes
   std::optional<int> connections;
-  std::vector<std::string> arguments;  // of this process, to start it again with
+  std::vector<std::string> arguments;  // this process's arguments, to start it again with
 };
 
 // Under a launcher, this process is one rank. Otherwise it starts the ranks. Returns an exit code.

@@ -11,7 +11,7 @@ def _tidy_prelude_impl(ctx):
     sdk = ctx.attr._sdk[PrefixInfo].path
     out = ctx.actions.declare_file(ctx.label.name + ".pch")
 
-    # It records its files' full paths, so none of them may be in a sandbox.
+    # A precompiled header records its files' full paths, so none of them may be in a sandbox.
     flags = clang_host_flags(sdk) + ["-isystem", sdk + "/include", "-fpch-instantiate-templates"]
     flags += ["-include" + name for name in TEST_HEADERS] + ["-Xclang", "-fno-pch-timestamp"]
     ctx.actions.run(

@@ -145,7 +145,8 @@ def kernel_images(name, src, symbol, deps, **kwargs):
     cc_library(
         name = name,
         srcs = [name + "_data"],
-        # As headers, they would have every dependent compiled again for each set of vendors.
+        # Listed as headers, the GPU code would have every dependent compiled again for each set of
+        # vendors.
         additional_compiler_inputs = code["cuda"] + code["hip"],
         deps = [Label("//mori/kernels:kernel_headers")],
         **kwargs

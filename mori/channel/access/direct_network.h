@@ -27,8 +27,8 @@ struct DirectNetwork {
 
   uint64_t area_count = 0;  // no entry of `areas` from this index on has ever been used
   DirectArea areas[kMaxAreas];
-  QueueAddress* remotes = nullptr;  // for each area, and in it for each rank
-  DirectPeer* peers = nullptr;      // for each rank; those of this node are unused
+  QueueAddress* remotes = nullptr;  // an address for each area, and in it for each rank
+  DirectPeer* peers = nullptr;      // an entry for each rank, unused for this node's ranks
   QueueAddress scratch;             // where probes land
   uint64_t grace_ticks = 0;         // how long to wait for word that an unreachable peer has closed
 };

@@ -43,8 +43,8 @@ class PeerChannel {
     return false;
   }
 
-  // Not zero if the communicator is known to have failed, so that an earlier put may be missing. A
-  // word that tells the peer of that put must then stay as it is.
+  // Returns nonzero if the communicator is known to have failed, so that an earlier put may be
+  // missing. A word that tells the peer of that put must then stay as it is.
   MORI_DEVICE uint64_t Veto() const {
     return Lane::LoadCached(&context_.ControlOf(context_.rank)->failed);
   }

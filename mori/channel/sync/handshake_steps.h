@@ -43,7 +43,7 @@ class HandshakeSteps {
   MORI_DEVICE uint64_t Load(int64_t offset) const {
     return Lane::Load(access_.template Local<uint64_t>(offset));
   }
-  // Not zero if the communicator has failed.
+  // Returns nonzero if the communicator has failed.
   MORI_DEVICE uint64_t LoadFailed() const {
     return Lane::Load(&access_.context().ControlOf(rank())->failed);
   }

@@ -39,7 +39,7 @@ struct Awaited {
   // Whether the wait's time is added to the peer's counters. Of many lanes that wait for the same
   // thing, only one sets this.
   bool timed = true;
-  uint32_t rounds = 0;  // for Step::kRound
+  uint32_t rounds = 0;  // used only with Step::kRound
 };
 
 // Records what has not come from a peer, so that a timeout can say so.

@@ -38,7 +38,7 @@ struct AllPairsArgs {
   AllPairsBuffer input;
   AllPairsBuffer output;
   int64_t slice_bytes = 0;
-  int64_t total_bytes = 0;  // of all slices. The last ones may be short.
+  int64_t total_bytes = 0;  // the size of all slices together; the last slices may be short
   Shares shares;
   int32_t source = kAll;  // kAll, kItself, or the root
   bool spreads = false;

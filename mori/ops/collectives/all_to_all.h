@@ -28,7 +28,7 @@ struct AllToAllArgs {
   ExchangeCall call;
   const char* input = nullptr;
   char* output = nullptr;
-  uint64_t key = 0;  // of the input's allocation, or zero to have it staged
+  uint64_t key = 0;  // the key of the input's allocation, or zero to have the input staged
   Region allocation;
   int64_t piece_bytes = 0;
   Peers peers{};

@@ -10,7 +10,7 @@ namespace mori::collectives {
 // The sizes of a block's share and of a worker's piece. The host works them out, since a GPU
 // divides slowly.
 struct Shares {
-  int64_t block_bytes = 0;  // of each slice. All ranks have the same.
+  int64_t block_bytes = 0;  // a block's share of each slice, the same on all ranks
   int64_t piece_bytes = 0;  // a power of two, and at least 64
 };
 

@@ -24,7 +24,7 @@ struct Bins {
   int32_t count = 0;
   Divisor per_rank;
   Divisor alignment;
-  int32_t fixed_rows = 0;  // in each bin; zero if they are packed
+  int32_t fixed_rows = 0;  // the rows in each bin; zero if the bins are packed
 
   MORI_HOST_DEVICE int32_t Padded(int32_t rows) const {
     return (rows + alignment.value() - 1) / alignment * alignment.value();
@@ -43,12 +43,12 @@ struct RowAreas {
 // node's *sums* of those rows.
 struct InternodeAreas {
   int32_t max_tokens = 0;
-  int64_t peer_outboxes = 0;  // for each rail index
+  int64_t peer_outboxes = 0;  // an outbox for each rail index
   int64_t outbox_bytes = 0;
   int64_t combine_index = 0;  // this rank's, and then one for each rail index
   int64_t combine_index_bytes = 0;
-  int64_t sums = 0;        // for each rail index, and then from each other node
-  int64_t sums_bytes = 0;  // of which the weight gradients come first
+  int64_t sums = 0;        // the sums for each rail index, and then those from each other node
+  int64_t sums_bytes = 0;  // the size of one set of sums, whose weight gradients come first
   int64_t gradients_bytes = 0;
   // A word for each other node and block: the last combine whose sums that block has returned.
   int64_t returned = 0;
@@ -57,7 +57,7 @@ struct InternodeAreas {
 struct Holding {
   int32_t count;
   uint32_t dispatch;   // as in the header of the rows' route
-  int32_t fixed_rows;  // of the last dispatch that wrote ids
+  int32_t fixed_rows;  // Bins::fixed_rows of the last dispatch that wrote ids
 };
 
 struct Areas {
@@ -86,7 +86,7 @@ struct Areas {
 struct Slot {
   ChannelContext context;
   Region region;
-  HandshakeLayout handshake;  // of this kind of call
+  HandshakeLayout handshake;  // the handshake of this kind of call
   uint32_t pair = 0;          // tells a send and its receive from the slot's others
   Areas areas;
   Bins bins;
@@ -137,9 +137,9 @@ struct Features {
 struct RowSplit {
   int32_t tokens = 0;
   int32_t tokens_per_block = 0;
-  int32_t workers = 0;  // in each block
+  int32_t workers = 0;  // the workers in each block
   int32_t pieces = 0;
-  Divisor tasks;  // for each token: its pieces, and then any others
+  Divisor tasks;  // the tasks of each token: its pieces, and then any others
   int64_t row_bytes = 0;
   int64_t piece_bytes = 0;
 

@@ -25,7 +25,7 @@ struct MoeOptions {
   int64_t hidden = 0;
   DType dtype{};
   DType combine_dtype{};    // by default `dtype`, or bfloat16 if that is no 16- or 32-bit float
-  int64_t scale_bytes = 0;  // for each row
+  int64_t scale_bytes = 0;  // the size of one row's scales
 
   // Independent sets of buffers: one for each micro-batch in flight.
   int slots = 1;
@@ -100,7 +100,7 @@ struct DispatchInput {
   DType scale_dtype{};  // only for the ranks to compare; by default float32
 
   Quantization quantize;
-  ScaleLayout scale_layout = ScaleLayout::kRowMajor;  // of the scales that arrive
+  ScaleLayout scale_layout = ScaleLayout::kRowMajor;  // the layout of the scales that arrive
 
   // Without a placement, experts lie as MoePlan::ExpertsOf() says.
   Placement placement;
@@ -138,8 +138,9 @@ struct Received {
 
 // The way back for the gradients of router weights.
 struct WeightGradients {
-  const float* rows = nullptr;  // for each row of expert output, shaped like Received::weights
-  float* out = nullptr;         // [tokens, top_k]; zero for an unused slot
+  // The gradients for each row of expert output, shaped like Received::weights.
+  const float* rows = nullptr;
+  float* out = nullptr;  // [tokens, top_k]; zero for an unused slot
 };
 
 struct CombineOptions {

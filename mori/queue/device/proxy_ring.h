@@ -33,7 +33,7 @@ enum class ProxyOp : uint8_t {
 
 struct ProxyHeader {
   ProxyOp op;
-  uint8_t bytes;  // of a word, or of what is inline
+  uint8_t bytes;  // the size of the word, or of the inline data
   uint16_t peer;
   AtomicOp atomic;
   bool on_host;  // whether a put's source or a get's destination is out of a GPU's reach

@@ -14,13 +14,14 @@ namespace mori::queue {
 
 class DirectBackend final : public Backend, public EndpointConnection {
  public:
-  // What must outlive the pair.
+  // The objects that must outlive the queue pair.
   using Parents = std::vector<std::shared_ptr<const void>>;
 
   DirectBackend(Device& device, verbs::QueuePair pair, Parents parents)
       : device_(device), parents_(std::move(parents)), pair_(std::move(pair)) {}
 
-  // Only for what never changes in the pair (its handle, domain and ibv_qp), which needs no lock.
+  // Use pair() only for what never changes in the pair (its handle, domain and ibv_qp), which needs
+  // no lock.
   const verbs::QueuePair& pair() const ABSL_NO_THREAD_SAFETY_ANALYSIS { return pair_; }
 
   // Gives the address at which kernels reach `data`.

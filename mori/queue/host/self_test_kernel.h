@@ -10,7 +10,7 @@
 namespace mori::queue {
 
 struct SelfTestKernel {
-  static constexpr int kDepth = 4;  // of its queues
+  static constexpr int kDepth = 4;  // the depth of the self-test's queues
 
   enum class Step : uint8_t { kNone, kWrite, kInlineWrite, kAtomics, kMessage };
 

@@ -134,7 +134,7 @@ class FakeBnxt {
     });
     Add("destroy_cq", [](Completions* completions) {
       EXPECT_EQ(self->pair, nullptr);
-      completions->entries[0] = 0;  // its pages are still there
+      completions->entries[0] = 0;  // the queue's pages are still there
       return Destroy(completions);
     });
     Add("init_obj", [](void* question, uint64_t about) {
@@ -201,7 +201,7 @@ class FakeBnxt {
       return Breaks() ? ENOSPC : 0;
     });
     Add("destroy_qp", [](Pair* ended) {
-      ended->sends[0] = ended->receives[0] = 0;  // its pages are still there
+      ended->sends[0] = ended->receives[0] = 0;  // the pair's pages are still there
       self->pair = nullptr;
       return Destroy(ended);
     });

@@ -108,7 +108,7 @@ TEST_P(QueueTest, EachWaitEndsAtItsDeadline) {
   const std::pair<std::vector<Step>, Results> cases[] = {
       {{Receive(word.local(), 8), PollReceive(1)}, {1, -late}},
       {{send, Poll(1)}, {1, late}},
-      {{send, send, send}, {1, 2, 0}},  // for room
+      {{send, send, send}, {1, 2, 0}},  // the third send waits for room
       {{AwaitSignal(word.words(), 1)}, {late}}};
   for (const auto& [steps, results] : cases) {
     Connect({.send_depth = 2, .timeout = kBrief});

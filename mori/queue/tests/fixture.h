@@ -15,7 +15,7 @@ namespace mori::testing {
 
 struct Setting {
   std::string device;  // cpu, cuda, hip, or lanes32 or lanes64 for the simulator
-  std::string name;    // of the factory
+  std::string name;    // the factory's name
   std::function<std::unique_ptr<EndpointFactory>()> make;
   bool emulated = false;  // Soft-RoCE in the guest, where the cases are smaller
 };

@@ -71,7 +71,7 @@ TEST_P(QueueTest, WritesEachInlineSize) {
                            ? 0x0807060504030201
                            : UINT64_MAX << 8 * bytes | queue::LowBytes(0x0807060504030201, bytes));
   }
-  steps.push_back(Poll(9));  // which rings
+  steps.push_back(Poll(9));  // the poll rings the doorbell
   EXPECT_THAT(Run(steps), ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, kOk));
   EXPECT_EQ(Fetch(target), expected);
 }

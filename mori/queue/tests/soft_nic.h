@@ -16,7 +16,7 @@ class SoftNic {
  public:
   struct Options {
     ProviderType provider;
-    uint32_t number;  // of the queue pair
+    uint32_t number;  // the queue pair's number
     int send_depth;
     int receive_depth;
   };
@@ -44,7 +44,7 @@ class SoftNic {
     queue::Rings rings;
     uint32_t depth = 0;
     std::unique_ptr<SoftQueue> format;
-    std::deque<bool> signaled;  // of the requests that are under way
+    std::deque<bool> signaled;  // whether each request under way is signaled
     uint64_t ended = 0;
     uint64_t tail = 0;
     bool failed = false;

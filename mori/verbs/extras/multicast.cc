@@ -51,7 +51,8 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     if (!attached_) return absl::FailedPreconditionError("this member has left the group");
     MutexLock lock(sent_->mutex());
     const Deadline deadline(timeout_);
-    MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));  // for an earlier send that has timed out
+    // An earlier send that has timed out may still be under way.
+    MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));
     message.copy(send_buffer_.data(), message.size());
     ibv_sge list[2];
     ibv_send_wr work{

@@ -84,7 +84,7 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
   const Domain* domain_ = nullptr;
   std::vector<KeyedRange> blocks_;
   std::vector<Run> runs_;
-  std::vector<int64_t> ends_;  // of the runs, within one repeat
+  std::vector<int64_t> ends_;  // where each run ends, within one repeat
   int64_t repeats_ = 1;
 };
 

@@ -10,8 +10,8 @@ namespace mori::verbs {
 
 const char* NameOf(RdmaOp op);
 
-// Not thread-safe. Once it is made, its owner's mutex guards what changes, which is the connection
-// and the failure. For an RdmaEndpoint, that is the poller's mutex.
+// A QueuePair is not thread-safe. Once it is made, its owner's mutex guards what changes, which is
+// the connection and the failure. For an RdmaEndpoint, that is the poller's mutex.
 class QueuePair {
  public:
   // Where receives come from, if they are shared, and where they complete, if not with the sends.

@@ -39,7 +39,7 @@ void ReceiveQueue::PostWaiting() {
       const int64_t bytes = std::min(receive.bytes - receive.received, pair_.max_message_bytes());
       const Gathered gathered =
           Gather(receive.map.get(), receive.offset + receive.received, bytes, pieces_, list);
-      if (gathered.bytes < bytes)  // it was checked before the peer's limit was known
+      if (gathered.bytes < bytes)  // the receive was checked before the peer's limit was known
         pair_.Fail(InvalidArgument("a receive has too many pieces for ", pair_.peer()));
       chain_[count] = {tag_, &chain_[count + 1], list, gathered.pieces};
     }

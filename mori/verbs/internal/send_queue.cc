@@ -239,7 +239,7 @@ void SendQueue::Abandon(MutexLock& lock) {
 
 void SendQueue::Complete(const ibv_wc& entry) {
   const auto sequence = static_cast<uint32_t>(entry.wr_id);
-  if (sequence - retired_ >= posted_ - retired_) return;  // it has been abandoned
+  if (sequence - retired_ >= posted_ - retired_) return;  // the request has been abandoned
   // The work requests before this one were unsignaled, and have succeeded.
   retired_ = sequence + 1;
   const SlotState& slot = SlotOf(sequence);

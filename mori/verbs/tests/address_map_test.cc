@@ -10,7 +10,7 @@ namespace {
 
 using verbs::AddressMap;
 using verbs::KeyedRange;
-using Byte = std::pair<uint64_t, uint32_t>;  // its address and key
+using Byte = std::pair<uint64_t, uint32_t>;  // a byte's address and key
 
 struct RandomLayout {
   explicit RandomLayout(std::mt19937& random) : repeats(random() % 5) {

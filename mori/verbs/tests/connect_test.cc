@@ -38,7 +38,7 @@ class ConnectTest : public ::testing::Test {
     return absl::OkStatus();
   }
 
-  // As "own index > peer's address" for both sides.
+  // The GIDs that both sides choose, each as "own index > peer's address".
   std::string Chosen(Gids first, Gids second) {
     port(0).gids = std::move(first);
     port(1).gids = std::move(second);
@@ -69,7 +69,7 @@ TEST_F(ConnectTest, PicksARoutableRoceV2Gid) {
   EXPECT_EQ(Chosen({kGid(0, "fe80::1", kV2), kGid(1, "fd00::1", kV2)},
                    {kGid(0, "fe80::2", kV2), kGid(1, "fd00::2", kV2)}),
             "1>fd00::2 1>fd00::1");
-  // As mlx5 lists them, and with gaps.
+  // The GIDs are in the order in which mlx5 lists them, and have gaps.
   EXPECT_EQ(
       Chosen({kGid(0, "fe80::1", kV1), kGid(1, "fe80::1", kV2), kGid(2, "10.0.0.1", kV1),
               kGid(3, "10.0.0.1", kV2)},

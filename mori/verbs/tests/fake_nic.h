@@ -63,7 +63,7 @@ class FakeNic {
   std::function<int(const ibv_qp_attr&, int mask)> on_modify;
   std::function<int(const ibv_send_wr&)> on_send;
 
-  int objects = 0;  // that are alive
+  int objects = 0;  // how many objects are alive
   std::vector<Registered> registered;
   std::vector<std::pair<ibv_qp_attr, int>> modifications;
   ibv_qp* last_qp = nullptr;

@@ -19,7 +19,7 @@ struct CombineStageArgs {
   ExpertOutput output;
   int64_t row_bytes = 0;  // zero if the rows are in place
   const float* weight_gradients = nullptr;
-  const float* weights = nullptr;  // for the combine index, across nodes
+  const float* weights = nullptr;  // the weights for the combine index, used across nodes
   uint32_t signature = 0;
 
   // How many runs of rows are copied: two for each of this rank's bins, around its own tokens'

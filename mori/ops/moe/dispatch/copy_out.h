@@ -12,7 +12,7 @@ namespace mori::moe {
 struct CopyOutArgs {
   struct Array {
     void* to = nullptr;
-    int64_t offset = 0;  // in the slot
+    int64_t offset = 0;  // where the array starts in the slot
     int64_t row_bytes = 0;
   };
 

@@ -44,7 +44,7 @@ struct DispatchScratch {
   int32_t sent = 0;
   int32_t first_rows = 0;
   int32_t totals = 0;
-  int32_t bin_starts = 0;    // for this rank's bins, and where the last one ends
+  int32_t bin_starts = 0;    // where each of this rank's bins starts, and where the last one ends
   int32_t overflow = 0;      // not zero if a rank has too little room
   int32_t cleared_rows = 0;  // a copy of Areas::cleared_rows
   int32_t tokens = 0;        // in a receive: how many tokens each rank sent
@@ -62,10 +62,10 @@ struct DispatchArgs {
   uint64_t* load = nullptr;
 
   TokenBatch batch;
-  RowSplit split;         // of the rows that the kernel reads
-  int64_t row_bytes = 0;  // of the rows that the kernel writes
+  RowSplit split;         // how the rows that the kernel reads are shared out
+  int64_t row_bytes = 0;  // the size of a row that the kernel writes
   Quantizer quantizer;
-  ScaleOrder scales;  // of the scales that the kernel writes
+  ScaleOrder scales;  // the order of the scales that the kernel writes
   uint32_t signature = 0;
 };
 

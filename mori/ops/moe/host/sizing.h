@@ -38,12 +38,13 @@ struct SplitRequest {
   int64_t row_bytes;
   int blocks;
   int workers_per_block;
-  int other_tasks;  // for each token, beside the pieces of its row
+  int other_tasks;  // a token's tasks beside the pieces of its row
 };
 RowSplit SplitRows(const SplitRequest& request);
 int BlocksOf(const RowSplit& split);
 
-// As many words of 32 tokens as the router needs, or as scratch memory has room for.
+// The size of a tile in words of 32 tokens: as many as the router needs, or as scratch memory has
+// room for.
 int TileWords(int64_t tokens, int ranks);
 
 DispatchScratch LayOutScratch(const DispatchArgs& args);

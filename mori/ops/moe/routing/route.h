@@ -53,7 +53,7 @@ struct RouteView {
   RowRun* sent = nullptr;      // for each bin, the rows that this rank put there
   RowRun* own_bins = nullptr;  // for each of this rank's bins, all of its rows
   Hop* hops = nullptr;
-  float* weights = nullptr;  // in the expert layout alone
+  float* weights = nullptr;  // only the expert layout has weights
 
   static int64_t Bytes(const Slot& slot, int64_t tokens) {
     return int64_t{sizeof(RouteHeader)} +

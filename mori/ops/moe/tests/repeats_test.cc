@@ -14,7 +14,7 @@ constexpr int kTopK = 5;
 constexpr int kTokens = 30;
 constexpr int kRanks = 3;
 constexpr int kLocal = 2;
-constexpr int kRows = kRanks * kTokens;  // of an expert
+constexpr int kRows = kRanks * kTokens;  // the rows of one expert
 
 // Expert 0 is in every token, and every third token is padding, which names no other.
 int32_t IdOf(int rank, int token, int k) {
