@@ -1,4 +1,4 @@
-// The fixture of the queues' suite, which a device and a factory join with one Setting.
+// The fixture of the queues' suite, which a device and an EndpointFactory join with one Setting.
 #pragma once
 
 #include <functional>

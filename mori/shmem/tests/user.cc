@@ -65,7 +65,7 @@ int User::CountOf(ScopeKind scope) const {
 absl::Status User::Launch(Kernel kernel, const void* args) {
   const DeviceInfo& info = rank_.device().info();
   if (info.kind == DeviceKind::kCpu) return launcher_->Launch(kernel, {}, args, rank_.stream());
-  MORI_ASSIGN_OR_RETURN(const gpu::Driver* driver, gpu::Driver::Get(info.kind));
+  MORI_ASSIGN_OR_RETURN(const gpu::DriverApi* driver, gpu::DriverApi::Get(info.kind));
   gpu::Context context{driver, info.ordinal};
   if (driver->is_cuda()) driver->cuda_retain_context(&context.cuda_context, info.ordinal);
   void* parameters[] = {const_cast<void*>(args)};
