@@ -54,7 +54,7 @@ expect_handshakes() {
     expect "$1" "$kernel" "${poll}.*${invalidate}"
   done
 }
-expect_handshakes "$moe" mori_moe_{{,fast_}{dispatch,send,receive},combine_stage,{,fast_}combine}
+expect_handshakes "$moe" mori_moe_{{,fast_}{dispatch,send,receive},combine_stage,{,fast_}combine,combine_receive}
 
 # Every wave sends its rows out before the barrier that precedes the signal.
 for kernel in mori_moe_{{,fast_}{dispatch,send},combine_stage}; do

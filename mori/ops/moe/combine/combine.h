@@ -1,6 +1,7 @@
-// The combine kernel: when all experts are done, each rank reads its tokens' rows and sums them. It
-// is a whole call, or the receive that follows the send in combine_stage.h. Across nodes it is
-// always a receive, and one row, their sum, stands for all of a token's rows on another node.
+// The combine kernels: when all experts are done, each rank reads its tokens' rows and sums them.
+// One is a whole call, and one is the receive after the send in combine_stage.h. Across nodes a
+// combine is always a receive, and one row, their sum, stands for all of a token's rows on another
+// node.
 #pragma once
 
 #include <cstdint>
@@ -26,11 +27,33 @@ class Combiner {
         slot_(args.slot),
         access_(worker, slot_.context, slot_.region) {}
 
-  MORI_DEVICE void Run() {
-    const bool whole = kFastPath || args_.part == CallPart::kWhole;
-    if (!(whole ? OpenWhole() : OpenReceive())) return;
+  MORI_DEVICE void RunWhole() {
+    const WholeHandshake<W> handshake(access_, slot_.handshake, Words());
+    const auto counters = handshake.LoadCounters();
+    uint32_t signature = 0;
+    if (!ReadRoute(signature) || !handshake.Begin(counters)) return;
+    handshake.Open(signature, 0, [](int) { return 0; });
+    PrepareSums();
+    if (!handshake.AwaitOpen(signature, 0, [](int, int, int32_t) {})) return;
     SumRows();
-    whole ? CloseWhole() : CloseReceive();
+    // Closing keeps this rank's stream from overwriting rows that a peer is still reading.
+    handshake.Close(AccessKind::kRead);
+    if (worker_.block() == 0 && handshake.AwaitClose()) handshake.End();
+  }
+
+  MORI_DEVICE void RunReceive() {
+    const ReceiveHandshake<W> handshake(access_, slot_.handshake, Words());
+    const auto counters = handshake.LoadCounters();
+    uint32_t signature = 0;
+    if (!ReadRoute(signature) || !handshake.Begin(counters, slot_.pair)) return;
+    PrepareSums();
+    if (!handshake.AwaitOpen(signature, 0, [](int, int, int32_t) {}) || !handshake.AwaitClose())
+      return;
+    if (!access_.MapsAll() && !ExchangeNodeSums(handshake.call())) return;
+    SumRows();
+    handshake.Acknowledge();
+    const bool holds_rows = kUsesNetwork<W> && args_.holds_rows && worker_.block() == 0;
+    if (!holds_rows || handshake.AwaitIntranodeAcks()) handshake.End();
   }
 
  private:
@@ -48,47 +71,13 @@ class Combiner {
     return reinterpret_cast<int32_t*>(Words() + slot_.handshake.scratch_words());
   }
 
-  template <template <class> class Handshake>
-  MORI_DEVICE Handshake<W> handshake() const {
-    return {access_, slot_.handshake, Words()};
-  }
-
-  MORI_DEVICE bool OpenWhole() {
-    const auto whole = handshake<WholeHandshake>();
-    const auto counters = whole.LoadCounters();
-    uint32_t signature = 0;
-    if (!ReadRoute(signature) || !whole.Begin(counters)) return false;
-    whole.Open(signature, 0, [](int) { return 0; });
-    PrepareSums();
-    return whole.AwaitOpen(signature, 0, [](int, int, int32_t) {});
-  }
-  // Closing keeps this rank's stream from overwriting rows that a peer is still reading.
-  MORI_DEVICE void CloseWhole() {
-    const auto whole = handshake<WholeHandshake>();
-    whole.Close(AccessKind::kRead);
-    if (worker_.block() == 0 && whole.AwaitClose()) whole.End();
-  }
-
-  MORI_DEVICE bool OpenReceive() {
-    const auto receive = handshake<ReceiveHandshake>();
-    const auto counters = receive.LoadCounters();
-    uint32_t signature = 0;
-    if (!ReadRoute(signature) || !receive.Begin(counters, slot_.pair)) return false;
-    PrepareSums();
-    if (!receive.AwaitOpen(signature, 0, [](int, int, int32_t) {}) || !receive.AwaitClose())
-      return false;
-    if (access_.MapsAll()) return true;
-    const Gateway<W> gateway(access_, args_, receive.call());
+  // Sums this node's rows for the rank's rail peers, and waits for the other nodes' sums for it.
+  MORI_DEVICE bool ExchangeNodeSums(uint64_t call) {
+    const Gateway<W> gateway(access_, args_, call);
     gateway.Serve();
     // Only the sums must have left when the call ends, since the acks serve later calls.
     FlushToOtherNodes(worker_, slot_.context);
     return gateway.AwaitSums();
-  }
-  MORI_DEVICE void CloseReceive() {
-    const auto receive = handshake<ReceiveHandshake>();
-    receive.Acknowledge();
-    const bool holds_rows = kUsesNetwork<W> && args_.holds_rows && worker_.block() == 0;
-    if (!holds_rows || receive.AwaitIntranodeAcks()) receive.End();
   }
 
   // Checks the route, copies its first rows to scratch memory, and gives the call's signature.
@@ -209,21 +198,26 @@ class Combiner {
   PeerAccess<W> access_;
 };
 
-template <bool kFastPath>
+template <CallPart kPart, bool kFastPath>
 struct CombineKernelOf {
   using Args = CombineArgs;
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
     const Traced<W> traced(worker, args.slot.context);
-    Combiner<W, kFastPath>(worker, args).Run();
+    Combiner<W, kFastPath> combiner(worker, args);
+    if constexpr (kPart == CallPart::kWhole) combiner.RunWhole();
+    if constexpr (kPart == CallPart::kReceive) combiner.RunReceive();
   }
 };
 
-struct CombineKernel : CombineKernelOf<false> {
+struct CombineKernel : CombineKernelOf<CallPart::kWhole, false> {
   static constexpr char kName[] = "mori_moe_combine";
 };
-struct FastCombineKernel : CombineKernelOf<true> {
+struct CombineReceiveKernel : CombineKernelOf<CallPart::kReceive, false> {
+  static constexpr char kName[] = "mori_moe_combine_receive";
+};
+struct FastCombineKernel : CombineKernelOf<CallPart::kWhole, true> {
   static constexpr char kName[] = "mori_moe_fast_combine";
 };
 

@@ -80,8 +80,10 @@ absl::Status Sum(PlanState& plan, const CombineArgs& args, const MoeCall& call) 
                   args.split.workers};
   SlotState& state = plan.slots[call.slot];
   const bool fast = TakesFastPath(args) && !plan.communicator->needs_internode_kernels();
-  MORI_RETURN_IF_ERROR(state.launcher->Launch(
-      fast ? plan.kernels.fast_combine : plan.kernels.combine, grid, &args, call.stream));
+  const Kernel whole = fast ? plan.kernels.fast_combine : plan.kernels.combine;
+  MORI_RETURN_IF_ERROR(
+      state.launcher->Launch(args.part == CallPart::kWhole ? whole : plan.kernels.combine_receive,
+                             grid, &args, call.stream));
   state.pending = {};
   state.buffer_lent = args.part == CallPart::kReceive && !args.holds_rows;
   return plan.communicator->Check();

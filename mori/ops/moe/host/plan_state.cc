@@ -65,7 +65,10 @@ absl::Status PlanState::Prepare() {
         std::pair(&kernels.copy_out, SourceOf<CopyOutKernel>(kImages)),
         std::pair(&kernels.stage,
                   SourceFor<CombineStageKernel, InternodeCombineStageKernel>(general)),
-        std::pair(&kernels.combine, SourceFor<CombineKernel, InternodeCombineKernel>(general))}) {
+        std::pair(&kernels.combine,
+                  SourceFor<CombineKernel, InternodeCombineKernel>(general && !internode())),
+        std::pair(&kernels.combine_receive,
+                  SourceFor<CombineReceiveKernel, InternodeCombineReceiveKernel>(general))}) {
     MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
   }
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());

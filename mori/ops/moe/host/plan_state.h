@@ -65,7 +65,7 @@ struct PlanState {
   SlotLayout layout;
   struct {
     DispatchKernels general, fast;
-    Kernel copy_out, stage, combine, fast_combine;
+    Kernel copy_out, stage, combine, combine_receive, fast_combine;
   } kernels;
   SymmetricMemory memory;
   std::vector<SlotState> slots;

@@ -30,8 +30,12 @@ struct InternodeReceiveKernel : Internode<ReceiveKernel, Flushes::kFirst> {
 struct InternodeCombineStageKernel : Internode<CombineStageKernel> {
   static constexpr char kName[] = "mori_moe_internode_combine_stage";
 };
+// Only a traced plan on one node runs this kernel, since no combine across nodes is whole.
 struct InternodeCombineKernel : Internode<CombineKernel> {
   static constexpr char kName[] = "mori_moe_internode_combine";
+};
+struct InternodeCombineReceiveKernel : Internode<CombineReceiveKernel> {
+  static constexpr char kName[] = "mori_moe_internode_combine_receive";
 };
 
 }  // namespace mori::moe

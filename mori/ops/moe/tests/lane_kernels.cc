@@ -12,9 +12,9 @@ namespace {
 const bool kAdded =
     testing::AddLaneKernels<DispatchKernel, SendKernel, ReceiveKernel, FastDispatchKernel,
                             FastSendKernel, FastReceiveKernel, CopyOutKernel, CombineStageKernel,
-                            CombineKernel, FastCombineKernel, InternodeSendKernel,
-                            InternodeReceiveKernel, InternodeCombineStageKernel,
-                            InternodeCombineKernel>();
+                            CombineKernel, CombineReceiveKernel, FastCombineKernel,
+                            InternodeSendKernel, InternodeReceiveKernel,
+                            InternodeCombineStageKernel, InternodeCombineReceiveKernel>();
 
 }  // namespace
 }  // namespace mori::moe
