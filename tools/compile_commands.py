@@ -18,8 +18,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "compile_commands.json")
     options, for_bazel = parser.parse_known_args()
 
-    # clangd cannot read g++'s precompiled headers.
-    query = ["--no//tools/toolchains:preludes", *for_bazel, "mnemonic(CppCompile, //...)"]
+    # clangd cannot read g++'s precompiled headers, and needs a command for each source.
+    separate = ["--no//tools/toolchains:preludes", "--no//tools/toolchains:unity"]
+    query = [*separate, *for_bazel, "mnemonic(CppCompile, //...)"]
     actions = json.loads(bazel("aquery", "--output=jsonproto", "--noinclude_artifacts", *query))
     output_base = bazel("info", "output_base").strip()
 

@@ -22,22 +22,22 @@ struct Registrations {
   std::map<char*, Entry> by_page ABSL_GUARDED_BY(mutex);
 };
 
-Registrations& All() {
+Registrations& AllRegistrations() {
   static auto* const all = new Registrations;
   return *all;
 }
 
 void Unregister(const Context& context, char* page) {
-  const MutexLock lock(All().mutex);
-  if (--All().by_page[page].users > 0) return;
+  const MutexLock lock(AllRegistrations().mutex);
+  if (--AllRegistrations().by_page[page].users > 0) return;
   Scope(context)->unregister_host(page);
-  All().by_page.erase(page);
+  AllRegistrations().by_page.erase(page);
 }
 
 absl::Status Register(const Context& context, char* page, size_t bytes, HostMemoryKind kind) {
-  const MutexLock lock(All().mutex);
-  const auto known = All().by_page.find(page);
-  if (known != All().by_page.end() && known->second.bytes >= bytes) {
+  const MutexLock lock(AllRegistrations().mutex);
+  const auto known = AllRegistrations().by_page.find(page);
+  if (known != AllRegistrations().by_page.end() && known->second.bytes >= bytes) {
     ++known->second.users;
     return absl::OkStatus();
   }
@@ -46,7 +46,7 @@ absl::Status Register(const Context& context, char* page, size_t bytes, HostMemo
   MORI_RETURN_IF_ERROR(driver->Check(
       driver->register_host(page, bytes, kPortableMappedHost | (registers ? kIoMemory : 0)),
       registers ? "mapping a NIC's registers for the GPU" : "mapping host memory for the GPU"));
-  All().by_page[page] = {bytes, 1};
+  AllRegistrations().by_page[page] = {bytes, 1};
   return absl::OkStatus();
 }
 

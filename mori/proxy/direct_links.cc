@@ -19,7 +19,7 @@ extern const KernelImages kImages;
 
 namespace {
 
-constexpr absl::string_view kConnecting = "connecting direct queues";
+constexpr absl::string_view kConnectingQueues = "connecting direct queues";
 constexpr int kMaxAreas = DirectNetwork::kMaxAreas;
 
 // The tables start with two words for probes. Then come a DirectNetwork, its peers and its remotes.
@@ -50,7 +50,8 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
                                                                 DirectNic (*open_nic)()) {
   const bool direct = ReadSettings().value_or(Settings{}).direct_queues || open_nic != nullptr;
   MORI_RETURN_IF_ERROR(
-      group.AllGather(kConnecting, {{"MORI_GPU_QUEUES", direct ? "direct" : "proxy"}}).status());
+      group.AllGather(kConnectingQueues, {{"MORI_GPU_QUEUES", direct ? "direct" : "proxy"}})
+          .status());
   if (!direct) return nullptr;
   std::unique_ptr<DirectLinks> links(new DirectLinks(group, device, context));
   constexpr int64_t kRankBytes = sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress);
@@ -59,8 +60,9 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
   const absl::StatusOr<std::string> endpoint_list = links->Open(open_nic);
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Payload> endpoint_lists,
-      group.AllGather(kConnecting, {}, endpoint_list.status(), {endpoint_list.value_or("")}));
-  MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, links->Connect(endpoint_lists)).status());
+      group.AllGather(kConnectingQueues, {}, endpoint_list.status(), {endpoint_list.value_or("")}));
+  MORI_RETURN_IF_ERROR(
+      group.AllGather(kConnectingQueues, {}, links->Connect(endpoint_lists)).status());
   return links;
 }
 

@@ -7,14 +7,14 @@
 namespace mori {
 namespace {
 
-constexpr Format kFormat{"mori.qp", 1, "endpoint handle"};
+constexpr Format kHandleFormat{"mori.qp", 1, "endpoint handle"};
 constexpr int kLast24Bits = (1 << 24) - 1;
 using Halves = std::array<int64_t, 2>;
 
 }  // namespace
 
 std::string RdmaEndpointHandle::Serialize() const {
-  WireWriter writer = kFormat.Start();
+  WireWriter writer = kHandleFormat.Start();
   writer.String(name).Int(number).Int(first_packet).Int(lid).Int(needs_gids ? 1 : 0);
   writer.Int(mtu).Int(reads_at_once).Int(max_message_bytes).Int(std::ssize(gids));
   for (const RdmaGid& gid : gids) {
@@ -26,7 +26,7 @@ std::string RdmaEndpointHandle::Serialize() const {
 
 absl::StatusOr<RdmaEndpointHandle> RdmaEndpointHandle::Parse(absl::string_view bytes) {
   WireReader reader(bytes);
-  MORI_RETURN_IF_ERROR(kFormat.Expect(reader));
+  MORI_RETURN_IF_ERROR(kHandleFormat.Expect(reader));
   RdmaEndpointHandle handle;
   handle.name = reader.String();
   handle.number = reader.Int<uint32_t>(0, UINT32_MAX);

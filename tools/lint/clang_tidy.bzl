@@ -57,8 +57,9 @@ def _check_cc(target, ctx):
     flags += ["-I" + path for path in context.includes.to_list()]
     flags += ["-iquote" + path for path in context.quote_includes.to_list()]
     flags += ["-isystem" + path for path in context.system_includes.to_list()]
-    srcs = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source]
-    inputs = depset(srcs + [ctx.file._prelude], transitive = [context.headers])
+    srcs = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source or f.basename.endswith(".unity.cc")]
+    joined = [f for f in getattr(ctx.rule.files, "additional_compiler_inputs", []) if f.is_source]
+    inputs = depset(srcs + joined + [ctx.file._prelude], transitive = [context.headers])
     flags_for = {
         "c": ["-std=c99" if flag == "-std=c++20" else flag for flag in flags],
         "cc": flags + ["-include-pch", ctx.file._prelude.path],

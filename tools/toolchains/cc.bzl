@@ -1,7 +1,9 @@
-"""The C++ rules of this repository: Bazel's, with the headers that most sources read precompiled.
+"""The C++ rules of this repository: Bazel's, with two ways to spare the compiler repeated work.
 
-Parsing those headers is about half of the compiler's work on a typical source. Only this
-workspace's .bazelrc turns that on, so a build from another one shows that no #include is missing.
+A typical source is short. Most of its cost is parsing the same headers as every other, and
+compiling the same templates from them. So those headers are precompiled, and a layer's sources are
+compiled as one file. Only this workspace's .bazelrc turns these on, so a build from another one
+shows that no #include is missing.
 """
 
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
@@ -103,8 +105,36 @@ def _has_gtest(kwargs):
     deps = kwargs.get("deps", [])
     return type(deps) == "list" and [dep for dep in deps if dep.endswith((":gtest", ":helpers")) or dep.startswith("//tests/support:")]
 
-def cc_library(**kwargs):
-    bazel_library(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))
+def _unity_impl(ctx):
+    line = '#include "%s"  // NOLINT(bugprone-suspicious-include)\n'
+    ctx.actions.write(ctx.outputs.out, "".join([line % src.path for src in ctx.files.srcs]))
+
+_unity = rule(
+    doc = "Writes a source that includes all of `srcs`.",
+    implementation = _unity_impl,
+    attrs = {"out": attr.output(), "srcs": attr.label_list(allow_files = [".cc"])},
+)
+
+def _as_one_file(kwargs):
+    # A source that is also a textual header includes itself, once for each instruction set.
+    joined = [src for src in kwargs["srcs"] if src.endswith(".cc") and src not in kwargs.get("textual_hdrs", [])]
+    out = kwargs["name"] + ".unity.cc"
+    _unity(name = kwargs["name"] + "_unity", srcs = joined, out = out, visibility = ["//visibility:private"])
+    on = Label(":with_unity")
+    return kwargs | {
+        "additional_compiler_inputs": select({on: joined, "//conditions:default": []}),
+        "srcs": [src for src in kwargs["srcs"] if src not in joined] + select({on: [out], "//conditions:default": joined}),
+    }
+
+def cc_library(unity = False, **kwargs):
+    """Bazel's rule.
+
+    Args:
+      unity: compiles the sources as one file, so their unnamed namespaces must not share a name.
+      **kwargs: the rule's attributes.
+    """
+    kwargs = _with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude")
+    bazel_library(**(_as_one_file(kwargs) if unity else kwargs))
 
 def cc_binary(**kwargs):
     bazel_binary(**_with_prelude(kwargs, "test_prelude" if _has_gtest(kwargs) else "prelude"))

@@ -37,6 +37,7 @@ def _gpu_code_impl(ctx):
         command = [prefix + "/bin/nvcc", "-ccbin=%s/bin/x86_64-conda-linux-gnu-g++" % sdk]
         command += ["--fatbin", "-std=c++20", "-fmad=false", "-Werror=all-warnings"]
         command += includes + (["-gencode=arch=compute_90,code=sm_90"] if ctx.attr.one_architecture else _CUDA_ARCHITECTURES)
+        command += ["-O3"] + (["--Ofast-compile=max"] if ctx.attr.quick else [])
     else:
         clang_flags += ["-x", "hip"]
         command = [prefix + "/bin/clang++-21", "-c", "-ffp-contract=off", "-Wall", "-Werror"]
@@ -45,11 +46,14 @@ def _gpu_code_impl(ctx):
 
         # Version 5 loads on ROCm 6.0 and later, and keeps the grid's size in the kernel arguments.
         command += ["-mcode-object-version=5"] + ([] if ctx.attr.bundle else ["--no-gpu-bundle-output"])
+
+        # Code that names its architectures is for the tests of the disassembly.
+        command.append("-O1" if ctx.attr.quick and not ctx.attr.architectures else "-O3")
         clang_flags.append("--offload-arch=gfx942")
     out = ctx.actions.declare_file(ctx.label.name + ".inc")
     ctx.actions.run(
         executable = command[0],
-        arguments = command[1:] + ["-O3", ctx.file.src.path, "-o", out.path],
+        arguments = command[1:] + [ctx.file.src.path, "-o", out.path],
         inputs = depset([ctx.file.src], transitive = [headers]),
         outputs = [out],
         env = {"PATH": prefix + "/bin:/usr/bin:/bin"},
@@ -69,6 +73,7 @@ _gpu_code = rule(
         "compiler": attr.label(providers = [PrefixInfo]),
         "deps": attr.label_list(providers = [CcInfo]),
         "one_architecture": attr.bool(),
+        "quick": attr.bool(),
         "src": attr.label(allow_single_file = [".cu"]),
         "vendor": attr.string(values = ["cuda", "hip"]),
         "_sdk": attr.label(default = "@mori_sdk//:prefix"),
@@ -123,6 +128,7 @@ def gpu_code(name, vendor, **kwargs):
         vendor = vendor,
         compiler = if_built_for(vendor, Label("@mori_%s//:prefix" % vendor), None),
         one_architecture = select({Label(":with_one_architecture"): True, "//conditions:default": False}),
+        quick = select({Label(":with_quick_gpu"): True, "//conditions:default": False}),
         target_compatible_with = needs(vendor),
         **kwargs
     )

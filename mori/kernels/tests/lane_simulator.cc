@@ -1,5 +1,6 @@
 #include "mori/kernels/tests/lane_simulator.h"
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -20,8 +21,14 @@ constexpr size_t kStackBytes = 64 << 10;
 
 enum class Stop : uint8_t { kRunning, kSpinning, kBallot, kShuffle, kSync, kBlockSync, kDone };
 
+// Saves this stack's place in `from`, and goes on at `to`. swapcontext() would also swap the signal
+// mask, by a system call that takes longer than most of a lane's steps.
+__attribute__((noinline)) void Switch(jmp_buf from, jmp_buf to) {
+  if (_setjmp(from) == 0) _longjmp(to, 1);
+}
+
 struct Fiber {
-  ucontext_t context;
+  jmp_buf context;
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
   int block = 0;
   int id_in_block = 0;
@@ -42,7 +49,7 @@ class Simulator {
     Fiber& fiber = *current_;
     fiber.stop = stop;
     fiber.value = value;
-    swapcontext(&fiber.context, &scheduler_);
+    Switch(fiber.context, scheduler_);
     return fiber.value;
   }
 
@@ -53,6 +60,8 @@ class Simulator {
   uint64_t* block_words() { return block_words_[current_->block].data(); }
 
  private:
+  // Makes a fiber that runs the body of each later Run().
+  void AddFiber();
   static void Enter();
   // Runs the lanes of `worker` to their next stop. Returns whether anything but spinning happened.
   bool RunWorker(int worker);
@@ -65,7 +74,7 @@ class Simulator {
   std::vector<std::vector<Vector>> scratch_;
   std::vector<std::array<uint64_t, 32>> block_words_;
   std::minstd_rand random_{1};
-  ucontext_t scheduler_;
+  jmp_buf scheduler_;
   Fiber* current_ = nullptr;
   int finished_blocks_ = 0;
 };
@@ -73,15 +82,26 @@ class Simulator {
 thread_local Simulator simulator;
 
 void Simulator::Enter() {
-  (*simulator.body_)();
-  simulator.StopAt(Stop::kDone, true);
+  for (;;) {
+    simulator.StopAt(Stop::kDone, true);
+    (*simulator.body_)();
+  }
+}
+
+void Simulator::AddFiber() {
+  current_ = fibers_.emplace_back(std::make_unique<Fiber>()).get();
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {.ss_sp = current_->stack.get(), .ss_size = kStackBytes};
+  makecontext(&start, Enter, 0);
+  if (_setjmp(scheduler_) == 0) setcontext(&start);
 }
 
 bool Simulator::RunWorker(int worker) {
   const std::span lanes(&fibers_[static_cast<size_t>(worker) * grid_.width], grid_.width);
   const auto resume = [this](Fiber& fiber) {
     current_ = &fiber;
-    swapcontext(&scheduler_, &fiber.context);
+    Switch(scheduler_, fiber.context);
     return fiber.stop != Stop::kSpinning;
   };
   bool progress = false;
@@ -131,14 +151,11 @@ void Simulator::Run(const SimulatedGrid& grid, const std::function<void()>& body
   scratch_.assign(grid.blocks, std::vector(DivideUp<int64_t>(grid.scratch_bytes, 16), garbage));
   block_words_.resize(grid.blocks);
   for (int i = 0; i < grid.blocks * block_lanes(); ++i) {
-    if (i == std::ssize(fibers_)) fibers_.push_back(std::make_unique<Fiber>());
+    if (i == std::ssize(fibers_)) AddFiber();
     Fiber& fiber = *fibers_[i];
     fiber.block = i / block_lanes();
     fiber.id_in_block = i % block_lanes();
     fiber.stop = Stop::kRunning;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {.ss_sp = fiber.stack.get(), .ss_size = kStackBytes};
-    makecontext(&fiber.context, Enter, 0);
   }
   const int workers = grid.blocks * grid.workers_per_block;
   constexpr std::chrono::microseconds kShortestNap(25);

@@ -13,7 +13,7 @@
 namespace mori::queue {
 namespace {
 
-using Encoding = Format<ProviderType::kBnxt>;
+using BnxtFormat = Format<ProviderType::kBnxt>;
 using PairSizes = BnxtLibrary::PairSizes;
 
 constexpr uint32_t kBroadcom = 0x14e4;
@@ -51,13 +51,13 @@ struct PairLayout {
 // Broadcom's third format of requests have a shorter stride for receives.
 bool Drivable(const PairSizes& sizes, uint32_t size) {
   const bool by_message = sizes.table_stride == kMsnBytes;
-  const uint32_t entries = by_message ? size * Encoding::kMessagesPerRequest : sizes.send_slots;
+  const uint32_t entries = by_message ? size * BnxtFormat::kMessagesPerRequest : sizes.send_slots;
   const uint32_t receive_bytes = sizes.receive_slots * kSlotBytes;
-  return sizes.send_stride == Encoding::kRequestBytes &&
+  return sizes.send_stride == BnxtFormat::kRequestBytes &&
          sizes.send_slots * kSlotBytes == size * sizes.send_stride &&
          (by_message || sizes.table_stride == kPsnBytes) && sizes.table_entries == entries &&
          sizes.send_bytes >= size * sizes.send_stride + entries * sizes.table_stride &&
-         sizes.receive_stride >= Encoding::kRequestBytes &&
+         sizes.receive_stride >= BnxtFormat::kRequestBytes &&
          receive_bytes % sizes.receive_stride == 0 && receive_bytes > sizes.receive_stride &&
          std::has_single_bit(receive_bytes / sizes.receive_stride) &&
          sizes.receive_bytes >= receive_bytes;
@@ -109,7 +109,8 @@ class Builder {
 
   absl::StatusOr<Completions> NewCompletions(uint32_t depth) const {
     const uint32_t size = std::bit_ceil(depth + 1);
-    MORI_ASSIGN_OR_RETURN(const Pages pages, NewPages(int64_t{size} * Encoding::kCompletionBytes));
+    MORI_ASSIGN_OR_RETURN(const Pages pages,
+                          NewPages(int64_t{size} * BnxtFormat::kCompletionBytes));
     BnxtLibrary::CompletionSizes sizes;
     // This call maps entries of its own and never unmaps them, so it is asked for only one. The
     // queue gets the entries of `shape`.
@@ -124,7 +125,7 @@ class Builder {
     BnxtLibrary::CompletionFacts facts;
     BnxtLibrary::Question question{.completions = cq.get(), .answer = &facts};
     if (library_.ask(&question, BnxtLibrary::kAboutCompletions) != 0 ||
-        sizes.entry_bytes != Encoding::kCompletionBytes)
+        sizes.entry_bytes != BnxtFormat::kCompletionBytes)
       return absl::UnimplementedError(
           "bnxt has made completions of a shape that mori does not know");
     return Completions{pages, std::move(cq), size, facts.number};
@@ -183,7 +184,7 @@ absl::StatusOr<Rings> MapRings(DirectBackend& backend, EntryRing work, const Pag
   MORI_ASSIGN_OR_RETURN(char* const entries,
                         backend.Map<char>(completions.pages.data, completions.pages.bytes));
   return Rings{.work = work,
-               .completions = {entries, completions.size, Encoding::kCompletionBytes,
+               .completions = {entries, completions.size, BnxtFormat::kCompletionBytes,
                                completions.number, nullptr, work.doorbell}};
 }
 

@@ -9,7 +9,7 @@
 namespace mori::queue {
 namespace {
 
-using Encoding = Format<ProviderType::kMlx5>;
+using Mlx5Format = Format<ProviderType::kMlx5>;
 
 absl::Status Expose(const DirectBackend& backend, mlx5dv_obj object, mlx5dv_obj_type type) {
   const int error = backend.pair().domain().library.expose_mlx5(&object, type);
@@ -20,7 +20,7 @@ absl::Status MapWork(DirectBackend& backend, EntryRing& sends, EntryRing& receiv
   mlx5dv_qp qp{};
   MORI_RETURN_IF_ERROR(Expose(backend, {.qp = {backend.pair().get(), &qp}}, MLX5DV_OBJ_QP));
   const auto fits = [](uint32_t size) { return std::has_single_bit(size) && size <= 1 << 16; };
-  if (qp.sq.stride != Encoding::kRequestBytes || qp.rq.stride < 16 || !fits(qp.sq.wqe_cnt) ||
+  if (qp.sq.stride != Mlx5Format::kRequestBytes || qp.rq.stride < 16 || !fits(qp.sq.wqe_cnt) ||
       !fits(qp.rq.wqe_cnt) || qp.bf.reg == nullptr)
     return absl::UnimplementedError("mlx5 has made queues of a shape that mori does not know");
   // The two rings are one allocation, and can share a page.
@@ -46,14 +46,14 @@ absl::Status MapCompletions(DirectBackend& backend, ibv_cq* from, uint32_t depth
                             WorkQueue& queue) {
   mlx5dv_cq cq{};
   MORI_RETURN_IF_ERROR(Expose(backend, {.cq = {from, &cq}}, MLX5DV_OBJ_CQ));
-  if (cq.cqe_size < Encoding::kCompletionBytes || cq.cqe_cnt < 2 ||
+  if (cq.cqe_size < Mlx5Format::kCompletionBytes || cq.cqe_cnt < 2 ||
       !std::has_single_bit(cq.cqe_cnt))
     return absl::UnimplementedError("mlx5 has made completions of a shape that mori does not know");
   MORI_ASSIGN_OR_RETURN(char* const entries,
                         backend.Map<char>(cq.buf, int64_t{cq.cqe_cnt} * cq.cqe_size));
   MORI_ASSIGN_OR_RETURN(uint32_t* const record, backend.Map<uint32_t>(cq.dbrec, sizeof(uint32_t)));
   // A longer entry has the usual one at its end.
-  queue.rings.completions = {entries + (cq.cqe_size - Encoding::kCompletionBytes), cq.cqe_cnt,
+  queue.rings.completions = {entries + (cq.cqe_size - Mlx5Format::kCompletionBytes), cq.cqe_cnt,
                              cq.cqe_size, cq.cqn, record};
   queue.depth = std::min({depth, queue.rings.work.size, cq.cqe_cnt - 1});
   return absl::OkStatus();

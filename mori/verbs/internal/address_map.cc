@@ -7,7 +7,7 @@
 namespace mori::verbs {
 namespace {
 
-constexpr Format kFormat{"mori.mr", 1, "region descriptor"};
+constexpr Format kDescriptorFormat{"mori.mr", 1, "region descriptor"};
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 absl::Status CheckRun(const Run& run, int64_t block_bytes, int64_t repeats) {
@@ -78,7 +78,7 @@ MappedRange AddressMap::Search(int64_t offset) const {
 }
 
 std::string AddressMap::Serialize() const {
-  WireWriter writer = kFormat.Start();
+  WireWriter writer = kDescriptorFormat.Start();
   writer.Int(rights_.read ? 1 : 0).Int(rights_.write ? 1 : 0).Int(repeats_);
   writer.Int(std::ssize(blocks_));
   for (const KeyedRange& block : blocks_) {
@@ -92,7 +92,7 @@ std::string AddressMap::Serialize() const {
 
 absl::StatusOr<AddressMap::Ptr> AddressMap::Parse(absl::string_view bytes) {
   WireReader reader(bytes);
-  MORI_RETURN_IF_ERROR(kFormat.Expect(reader));
+  MORI_RETURN_IF_ERROR(kDescriptorFormat.Expect(reader));
   const Rights rights{reader.Int(0, 1) == 1, reader.Int(0, 1) == 1};
   const auto repeats = reader.Int<int64_t>(0, kMaxBytes);
   // No count may ask for more memory than the bytes could fill.
