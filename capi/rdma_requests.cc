@@ -36,7 +36,7 @@ class Scratch {
 thread_local std::forward_list<std::string> messages;
 
 // The waits of the verbs layer end by themselves when they are interrupted.
-mori_status CallAndWait(mori::capi::Work work) {
+mori_status CallAndAwaitNic(mori::capi::Work work) {
   return mori::capi::CallInterruptibly([] {}, work);
 }
 
@@ -83,7 +83,7 @@ mori_rdma_completion Describe(const RdmaCompletion& own) {
 
 mori_status mori_rdma_endpoint_post(mori_rdma_endpoint* endpoint, const mori_rdma_request* requests,
                                     int64_t length, int64_t each) {
-  return CallAndWait([&] {
+  return CallAndAwaitNic([&] {
     MORI_REQUIRE(endpoint);
     MORI_RETURN_IF_ERROR(CheckArray("requests", requests, length, each));
     Scratch<RdmaRequest> own(length);
@@ -97,7 +97,7 @@ mori_status mori_rdma_endpoint_post(mori_rdma_endpoint* endpoint, const mori_rdm
 
 mori_status mori_rdma_endpoint_execute(mori_rdma_endpoint* endpoint,
                                        const mori_rdma_request* request, int64_t each) {
-  return CallAndWait([&] {
+  return CallAndAwaitNic([&] {
     MORI_REQUIRE(endpoint);
     MORI_RETURN_IF_ERROR(CheckArray("request", request, 1, each));
     RdmaRequest own;
@@ -109,7 +109,7 @@ mori_status mori_rdma_endpoint_execute(mori_rdma_endpoint* endpoint,
 
 mori_status mori_rdma_queue_poll(mori_rdma_queue* queue, mori_rdma_completion* completions,
                                  int64_t length, int64_t each, int64_t timeout_ms, int64_t* count) {
-  return CallAndWait([&] {
+  return CallAndAwaitNic([&] {
     MORI_REQUIRE(queue);
     MORI_REQUIRE(count);
     MORI_RETURN_IF_ERROR(CheckArray("completions", completions, length, each));

@@ -123,6 +123,8 @@ def _as_one_file(kwargs):
     on = Label(":with_unity")
     return kwargs | {
         "additional_compiler_inputs": select({on: joined, "//conditions:default": []}),
+        # g++ takes an included source for a header, in which an unnamed namespace is suspect.
+        "copts": kwargs.get("copts", []) + select({on: ["-Wno-subobject-linkage"], "//conditions:default": []}),
         "srcs": [src for src in kwargs["srcs"] if src not in joined] + select({on: [out], "//conditions:default": joined}),
     }
 

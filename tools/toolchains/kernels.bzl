@@ -48,7 +48,7 @@ def _gpu_code_impl(ctx):
         command += ["-mcode-object-version=5"] + ([] if ctx.attr.bundle else ["--no-gpu-bundle-output"])
 
         # Code that names its architectures is for the tests of the disassembly.
-        command.append("-O1" if ctx.attr.quick and not ctx.attr.architectures else "-O3")
+        command.append("-O0" if ctx.attr.quick and not ctx.attr.architectures else "-O3")
         clang_flags.append("--offload-arch=gfx942")
     out = ctx.actions.declare_file(ctx.label.name + ".inc")
     ctx.actions.run(
