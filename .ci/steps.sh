@@ -44,19 +44,26 @@ join_aside() {
 }
 
 lint() {
+  local list
   check tools/lint/check
   check bindings/rust/check
   check tools/reference/generate "$scratch/reference"
   check "$lint/bin/python" tools/benchmarks/plot.py docs/allreduce/*.json --output "$scratch/plot.svg"
   check tests/guest/install.sh
+  # Later steps would otherwise wait for these with idle cores.
+  for list in cuda hip hip_runtime tidy; do
+    check tools/toolchains/install.sh "tools/toolchains/packages/$list.txt"
+  done
 }
 
 # All but the sanitizers: the linters, the README's tests, the guest's, and both vendors' GPU code.
 check_without_sanitizers() {
+  local jobs=$(($(nproc) + 1))
   start_aside lint
   build //...
   join_aside
-  run_tests //...
+  # Many tests wait for timeouts, so one more runs than there are cores.
+  run_tests //... --jobs="$jobs" --local_test_jobs="$jobs"
   run_tests //tests/guest:suite
   run_tests --config=quick-gpu //tests/hip/... //mori/device/tests:{cuda,hip}_table_test
   build --config=quick-gpu //...

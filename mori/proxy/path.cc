@@ -19,7 +19,7 @@ constexpr uint64_t kShortPut = 256;
 constexpr size_t kMaxReceived = 2 << 20;
 // The most holds of one list that NoteHolds() notes. Only a ring's oldest command is blamed on a
 // peer.
-constexpr size_t kMaxNoted = 4 * kMaxRings;
+constexpr size_t kMaxNoted = size_t{4} * kMaxRings;
 
 }  // namespace
 

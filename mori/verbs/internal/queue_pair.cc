@@ -328,6 +328,7 @@ void QueuePair::Fail(absl::Status cause) {
 }
 
 void QueuePair::Inspect() {
+  poller_->mutex().AssumeHeld();
   ibv_qp_attr attributes{};
   ibv_qp_init_attr unused{};
   if (!failure_.ok() || domain_->library.query_qp(get(), &attributes, IBV_QP_STATE, &unused) != 0 ||

@@ -40,7 +40,7 @@ class QueuePair {
   // Puts the pair in the error state, in which the NIC gives back every work request. The first
   // cause stays.
   void Fail(absl::Status cause);
-  // Fails the pair if the NIC has put it in the error state.
+  // Fails the pair if the NIC has put it in the error state. The caller holds the poller's mutex.
   void Inspect();
   // Fails the pair for a completion that is no success, and returns the error of that completion's
   // request.
