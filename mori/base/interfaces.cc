@@ -32,6 +32,11 @@ struct Interface {
   bool running;
 };
 
+// The flags of an interface that has a link. IFF_LOWER_UP, which <net/if.h> lacks, shows the
+// carrier at once, and IFF_RUNNING up to a second later, when a new container's ranks may have
+// started.
+constexpr unsigned kLinkUp = IFF_RUNNING | 1U << 16;
+
 std::vector<Interface> Interfaces() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) return {};
@@ -41,7 +46,7 @@ std::vector<Interface> Interfaces() {
     const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
     if (family == AF_INET || family == AF_INET6)
       interfaces.push_back(
-          {entry->ifa_name, Numeric(entry->ifa_addr), (entry->ifa_flags & IFF_RUNNING) != 0});
+          {entry->ifa_name, Numeric(entry->ifa_addr), (entry->ifa_flags & kLinkUp) != 0});
   }
   return interfaces;
 }

@@ -17,9 +17,6 @@ for n in 0 1; do
   ip -n $n address add 203.0.113.$((n + 1))/24 dev wire
   ip -n $n link set wire up
 done
-for n in 0 1; do  # the kernel notices the carrier up to a second later
-  timeout 20 sh -c "until ip -n $n link show wire | grep -q 'state UP'; do sleep 0.05; done"
-done
 export MORI_WORLD_SIZE=2 MORI_TOKEN=test MORI_SOCKET_IFNAME=wire
 on() {
   MORI_RANK=$1 nsenter --net=/run/netns/$1 \\
