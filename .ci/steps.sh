@@ -58,16 +58,16 @@ lint() {
 
 # All but the sanitizers: the linters, the README's tests, the guest's, and both vendors' GPU code.
 check_without_sanitizers() {
+  # Many tests wait for timeouts, so more of them run at once than there are cores.
   local jobs=$(($(nproc) + 1))
+  local crowded=(--jobs="$jobs" --local_test_jobs="$jobs")
   start_aside lint
   build //...
   join_aside
-  # Many tests wait for timeouts, so one more runs than there are cores.
-  run_tests //... --jobs="$jobs" --local_test_jobs="$jobs"
-  run_tests //tests/guest:suite
+  run_tests //... "${crowded[@]}"
+  run_tests //tests/guest:suite "${crowded[@]}"
+  build --config=quick-gpu --config=tidy --output_groups=+default //...
   run_tests --config=quick-gpu //tests/hip/... //mori/device/tests:{cuda,hip}_table_test
-  build --config=quick-gpu //...
-  build --config=tidy --config=quick-gpu //...
 }
 
 # Prints the counts, and fails if any step has.
