@@ -9,7 +9,7 @@
 
 namespace example {
 
-absl::StatusOr<mori::Connection> AwaitClient(const std::string& address) {
+absl::StatusOr<MessageSocket> AwaitClient(const std::string& address) {
   MORI_ASSIGN_OR_RETURN(mori::Address own, mori::Address::Parse(address));
   MORI_ASSIGN_OR_RETURN(mori::Fd listener, mori::ListenTcp(own));
   MORI_ASSIGN_OR_RETURN(own.port, mori::PortOf(listener));
@@ -20,24 +20,23 @@ absl::StatusOr<mori::Connection> AwaitClient(const std::string& address) {
     std::vector<pollfd> entries;
     gate.AddPollEntries(entries);
     poll(entries.data(), entries.size(), deadline.PollMilliseconds());
-    MORI_ASSIGN_OR_RETURN(std::vector<mori::Connection> admitted, gate.Admit());
+    MORI_ASSIGN_OR_RETURN(std::vector<MessageSocket> admitted, gate.Admit());
     if (!admitted.empty()) return std::move(admitted[0]);
   }
   return absl::DeadlineExceededError("no client has come");
 }
 
-absl::StatusOr<mori::Connection> ReachServer(const std::string& address,
-                                             const std::string& secret) {
+absl::StatusOr<MessageSocket> ReachServer(const std::string& address, const std::string& secret) {
   const mori::Deadline deadline(mori::kDefaultTimeout);
   MORI_ASSIGN_OR_RETURN(const mori::Address server, mori::Address::Parse(address));
   MORI_ASSIGN_OR_RETURN(mori::Fd socket, mori::ConnectTcp(server, deadline));
-  mori::Connection connection(std::move(socket));
+  MessageSocket connection(std::move(socket));
   mori::PresentToken(connection, secret);
   MORI_RETURN_IF_ERROR(mori::AwaitVerdict(connection, deadline));
   return connection;
 }
 
-absl::StatusOr<std::string> Swap(mori::Connection& connection, const std::string& bytes) {
+absl::StatusOr<std::string> Swap(MessageSocket& connection, const std::string& bytes) {
   connection.Send({bytes});
   MORI_ASSIGN_OR_RETURN(mori::Message answer,
                         connection.Await(mori::Deadline(mori::kDefaultTimeout)));

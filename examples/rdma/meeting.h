@@ -3,15 +3,15 @@
 
 #include <string>
 
-#include "mori/base/connection.h"
+#include "mori/base/message_socket.h"
 
 namespace example {
 
 // The server prints its address and a secret, and waits for a client that has both.
-absl::StatusOr<mori::Connection> AwaitClient(const std::string& address);
-absl::StatusOr<mori::Connection> ReachServer(const std::string& address, const std::string& secret);
+absl::StatusOr<MessageSocket> AwaitClient(const std::string& address);
+absl::StatusOr<MessageSocket> ReachServer(const std::string& address, const std::string& secret);
 
 // Sends `bytes`, and returns what the other side has sent.
-absl::StatusOr<std::string> Swap(mori::Connection& connection, const std::string& bytes);
+absl::StatusOr<std::string> Swap(MessageSocket& connection, const std::string& bytes);
 
 }  // namespace example

@@ -21,16 +21,16 @@ bool SameSecret(const std::string& given, const std::string& secret) {
 
 }  // namespace
 
-void PresentToken(Connection& connection, const std::string& token) { connection.Send({token}); }
+void PresentToken(MessageSocket& connection, const std::string& token) { connection.Send({token}); }
 
-absl::Status AwaitVerdict(Connection& connection, Deadline deadline) {
+absl::Status AwaitVerdict(MessageSocket& connection, Deadline deadline) {
   MORI_ASSIGN_OR_RETURN(const Message verdict, connection.Await(deadline));
   if (verdict.bytes.empty()) return absl::OkStatus();
   return absl::PermissionDeniedError(absl::StrCat("refused: ", Quoted(verdict.bytes)));
 }
 
-bool Gate::Judge(Client& client, std::vector<Connection>& admitted) const {
-  Connection& connection = client.connection;
+bool Gate::Judge(Client& client, std::vector<MessageSocket>& admitted) const {
+  MessageSocket& connection = client.connection;
   absl::StatusOr<std::optional<Message>> token = connection.Receive(kMaxTokenBytes);
   if (token.ok() && !token->has_value()) {
     if (!client.deadline.passed()) return false;
@@ -48,8 +48,8 @@ bool Gate::Judge(Client& client, std::vector<Connection>& admitted) const {
   return true;
 }
 
-absl::StatusOr<std::vector<Connection>> Gate::Admit() {
-  std::vector<Connection> admitted;
+absl::StatusOr<std::vector<MessageSocket>> Gate::Admit() {
+  std::vector<MessageSocket> admitted;
   for (auto it = silent_.begin(); it != silent_.end();) {
     it = Judge(*it, admitted) ? silent_.erase(it) : std::next(it);
   }
@@ -58,7 +58,7 @@ absl::StatusOr<std::vector<Connection>> Gate::Admit() {
     if (!socket.ok() && admitted.empty()) return socket.status();
     if (!socket.ok() || !socket->valid()) break;
     if (token_.empty() && !PeerIsThisUser(*socket)) continue;
-    Client client{Connection(*std::move(socket)), Deadline(patience_)};
+    Client client{MessageSocket(*std::move(socket)), Deadline(patience_)};
     if (!Judge(client, admitted)) silent_.push_back(std::move(client));
     if (silent_.size() > kMaxSilentClients) silent_.pop_front();
   }

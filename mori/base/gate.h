@@ -9,16 +9,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "mori/base/connection.h"
+#include "mori/base/message_socket.h"
 
 namespace mori {
 
 inline constexpr size_t kMaxTokenBytes = 256;
 
 // Sends the token, which must be the connecting side's first message. More may follow at once.
-void PresentToken(Connection& connection, const std::string& token);
+void PresentToken(MessageSocket& connection, const std::string& token);
 // Waits for the Gate's verdict, which is the first message that the connecting side receives.
-absl::Status AwaitVerdict(Connection& connection, Deadline deadline);
+absl::Status AwaitVerdict(MessageSocket& connection, Deadline deadline);
 
 // The listening side. A Gate never blocks, so a client that stays silent holds up no other. With an
 // empty token, it admits only this user's processes, over a Unix socket.
@@ -29,7 +29,7 @@ class Gate {
       : listener_(std::move(listener)), token_(std::move(token)), patience_(patience) {}
 
   // Returns the connections that have presented the token since the last call.
-  absl::StatusOr<std::vector<Connection>> Admit();
+  absl::StatusOr<std::vector<MessageSocket>> Admit();
 
   // Appends what poll() should watch to learn when Admit() can make progress.
   void AddPollEntries(std::vector<pollfd>& entries) const;
@@ -39,12 +39,12 @@ class Gate {
 
  private:
   struct Client {
-    Connection connection;
+    MessageSocket connection;
     Deadline deadline;
   };
 
   // Returns true once `client` is dealt with: moved to `admitted`, or refused.
-  bool Judge(Client& client, std::vector<Connection>& admitted) const;
+  bool Judge(Client& client, std::vector<MessageSocket>& admitted) const;
 
   Fd listener_;
   std::string token_;

@@ -34,7 +34,7 @@ class Hub {
 
  private:
   struct Client {
-    Connection connection;
+    MessageSocket connection;
     int rank = -1;
     bool in_this_process = false;
     bool has_asked = false;
@@ -51,12 +51,12 @@ class Hub {
 
   void Admit() {
     if (!gate_) return;
-    absl::StatusOr<std::vector<Connection>> admitted = gate_->Admit();
+    absl::StatusOr<std::vector<MessageSocket>> admitted = gate_->Admit();
     if (!admitted.ok()) {
       gate_.reset();
       return Fail({admitted.status().code(), -1, std::string(admitted.status().message())});
     }
-    for (Connection& connection : *admitted) clients_.push_back({std::move(connection)});
+    for (MessageSocket& connection : *admitted) clients_.push_back({std::move(connection)});
   }
 
   // Returns false when the client has gone.
@@ -146,7 +146,7 @@ class Hub {
         client.reply.reset();
         --client.unanswered;
       }
-      if (gate_ || !std::ranges::all_of(clients_, &Connection::flushed, &Client::connection))
+      if (gate_ || !std::ranges::all_of(clients_, &MessageSocket::flushed, &Client::connection))
         return;
     }
   }

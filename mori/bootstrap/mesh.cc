@@ -174,7 +174,7 @@ absl::Status Mesh::Dial(const std::vector<RankInfo>& infos, absl::Duration timeo
       peers_[peer].inbox = std::static_pointer_cast<Inbox>(found->second);
     } else if (peer < rank_) {
       MORI_ASSIGN_OR_RETURN(Fd socket, Reach(peer, infos[peer], timeout));
-      Connection connection(std::move(socket));
+      MessageSocket connection(std::move(socket));
       PresentToken(connection, infos[peer].token);
       connection.Send({WireWriter().Int(rank_).Take()});
       Attach(peer, std::move(connection), timeout);
@@ -191,8 +191,8 @@ absl::Status Mesh::Answer(Fd listener, bool this_node, const std::string& token,
     while (OnThisNode(peer) == this_node && !peers_[peer].inbox && !peers_[peer].connection) {
       if (deadline.passed() || Interrupt::Asked())
         return LostRank(peer, "did not connect").ToStatus();
-      MORI_ASSIGN_OR_RETURN(std::vector<Connection> admitted, gate.Admit());
-      for (Connection& connection : admitted) {
+      MORI_ASSIGN_OR_RETURN(std::vector<MessageSocket> admitted, gate.Admit());
+      for (MessageSocket& connection : admitted) {
         MORI_ASSIGN_OR_RETURN(const Message hello, connection.Await(deadline));
         WireReader reader(hello.bytes);
         const int caller = reader.Int(rank_ + 1, size() - 1);
@@ -206,7 +206,7 @@ absl::Status Mesh::Answer(Fd listener, bool this_node, const std::string& token,
 
 absl::Status Mesh::AwaitVerdicts(Deadline deadline) {
   for (int peer = 0; peer < rank_; ++peer) {
-    std::optional<Connection>& connection = peers_[peer].connection;
+    std::optional<MessageSocket>& connection = peers_[peer].connection;
     if (!connection) continue;
     if (const absl::Status verdict = AwaitVerdict(*connection, deadline); !verdict.ok()) {
       return ErrorOfRank(peer, verdict).ToStatus();
@@ -215,7 +215,7 @@ absl::Status Mesh::AwaitVerdicts(Deadline deadline) {
   return absl::OkStatus();
 }
 
-void Mesh::Attach(int rank, Connection connection, absl::Duration timeout) {
+void Mesh::Attach(int rank, MessageSocket connection, absl::Duration timeout) {
   if (OnThisNode(rank)) {
     peers_[rank].process = WatchPeerProcess(connection.socket());
   } else {
@@ -281,7 +281,7 @@ std::vector<Delivery> Mesh::Receive(Deadline deadline) {
 }
 
 void Mesh::Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries) {
-  std::optional<Connection>& connection = peers_[rank].connection;
+  std::optional<MessageSocket>& connection = peers_[rank].connection;
   while (connection) {
     connection->Flush();
     absl::StatusOr<std::optional<Message>> message = connection->Receive();

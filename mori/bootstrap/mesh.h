@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "mori/base/connection.h"
 #include "mori/base/interrupt.h"
+#include "mori/base/message_socket.h"
 #include "mori/base/mutex.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/bootstrap/nodes.h"
@@ -69,9 +69,9 @@ class Mesh {
   struct Inbox;
   struct RankInfo;
   struct PeerLink {
-    std::shared_ptr<Inbox> inbox;          // if the rank is in this process
-    std::optional<Connection> connection;  // if it is in another process
-    Fd process;                            // becomes readable when that process ends
+    std::shared_ptr<Inbox> inbox;             // if the rank is in this process
+    std::optional<MessageSocket> connection;  // if it is in another process
+    Fd process;                               // becomes readable when that process ends
   };
 
   Mesh(int rank, int size) : rank_(rank), peers_(size) {}
@@ -84,7 +84,7 @@ class Mesh {
   absl::Status Answer(Fd listener, bool this_node, const std::string& token,
                       absl::Duration timeout);
   absl::Status AwaitVerdicts(Deadline deadline);
-  void Attach(int rank, Connection connection, absl::Duration timeout);
+  void Attach(int rank, MessageSocket connection, absl::Duration timeout);
   void Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connections_mutex_);
 

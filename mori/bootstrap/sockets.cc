@@ -111,7 +111,7 @@ class Sockets final : public Bootstrap {
 
   absl::Status TryToConnect(Deadline deadline) {
     MORI_ASSIGN_OR_RETURN(Fd socket, hub_.Connect(deadline));
-    Connection connection(std::move(socket));
+    MessageSocket connection(std::move(socket));
     PresentToken(connection, hub_.token);
     // A service that forwards connections accepts them before rank 0 listens, and drops them.
     MORI_RETURN_IF_ERROR(AwaitVerdict(connection, deadline));
@@ -167,7 +167,7 @@ class Sockets final : public Bootstrap {
 
   HubAddress hub_;
   std::string doubt_;  // why the other ranks may not find rank 0
-  std::optional<Connection> connection_;
+  std::optional<MessageSocket> connection_;
 };
 
 }  // namespace

@@ -32,9 +32,9 @@ class Dialer {
         !local && context_.between_nodes != Transport::kTcp && context_.Nics().ok();
     hello.between_nodes = has_nics ? context_.between_nodes : Transport::kTcp;
     hello.role = Hello::Role::kControl;
-    MORI_ASSIGN_OR_RETURN(Connection control, Open(hello));
+    MORI_ASSIGN_OR_RETURN(MessageSocket control, Open(hello));
     hello.role = Hello::Role::kData;
-    MORI_ASSIGN_OR_RETURN(Connection data, Open(hello));
+    MORI_ASSIGN_OR_RETURN(MessageSocket data, Open(hello));
     MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(control));
     if (welcome.direct == Direct::kNode ? !local : welcome.direct == Direct::kVerbs && !has_nics)
       return InvalidArgument("it has chosen a link that was not offered");
@@ -47,15 +47,16 @@ class Dialer {
   }
 
  private:
-  absl::StatusOr<Connection> Greet(Fd socket, const std::string& token, const Hello& hello) const {
-    Connection connection(std::move(socket));
+  absl::StatusOr<MessageSocket> Greet(Fd socket, const std::string& token,
+                                      const Hello& hello) const {
+    MessageSocket connection(std::move(socket));
     PresentToken(connection, token);
     MORI_RETURN_IF_ERROR(AwaitVerdict(connection, deadline_));
     connection.Send(hello.Serialize());
     return connection;
   }
 
-  absl::StatusOr<Connection> Open(const Hello& hello) const {
+  absl::StatusOr<MessageSocket> Open(const Hello& hello) const {
     if (local_name_.empty()) {
       MORI_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address_, deadline_));
       return Greet(std::move(socket), token_, hello);
@@ -65,7 +66,7 @@ class Dialer {
     return Greet(std::move(socket), "", hello);
   }
 
-  absl::StatusOr<Welcome> AwaitWelcome(Connection& connection) const {
+  absl::StatusOr<Welcome> AwaitWelcome(MessageSocket& connection) const {
     MORI_ASSIGN_OR_RETURN(const Message message, connection.Await(deadline_));
     return Welcome::Parse(message);
   }
@@ -83,7 +84,7 @@ class Dialer {
         if (absl::IsResourceExhausted(socket.status())) return socket.status();
         // Any user can bind such a name, and another user must not be told the token.
         if (!socket.ok() || !PeerIsThisUser(*socket)) continue;
-        MORI_ASSIGN_OR_RETURN(Connection connection,
+        MORI_ASSIGN_OR_RETURN(MessageSocket connection,
                               Greet(*std::move(socket), "", {.token = token_}));
         MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(connection));
         token_ = welcome.token;
@@ -97,7 +98,7 @@ class Dialer {
     if (token_.empty())
       return absl::PermissionDeniedError(
           "it is not this user's on this node, so give its token, or set MORI_TOKEN");
-    MORI_ASSIGN_OR_RETURN(Connection connection, Greet(std::move(socket), token_, {}));
+    MORI_ASSIGN_OR_RETURN(MessageSocket connection, Greet(std::move(socket), token_, {}));
     MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(connection));
     return welcome.identity;
   }

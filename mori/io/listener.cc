@@ -67,13 +67,13 @@ void Listener::Run() {
     poll(entries.data(), entries.size(), PollMilliseconds());
     if (eventfd_t wakes = 0; eventfd_read(wake_fd_.get(), &wakes) == 0) hooks_.woken();
     for (Gate& gate : gates_) {
-      absl::StatusOr<std::vector<Connection>> admitted = gate.Admit();
+      absl::StatusOr<std::vector<MessageSocket>> admitted = gate.Admit();
       if (!admitted.ok()) {
         Log(LogLevel::kWarning, admitted.status().message());
         poll(entries.data(), 1, 500);  // waits for a descriptor to become free
         continue;
       }
-      for (Connection& connection : *admitted)
+      for (MessageSocket& connection : *admitted)
         callers_.push_back(
             {std::move(connection), &gate != gates_.data(), Deadline(context_.timeout)});
     }

@@ -30,7 +30,7 @@ class Listener {
  private:
   // A connection that has shown the token, or is this user's, and is not yet part of a session.
   struct Caller {
-    Connection connection;
+    MessageSocket connection;
     bool local;
     Deadline deadline;
     std::optional<Hello> hello;

@@ -11,7 +11,7 @@ namespace {
 
 class Tcp final : public Conduit {
  public:
-  explicit Tcp(Connection connection) : connection_(std::move(connection)) {}
+  explicit Tcp(MessageSocket connection) : connection_(std::move(connection)) {}
 
   absl::StatusOr<size_t> Send(std::span<const iovec> parts) override {
     const msghdr message = MessageOf(parts);
@@ -47,12 +47,12 @@ class Tcp final : public Conduit {
     return absl::UnavailableError(SystemError("the connection has broken").message());
   }
 
-  Connection connection_;
+  MessageSocket connection_;
 };
 
 }  // namespace
 
-std::unique_ptr<Conduit> TcpConduit(Connection connection) {
+std::unique_ptr<Conduit> TcpConduit(MessageSocket connection) {
   return std::make_unique<Tcp>(std::move(connection));
 }
 

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "mori/base/connection.h"
+#include "mori/base/message_socket.h"
 
 namespace mori::proxy {
 
@@ -37,6 +37,6 @@ class Conduit {
 };
 
 // All messages on `connection` have been sent and read.
-std::unique_ptr<Conduit> TcpConduit(Connection connection);
+std::unique_ptr<Conduit> TcpConduit(MessageSocket connection);
 
 }  // namespace mori::proxy

@@ -116,7 +116,7 @@ void Engine::TakeEvents() {
   }
 }
 
-absl::Status Engine::Connect(Path& path, absl::StatusOr<Connection> connection) {
+absl::Status Engine::Connect(Path& path, absl::StatusOr<MessageSocket> connection) {
   MORI_RETURN_IF_ERROR(connection.status());
   MORI_ASSIGN_OR_RETURN(path.conduit(), fabric_ ? VerbsConduit(*fabric_, *std::move(connection))
                                                 : TcpConduit(*std::move(connection)));

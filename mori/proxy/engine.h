@@ -71,7 +71,7 @@ class Engine {
   End& AddEnd(Line line);
   bool TakeCommands(bool all);
   void TakeEvents();
-  absl::Status Connect(Path& path, absl::StatusOr<Connection> connection);
+  absl::Status Connect(Path& path, absl::StatusOr<MessageSocket> connection);
   void Break(End& end, const absl::Status& problem);
   absl::Status JudgeUnconnected(End& end) const;
   absl::StatusOr<bool> Flush();

@@ -48,7 +48,7 @@ void Switchboard::Call(Line line) {
   absl::StatusOr<Fd> socket = ConnectTcp(peers_[line.peer].address, Deadline(kTimeToDial));
   if (OutlastShortage(socket.status())) return postponed_.push_back(line);
   if (!socket.ok()) return events_.push_back({Event::Kind::kDialed, line, socket.status()});
-  Connection connection(*std::move(socket));
+  MessageSocket connection(*std::move(socket));
   PresentToken(connection, peers_[line.peer].token);
   connection.Send({WireWriter().Int(rank_).Int(line.index).Take()});
   pending_.push_back({std::move(connection), line});
@@ -82,9 +82,9 @@ bool Switchboard::Advance(Pending& pending) {
 
 std::vector<Switchboard::Event> Switchboard::Progress() {
   for (const Line line : std::exchange(postponed_, {})) Call(line);
-  absl::StatusOr<std::vector<Connection>> admitted = gate_.Admit();
+  absl::StatusOr<std::vector<MessageSocket>> admitted = gate_.Admit();
   if (admitted.ok()) {
-    for (Connection& connection : *admitted) pending_.push_back({std::move(connection), {}});
+    for (MessageSocket& connection : *admitted) pending_.push_back({std::move(connection), {}});
     if (postponed_.empty()) shortage_.reset();
   } else if (!OutlastShortage(admitted.status())) {
     events_.push_back({Event::Kind::kDialed, {rank_, 0}, admitted.status()});

@@ -28,7 +28,7 @@ class Switchboard {
     Kind kind{};
     Line line;
     // An error says why a call has failed. A knock has none.
-    absl::StatusOr<Connection> connection = absl::UnknownError("");
+    absl::StatusOr<MessageSocket> connection = absl::UnknownError("");
   };
 
   // While the process is out of descriptors, calls wait for up to `patience`.
@@ -53,7 +53,7 @@ class Switchboard {
     std::string token;
   };
   struct Pending {
-    Connection connection;
+    MessageSocket connection;
     std::optional<Line> dialed;  // it waits for the verdict, or else for the caller's name
   };
 

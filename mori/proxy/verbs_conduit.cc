@@ -32,7 +32,7 @@ struct Header {
 
 class Verbs final : public Conduit {
  public:
-  Verbs(const Fabric& fabric, Connection connection, RdmaEndpoint endpoint)
+  Verbs(const Fabric& fabric, MessageSocket connection, RdmaEndpoint endpoint)
       : fabric_(fabric),
         connection_(std::move(connection)),
         keys_(fabric),
@@ -235,7 +235,7 @@ class Verbs final : public Conduit {
   }
 
   const Fabric& fabric_;
-  Connection connection_;
+  MessageSocket connection_;
   Fd events_{epoll_create1(EPOLL_CLOEXEC)};
   Stage stage_ = Stage::kMeeting;
   Deadline next_look_{absl::ZeroDuration()};
@@ -261,7 +261,8 @@ class Verbs final : public Conduit {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Conduit>> VerbsConduit(const Fabric& fabric, Connection connection) {
+absl::StatusOr<std::unique_ptr<Conduit>> VerbsConduit(const Fabric& fabric,
+                                                      MessageSocket connection) {
   RdmaEndpointOptions options = fabric.endpoint_options();
   options.send_depth = kWindow + kWrites;
   options.receive_depth = kReceives;

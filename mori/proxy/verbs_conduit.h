@@ -9,6 +9,7 @@ namespace mori::proxy {
 
 // The two ends meet on `connection`, and keep it to hear when the other has gone. `fabric` must
 // outlive the result.
-absl::StatusOr<std::unique_ptr<Conduit>> VerbsConduit(const Fabric& fabric, Connection connection);
+absl::StatusOr<std::unique_ptr<Conduit>> VerbsConduit(const Fabric& fabric,
+                                                      MessageSocket connection);
 
 }  // namespace mori::proxy

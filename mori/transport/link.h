@@ -6,7 +6,7 @@
 
 #include <deque>
 
-#include "mori/base/connection.h"
+#include "mori/base/message_socket.h"
 #include "mori/base/wire.h"
 #include "mori/transport/link_kind.h"
 #include "mori/transport/work.h"

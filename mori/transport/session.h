@@ -21,8 +21,8 @@ using NotificationHandler =
 
 // What the two sides have agreed on, once each knows who the other is.
 struct SessionSetup {
-  Connection control;
-  Connection data;  // only this connection's socket is used from here on
+  MessageSocket control;
+  MessageSocket data;  // only this connection's socket is used from here on
   bool same_node = false;
   std::string peer_name;
   absl::Duration timeout = kDefaultTimeout;

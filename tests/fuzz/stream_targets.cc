@@ -22,20 +22,20 @@ struct Sockets {
     int fds[2];
     Require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0, "a pair of sockets");
     product = Fd(fds[0]);
-    peer = Connection(Fd(fds[1]));
+    peer = MessageSocket(Fd(fds[1]));
   }
   void Write(absl::string_view bytes) const {
     send(peer.socket().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }
 
   Fd product;
-  Connection peer{Fd()};
+  MessageSocket peer{Fd()};
 };
 
 bool ReadHandshake(const std::string& input) {
   Sockets sockets;
   sockets.Write(input);
-  Connection connection(std::move(sockets.product));
+  MessageSocket connection(std::move(sockets.product));
   const bool admitted = Accepted(AwaitVerdict(connection, Deadline(absl::ZeroDuration())));
   while (connection.Receive(kMaxTokenBytes).value_or(std::nullopt)) continue;
   return admitted;
@@ -60,8 +60,8 @@ std::string Int(int64_t value) { return BytesOf(value); }
 class Conversation {
  public:
   transport::SessionSetup SessionSetup() {
-    return {.control = Connection(std::move(control_.product)),
-            .data = Connection(std::move(data_.product)),
+    return {.control = MessageSocket(std::move(control_.product)),
+            .data = MessageSocket(std::move(data_.product)),
             .on_notification = [](const std::string& bytes, absl::FunctionRef<void()> confirm) {
               if (bytes.empty()) return absl::ResourceExhaustedError("the inbox is full");
               confirm();
@@ -178,7 +178,7 @@ bool TakeFrames(const std::string& input) {
   Sockets sockets;
   sockets.Write(absl::string_view(input).substr(1));
   proxy::Path path(0, 1, staging);
-  path.conduit() = proxy::TcpConduit(Connection(std::move(sockets.product)));
+  path.conduit() = proxy::TcpConduit(MessageSocket(std::move(sockets.product)));
   return Accepted(path.Receive()) && Accepted(path.Send());
 }
 

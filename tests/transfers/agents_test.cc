@@ -86,7 +86,8 @@ TEST(AddressTest, AnAgentOnAnotherNodeNeedsItsToken) {
 
 TEST(MistakeTest, AClientThatSaysNothingIsRefusedAtTheTimeout) {
   const Agent agent = Agent::Create("decode", {.timeout = absl::Milliseconds(50)}).value();
-  Connection silent(ConnectTcp(Address::Parse(agent.address()).value(), Deadline(kLong)).value());
+  MessageSocket silent(
+      ConnectTcp(Address::Parse(agent.address()).value(), Deadline(kLong)).value());
   EXPECT_TRUE(
       Fails(AwaitVerdict(silent, Deadline(kLong)), kPermissionDenied, "no token has come in 50ms"));
   EXPECT_TRUE(Fails(silent.Await(Deadline(kLong)), kUnavailable, ""));

@@ -64,8 +64,8 @@ void TwoEnds::SetUp() {
   auto data = SocketPair(local);
   data_socket_ = data.first.get();
   const auto setup = [&](Fd& own_control, Fd& own_data) {
-    return transport::SessionSetup{Connection(std::move(own_control)),
-                                   Connection(std::move(own_data)),
+    return transport::SessionSetup{MessageSocket(std::move(own_control)),
+                                   MessageSocket(std::move(own_data)),
                                    local,
                                    "peer",
                                    absl::Seconds(60),

@@ -16,7 +16,7 @@ Deadline Soon() { return Deadline(absl::Seconds(10)); }
 
 class GateTest : public ::testing::Test {
  protected:
-  Connection Dial() { return Connection(ConnectLocal(name_).value()); }
+  MessageSocket Dial() { return MessageSocket(ConnectLocal(name_).value()); }
   size_t Admitted() { return gate_.Admit().value().size(); }
 
   std::string name_ = RandomToken().value();
@@ -24,8 +24,8 @@ class GateTest : public ::testing::Test {
 };
 
 TEST_F(GateTest, ASilentClientHoldsUpNoOther) {
-  Connection silent = Dial();
-  Connection good = Dial();
+  MessageSocket silent = Dial();
+  MessageSocket good = Dial();
   PresentToken(good, "secret");
   EXPECT_EQ(Admitted(), 1);
   EXPECT_OK(AwaitVerdict(good, Soon()));
@@ -36,7 +36,7 @@ TEST_F(GateTest, ASilentClientHoldsUpNoOther) {
 
 TEST_F(GateTest, AWrongTokenIsRefused) {
   for (const char* token : {"", "secre", "secret ", "Secret"}) {
-    Connection client = Dial();
+    MessageSocket client = Dial();
     PresentToken(client, token);
     EXPECT_EQ(Admitted(), 0);
     EXPECT_TRUE(
@@ -50,7 +50,7 @@ TEST_F(GateTest, AnotherProtocolVersionOrSizeIsRefusedFromItsHeader) {
       {std::string("mori\1\0\0\0\6\0\0\0\0\0\0\0", 16), "speaks version 1"},
       {std::string("mori\3\0\0\0\0\0\0\0\0\1\0\0", 16), "over the limit of 256"}};
   for (const auto& [bytes, complaint] : cases) {
-    Connection client = Dial();
+    MessageSocket client = Dial();
     ASSERT_EQ(send(client.socket().get(), bytes.data(), bytes.size(), 0), 16);
     EXPECT_EQ(Admitted(), 0);
     EXPECT_TRUE(
@@ -59,9 +59,9 @@ TEST_F(GateTest, AnotherProtocolVersionOrSizeIsRefusedFromItsHeader) {
 }
 
 TEST_F(GateTest, LargeMessagesAndDescriptorsArriveWholeAndInOrder) {
-  Connection client = Dial();
+  MessageSocket client = Dial();
   PresentToken(client, "secret");
-  std::vector<Connection> servers = gate_.Admit().value();
+  std::vector<MessageSocket> servers = gate_.Admit().value();
   ASSERT_OK(AwaitVerdict(client, Soon()));
   std::string large(3 << 20, '\0');
   for (size_t i = 0; i < large.size(); ++i) large[i] = static_cast<char>(i % 251);

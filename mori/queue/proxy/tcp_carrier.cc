@@ -46,7 +46,7 @@ class TcpCarrier final : public Carrier {
     if (aborted_) return absl::FailedPreconditionError("the endpoint has failed");
     lock.unlock();
     const std::string name = absl::StrCat("the endpoint at ", Quoted(address));
-    absl::StatusOr<mori::Connection> socket = Dial(address, token);
+    absl::StatusOr<MessageSocket> socket = Dial(address, token);
     if (!socket.ok()) return Annotate(socket.status(), name);
     lock.lock();
     if (aborted_) return absl::FailedPreconditionError("the endpoint has failed");
@@ -100,13 +100,12 @@ class TcpCarrier final : public Carrier {
   }
 
  private:
-  absl::StatusOr<mori::Connection> Dial(const std::string& address,
-                                        const std::string& token) const {
+  absl::StatusOr<MessageSocket> Dial(const std::string& address, const std::string& token) const {
     const Deadline deadline(timeout_);
     MORI_ASSIGN_OR_RETURN(const Address parsed, Address::Parse(address));
     MORI_ASSIGN_OR_RETURN(Fd fd, ConnectTcp(parsed, deadline));
     KeepAlive(fd, timeout_);
-    mori::Connection socket(std::move(fd));
+    MessageSocket socket(std::move(fd));
     PresentToken(socket, token);
     MORI_RETURN_IF_ERROR(AwaitVerdict(socket, deadline));
     return socket;
@@ -193,7 +192,7 @@ class TcpCarrier final : public Carrier {
 
   mutable std::mutex mutex_;
   TcpResponder responder_;
-  std::optional<mori::Connection> socket_;
+  std::optional<MessageSocket> socket_;
   std::string peer_ = "no peer yet";
   bool aborted_ = false;
   std::deque<Piece> unsent_;  // the next piece of each request

@@ -14,7 +14,7 @@ absl::Status TcpResponder::Start(Fd listener, const std::string& token, absl::Du
   waker_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!waker_.valid()) return SystemError("making an event descriptor");
   const auto run = [this, timeout, gate = std::make_shared<Gate>(std::move(listener), token)] {
-    std::optional<mori::Connection> peer = Admit(std::move(*gate));
+    std::optional<MessageSocket> peer = Admit(std::move(*gate));
     if (!peer) return;
     KeepAlive(peer->socket(), timeout);
     while (Sleep({peer->PollEntry()}) && Serve(*peer)) {
@@ -60,12 +60,12 @@ bool TcpResponder::Sleep(std::vector<pollfd> entries) const {
   return entries.back().revents == 0;
 }
 
-std::optional<mori::Connection> TcpResponder::Admit(Gate gate) {
+std::optional<MessageSocket> TcpResponder::Admit(Gate gate) {
   while (true) {
     std::vector<pollfd> entries;
     gate.AddPollEntries(entries);
     if (!Sleep(std::move(entries))) return std::nullopt;
-    absl::StatusOr<std::vector<mori::Connection>> admitted = gate.Admit();
+    absl::StatusOr<std::vector<MessageSocket>> admitted = gate.Admit();
     if (!admitted.ok()) {
       Fail(QueueStatus::kNicFault, admitted.status().message());
       return std::nullopt;
@@ -74,7 +74,7 @@ std::optional<mori::Connection> TcpResponder::Admit(Gate gate) {
   }
 }
 
-bool TcpResponder::Serve(mori::Connection& peer) {
+bool TcpResponder::Serve(MessageSocket& peer) {
   const absl::StatusOr<std::optional<Message>> message = peer.Receive(kMessageLimit);
   // That the peer has gone shows on the other connection, after its last answers.
   if (message.ok() ? !*message : absl::IsUnavailable(message.status())) return message.ok();
@@ -97,7 +97,7 @@ bool TcpResponder::Serve(mori::Connection& peer) {
   return Reply(peer);
 }
 
-bool TcpResponder::Reply(mori::Connection& peer) {
+bool TcpResponder::Reply(MessageSocket& peer) {
   if (answer_.done == 0 && answer_.next == QueueStatus::kOk) return true;
   Wake();
   for (peer.Send({std::exchange(answer_, {}).Serialize()}); !peer.flushed(); peer.Flush()) {
@@ -107,7 +107,7 @@ bool TcpResponder::Reply(mori::Connection& peer) {
 }
 
 // The sender's timeout limits it.
-bool TcpResponder::AwaitReceive(mori::Connection& peer) {
+bool TcpResponder::AwaitReceive(MessageSocket& peer) {
   std::unique_lock lock(mutex_);
   if (!receives_.empty()) return true;
   lock.unlock();

@@ -32,11 +32,11 @@ class TcpResponder {
 
  private:
   // The thread's. Each gives nothing or false once it is over.
-  std::optional<mori::Connection> Admit(Gate gate);
+  std::optional<MessageSocket> Admit(Gate gate);
   bool Sleep(std::vector<pollfd> entries) const;
-  bool Serve(mori::Connection& peer);
-  bool Reply(mori::Connection& peer);
-  bool AwaitReceive(mori::Connection& peer);
+  bool Serve(MessageSocket& peer);
+  bool Reply(MessageSocket& peer);
+  bool AwaitReceive(MessageSocket& peer);
 
   void Wake() const;
   QueueStatus Run(const Piece& piece);

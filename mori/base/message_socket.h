@@ -25,11 +25,11 @@ struct Message {
 
 // One end of a socket that carries Messages. Not thread-safe. A connection that the peer closed or
 // reset fails with kUnavailable.
-class Connection {
+class MessageSocket {
  public:
   static constexpr size_t kMaxMessageBytes = size_t{16} << 20;
 
-  explicit Connection(Fd socket) : socket_(std::move(socket)) {}
+  explicit MessageSocket(Fd socket) : socket_(std::move(socket)) {}
 
   // Sends what fits now and keeps the rest for Flush(). A peer that has gone shows in Receive(),
   // after the messages that it sent first.

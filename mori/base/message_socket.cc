@@ -1,4 +1,4 @@
-#include "mori/base/connection.h"
+#include "mori/base/message_socket.h"
 
 #include <sys/socket.h>
 
@@ -33,14 +33,14 @@ struct MsgHdr {
 
 }  // namespace
 
-void Connection::Send(const Message& message) {
+void MessageSocket::Send(const Message& message) {
   const Header header{.size = message.bytes.size()};
   const absl::string_view prefix(reinterpret_cast<const char*>(&header), sizeof(header));
   outbox_.push_back({absl::StrCat(prefix, message.bytes), message.fd});
   Flush();
 }
 
-void Connection::Flush() {
+void MessageSocket::Flush() {
   while (!outbox_.empty()) {
     Message& message = outbox_.front();
     MsgHdr msg(message.bytes.data() + sent_, message.bytes.size() - sent_);
@@ -65,7 +65,7 @@ void Connection::Flush() {
   }
 }
 
-absl::StatusOr<bool> Connection::Fill(size_t size) {
+absl::StatusOr<bool> MessageSocket::Fill(size_t size) {
   if (incoming_.bytes.size() < size) incoming_.bytes.resize(size);
   while (received_ < size) {
     MsgHdr msg(incoming_.bytes.data() + received_, size - received_);
@@ -84,7 +84,7 @@ absl::StatusOr<bool> Connection::Fill(size_t size) {
   return true;
 }
 
-absl::StatusOr<std::optional<Message>> Connection::Receive(size_t limit) {
+absl::StatusOr<std::optional<Message>> MessageSocket::Receive(size_t limit) {
   MORI_ASSIGN_OR_RETURN(const bool has_header, Fill(sizeof(Header)));
   if (!has_header) return std::nullopt;
   Header header;
@@ -105,7 +105,7 @@ absl::StatusOr<std::optional<Message>> Connection::Receive(size_t limit) {
   return std::exchange(incoming_, {});
 }
 
-absl::StatusOr<Message> Connection::Await(Deadline deadline) {
+absl::StatusOr<Message> MessageSocket::Await(Deadline deadline) {
   while (true) {
     Flush();
     MORI_ASSIGN_OR_RETURN(std::optional<Message> message, Receive());
@@ -116,7 +116,7 @@ absl::StatusOr<Message> Connection::Await(Deadline deadline) {
   }
 }
 
-pollfd Connection::PollEntry() const {
+pollfd MessageSocket::PollEntry() const {
   return {.fd = socket_.get(),
           .events = static_cast<int16_t>(flushed() ? POLLIN : POLLIN | POLLOUT)};
 }
