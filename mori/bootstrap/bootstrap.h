@@ -22,13 +22,18 @@ class Bootstrap {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
+  // A secret that all ranks have, from which they derive their others, so that none is gathered. It
+  // is empty if the allgather itself is trusted with secrets.
+  const std::string& secret() const { return secret_; }
+
   // Collective. Returns every rank's bytes, of which each may give up to kMaxBytes.
   absl::StatusOr<std::vector<std::string>> AllGather(absl::string_view bytes,
                                                      absl::Duration timeout);
   absl::Status Barrier(absl::Duration timeout) { return AllGather("", timeout).status(); }
 
  protected:
-  Bootstrap(int rank, int size) : rank_(rank), size_(size) {}
+  Bootstrap(int rank, int size, std::string secret = {})
+      : rank_(rank), size_(size), secret_(std::move(secret)) {}
 
   static absl::Status CheckRank(int rank, int size);
 
@@ -38,6 +43,7 @@ class Bootstrap {
 
   int rank_;
   int size_;
+  std::string secret_;
 };
 
 // Fills `all` with the `bytes` bytes of each rank, in rank order, like MPI_Allgather. mori cannot

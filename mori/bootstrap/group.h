@@ -69,6 +69,9 @@ class Group {
   bool InThisProcess(int rank) const { return mesh_->InThisProcess(rank); }
   const std::string& host() const { return mesh_->host(); }
 
+  // A secret that all ranks of the group have, and that mori has sent over no network.
+  const std::string& secret() const { return mesh_->secret(); }
+
   // Collective. Returns every rank's payload. If the ranks differ in `operation` or a field, or any
   // one's `status` is an error, all get an error that says so, and the group stays usable.
   absl::StatusOr<std::vector<Payload>> AllGather(absl::string_view operation,

@@ -51,12 +51,12 @@ class Hub {
 
   void Admit() {
     if (!gate_) return;
-    absl::StatusOr<std::vector<MessageSocket>> admitted = gate_->Admit();
+    absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate_->Admit();
     if (!admitted.ok()) {
       gate_.reset();
       return Fail({admitted.status().code(), -1, std::string(admitted.status().message())});
     }
-    for (MessageSocket& connection : *admitted) clients_.push_back({std::move(connection)});
+    for (Gate::Admitted& one : *admitted) clients_.push_back({std::move(one.socket)});
   }
 
   // Returns false when the client has gone.

@@ -29,7 +29,7 @@ struct Mesh::RankInfo {
   std::string node_id;
   std::string process;
   std::string name;          // the name of its Unix socket and of its inbox
-  std::string token;         // the secret that its sockets ask for
+  std::string nonce;         // rank 0's makes the mesh's secret
   std::string address = {};  // where other nodes reach it
 };
 
@@ -83,7 +83,7 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   const RankInfo mine = opened.value_or(RankInfo{});
   WireWriter writer;
   writer.String(mine.network).String(mine.node_id).String(mine.process);
-  writer.String(mine.name).String(mine.token);
+  writer.String(mine.name).String(mine.nonce);
   MORI_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                         GatherIfAllOk(bootstrap, opened.status(), writer.Take(), timeout));
   std::vector<RankInfo> infos;
@@ -95,6 +95,7 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
     node_names.push_back(absl::StrCat(infos.back().network, "/", infos.back().node_id));
   }
   mesh->nodes_ = Nodes(node_names);
+  mesh->secret_ = DeriveSecret(bootstrap.secret(), absl::StrCat("group ", infos[0].nonce));
   Fd internode;
   if (mesh->nodes_.count() > 1) {
     const absl::StatusOr<std::string> own =
@@ -106,14 +107,7 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   // After this round, every connection has been dialled and only waits to be accepted, so a rank
   // that dies holds up no other.
   MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(infos, timeout), "", timeout).status());
-  const absl::Status answered = [&, intranode = std::move(intranode),
-                                 internode = std::move(internode)]() mutable {
-    MORI_RETURN_IF_ERROR(
-        mesh->Answer(std::move(intranode), /*this_node=*/true, mine.token, timeout));
-    MORI_RETURN_IF_ERROR(
-        mesh->Answer(std::move(internode), /*this_node=*/false, mine.token, timeout));
-    return mesh->AwaitVerdicts(Deadline(timeout));
-  }();
+  const absl::Status answered = mesh->Answer(std::move(intranode), std::move(internode), timeout);
   MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, answered, "", timeout).status());
   return mesh;
 }
@@ -123,7 +117,7 @@ absl::StatusOr<Mesh::RankInfo> Mesh::Open(const RankLocation& location, Fd& list
       CheckRange("the length of the node's id", std::ssize(location.node_id), 0, 64));
   RankInfo info{NetworkId(), location.node_id + location.island};
   MORI_ASSIGN_OR_RETURN(info.process, ProcessId());
-  MORI_ASSIGN_OR_RETURN(info.token, RandomToken());
+  MORI_ASSIGN_OR_RETURN(info.nonce, RandomToken());
   MORI_ASSIGN_OR_RETURN(const std::string random, RandomToken());
   info.name = name_ = absl::StrCat("mori-", random);
   MORI_ASSIGN_OR_RETURN(listener, ListenLocal(name_));
@@ -174,42 +168,44 @@ absl::Status Mesh::Dial(const std::vector<RankInfo>& infos, absl::Duration timeo
       peers_[peer].inbox = std::static_pointer_cast<Inbox>(found->second);
     } else if (peer < rank_) {
       MORI_ASSIGN_OR_RETURN(Fd socket, Reach(peer, infos[peer], timeout));
-      MessageSocket connection(std::move(socket));
-      PresentToken(connection, infos[peer].token);
-      connection.Send({WireWriter().Int(rank_).Take()});
-      Attach(peer, std::move(connection), timeout);
+      Attach(peer, MessageSocket(std::move(socket)), timeout);
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Mesh::Answer(Fd listener, bool this_node, const std::string& token,
-                          absl::Duration timeout) {
+absl::Status Mesh::Answer(Fd intranode, Fd internode, absl::Duration timeout) {
   const Deadline deadline(timeout);
-  Gate gate(std::move(listener), token);
-  for (int peer = rank_ + 1; peer < size(); ++peer) {
-    while (OnThisNode(peer) == this_node && !peers_[peer].inbox && !peers_[peer].connection) {
-      if (deadline.passed() || Interrupt::Asked())
-        return LostRank(peer, "did not connect").ToStatus();
-      MORI_ASSIGN_OR_RETURN(std::vector<MessageSocket> admitted, gate.Admit());
-      for (MessageSocket& connection : admitted) {
-        MORI_ASSIGN_OR_RETURN(const Message hello, connection.Await(deadline));
-        WireReader reader(hello.bytes);
-        const int caller = reader.Int(rank_ + 1, size() - 1);
-        MORI_RETURN_IF_ERROR(reader.Finish("a rank's number"));
-        Attach(caller, std::move(connection), timeout);
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Mesh::AwaitVerdicts(Deadline deadline) {
+  const std::string secret = DeriveSecret(secret_, "control");
   for (int peer = 0; peer < rank_; ++peer) {
     std::optional<MessageSocket>& connection = peers_[peer].connection;
     if (!connection) continue;
-    if (const absl::Status verdict = AwaitVerdict(*connection, deadline); !verdict.ok()) {
-      return ErrorOfRank(peer, verdict).ToStatus();
+    if (const absl::Status proved = Prove(*connection, {secret}, deadline); !proved.ok()) {
+      return absl::IsUnavailable(proved) ? LostRank(peer, "has ended").ToStatus()
+                                         : ErrorOfRank(peer, proved).ToStatus();
+    }
+    connection->Send({WireWriter().Int(rank_).Take()});
+  }
+  std::list<Gate> gates;
+  gates.emplace_back(std::move(intranode), secret);
+  if (internode.valid()) gates.emplace_back(std::move(internode), secret);
+  for (int peer = rank_ + 1; peer < size(); ++peer) {
+    while (!peers_[peer].inbox && !peers_[peer].connection) {
+      if (deadline.passed() || Interrupt::Asked())
+        return LostRank(peer, "did not connect").ToStatus();
+      std::vector<pollfd> entries;
+      for (const Gate& gate : gates) gate.AddPollEntries(entries);
+      poll(entries.data(), entries.size(), deadline.PollMilliseconds());
+      for (Gate& gate : gates) {
+        MORI_ASSIGN_OR_RETURN(std::vector<Gate::Admitted> admitted, gate.Admit());
+        for (Gate::Admitted& one : admitted) {
+          MORI_ASSIGN_OR_RETURN(const Message hello, one.socket.Await(deadline));
+          WireReader reader(hello.bytes);
+          const int caller = reader.Int(rank_ + 1, size() - 1);
+          MORI_RETURN_IF_ERROR(reader.Finish("a rank's number"));
+          Attach(caller, std::move(one.socket), timeout);
+        }
+      }
     }
   }
   return absl::OkStatus();

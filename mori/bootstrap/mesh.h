@@ -53,6 +53,8 @@ class Mesh {
   bool InThisProcess(int rank) const { return peers_[rank].inbox != nullptr && OnThisNode(rank); }
   // The numeric host by which other nodes reach this one. Empty if there is only one node.
   const std::string& host() const { return host_; }
+  // A secret that all ranks of this mesh have, and that mori has sent over no network.
+  const std::string& secret() const { return secret_; }
 
   // Sends `payload` to the rank `to`. Thread-safe, and never blocks. A `droppable` payload is
   // dropped if it would have to queue behind many others.
@@ -81,9 +83,7 @@ class Mesh {
                                           const std::string& interfaces, Fd& listener);
   absl::StatusOr<Fd> Reach(int peer, const RankInfo& info, absl::Duration timeout) const;
   absl::Status Dial(const std::vector<RankInfo>& infos, absl::Duration timeout);
-  absl::Status Answer(Fd listener, bool this_node, const std::string& token,
-                      absl::Duration timeout);
-  absl::Status AwaitVerdicts(Deadline deadline);
+  absl::Status Answer(Fd intranode, Fd internode, absl::Duration timeout);
   void Attach(int rank, MessageSocket connection, absl::Duration timeout);
   void Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connections_mutex_);
@@ -92,6 +92,7 @@ class Mesh {
   std::string name_;
   Nodes nodes_;
   std::string host_;
+  std::string secret_;
   // Guards the `connection` of each of `peers_` once Connect() has returned. The rest of `peers_`
   // is constant by then and is read without the lock, so the vector carries no mark.
   Mutex connections_mutex_;

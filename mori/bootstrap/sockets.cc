@@ -94,7 +94,8 @@ class Sockets final : public Bootstrap {
  public:
   using Bootstrap::CheckRank;
 
-  Sockets(int rank, int size, HubAddress hub) : Bootstrap(rank, size), hub_(std::move(hub)) {}
+  Sockets(int rank, int size, HubAddress hub)
+      : Bootstrap(rank, size, hub.token), hub_(std::move(hub)) {}
 
  private:
   absl::Status StartOwnHub() {
@@ -112,9 +113,8 @@ class Sockets final : public Bootstrap {
   absl::Status TryToConnect(Deadline deadline) {
     MORI_ASSIGN_OR_RETURN(Fd socket, hub_.Connect(deadline));
     MessageSocket connection(std::move(socket));
-    PresentToken(connection, hub_.token);
     // A service that forwards connections accepts them before rank 0 listens, and drops them.
-    MORI_RETURN_IF_ERROR(AwaitVerdict(connection, deadline));
+    MORI_RETURN_IF_ERROR(Prove(connection, {hub_.token}, deadline));
     connection_ = std::move(connection);
     return absl::OkStatus();
   }

@@ -16,7 +16,7 @@ class PartBootstrap final : public Bootstrap {
  public:
   PartBootstrap(Group& group, const std::vector<int>& members)
       : Bootstrap(static_cast<int>(std::ranges::find(members, group.rank()) - members.begin()),
-                  static_cast<int>(members.size())),
+                  static_cast<int>(members.size()), group.secret()),
         group_(group),
         members_(members) {}
 

@@ -22,7 +22,8 @@ bool IsLostOrLate(const RankError& error) {
 
 class Regrouping::SurvivorBootstrap final : public Bootstrap {
  public:
-  SurvivorBootstrap(Regrouping& owner, int rank, int size) : Bootstrap(rank, size), owner_(owner) {}
+  SurvivorBootstrap(Regrouping& owner, int rank, int size)
+      : Bootstrap(rank, size, owner.group_.secret()), owner_(owner) {}
 
  private:
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes,
