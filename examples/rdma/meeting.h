@@ -8,10 +8,11 @@
 namespace example {
 
 // The server prints its address and a secret, and waits for a client that has both.
-absl::StatusOr<MessageSocket> AwaitClient(const std::string& address);
-absl::StatusOr<MessageSocket> ReachServer(const std::string& address, const std::string& secret);
+absl::StatusOr<mori::MessageSocket> AwaitClient(const std::string& address);
+absl::StatusOr<mori::MessageSocket> ReachServer(const std::string& address,
+                                                const std::string& secret);
 
 // Sends `bytes`, and returns what the other side has sent.
-absl::StatusOr<std::string> Swap(MessageSocket& connection, const std::string& bytes);
+absl::StatusOr<std::string> Swap(mori::MessageSocket& connection, const std::string& bytes);
 
 }  // namespace example

@@ -16,7 +16,7 @@
 namespace mori {
 
 // The version of every message that mori sends. Ranks of different versions refuse each other.
-inline constexpr uint32_t kWireVersion = 3;
+inline constexpr uint32_t kWireVersion = 4;
 
 struct Message {
   std::string bytes;

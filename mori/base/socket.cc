@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
+#include <fstream>
 #include <future>
 #include <memory>
 
@@ -107,6 +108,33 @@ absl::StatusOr<Fd> Listen(absl::StatusOr<Fd> bound) {
   return bound;
 }
 
+// The id that a user namespace shows for each user that it does not map. Read when the library is
+// loaded, since later the process may have no descriptor to spare.
+const uid_t kOverflowUser = [] {
+  uid_t user = 0;
+  return std::ifstream("/proc/sys/kernel/overflowuid") >> user ? user : 65534;
+}();
+
+bool EveryUserIsMapped() {
+  uint64_t total = 0;
+  std::ifstream map("/proc/self/uid_map");
+  for (uint64_t inside = 0, outside = 0, count = 0; map >> inside >> outside >> count;)
+    total += count;
+  return total == UINT32_MAX;
+}
+
+// The kernel decides this by the users' real ids, whatever a namespace shows. The process is named
+// by a descriptor, since its number could have passed to another.
+bool MaySignalPeer(const Fd& socket) {
+  constexpr int kPeerPidfd = 77;         // SO_PEERPIDFD: Linux 6.5, newer than the pinned headers
+  constexpr int kPidfdSendSignal = 424;  // Linux 5.1
+  int fd = -1;
+  socklen_t size = sizeof(fd);
+  if (getsockopt(socket.get(), SOL_SOCKET, kPeerPidfd, &fd, &size) != 0) return false;
+  const Fd process(fd);
+  return syscall(kPidfdSendSignal, process.get(), 0, nullptr, 0) == 0;
+}
+
 }  // namespace
 
 // Only sockets of one user can share a port by SO_REUSEPORT.
@@ -162,6 +190,14 @@ absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline) {
   });
 }
 
+absl::StatusOr<Fd> StartConnectingTcp(const Address& address) {
+  return OpenTcp(
+      address, LookUp(address), "connecting to", [](const Fd& fd, const addrinfo& entry) {
+        Enable(fd, IPPROTO_TCP, TCP_NODELAY);
+        return connect(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0 || errno == EINPROGRESS;
+      });
+}
+
 absl::StatusOr<Fd> ListenLocal(absl::string_view name) {
   return Listen(OpenLocal(name, "binding a Unix socket", bind));
 }
@@ -204,8 +240,12 @@ std::optional<Credentials> PeerCredentials(int socket) {
 }
 
 bool PeerIsThisUser(const Fd& socket) {
+  int family = AF_UNSPEC;
+  socklen_t size = sizeof(family);
+  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &size);
   const std::optional<Credentials> peer = PeerCredentials(socket.get());
-  return peer && peer->user == geteuid();
+  if (family != AF_UNIX || !peer || peer->user != geteuid()) return false;
+  return peer->user != kOverflowUser || EveryUserIsMapped() || MaySignalPeer(socket);
 }
 
 Fd WatchPeerProcess(const Fd& socket) {

@@ -23,6 +23,9 @@ absl::StatusOr<uint16_t> PortOf(const Fd& socket);
 
 // Makes one attempt to connect. Fails with kUnavailable if nothing listens there.
 absl::StatusOr<Fd> ConnectTcp(const Address& address, Deadline deadline);
+// Starts to connect to a numeric address, and does not wait. A failure may show only when the
+// socket is read.
+absl::StatusOr<Fd> StartConnectingTcp(const Address& address);
 
 absl::StatusOr<Fd> ListenLocal(absl::string_view name);
 absl::StatusOr<Fd> ConnectLocal(absl::string_view name);
@@ -40,6 +43,7 @@ struct Credentials {
   uid_t user;
 };
 std::optional<Credentials> PeerCredentials(int socket);
+// False for a TCP socket, and whenever the kernel cannot tell this user from another.
 bool PeerIsThisUser(const Fd& socket);
 
 // Returns a descriptor that becomes readable when the process at the other end of a Unix socket

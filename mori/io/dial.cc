@@ -50,8 +50,7 @@ class Dialer {
   absl::StatusOr<MessageSocket> Greet(Fd socket, const std::string& token,
                                       const Hello& hello) const {
     MessageSocket connection(std::move(socket));
-    PresentToken(connection, token);
-    MORI_RETURN_IF_ERROR(AwaitVerdict(connection, deadline_));
+    MORI_RETURN_IF_ERROR(Prove(connection, {token}, deadline_));
     connection.Send(hello.Serialize());
     return connection;
   }

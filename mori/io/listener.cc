@@ -67,15 +67,15 @@ void Listener::Run() {
     poll(entries.data(), entries.size(), PollMilliseconds());
     if (eventfd_t wakes = 0; eventfd_read(wake_fd_.get(), &wakes) == 0) hooks_.woken();
     for (Gate& gate : gates_) {
-      absl::StatusOr<std::vector<MessageSocket>> admitted = gate.Admit();
+      absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate.Admit();
       if (!admitted.ok()) {
         Log(LogLevel::kWarning, admitted.status().message());
         poll(entries.data(), 1, 500);  // waits for a descriptor to become free
         continue;
       }
-      for (MessageSocket& connection : *admitted)
+      for (Gate::Admitted& client : *admitted)
         callers_.push_back(
-            {std::move(connection), &gate != gates_.data(), Deadline(context_.timeout)});
+            {std::move(client.socket), &gate != gates_.data(), Deadline(context_.timeout)});
     }
     callers_.remove_if([&](Caller& caller) { return !Hear(caller); });
     MatchCallers();

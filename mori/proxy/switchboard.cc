@@ -48,27 +48,26 @@ void Switchboard::Call(Line line) {
   absl::StatusOr<Fd> socket = ConnectTcp(peers_[line.peer].address, Deadline(kTimeToDial));
   if (OutlastShortage(socket.status())) return postponed_.push_back(line);
   if (!socket.ok()) return events_.push_back({Event::Kind::kDialed, line, socket.status()});
-  MessageSocket connection(*std::move(socket));
-  PresentToken(connection, peers_[line.peer].token);
-  connection.Send({WireWriter().Int(rank_).Int(line.index).Take()});
-  pending_.push_back({std::move(connection), line});
+  pending_.push_back({MessageSocket(*std::move(socket)), line, Proof({peers_[line.peer].token})});
+  if (Advance(pending_.back())) pending_.pop_back();
 }
 
 bool Switchboard::Advance(Pending& pending) {
   using enum Event::Kind;
-  pending.connection.Flush();
-  const absl::StatusOr<std::optional<Message>> message = pending.connection.Receive(1024);
-  if (message.ok() && !message->has_value()) return false;
   if (pending.dialed) {
     const Line line = *pending.dialed;
-    if (!message.ok() || !(*message)->bytes.empty()) {
+    const absl::StatusOr<bool> proved = pending.proof->Advance(pending.connection);
+    if (proved.ok() && !*proved) return false;
+    if (proved.ok()) pending.connection.Send({WireWriter().Int(rank_).Int(line.index).Take()});
+    if (!proved.ok()) {
       events_.push_back({kDialed, line, absl::UnavailableError("it has refused a connection")});
     } else if (line.peer >= rank_) {
       events_.push_back({kDialed, line, std::move(pending.connection)});
     }
     return true;
   }
-  if (!message.ok()) return true;
+  const absl::StatusOr<std::optional<Message>> message = pending.connection.Receive(1024);
+  if (!message.ok() || !message->has_value()) return !message.ok();
   WireReader hello((*message)->bytes);
   const Line line{hello.Int(0, static_cast<int>(peers_.size()) - 1), hello.Int(0, lines_ - 1)};
   if (!hello.Finish("a rank's number").ok()) return true;
@@ -82,9 +81,9 @@ bool Switchboard::Advance(Pending& pending) {
 
 std::vector<Switchboard::Event> Switchboard::Progress() {
   for (const Line line : std::exchange(postponed_, {})) Call(line);
-  absl::StatusOr<std::vector<MessageSocket>> admitted = gate_.Admit();
+  absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate_.Admit();
   if (admitted.ok()) {
-    for (MessageSocket& connection : *admitted) pending_.push_back({std::move(connection), {}});
+    for (Gate::Admitted& client : *admitted) pending_.push_back({std::move(client.socket), {}});
     if (postponed_.empty()) shortage_.reset();
   } else if (!OutlastShortage(admitted.status())) {
     events_.push_back({Event::Kind::kDialed, {rank_, 0}, admitted.status()});

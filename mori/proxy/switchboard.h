@@ -54,7 +54,8 @@ class Switchboard {
   };
   struct Pending {
     MessageSocket connection;
-    std::optional<Line> dialed;  // it waits for the verdict, or else for the caller's name
+    std::optional<Line> dialed;  // it waits for `proof`, or else for the caller's name
+    std::optional<Proof> proof;
   };
 
   Switchboard(int rank, int lines, Gate gate, std::string card, absl::Duration patience)

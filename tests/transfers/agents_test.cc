@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "mori/base/gate.h"
 #include "mori/base/interfaces.h"
+#include "mori/base/message_socket.h"
 #include "mori/base/socket.h"
 #include "mori/io/descriptor.h"
 #include "tests/transfers/agents.h"
@@ -88,8 +88,8 @@ TEST(MistakeTest, AClientThatSaysNothingIsRefusedAtTheTimeout) {
   const Agent agent = Agent::Create("decode", {.timeout = absl::Milliseconds(50)}).value();
   MessageSocket silent(
       ConnectTcp(Address::Parse(agent.address()).value(), Deadline(kLong)).value());
-  EXPECT_TRUE(
-      Fails(AwaitVerdict(silent, Deadline(kLong)), kPermissionDenied, "no token has come in 50ms"));
+  EXPECT_THAT(silent.Await(Deadline(kLong)).value().bytes,
+              ::testing::HasSubstr("no token was proved in 50ms"));
   EXPECT_TRUE(Fails(silent.Await(Deadline(kLong)), kUnavailable, ""));
 }
 

@@ -1,5 +1,6 @@
 """Runs clang-tidy on each source as a build action, so that results are cached: --config=tidy."""
 
+load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("//tools/toolchains:cc.bzl", "TEST_HEADERS")
 load("//tools/toolchains:kernels.bzl", "GpuSourceInfo", "clang_host_flags")
@@ -50,7 +51,9 @@ def _check(ctx, src, inputs, flags):
     return out
 
 def _check_cc(target, ctx):
-    context = target[CcInfo].compilation_context
+    own = target[CcInfo].compilation_context
+    private = [dep[CcInfo].compilation_context for dep in getattr(ctx.rule.attr, "implementation_deps", [])]
+    context = cc_common.merge_compilation_contexts(compilation_contexts = [own] + private) if private else own
     flags = clang_host_flags(ctx.attr._sdk[PrefixInfo])
     flags.append("-Wthread-safety")
     flags += ["-D" + define for define in context.defines.to_list() + context.local_defines.to_list()]

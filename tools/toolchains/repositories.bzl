@@ -106,6 +106,7 @@ def _conda_repositories():
             },
         )
     _conda("rust", links = {"cargo": "bin/cargo"})
+    _conda("sodium", links = {"include/sodium": "include/sodium", "libsodium.a": "lib/libsodium.a"})
     _conda("tidy")
     _conda("transformers", build_file = "pytest", links = {"python": "bin/python"})
     _conda("verbs", links = {"include/" + name: "include/" + name for name in ["infiniband", "rdma"]})

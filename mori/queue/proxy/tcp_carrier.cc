@@ -106,8 +106,7 @@ class TcpCarrier final : public Carrier {
     MORI_ASSIGN_OR_RETURN(Fd fd, ConnectTcp(parsed, deadline));
     KeepAlive(fd, timeout_);
     MessageSocket socket(std::move(fd));
-    PresentToken(socket, token);
-    MORI_RETURN_IF_ERROR(AwaitVerdict(socket, deadline));
+    MORI_RETURN_IF_ERROR(Prove(socket, {token}, deadline));
     return socket;
   }
 

@@ -65,12 +65,12 @@ std::optional<MessageSocket> TcpResponder::Admit(Gate gate) {
     std::vector<pollfd> entries;
     gate.AddPollEntries(entries);
     if (!Sleep(std::move(entries))) return std::nullopt;
-    absl::StatusOr<std::vector<MessageSocket>> admitted = gate.Admit();
+    absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate.Admit();
     if (!admitted.ok()) {
       Fail(QueueStatus::kNicFault, admitted.status().message());
       return std::nullopt;
     }
-    if (!admitted->empty()) return std::move(admitted->front());
+    if (!admitted->empty()) return std::move(admitted->front().socket);
   }
 }
 
