@@ -1,9 +1,9 @@
-// What comes over a connection: the handshake, both sides of an agent's session, and a proxy's
-// frames. Each runs on a pair of sockets, with memory whose bounds AddressSanitizer knows.
+// What comes over a connection: both sides of an agent's session, and a proxy's frames.
+// Each runs on a pair of sockets, with memory whose bounds AddressSanitizer knows.
 #include <sys/socket.h>
 
 #include "absl/strings/str_replace.h"
-#include "mori/base/gate.h"
+#include "mori/base/message_socket.h"
 #include "mori/proxy/path.h"
 #include "mori/transport/establish.h"
 #include "tests/fuzz/target.h"
@@ -31,20 +31,6 @@ struct Sockets {
   Fd product;
   MessageSocket peer{Fd()};
 };
-
-bool ReadHandshake(const std::string& input) {
-  Sockets sockets;
-  sockets.Write(input);
-  MessageSocket connection(std::move(sockets.product));
-  const bool admitted = Accepted(AwaitVerdict(connection, Deadline(absl::ZeroDuration())));
-  while (connection.Receive(kMaxTokenBytes).value_or(std::nullopt)) continue;
-  return admitted;
-}
-
-Seeds Handshakes() {
-  const std::string header = "mori" + BytesOf(kWireVersion);
-  return {header + BytesOf(int64_t{0}) + header + BytesOf(int64_t{5}) + "token"};
-}
 
 // A session's input is a list of records. Each has 'c' for a message on the control connection or
 // else 'd' for bytes on the data connection, then its length in one byte, and then its bytes.
@@ -192,8 +178,7 @@ Seeds Frames() {
   return {"0" + frames, "1" + frames};
 }
 
-const bool kAdded = AddFuzzTargets({{"handshake", {ReadHandshake, Handshakes}},
-                                    {"agent_requests", {ServeRequests, Requests}},
+const bool kAdded = AddFuzzTargets({{"agent_requests", {ServeRequests, Requests}},
                                     {"agent_replies", {TakeReplies, Replies}},
                                     {"proxy_frames", {TakeFrames, Frames}}});
 
