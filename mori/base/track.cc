@@ -123,8 +123,10 @@ bool Track::TryWrite() {
   }
   static std::once_flag once;
   if (!written.ok()) {
-    std::call_once(once, Log, LogLevel::kWarning,
-                   absl::StrCat("MORI_TRACE lacks events: ", written.status().message()));
+    std::call_once(once, [&] {
+      Log(LogLevel::kWarning,
+          absl::StrCat("MORI_TRACE lacks events: ", written.status().message()));
+    });
   }
   unwritten_.clear();
   return true;
