@@ -95,7 +95,9 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
     node_names.push_back(absl::StrCat(infos.back().network, "/", infos.back().node_id));
   }
   mesh->nodes_ = Nodes(node_names);
-  mesh->secret_ = DeriveSecret(bootstrap.secret(), absl::StrCat("group ", infos[0].nonce));
+  mesh->secret_ = bootstrap.secret().empty()
+                      ? infos[0].nonce
+                      : DeriveSecret(bootstrap.secret(), absl::StrCat("group ", infos[0].nonce));
   Fd internode;
   if (mesh->nodes_.count() > 1) {
     const absl::StatusOr<std::string> own =
