@@ -8,8 +8,7 @@
 namespace mori {
 namespace {
 
-// A waiting rank reports whom it waits for on every tick. A rank whose last report is this old has
-// been stopped.
+// A rank whose notices are this much later than two of its intervals has been stopped.
 constexpr absl::Duration kStale = absl::Milliseconds(400);
 
 struct Contribution {
@@ -60,8 +59,7 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Bootstrap& bootstrap, absl
   MORI_ASSIGN_OR_RETURN(std::unique_ptr<Mesh> mesh,
                         Mesh::Connect(bootstrap, timeout, readiness, location));
   std::unique_ptr<Group> group(new Group(std::move(mesh), timeout));
-  MORI_ASSIGN_OR_RETURN(group->watcher_,
-                        StartThread("mori-watch", [self = group.get()] { self->Watch(); }));
+  group->mesh_->SetReceiver(group.get());
   return group;
 }
 
@@ -129,21 +127,37 @@ absl::StatusOr<std::vector<Payload>> Group::Exchange(absl::string_view operation
 
 void Group::Tell(Kind kind, Payload payload) {
   payload.bytes.push_back(static_cast<char>(kind));
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank()) mesh_->Send(peer, payload, kind == Kind::kWaiting);
-  }
+  mesh_->Broadcast(payload);
 }
 
 void Group::Fail(const RankError& error) {
-  const MutexLock one_at_a_time(failure_mutex_);
-  if (failed()) return;
-  // The device stops before any caller can see the error. Every rank passes the error on, so that
-  // none hears this rank's goodbye first and blames it.
+  if (ControlPlane::OnWatcher()) return FailSoon(error);
+  MutexLock lock(mutex_);
+  if (!Claim(error)) return changed_.wait(lock, [this] { return failed(); });
+  lock.Unlock();
+  Stop(error);
+}
+
+void Group::FailSoon(const RankError& error) {
+  MutexLock lock(mutex_);
+  if (!Claim(error)) return;
+  absl::StatusOr<std::thread> thread = StartThread("mori-fail", [this, error] { Stop(error); });
+  if (thread.ok()) stopper_ = *std::move(thread);
+  lock.Unlock();
+  if (!thread.ok()) Stop(error);
+}
+
+bool Group::Claim(const RankError& error) {
+  if (std::exchange(claimed_, true)) return false;
+  if (!closing_) mesh_->Alarm(WireWriter().Error(error).Take());
+  return true;
+}
+
+void Group::Stop(const RankError& error) {
+  const MutexLock no_new_observer(failure_mutex_);
+  // The device stops before any caller can see the error.
   if (Observer* observer = observer_) observer->OnFailure(error);
-  if (!closing_) {
-    Tell(Kind::kFailure, {WireWriter().Error(error).Take()});
-    Log(LogLevel::kInfo, absl::StrCat("rank ", rank(), " failed: ", error.message));
-  }
+  if (!closing_) Log(LogLevel::kInfo, absl::StrCat("rank ", rank(), " failed: ", error.message));
   const MutexLock lock(mutex_);
   error_ = error;
   failed_ = true;
@@ -180,22 +194,10 @@ std::vector<Group::RegroupMessage> Group::AwaitRegroupMessages(absl::Duration ti
   return std::exchange(regroup_messages_, {});
 }
 
-void Group::CatchUp() {
-  MutexLock lock(mutex_);
-  ++catching_up_;
-  // The pass that is under way may have begun too early.
-  for (const int64_t wanted = passes_ + 2; passes_ < wanted && !closing_;) {
-    mesh_->Interrupt();
-    changed_.wait_for(lock, RunningClock::kLookInterval);
-  }
-  --catching_up_;
-}
-
 void Group::TellDrained(int rank) {
-  Payload payload{WireWriter().Int(rank).Take()};
-  payload.bytes.push_back(static_cast<char>(Kind::kDrained));
+  const std::string bytes = WireWriter().Int(rank).Take() + static_cast<char>(Kind::kDrained);
   for (const int peer : nodes().RanksOf(nodes().NodeOf(this->rank()))) {
-    if (peer != this->rank()) mesh_->Send(peer, payload);
+    if (peer != this->rank()) mesh_->SendOnNode(peer, bytes);
   }
 }
 
@@ -220,82 +222,89 @@ void Group::Observe(Observer* observer) {
   observer_ = observer;
   // Reports what happened before now. Telling the observer of something twice does no harm.
   const MutexLock no_failure_meanwhile(failure_mutex_);
-  const MutexLock lock(mutex_);
-  if (error_) observer->OnFailure(*error_);
+  MutexLock lock(mutex_);
+  const std::optional<RankError> error = error_;
+  std::vector<std::pair<int, bool>> left;
   for (int peer = 0; peer < size(); ++peer) {
-    if (rounds_.HasLeft(peer)) observer->OnLeft(peer, ended_[peer]);
+    if (rounds_.HasLeft(peer)) left.emplace_back(peer, ended_[peer]);
   }
+  lock.Unlock();
+  if (error) observer->OnFailure(*error);
+  for (const auto& [peer, ended] : left) observer->OnLeft(peer, ended);
 }
 
 void Group::Close() {
   if (Observer* observer = observer_) observer->Poll();
   if (closing_.exchange(true)) return;
-  mesh_->Interrupt();
-  if (watcher_.joinable()) watcher_.join();
+  mesh_->SetReceiver(nullptr);
   Fail({absl::StatusCode::kFailedPrecondition, -1, "the communicator is closed"});
-  Tell(Kind::kGoodbye, {});
+  MutexLock lock(mutex_);
+  std::thread stopper = std::move(stopper_);
+  lock.Unlock();
+  if (stopper.joinable()) stopper.join();
+  mesh_->Close();
   observer_ = nullptr;
 }
 
-void Group::Watch() {
-  Deadline tick(kTick);
-  while (!closing_) {
-    for (Delivery& delivery : mesh_->Receive(tick)) Handle(std::move(delivery));
-    if (const MutexLock lock(mutex_); catching_up_ > 0) {
-      ++passes_;
-      changed_.notify_all();
-    }
-    if (!tick.passed()) continue;
-    ReportWaiting();
-    tick = Deadline(kTick);
-  }
-}
-
-void Group::ReportWaiting() {
+void Group::Tick() {
   Observer* observer = observer_;
   std::optional<int> awaited = observer == nullptr ? std::nullopt : observer->Poll();
-  if (const MutexLock lock(mutex_); gathering_ && !awaited) awaited = rounds_.Missing();
-  if (failed() || (!awaited && reported_waiting_ < 0)) return;
+  MutexLock lock(mutex_);
+  if (gathering_ && !awaited) awaited = rounds_.Missing();
+  const absl::Duration interval = NoticeInterval(size(), timeout_);
+  const std::chrono::nanoseconds now = RunningClock::Now();
+  if (claimed_ || (!awaited && reported_waiting_ < 0)) quiet_since_ = now;
+  lock.Unlock();
+  if (absl::FromChrono(now - passed_on_at_) >= interval / kPassesPerInterval) {
+    passed_on_at_ = now;
+    mesh_->PassNoticesOn();
+  }
+  if (absl::FromChrono(now - quiet_since_) <= interval) return;
+  quiet_since_ = now;
   reported_waiting_ = awaited.value_or(-1);
-  Tell(Kind::kWaiting, {WireWriter().Int(reported_waiting_).Take()});
+  const int64_t lasts = absl::ToInt64Milliseconds(2 * interval + kStale);
+  mesh_->Notify(WireWriter().Int(reported_waiting_).Int(lasts).Take());
 }
 
-void Group::Handle(Delivery delivery) {
-  const int from = delivery.from;
-  MutexLock lock(mutex_);
-  if (rounds_.HasLeft(from)) return;
-  if (!delivery.payload.ok() || delivery.payload->bytes.empty()) {
-    lock.Unlock();
-    const absl::Status& status = delivery.payload.status();
-    if (!status.ok() && !absl::IsUnavailable(status)) Fail(ErrorOfRank(rank(), status));
-    return HandleLeaving(from, /*ended=*/true);
+void Group::Receive(Delivery delivery) {
+  WireReader reader(delivery.payload.bytes);
+  switch (delivery.kind) {
+    case Delivery::Kind::kMessage:
+      return HandleMessage(delivery.from, std::move(delivery.payload));
+    case Delivery::Kind::kNotice: {
+      const MutexLock lock(mutex_);
+      waiting_[delivery.from] = {reader.Int(-1, size() - 1),
+                                 Deadline(absl::Milliseconds(reader.Int(0, INT32_MAX)))};
+      return;
+    }
+    case Delivery::Kind::kAlarm:
+      return Fail(reader.Error());
+    case Delivery::Kind::kClosed:
+    case Delivery::Kind::kEnded:
+      if (!delivery.problem.ok()) Fail(ErrorOfRank(rank(), delivery.problem));
+      return HandleLeaving(delivery.from, delivery.kind == Delivery::Kind::kEnded);
   }
-  Payload& payload = *delivery.payload;
+}
+
+void Group::HandleMessage(int from, Payload payload) {
+  if (payload.bytes.empty()) return;
   const auto kind = static_cast<Kind>(payload.bytes.back());
   payload.bytes.pop_back();
-  WireReader reader(payload.bytes);
+  MutexLock lock(mutex_);
   switch (kind) {
     case Kind::kGather:
       rounds_.Add(from, std::move(payload));
       if (rounds_.Decided()) changed_.notify_all();
       return;
-    case Kind::kWaiting:
-      waiting_[from] = {reader.Int(-1, size() - 1), Deadline(kStale)};
-      return;
-    case Kind::kFailure:
-      lock.Unlock();
-      return Fail(reader.Error());
     case Kind::kRegroup:
       regroup_messages_.push_back({from, false, std::move(payload.bytes)});
       changed_.notify_all();
       return;
     case Kind::kDrained:
       lock.Unlock();
-      if (Observer* observer = observer_) observer->OnDrained(reader.Int(0, size() - 1));
+      if (Observer* observer = observer_)
+        observer->OnDrained(WireReader(payload.bytes).Int(0, size() - 1));
       return;
-    case Kind::kGoodbye:
-      lock.Unlock();
-      return HandleLeaving(from, /*ended=*/false);
   }
 }
 

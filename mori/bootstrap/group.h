@@ -1,7 +1,9 @@
 // The ranks of a communicator as their hosts see them: collectives for set-up, and one error that
-// all of them share. A thread watches the peers, so their news comes without any call being made.
+// all of them share. The process's watcher thread brings the peers' news without any call being
+// made.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <memory>
@@ -18,10 +20,11 @@
 namespace mori {
 
 // Thread-safe, but all ranks must make their collective calls in the same order.
-class Group {
+class Group final : private Mesh::Receiver {
  public:
-  // Links the group to a device. Its methods are mostly called on the watcher thread. They run
-  // without the group's `mutex_`, except when Observe() reports what happened earlier.
+  // Links the group to a device. Its methods are mostly called on the watcher, which serves all of
+  // the process's groups, so they must not wait. Only OnFailure() may, and it can run beside the
+  // others. None runs under the group's `mutex_`.
   class Observer {
    public:
     virtual ~Observer() = default;
@@ -37,7 +40,15 @@ class Group {
   };
 
   // How often the observer is polled.
-  static constexpr absl::Duration kTick = absl::Milliseconds(25);
+  static constexpr absl::Duration kTick = ControlPlane::kTick;
+
+  // How long a rank waits before it tells the others for whom, and then between such notices. The
+  // time grows with the group, so that the notices that reach a rank in a second do not.
+  static absl::Duration NoticeInterval(int size, absl::Duration timeout) {
+    return std::min(size * absl::Milliseconds(5), timeout / 8);
+  }
+  // How often in such an interval a rank passes on the others' notices, at most.
+  static constexpr int kPassesPerInterval = 16;
 
   // Something that all ranks must give the same value.
   struct Field {
@@ -60,10 +71,11 @@ class Group {
                                                         absl::Duration timeout,
                                                         const absl::Status& readiness,
                                                         const RankLocation& location = {});
-  ~Group() { Close(); }
+  ~Group() override { Close(); }
 
   int rank() const { return mesh_->rank(); }
   int size() const { return mesh_->size(); }
+  const Overlay& overlay() const { return mesh_->overlay(); }
   const Nodes& nodes() const { return mesh_->nodes(); }
   bool OnThisNode(int rank) const { return mesh_->OnThisNode(rank); }
   bool InThisProcess(int rank) const { return mesh_->InThisProcess(rank); }
@@ -79,8 +91,12 @@ class Group {
                                                  const absl::Status& status = {},
                                                  Payload mine = {});
 
-  // Fails the group. The first error sticks, and every rank is told of it.
+  // Fails the group. The first error sticks, and every rank is told of it. On the watcher this is
+  // FailSoon(). Elsewhere the group has failed when it returns.
   void Fail(const RankError& error);
+  // Fail() for a thread that serves other groups too. It leaves OnFailure() to a short-lived
+  // thread.
+  void FailSoon(const RankError& error);
 
   // Fails because a wait for `rank` timed out. If that rank is itself waiting, blames the one at
   // the end of the chain. `wait` says what this rank was doing, and what it lacked.
@@ -91,7 +107,7 @@ class Group {
   // Returns the regroup messages that have come, after waiting up to `time` for one.
   std::vector<RegroupMessage> AwaitRegroupMessages(absl::Duration time);
   // Waits until the watcher has read what is in the sockets now, as after this process was stopped.
-  void CatchUp();
+  void CatchUp() { mesh_->CatchUp(); }
 
   // Tells this node's ranks that all bytes of `rank`, which has ended, have landed here.
   void TellDrained(int rank);
@@ -112,7 +128,7 @@ class Group {
   void Close();
 
  private:
-  enum class Kind : uint8_t { kGather, kFailure, kWaiting, kGoodbye, kRegroup, kDrained };
+  enum class Kind : uint8_t { kGather, kRegroup, kDrained };
   // The rank that a peer last said it was waiting for, and when that report goes stale.
   struct Waiting {
     int rank = -1;
@@ -124,20 +140,25 @@ class Group {
   absl::StatusOr<std::vector<Payload>> Exchange(absl::string_view operation, Payload mine);
   // Sends `payload` to all peers.
   void Tell(Kind kind, Payload payload);
-  void Watch();
-  void Handle(Delivery delivery);
+  // Returns whether `error` is the first. If so, the peers are told, and Stop() must follow.
+  bool Claim(const RankError& error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Stop(const RankError& error);
+  void Receive(Delivery delivery) override;
+  void HandleMessage(int from, Payload payload);
   void HandleLeaving(int rank, bool ended);
-  void ReportWaiting();
+  void Tick() override;
 
   const std::unique_ptr<Mesh> mesh_;
-  std::thread watcher_;
   std::atomic<Observer*> observer_ = nullptr;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> failed_ = false;
   int reported_waiting_ = -1;  // the awaited rank that peers were last told of; watcher only
+  // When the last notice was sent, or there was last nothing to tell; watcher only.
+  std::chrono::nanoseconds quiet_since_ = RunningClock::Now();
+  std::chrono::nanoseconds passed_on_at_ = {};  // watcher only
 
   Mutex collective_mutex_;  // lets one collective run at a time
-  Mutex failure_mutex_;     // lets one Fail() run at a time; taken before `mutex_`
+  Mutex failure_mutex_;     // held while an observer is told of the failure; taken before `mutex_`
   mutable Mutex mutex_;
   std::condition_variable changed_;
   absl::Duration timeout_ ABSL_GUARDED_BY(mutex_);
@@ -145,8 +166,8 @@ class Group {
   // For each rank, whether it has left without closing.
   std::vector<bool> ended_ ABSL_GUARDED_BY(mutex_);
   bool gathering_ ABSL_GUARDED_BY(mutex_) = false;
-  int64_t passes_ ABSL_GUARDED_BY(mutex_) = 0;   // the watcher's passes over the sockets
-  int catching_up_ ABSL_GUARDED_BY(mutex_) = 0;  // threads in CatchUp()
+  bool claimed_ ABSL_GUARDED_BY(mutex_) = false;  // whether `error_` is set, or about to be
+  std::thread stopper_ ABSL_GUARDED_BY(mutex_);   // runs Stop() for FailSoon()
   std::vector<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<RegroupMessage> regroup_messages_ ABSL_GUARDED_BY(mutex_);
   std::optional<RankError> error_ ABSL_GUARDED_BY(mutex_);

@@ -1,47 +1,19 @@
 #include "mori/bootstrap/mesh.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
-#include <map>
 
-#include "mori/base/fork.h"
-#include "mori/base/gate.h"
 #include "mori/base/interfaces.h"
-#include "mori/base/interrupt.h"
-#include "mori/base/mutex.h"
-#include "mori/base/socket.h"
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
 #include "mori/bootstrap/rounds.h"
 
 namespace mori {
-
-struct Mesh::Inbox {
-  Fd wake_fd{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  Mutex mutex;
-  std::vector<Delivery> deliveries ABSL_GUARDED_BY(mutex);
-};
-
-// What a rank tells the others about itself.
-struct Mesh::RankInfo {
-  std::string network;
-  std::string node_id;
-  std::string process;
-  std::string name;          // the name of its Unix socket and of its inbox
-  std::string nonce;         // rank 0's makes the mesh's secret
-  std::string address = {};  // where other nodes reach it
-};
-
 namespace {
 
-// The inboxes of this process's ranks, by name.
-struct InboxRegistry {
-  Mutex mutex;
-  std::map<std::string, std::shared_ptr<void>> by_name ABSL_GUARDED_BY(mutex);
-};
-
-InboxRegistry& Inboxes() { return PerProcess<InboxRegistry>(); }
+// While channels open, the ranks meet at the bootstrap after these times. It names a rank that has
+// died or stopped, so that no rank first spends a timeout on that rank's channel.
+constexpr absl::Duration kFirstLook = absl::Milliseconds(100);
+constexpr absl::Duration kLongestLook = absl::Seconds(1);
 
 // An allgather that fails on every rank if `status` is an error on any.
 absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
@@ -71,69 +43,74 @@ absl::StatusOr<std::vector<std::string>> GatherIfAllOk(Bootstrap& bootstrap,
   return all;
 }
 
+// What a rank tells the others about itself.
+absl::StatusOr<std::string> Greeting(int rank, const RankLocation& location,
+                                     const ControlPlane& plane) {
+  MORI_RETURN_IF_ERROR(
+      CheckRange("the length of the node's id", std::ssize(location.node_id), 0, 64));
+  MORI_ASSIGN_OR_RETURN(const std::string nonce, RandomToken());
+  WireWriter writer;
+  writer.String(NetworkId()).String(location.node_id + location.island).String(plane.id());
+  return writer.String(rank == 0 ? nonce : "").Take();
+}
+
 }  // namespace
+
+Mesh::Mesh(int rank, Overlay overlay, std::string secret, std::shared_ptr<ControlPlane> plane)
+    : rank_(rank),
+      overlay_(std::move(overlay)),
+      secret_(std::move(secret)),
+      plane_(std::move(plane)),
+      relay_(overlay_, rank, *this) {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank && overlay_.AreNeighbours(rank, peer)) unopened_[peer] = absl::OkStatus();
+  }
+}
 
 absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::Duration timeout,
                                                     const absl::Status& readiness,
                                                     const RankLocation& location) {
-  std::unique_ptr<Mesh> mesh(new Mesh(bootstrap.rank(), bootstrap.size()));
-  Fd intranode;
-  const absl::StatusOr<RankInfo> opened =
-      readiness.ok() ? mesh->Open(location, intranode) : readiness;
-  const RankInfo mine = opened.value_or(RankInfo{});
-  WireWriter writer;
-  writer.String(mine.network).String(mine.node_id).String(mine.process);
-  writer.String(mine.name).String(mine.nonce);
-  MORI_ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                        GatherIfAllOk(bootstrap, opened.status(), writer.Take(), timeout));
-  std::vector<RankInfo> infos;
-  std::vector<std::string> node_names;
-  for (const std::string& bytes : all) {
-    WireReader in(bytes);
-    infos.push_back({in.String(), in.String(), in.String(), in.String(), in.String()});
-    MORI_RETURN_IF_ERROR(in.Finish("a rank's address"));
-    node_names.push_back(absl::StrCat(infos.back().network, "/", infos.back().node_id));
+  const absl::StatusOr<std::shared_ptr<ControlPlane>> plane =
+      readiness.ok() ? ControlPlane::Get() : readiness;
+  const absl::StatusOr<std::string> own =
+      plane.ok() ? Greeting(bootstrap.rank(), location, **plane) : plane.status();
+  MORI_ASSIGN_OR_RETURN(const std::vector<std::string> greetings,
+                        GatherIfAllOk(bootstrap, own.status(), own.value_or(""), timeout));
+  MORI_RETURN_IF_ERROR(own.status());
+  std::vector<std::string> networks;
+  std::vector<std::string> nodes;
+  std::vector<std::string> planes;
+  std::string nonce;
+  for (const std::string& greeting : greetings) {
+    WireReader reader(greeting);
+    networks.push_back(reader.String());
+    nodes.push_back(absl::StrCat(networks.back(), "/", reader.String()));
+    planes.push_back(reader.String());
+    nonce += reader.String();
+    MORI_RETURN_IF_ERROR(reader.Finish("a rank's address"));
   }
-  mesh->nodes_ = Nodes(node_names);
-  mesh->secret_ = bootstrap.secret().empty()
-                      ? infos[0].nonce
-                      : DeriveSecret(bootstrap.secret(), absl::StrCat("group ", infos[0].nonce));
-  Fd internode;
-  if (mesh->nodes_.count() > 1) {
-    const absl::StatusOr<std::string> own =
-        mesh->OpenToNodes(infos, location.interfaces, internode);
-    MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
-                          GatherIfAllOk(bootstrap, own.status(), own.value_or(""), timeout));
-    for (int rank = 0; rank < mesh->size(); ++rank) infos[rank].address = addresses[rank];
-  }
-  // After this round, every connection has been dialled and only waits to be accepted, so a rank
-  // that dies holds up no other.
-  MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, mesh->Dial(infos, timeout), "", timeout).status());
-  const absl::Status answered = mesh->Answer(std::move(intranode), std::move(internode), timeout);
-  MORI_RETURN_IF_ERROR(GatherIfAllOk(bootstrap, answered, "", timeout).status());
+  std::string secret =
+      bootstrap.secret().empty() ? nonce : DeriveSecret(bootstrap.secret(), "group " + nonce);
+  std::unique_ptr<Mesh> mesh(
+      new Mesh(bootstrap.rank(), Overlay(Nodes(nodes), planes), std::move(secret), *plane));
+
+  const bool one_machine = std::ranges::count(networks, networks[0]) == mesh->size();
+  const absl::StatusOr<std::string> address =
+      mesh->Attach(one_machine, location.interfaces, timeout);
+  MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
+                        GatherIfAllOk(bootstrap, address.status(), address.value_or(""), timeout));
+  MORI_RETURN_IF_ERROR(address.status());
+  std::vector<ControlPlane::Place> places(mesh->size());
+  for (int rank = 0; rank < mesh->size(); ++rank)
+    places[rank] = {std::move(planes[rank]), mesh->OnThisNode(rank) ? "" : addresses[rank]};
+  MORI_RETURN_IF_ERROR(mesh->OpenChannels(bootstrap, std::move(places), timeout));
   return mesh;
 }
 
-absl::StatusOr<Mesh::RankInfo> Mesh::Open(const RankLocation& location, Fd& listener) {
-  MORI_RETURN_IF_ERROR(
-      CheckRange("the length of the node's id", std::ssize(location.node_id), 0, 64));
-  RankInfo info{NetworkId(), location.node_id + location.island};
-  MORI_ASSIGN_OR_RETURN(info.process, ProcessId());
-  MORI_ASSIGN_OR_RETURN(info.nonce, RandomToken());
-  MORI_ASSIGN_OR_RETURN(const std::string random, RandomToken());
-  info.name = name_ = absl::StrCat("mori-", random);
-  MORI_ASSIGN_OR_RETURN(listener, ListenLocal(name_));
-  peers_[rank_].inbox = std::make_shared<Inbox>();
-  if (!peers_[rank_].inbox->wake_fd.valid()) return SystemError("eventfd");
-  const MutexLock lock(Inboxes().mutex);
-  Inboxes().by_name[name_] = peers_[rank_].inbox;
-  return info;
-}
-
-absl::StatusOr<std::string> Mesh::OpenToNodes(const std::vector<RankInfo>& infos,
-                                              const std::string& interfaces, Fd& listener) {
-  host_ = "127.0.0.1";
-  if (std::ranges::count(infos, infos[0].network, &RankInfo::network) < size()) {
+absl::StatusOr<std::string> Mesh::Attach(bool one_machine, const std::string& interfaces,
+                                         absl::Duration timeout) {
+  if (nodes().count() > 1) host_ = "127.0.0.1";
+  if (!one_machine) {
     MORI_ASSIGN_OR_RETURN(host_, HostForMachines(interfaces));
     if (IsLoopback(host_)) {
       return absl::FailedPreconditionError(
@@ -141,157 +118,156 @@ absl::StatusOr<std::string> Mesh::OpenToNodes(const std::vector<RankInfo>& infos
                        " has only its loopback interface to offer; see MORI_SOCKET_IFNAME"));
     }
   }
-  MORI_ASSIGN_OR_RETURN(listener, ListenTcp({host_, 0}));
-  MORI_ASSIGN_OR_RETURN(const uint16_t port, PortOf(listener));
-  return Address{host_, port}.ToString();
+  const MutexLock lock(mutex_);
+  MORI_ASSIGN_OR_RETURN(member_, plane_->Add(*this, secret_, rank_, size(), timeout));
+  return host_.empty() ? std::string() : plane_->ListenOn(host_);
 }
 
-absl::StatusOr<Fd> Mesh::Reach(int peer, const RankInfo& info, absl::Duration timeout) const {
-  if (OnThisNode(peer)) {
-    absl::StatusOr<Fd> socket = ConnectLocal(info.name);
-    if (absl::IsUnavailable(socket.status())) return LostRank(peer, "has ended").ToStatus();
-    return socket;
+void Mesh::Detach() {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<ControlPlane> plane = std::exchange(plane_, nullptr);
+  ControlPlane::Member* const member = std::exchange(member_, nullptr);
+  lock.Unlock();
+  if (member != nullptr) plane->Remove(*member);
+}
+
+absl::Status Mesh::OpenChannels(Bootstrap& bootstrap, std::vector<ControlPlane::Place> places,
+                                absl::Duration timeout) {
+  MutexLock lock(mutex_);
+  places_ = std::move(places);
+  lock.Unlock();
+  const Deadline deadline(timeout);
+  for (absl::Duration time = kFirstLook;; time = std::min(2 * time, kLongestLook)) {
+    const absl::StatusOr<bool> open = AwaitChannels(time, deadline.passed());
+    MORI_ASSIGN_OR_RETURN(
+        const std::vector<std::string> all,
+        GatherIfAllOk(bootstrap, open.status(), open.value_or(false) ? "" : "not yet", timeout));
+    if (std::ranges::all_of(all, &std::string::empty)) return absl::OkStatus();
   }
-  MORI_ASSIGN_OR_RETURN(const Address address, Address::Parse(info.address));
-  absl::StatusOr<Fd> socket = ConnectTcp(address, Deadline(timeout));
-  if (socket.ok() || absl::IsResourceExhausted(socket.status())) return socket;
-  return LostRank(peer, absl::StrCat("cannot be reached from rank ", rank_,
-                                     " (MORI_SOCKET_IFNAME chooses its interface): ",
-                                     socket.status().message()))
+}
+
+absl::StatusOr<bool> Mesh::AwaitChannels(absl::Duration time, bool last_chance) {
+  MutexLock lock(mutex_);
+  for (const auto& [peer, why] : unopened_) {
+    if (overlay_.Opens(rank_, peer)) Open(peer);
+  }
+  for (const Deadline deadline(time); !unopened_.empty() && set_up_error_.ok();) {
+    if (deadline.passed()) break;
+    changed_.wait_until(lock, deadline.NextLook());
+    lock.Unlock();
+    if (Interrupt::Asked()) return absl::AbortedError("it was interrupted");
+    lock.Lock();
+  }
+  if (unopened_.empty()) return true;
+  MORI_RETURN_IF_ERROR(set_up_error_);
+  for (const auto& [peer, why] : unopened_) {
+    if (last_chance && overlay_.Opens(rank_, peer))
+      return Unreachable(peer, why.ok() ? absl::DeadlineExceededError("it does not answer") : why);
+  }
+  return false;
+}
+
+absl::Status Mesh::Unreachable(int peer, const absl::Status& why) const {
+  if (absl::IsResourceExhausted(why)) return why;
+  const char* const hint = OnThisNode(peer)
+                               ? "they count as one node, unless MORI_NODE_ID tells them apart"
+                               : "MORI_SOCKET_IFNAME chooses its interface";
+  return LostRank(peer, absl::StrCat("cannot be reached from rank ", rank_, " (", hint,
+                                     "): ", why.message()))
       .ToStatus();
 }
 
-absl::Status Mesh::Dial(const std::vector<RankInfo>& infos, absl::Duration timeout) {
-  for (int peer = 0; peer < size(); ++peer) {
-    if (infos[peer].process == infos[rank_].process) {
-      const MutexLock lock(Inboxes().mutex);
-      const auto found = Inboxes().by_name.find(infos[peer].name);
-      if (found == Inboxes().by_name.end()) return LostRank(peer, "left").ToStatus();
-      peers_[peer].inbox = std::static_pointer_cast<Inbox>(found->second);
-    } else if (peer < rank_) {
-      MORI_ASSIGN_OR_RETURN(Fd socket, Reach(peer, infos[peer], timeout));
-      Attach(peer, MessageSocket(std::move(socket)), timeout);
-    }
+void Mesh::Take(const ControlPlane::Event& event) {
+  using Kind = ControlPlane::Event::Kind;
+  switch (event.kind) {
+    case Kind::kMessage:
+      return relay_.OnMessage(event.peer, event.payload);
+    case Kind::kOpened:
+      if (unopened_.erase(event.peer) > 0 && unopened_.empty()) changed_.notify_all();
+      return relay_.OnOpened(event.peer);
+    case Kind::kClosed:
+      if (!unopened_.contains(event.peer)) return relay_.OnClosed(event.peer, event.why);
+      unopened_[event.peer] = event.why;
+      // A Unix socket whose backlog is full refuses, so it is tried again.
+      if (OnThisNode(event.peer) && absl::IsUnavailable(event.why)) return;
+      set_up_error_.Update(Unreachable(event.peer, event.why));
+      return changed_.notify_all();
+    case Kind::kCannotAccept:
+      set_up_error_.Update(event.why);
+      return changed_.notify_all();
   }
-  return absl::OkStatus();
 }
 
-absl::Status Mesh::Answer(Fd intranode, Fd internode, absl::Duration timeout) {
-  const Deadline deadline(timeout);
-  const std::string secret = DeriveSecret(secret_, "control");
-  for (int peer = 0; peer < rank_; ++peer) {
-    std::optional<MessageSocket>& connection = peers_[peer].connection;
-    if (!connection) continue;
-    if (const absl::Status proved = Prove(*connection, {secret}, deadline); !proved.ok()) {
-      return absl::IsUnavailable(proved) ? LostRank(peer, "has ended").ToStatus()
-                                         : ErrorOfRank(peer, proved).ToStatus();
-    }
-    connection->Send({WireWriter().Int(rank_).Take()});
-  }
-  std::list<Gate> gates;
-  gates.emplace_back(std::move(intranode), secret);
-  if (internode.valid()) gates.emplace_back(std::move(internode), secret);
-  for (int peer = rank_ + 1; peer < size(); ++peer) {
-    while (!peers_[peer].inbox && !peers_[peer].connection) {
-      if (deadline.passed() || Interrupt::Asked())
-        return LostRank(peer, "did not connect").ToStatus();
-      std::vector<pollfd> entries;
-      for (const Gate& gate : gates) gate.AddPollEntries(entries);
-      poll(entries.data(), entries.size(), deadline.PollMilliseconds());
-      for (Gate& gate : gates) {
-        MORI_ASSIGN_OR_RETURN(std::vector<Gate::Admitted> admitted, gate.Admit());
-        for (Gate::Admitted& one : admitted) {
-          MORI_ASSIGN_OR_RETURN(const Message hello, one.socket.Await(deadline));
-          WireReader reader(hello.bytes);
-          const int caller = reader.Int(rank_ + 1, size() - 1);
-          MORI_RETURN_IF_ERROR(reader.Finish("a rank's number"));
-          Attach(caller, std::move(one.socket), timeout);
-        }
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
-void Mesh::Attach(int rank, MessageSocket connection, absl::Duration timeout) {
-  if (OnThisNode(rank)) {
-    peers_[rank].process = WatchPeerProcess(connection.socket());
-  } else {
-    KeepAlive(connection.socket(), timeout);
-  }
-  peers_[rank].connection = std::move(connection);
-}
-
-Mesh::~Mesh() {
-  const MutexLock lock(Inboxes().mutex);
-  Inboxes().by_name.erase(name_);
-}
-
-void Mesh::Send(int to, const Payload& payload, bool droppable) {
-  PeerLink& peer = peers_[to];
-  if (peer.inbox != nullptr) {
-    const MutexLock lock(peer.inbox->mutex);
-    if (droppable && std::ssize(peer.inbox->deliveries) > int64_t{4} * size()) return;
-    peer.inbox->deliveries.push_back({rank_, OnThisNode(to) ? payload : Payload{payload.bytes}});
-    if (peer.inbox->deliveries.size() == 1) eventfd_write(peer.inbox->wake_fd.get(), 1);
-    return;
-  }
-  const MutexLock lock(connections_mutex_);
-  if (!peer.connection) return;
-  // A Unix socket stops being writable when a quarter full. The rest is kept for what must arrive,
-  // even if the peer has been stopped and reads it only after this process has ended.
-  if (droppable && !WaitFor(peer.connection->socket(), POLLOUT, Deadline(absl::ZeroDuration())))
-    return;
-  peer.connection->Send({payload.bytes, OnThisNode(to) ? payload.fd : nullptr});
-  if (!peer.connection->flushed()) Interrupt();
-}
-
-void Mesh::Interrupt() { eventfd_write(peers_[rank_].inbox->wake_fd.get(), 1); }
-
-std::vector<Delivery> Mesh::Receive(Deadline deadline) {
-  Inbox& inbox = *peers_[rank_].inbox;
-  std::vector<pollfd> entries = {{.fd = inbox.wake_fd.get(), .events = POLLIN}};
-  std::vector<int> connected;
-  MutexLock lock(connections_mutex_);
-  for (int rank = 0; rank < size(); ++rank) {
-    const PeerLink& peer = peers_[rank];
-    if (!peer.connection) continue;
-    connected.push_back(rank);
-    entries.push_back(peer.connection->PollEntry());
-    entries.push_back({.fd = peer.process.get(), .events = POLLIN});
-  }
+void Mesh::Serve(std::vector<ControlPlane::Event> events, bool tick) {
+  const MutexLock one_at_a_time(receiver_mutex_);
+  MutexLock lock(mutex_);
+  if (member_ == nullptr) return;
+  for (const ControlPlane::Event& event : events) Take(event);
+  if (tick && unopened_.empty()) relay_.MendRing();
+  std::vector<Delivery> deliveries = relay_.Flush();
   lock.Unlock();
-  poll(entries.data(), entries.size(), deadline.PollMilliseconds());
-
-  std::vector<Delivery> deliveries;
-  {
-    const MutexLock inbox_lock(inbox.mutex);
-    eventfd_t wakes = 0;
-    eventfd_read(inbox.wake_fd.get(), &wakes);
-    deliveries.swap(inbox.deliveries);
+  events.clear();  // first, so that the receiver can close the descriptors that have come
+  for (Delivery& delivery : deliveries) {
+    receiver_ == nullptr ? held_.push_back(std::move(delivery))
+                         : receiver_->Receive(std::move(delivery));
   }
-  lock.Lock();
-  for (size_t i = 0; i < connected.size(); ++i) {
-    const bool ended = entries[2 + 2 * i].revents != 0;
-    if (ended || entries[1 + 2 * i].revents != 0) Drain(connected[i], ended, deliveries);
-  }
-  return deliveries;
+  if (tick && receiver_ != nullptr) receiver_->Tick();
 }
 
-void Mesh::Drain(int rank, bool process_ended, std::vector<Delivery>& deliveries) {
-  std::optional<MessageSocket>& connection = peers_[rank].connection;
-  while (connection) {
-    connection->Flush();
-    absl::StatusOr<std::optional<Message>> message = connection->Receive();
-    if (message.ok() && message->has_value()) {
-      deliveries.push_back({rank, Payload{std::move((*message)->bytes), (*message)->fd}});
-      continue;
-    }
-    if (message.ok() && !process_ended) return;
-    const bool lost = message.ok() || !OnThisNode(rank);
-    deliveries.push_back({rank, lost ? absl::UnavailableError("") : message.status()});
-    connection.reset();
-  }
+void Mesh::SetReceiver(Receiver* receiver) {
+  const MutexLock lock(receiver_mutex_);
+  receiver_ = receiver;
+  if (receiver == nullptr) return;
+  for (Delivery& delivery : std::exchange(held_, {})) receiver->Receive(std::move(delivery));
+}
+
+void Mesh::Send(int peer, const Payload& payload, bool droppable) {
+  mutex_.AssumeHeld();
+  if (member_ != nullptr) plane_->Send(*member_, peer, payload, droppable);
+}
+
+void Mesh::Open(int peer) {
+  mutex_.AssumeHeld();
+  if (member_ != nullptr && !places_.empty()) plane_->Open(*member_, peer, places_[peer]);
+}
+
+void Mesh::Broadcast(const Payload& payload) {
+  const MutexLock lock(mutex_);
+  relay_.Broadcast(payload);
+}
+
+void Mesh::SendOnNode(int to, absl::string_view bytes) {
+  const MutexLock lock(mutex_);
+  relay_.SendOnNode(to, bytes);
+}
+
+void Mesh::Notify(absl::string_view bytes) {
+  const MutexLock lock(mutex_);
+  relay_.Notify(bytes);
+}
+
+void Mesh::PassNoticesOn() {
+  const MutexLock lock(mutex_);
+  relay_.PassNoticesOn();
+}
+
+void Mesh::Alarm(absl::string_view bytes) {
+  const MutexLock lock(mutex_);
+  relay_.Alarm(bytes);
+}
+
+void Mesh::CatchUp() {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<ControlPlane> plane = plane_;
+  lock.Unlock();
+  if (plane != nullptr) plane->CatchUp();
+}
+
+void Mesh::Close() {
+  MutexLock lock(mutex_);
+  relay_.Leave();
+  lock.Unlock();
+  Detach();
 }
 
 }  // namespace mori

@@ -51,12 +51,19 @@ inline RankError ErrorOfRank(int rank, const absl::Status& status) {
 template <class Entry>
 class Rounds {
  public:
-  explicit Rounds(int size) : queues_(size), left_(size) {}
+  explicit Rounds(int size) : queues_(size), left_(size), missing_(size) {}
 
-  void Add(int rank, Entry entry) { queues_[rank].push_back(std::move(entry)); }
+  void Add(int rank, Entry entry) {
+    Count(rank, -1);
+    queues_[rank].push_back(std::move(entry));
+  }
 
   // Records that `rank` will add no more entries.
-  void Leave(int rank) { left_[rank] = true; }
+  void Leave(int rank) {
+    Count(rank, -1);
+    left_[rank] = true;
+    Count(rank, 1);
+  }
   bool HasLeft(int rank) const { return left_[rank]; }
 
   // A rank that has no entry for this round, if there is any. A rank that has left is preferred.
@@ -77,24 +84,31 @@ class Rounds {
   }
 
   // Whether the round is complete, or never can be.
-  bool Decided() const {
-    const std::optional<int> missing = Missing();
-    return !missing || left_[*missing];
-  }
+  bool Decided() const { return missing_ == 0 || missing_for_good_ > 0; }
 
   // Ends a complete round, and returns its entries in rank order.
   std::vector<Entry> Take() {
     std::vector<Entry> entries;
-    for (std::deque<Entry>& queue : queues_) {
-      entries.push_back(std::move(queue.front()));
-      queue.pop_front();
+    for (int rank = 0; rank < std::ssize(queues_); ++rank) {
+      entries.push_back(std::move(queues_[rank].front()));
+      queues_[rank].pop_front();
+      Count(rank, 1);
     }
     return entries;
   }
 
  private:
+  // Adds `rank` to the counts of missing ranks, or takes it out, if it has no entry.
+  void Count(int rank, int change) {
+    if (!queues_[rank].empty()) return;
+    missing_ += change;
+    if (left_[rank]) missing_for_good_ += change;
+  }
+
   std::vector<std::deque<Entry>> queues_;
   std::vector<bool> left_;
+  int missing_;
+  int missing_for_good_ = 0;  // those that have also left
 };
 
 }  // namespace mori

@@ -14,7 +14,6 @@
 #include "mori/base/signature.h"
 #include "mori/base/socket.h"
 #include "mori/base/system.h"
-#include "mori/base/wire.h"
 #include "mori/bootstrap/bootstrap.h"
 #include "mori/bootstrap/hub.h"
 #include "mori/bootstrap/rounds.h"
@@ -29,6 +28,13 @@ constexpr size_t kIdTokenBytes = 32;
 // The hub enforces the deadline, because it knows who is missing. A rank waits this much longer, to
 // hear from the hub.
 constexpr absl::Duration kHubGrace = absl::Seconds(1);
+// The ranks of the hub's process hear only after its visitors have.
+constexpr absl::Duration kHubGraceWithVisitors = absl::Seconds(3);
+
+void Pause(absl::Duration time) {
+  for (const Deadline end(time); !end.passed() && !Interrupt::Asked();)
+    std::this_thread::sleep_until(end.NextLook());
+}
 
 bool IsIpv6(const Address& address) { return absl::StrContains(address.host, ':'); }
 
@@ -110,36 +116,39 @@ class Sockets final : public Bootstrap {
     return StartHub(std::move(listener), hub_.token);
   }
 
-  absl::Status TryToConnect(Deadline deadline) {
-    MORI_ASSIGN_OR_RETURN(Fd socket, hub_.Connect(deadline));
-    MessageSocket connection(std::move(socket));
-    // A service that forwards connections accepts them before rank 0 listens, and drops them.
-    MORI_RETURN_IF_ERROR(Prove(connection, {hub_.token}, deadline));
-    connection_ = std::move(connection);
-    return absl::OkStatus();
-  }
-
   absl::Status Connect(absl::Duration timeout) {
+    const absl::Duration turn = std::max(rank() - kFirstVisitor, 0) * kVisitorSpacing;
     if (hub_.started_by_rank_0 && rank() == 0) MORI_RETURN_IF_ERROR(StartOwnHub());
+    if (!has_door_) Pause(turn);
     const Deadline deadline(timeout);
     while (true) {
-      absl::Status status = TryToConnect(deadline);
+      absl::StatusOr<Fd> socket = hub_.Connect(deadline);
+      const bool accepted = socket.ok();
+      absl::Status status = socket.status();
+      if (accepted) {
+        // A service that forwards connections accepts them before rank 0 listens, and drops them.
+        // So can a hub that is crowded.
+        status = Prove(connection_.emplace(*std::move(socket)), {hub_.token}, deadline);
+        if (status.ok()) return status;
+        connection_.reset();
+      }
       const bool unresolved = absl::IsNotFound(status);
       const bool absent =
           unresolved || absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
       if (absent && deadline.passed()) return absl::DeadlineExceededError(status.message());
-      if (!absent || !hub_.started_by_rank_0 || Interrupt::Asked()) return status;
-      std::this_thread::sleep_for(std::chrono::milliseconds(unresolved ? 100 : 5));
+      const bool may_come = accepted || (hub_.started_by_rank_0 && !has_door_);
+      if (!absent || !may_come || Interrupt::Asked()) return status;
+      Pause(absl::Milliseconds(unresolved ? 100 : 5) + turn);
     }
   }
 
-  absl::StatusOr<Message> Ask(absl::string_view bytes, absl::Duration timeout) {
-    if (!connection_) MORI_RETURN_IF_ERROR(Connect(timeout));
-    MORI_ASSIGN_OR_RETURN(const std::string process, ProcessId());
-    WireWriter request;
-    request.Int(rank()).Int(size()).Int(absl::ToInt64Nanoseconds(timeout));
-    connection_->Send({request.String(process).String(bytes).Take()});
-    return connection_->Await(Deadline(timeout + kHubGrace));
+  absl::StatusOr<Message> Ask(const HubRequest& request) {
+    if (!connection_) MORI_RETURN_IF_ERROR(Connect(request.timeout));
+    connection_->Send({request.Write()});
+    const absl::Duration grace = size() > kFirstVisitor ? kHubGraceWithVisitors : kHubGrace;
+    absl::StatusOr<Message> reply = connection_->Await(Deadline(request.timeout + grace));
+    if (has_door_) connection_.reset();
+    return reply;
   }
 
   absl::Status BlameHub(const absl::Status& status) const {
@@ -153,21 +162,36 @@ class Sockets final : public Bootstrap {
 
   absl::StatusOr<std::vector<std::string>> Gather(absl::string_view bytes,
                                                   absl::Duration timeout) override {
-    const absl::StatusOr<Message> reply = Ask(bytes, timeout);
-    if (!reply.ok()) return BlameHub(reply.status());
-    WireReader reader(reply->bytes);
-    const absl::Status error = reader.Error().ToStatus();
-    if (absl::IsDeadlineExceeded(error) && !doubt_.empty()) return Annotate(error, doubt_);
-    MORI_RETURN_IF_ERROR(hub_.Explain(error));
-    std::vector<std::string> all(size());
-    for (std::string& part : all) part = reader.String();
-    MORI_RETURN_IF_ERROR(reader.Finish("the hub's reply"));
-    return all;
+    if (caller_.empty()) {
+      MORI_ASSIGN_OR_RETURN(caller_, RandomToken());
+    }
+    MORI_ASSIGN_OR_RETURN(std::string process, ProcessId());
+    const HubRequest request{
+        rank(), size(), round_++, timeout, std::move(process), caller_, std::string(bytes)};
+    while (true) {
+      const absl::StatusOr<Message> message = Ask(request);
+      if (!message.ok()) return BlameHub(message.status());
+      absl::StatusOr<HubReply> reply = HubReply::Read(message->bytes, size());
+      if (absl::IsDeadlineExceeded(reply.status()) && !doubt_.empty())
+        return Annotate(reply.status(), doubt_);
+      MORI_RETURN_IF_ERROR(hub_.Explain(reply.status()));
+      if (!reply->all.empty()) return std::move(reply->all);
+      connection_.reset();
+      has_door_ = true;
+      hub_.address.port = reply->door.port;
+      if (!reply->door.host.empty()) hub_.address.host = reply->door.host;
+      Pause(reply->wait);
+      if (Interrupt::Asked())
+        return LostRank(rank(), "was interrupted before the ranks met").ToStatus();
+    }
   }
 
   HubAddress hub_;
   std::string doubt_;  // why the other ranks may not find rank 0
   std::optional<MessageSocket> connection_;
+  std::string caller_;
+  int64_t round_ = 0;
+  bool has_door_ = false;  // whether this rank is a visitor, and `hub_` says where to come back
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "mori/bootstrap/survivors.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "mori/base/interrupt.h"
 #include "mori/base/wire.h"
@@ -16,6 +17,26 @@ constexpr int kHeartbeatsPerTimeout = 8;
 bool IsLostOrLate(const RankError& error) {
   return error.code == absl::StatusCode::kUnavailable ||
          error.code == absl::StatusCode::kDeadlineExceeded;
+}
+
+// A set of ranks travels as a bit for each rank.
+std::string PackSet(const std::string& set) {
+  std::string bits((set.size() + 7) / 8, '\0');
+  for (size_t rank = 0; rank < set.size(); ++rank)
+    bits[rank / 8] = static_cast<char>(bits[rank / 8] | set[rank] << rank % 8);
+  return bits;
+}
+
+// Returns an empty set unless `bits` are for `size` ranks.
+std::string UnpackSet(const std::string& bits, size_t size) {
+  if (bits.size() != (size + 7) / 8) return "";
+  std::string set(size, '\0');
+  for (size_t first = 0; first < size; first += 8) {
+    const auto byte = static_cast<uint8_t>(bits[first / 8]);
+    for (size_t i = 0; byte >> i != 0 && first + i < size; ++i)
+      set[first + i] = static_cast<char>(byte >> i & 1);
+  }
+  return set;
 }
 
 }  // namespace
@@ -190,7 +211,7 @@ void Regrouping::Read(const Group::RegroupMessage& received) {
   if (gone_on_) return;
   WireReader reader(received.bytes);
   const auto kind = static_cast<Kind>(reader.Int(0, static_cast<int>(Kind::kGoneOn)));
-  RoundMessage message{reader.String(), reader.String()};
+  RoundMessage message{UnpackSet(reader.String(), lost_.size()), reader.String()};
   if (received.gone || !reader.Finish("").ok() || message.lost.size() != lost_.size()) {
     gone_[received.from] = true;
     return;
@@ -205,15 +226,14 @@ void Regrouping::Read(const Group::RegroupMessage& received) {
   }
   silent_[received.from] = Deadline(group_.timeout());
   gone_on_ = kind == Kind::kGoneOn && message.lost == set_up_ && lost_[group_.rank()] == 0;
-  for (size_t rank = 0; rank < lost_.size(); ++rank) {
-    if (message.lost[rank] != 0) lost_[rank] = 1;
-  }
+  if (message.lost != lost_)
+    std::ranges::transform(lost_, message.lost, lost_.begin(), std::bit_or<char>());
   if (kind == Kind::kRound) inboxes_[received.from].push_back(std::move(message));
 }
 
 void Regrouping::Send(Group& group, Kind kind, const std::string& lost, absl::string_view bytes) {
   group.SendRegroupMessage(
-      WireWriter().Int(static_cast<int>(kind)).String(lost).String(bytes).Take());
+      WireWriter().Int(static_cast<int>(kind)).String(PackSet(lost)).String(bytes).Take());
 }
 
 void Regrouping::Disown(Group& group) {

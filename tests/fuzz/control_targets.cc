@@ -1,0 +1,101 @@
+// What ranks send to the hub and to each other's relays, once they have proved the token.
+#include <string>
+#include <vector>
+
+#include "mori/bootstrap/hub.h"
+#include "mori/bootstrap/relay.h"
+#include "tests/fuzz/target.h"
+
+namespace mori::testing {
+namespace {
+
+bool ReadHubRequest(const std::string& input) {
+  const absl::StatusOr<HubRequest> request = HubRequest::Read(input);
+  if (!Accepted(request)) return false;
+  Require(request->rank >= 0 && request->rank < request->size, "a rank is in its job");
+  Require(request->Write() == input, "a request has one encoding");
+  return true;
+}
+
+std::vector<std::string> HubRequests() {
+  return {HubRequest{1, 3, 2, absl::Seconds(5), "process", "caller", "bytes"}.Write()};
+}
+
+bool ReadHubReply(const std::string& input) {
+  const absl::StatusOr<HubReply> reply = HubReply::Read(input, 2);
+  if (!reply.ok()) return false;
+  Require(reply->all.empty() || reply->all.size() == 2, "a result has every rank's bytes");
+  Require(reply->wait <= absl::Seconds(2), "a visitor comes back soon");
+  return true;
+}
+
+std::vector<std::string> HubReplies() {
+  return {HubReply{{"first", "second"}}.Write(),
+          HubReply{{}, {"::1", 1234}, absl::Milliseconds(30)}.Write()};
+}
+
+// One of eight ranks, each on a node of its own. It records what it sends to rank 0.
+class RelayingRank final : private Relay::Channels {
+ public:
+  explicit RelayingRank(int rank) : relay(TheOverlay(), rank, *this) {
+    for (int peer = 0; peer < 8; ++peer) {
+      if (peer != rank && TheOverlay().AreNeighbours(rank, peer)) relay.OnOpened(peer);
+    }
+  }
+
+  std::string sent;
+  Relay relay;
+
+ private:
+  static const Overlay& TheOverlay() {
+    static const auto* const kOverlay = [] {
+      const std::vector<std::string> names = {"0", "1", "2", "3", "4", "5", "6", "7"};
+      return new Overlay(Nodes(names), names);
+    }();
+    return *kOverlay;
+  }
+
+  void Send(int peer, const Payload& payload, bool /*droppable*/) override {
+    Require(peer >= 0 && peer < 8, "a relay sends to ranks of its group");
+    if (peer == 0) sent += payload.bytes;
+  }
+  void Open(int peer) override { Require(peer >= 0 && peer < 8, "a relay dials its group"); }
+};
+
+bool TakeRecords(const std::string& input) {
+  RelayingRank rank(0);
+  rank.relay.OnMessage(1, {input});
+  rank.relay.MendRing();
+  bool accepted = true;
+  std::vector<bool> left(8);
+  for (const Delivery& delivery : rank.relay.Flush()) {
+    Require(delivery.from > 0 && delivery.from < 8, "a delivery is from a peer");
+    if (delivery.kind == Delivery::Kind::kAlarm) continue;
+    Require(!left[delivery.from], "nothing comes from a rank that has left");
+    left[delivery.from] = delivery.kind >= Delivery::Kind::kClosed;
+    accepted &= Accepted(delivery.problem);
+  }
+  return accepted;
+}
+
+std::vector<std::string> Records() {
+  RelayingRank far(3);
+  far.relay.OnOpened(0);
+  far.relay.Broadcast({"relayed"});
+  RelayingRank near(1);
+  near.relay.OnMessage(3, {far.sent});
+  near.relay.Flush();
+  near.relay.Broadcast({"message"});
+  near.relay.SendOnNode(0, "private");
+  near.relay.Notify("notice");
+  near.relay.Alarm("alarm");
+  near.relay.Leave();
+  return {near.sent};
+}
+
+const bool kAdded = AddFuzzTargets({{"hub_request", {ReadHubRequest, HubRequests}},
+                                    {"hub_reply", {ReadHubReply, HubReplies}},
+                                    {"relay_records", {TakeRecords, Records}}});
+
+}  // namespace
+}  // namespace mori::testing
