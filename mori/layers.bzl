@@ -1,6 +1,6 @@
 """The order of mori's layers. A package may depend only on those before it."""
 
-_LAYERS = ["base", "kernels", "device", "bootstrap", "memory", "verbs", "queue", "transport", "channel", "proxy", "comm", "shmem", "ops"]
+_LAYERS = ["base", "kernels", "device", "bootstrap", "memory", "verbs", "net", "queue", "transport", "channel", "proxy", "comm", "shmem", "ops"]
 
 # The C interface, and the project's own programs and test support may use any layer.
 _ABOVE_ALL = ["//capi:__subpackages__", "//examples:__subpackages__", "//tests:__subpackages__", "//tools:__subpackages__"]

@@ -1,6 +1,7 @@
 #include "mori/base/system.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -40,6 +41,19 @@ absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> 
     return absl::ResourceExhaustedError(
         absl::StrCat("starting the thread ", name, ": ", error.what(), " (see `ulimit -u`)"));
   }
+}
+
+bool HasOneCore() {
+  static const bool kHasOne = [] {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) == 1;
+  }();
+  return kHasOne;
+}
+
+void Relax() {
+  HasOneCore() ? std::this_thread::sleep_for(std::chrono::microseconds(20))
+               : std::this_thread::yield();
 }
 
 absl::StatusOr<std::string> RandomToken() {

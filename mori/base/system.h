@@ -12,6 +12,14 @@ namespace mori {
 // Starts a thread that takes none of the application's signals.
 absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body);
 
+// Whether the thread that first asked could run on only one core, as under `srun` without
+// `--cpus-per-task`.
+bool HasOneCore();
+
+// Lets other threads run, for a thread that polls. With one core it sleeps briefly, since a yield to
+// a thread that spins would last a whole time slice.
+void Relax();
+
 // 128 secret random bits as 32 hexadecimal digits.
 absl::StatusOr<std::string> RandomToken();
 

@@ -46,6 +46,9 @@ struct DeviceInfo {
   int64_t segment_alignment = 0;
   int64_t ticks_per_second = 1'000'000'000;
   bool joins_segments = true;  // whether Device::MapSegments() takes more than one segment
+  // Whether the kernels of all GPUs see a NIC's writes to this device's memory in their order. If
+  // not, a flag may show before its data unless the NIC has read the memory in between.
+  bool orders_nic_writes = true;
 
   GpuId id() const { return {bus_id, uuid}; }
   // Whether the device's kernels run on lanes, as a GPU's do, and not on host threads.

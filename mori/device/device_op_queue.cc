@@ -27,9 +27,6 @@ constexpr absl::Duration kPatience = absl::Microseconds(250);
 constexpr absl::Duration kLifetime = absl::Milliseconds(1);
 // The launching thread sleeps after this long without a request.
 constexpr absl::Duration kSpin = absl::Milliseconds(2);
-// Copies are cut into device ops of at most this size. A waiting lane may have to run one, and a
-// lane is a thousand times as slow as the kernel.
-constexpr int64_t kLongestCopy = 256 << 10;
 constexpr int64_t kMaxRings = 4096;
 
 // A DeviceOpRing, and all that launching kernels for it takes. A lane that has read the ring's
@@ -140,20 +137,24 @@ class DeviceOpQueue::Launching {
     Tell([this] { closing_ = true; });
   }
 
+  // Asks for a launch if one is needed, and lets waiting lanes run the ops if that is late. Returns
+  // whether any op is left.
+  bool Poll() {
+    const auto own = reinterpret_cast<uint64_t>(&ring());
+    const bool pending = undone() > 0 && !failed_;
+    if (pending) Request();
+    // Rings that are late together overwrite each other as the late ring, and so take turns.
+    if (pending && late_.passed()) {
+      CpuLane::StoreRelease(&late_ring_, own);
+    } else if (CpuLane::Load(&late_ring_) == own) {
+      CpuLane::Atomic<uint64_t>(AtomicOp::kCompareSwap, &late_ring_, 0, own);
+    }
+    return pending;
+  }
+
   // Waits until all posted device ops are done, or a launch has failed.
   void Await() {
-    const auto own = reinterpret_cast<uint64_t>(&ring());
-    // Rings that are late together overwrite each other as the late ring, and so take turns.
-    const auto set_late = [&](bool late) {
-      if (late) return CpuLane::StoreRelease(&late_ring_, own);
-      if (CpuLane::Load(&late_ring_) == own)
-        CpuLane::Atomic<uint64_t>(AtomicOp::kCompareSwap, &late_ring_, 0, own);
-    };
-    for (; undone() > 0 && !failed_; std::this_thread::yield()) {
-      Request();
-      set_late(late_.passed());
-    }
-    set_late(false);
+    while (Poll()) Relax();
   }
 
   // The body of the launching thread.
@@ -192,7 +193,8 @@ class DeviceOpQueue::Launching {
       MutexLock lock(mutex_);
       changed_.wait_for(lock, absl::ToChronoNanoseconds(kSpin), wanted);
     } else {
-      for (const Deadline spin(kSpin); !wanted() && !spin.passed();) std::this_thread::yield();
+      for (const Deadline spin(kSpin); !HasOneCore() && !wanted() && !spin.passed();)
+        std::this_thread::yield();
     }
     // Only the driver can tell of a kernel that never will end.
     if (requested_ == launched && CpuLane::Load(&ring().launches_ended) != launched)
@@ -265,15 +267,24 @@ void DeviceOpQueue::Store(void* word, int bytes, uint64_t value) {
   Post({word, nullptr, value, 0, DeviceOp::Kind::kStore, {}, static_cast<uint8_t>(bytes)});
 }
 
-void DeviceOpQueue::Atomic(AtomicOp op, void* word, int bytes, uint64_t operand,
-                           uint64_t expected) {
-  Post({word, &launching_->ring().fetched, operand, expected, DeviceOp::Kind::kAtomic, op,
-        static_cast<uint8_t>(bytes)});
+void DeviceOpQueue::Atomic(AtomicOp op, void* word, int bytes, uint64_t operand, uint64_t expected,
+                           uint64_t* old) {
+  Post({word, old != nullptr ? old : &launching_->ring().fetched, operand, expected,
+        DeviceOp::Kind::kAtomic, op, static_cast<uint8_t>(bytes)});
 }
 
-uint64_t DeviceOpQueue::fetched() const { return CpuLane::Load(&launching_->ring().fetched); }
+uint64_t DeviceOpQueue::posted() const { return launching_->ring().posted; }
 
-void DeviceOpQueue::Start() { launching_->Request(); }
+uint64_t DeviceOpQueue::done() const { return CpuLane::LoadAcquire(&launching_->ring().done); }
+
+int DeviceOpQueue::room() const {
+  return static_cast<int>(DeviceOpRing::kDepth - launching_->undone());
+}
+
+absl::Status DeviceOpQueue::Poll() {
+  launching_->Poll();
+  return launching_->status();
+}
 
 absl::Status DeviceOpQueue::Finish() {
   launching_->Await();

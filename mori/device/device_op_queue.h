@@ -19,6 +19,8 @@ class DeviceOpQueue {
  public:
   // A copy is fastest between addresses that are a multiple of this apart.
   static constexpr size_t kAlignment = 128;
+  // A waiting lane may have to run a copy, and a lane is a thousand times as slow as the kernel.
+  static constexpr int64_t kLongestCopy = 256 << 10;
   // How much to add to `buffer` to put it a multiple of kAlignment away from `other`.
   static size_t PaddingFor(const void* buffer, const void* other) {
     return (reinterpret_cast<uintptr_t>(other) - reinterpret_cast<uintptr_t>(buffer)) % kAlignment;
@@ -38,13 +40,20 @@ class DeviceOpQueue {
   void Copy(void* to, const void* from, int64_t bytes);
   // Stores to an aligned word of 4 or 8 bytes. Whoever sees the word change sees all earlier ops.
   void Store(void* word, int bytes, uint64_t value);
-  // An atomic on an aligned word of 4 or 8 bytes, ordered after earlier ops as Store() is.
-  void Atomic(AtomicOp op, void* word, int bytes, uint64_t operand, uint64_t expected);
-  // After Finish(): the old value of the last atomic.
-  uint64_t fetched() const;
+  // An atomic on an aligned word of 4 or 8 bytes, ordered after earlier ops as Store() is. The
+  // word's old value goes to `old`, which kernels can reach, unless that is null.
+  void Atomic(AtomicOp op, void* word, int bytes, uint64_t operand, uint64_t expected,
+              uint64_t* old);
 
-  // Lets the GPU begin the ops so far, and does not wait.
-  void Start();
+  // How many ops have been posted, and how many of them have taken effect.
+  uint64_t posted() const;
+  uint64_t done() const;
+  // How many more ops can be posted without waiting. A copy is one op for each kLongestCopy bytes.
+  int room() const;
+
+  // Lets the GPU begin or go on with the ops so far, and does not wait. It must be called until
+  // they are done.
+  absl::Status Poll();
   // Waits until all ops have taken effect.
   absl::Status Finish();
 

@@ -361,6 +361,8 @@ absl::StatusOr<DeviceInfo> Describe(const Context& context) {
        }) {
     MORI_RETURN_IF_ERROR(driver->Check(result, "reading a GPU's properties"));
   }
+  int ordering = 0;  // HIP does not tell, and promises none
+  if (cuda) driver->device_attribute(&ordering, gpu::kCudaRdmaWritesOrdering, ordinal);
   return DeviceInfo{
       .kind = driver->kind,
       .ordinal = ordinal,
@@ -372,7 +374,8 @@ absl::StatusOr<DeviceInfo> Describe(const Context& context) {
       .workers_per_block = kBlockLanes / width,
       .segment_alignment = Max<int64_t>(static_cast<int64_t>(alignment), 2 << 20),
       .ticks_per_second = int64_t{1000} * (kilohertz > 0 ? kilohertz : kUsualAmdKilohertz),
-      .joins_segments = cuda};
+      .joins_segments = cuda,
+      .orders_nic_writes = ordering >= gpu::kCudaOrderedForAllDevices};
 }
 
 struct OpenedGpus {

@@ -3,11 +3,11 @@
 // only when no peer holds its lease. If the owner dies, the kernel keeps what peers have mapped.
 #include "mori/device/gpu_ipc_segments.h"
 
-#include <cstdlib>
 #include <map>
 #include <tuple>
 
 #include "mori/base/mutex.h"
+#include "mori/base/settings.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
@@ -95,10 +95,7 @@ class PeerSegment {
 bool ExportsLeak(const DriverApi& driver) {
   int version = 0;
   driver.version(&version);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): mori sets no variable.
-  const char* const legacy = std::getenv("HSA_ENABLE_IPC_MODE_LEGACY");
-  return version >= 70'200'000 && version < 71'400'000 &&
-         (legacy == nullptr || absl::string_view(legacy) != "1");
+  return version >= 70'200'000 && version < 71'400'000 && !ReadLegacyHsaIpc();
 }
 
 // Allocations that freeing would leak, and that serve later segments instead.

@@ -34,7 +34,7 @@ struct DeviceOpRing {
   uint64_t posted;             // how many ops the host has written
   alignas(128) uint64_t done;  // how many ops have run
   uint64_t launches_ended;     // the number of the last launch that has ended
-  uint64_t fetched;            // the old value of the last atomic's word
+  uint64_t fetched;            // where an atomic's old value goes if nobody wants it
   alignas(128) DeviceOp ops[kDepth];
 };
 

@@ -10,8 +10,8 @@
 namespace mori::proxy {
 namespace {
 
-constexpr size_t kStageBytes = 768 << 10;
-constexpr size_t kInboxesBytes = Staging::kPinnedBytes - 2 * kStageBytes;
+constexpr size_t kStageBytes = (768 << 10) - 128;
+constexpr size_t kInboxesBytes = Staging::kPinnedBytes - 256 - 2 * kStageBytes;
 // The GPU takes this much of a long payload while the next comes.
 constexpr size_t kPayloadBytes = 256 << 10;
 // What is read beyond a frame is copied once more on a host, and may be badly aligned for a GPU.
@@ -68,7 +68,7 @@ void Staging::Store(char* word, int bytes, uint64_t value) {
 
 void Staging::Change(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected) {
   signalled_ = true;
-  if (device_ops_) return device_ops_->Atomic(op, word, bytes, operand, expected);
+  if (device_ops_) return device_ops_->Atomic(op, word, bytes, operand, expected, reinterpret_cast<uint64_t*>(pinned_ + kPinnedBytes - 8));
   const Unwatched unwatched;
   fetched_ =
       bytes == 8
@@ -79,7 +79,7 @@ void Staging::Change(AtomicOp op, char* word, int bytes, uint64_t operand, uint6
 uint64_t Staging::Fetch(AtomicOp op, char* word, int bytes, uint64_t operand, uint64_t expected) {
   Change(op, word, bytes, operand, expected);
   Finish().IgnoreError();
-  return device_ops_ ? device_ops_->fetched() : fetched_;
+  return device_ops_ ? *reinterpret_cast<uint64_t*>(pinned_ + kPinnedBytes - 8) : fetched_;
 }
 
 uint64_t Staging::NewBatch() {
@@ -108,7 +108,7 @@ void Staging::Read(char* to, std::span<const char> memory) {
 }
 
 void Staging::Start() {
-  if (device_ops_) device_ops_->Start();
+  if (device_ops_) device_ops_->Poll().IgnoreError();
 }
 
 absl::Status Staging::Finish() { return device_ops_ ? device_ops_->Finish() : absl::OkStatus(); }

@@ -52,6 +52,7 @@ class Lanes final : public CpuDevice {
     info.resident_blocks = 3;
     info.workers_per_block = kWorkersPerBlock;
     info.joins_segments = width == 32;  // as on NVIDIA's GPUs, and not on AMD's
+    info.orders_nic_writes = false;
     return info;
   }
 

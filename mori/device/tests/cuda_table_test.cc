@@ -64,6 +64,8 @@ TEST(CudaTableTest, StructsAndConstants) {
   EXPECT_EQ(gpu::kCudaMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   EXPECT_EQ(gpu::kCudaDmaBuf, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
   EXPECT_EQ(gpu::kCudaRdmaToSegments, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  EXPECT_EQ(gpu::kCudaRdmaWritesOrdering, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+  EXPECT_EQ(gpu::kCudaOrderedForAllDevices, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES);
   CUmemAllocationProp for_nics{};
   for_nics.allocFlags.gpuDirectRDMACapable = 1;
   EXPECT_EQ(std::bit_cast<gpu::AllocationProperties>(for_nics).flags, gpu::kCudaRdmaCapable);

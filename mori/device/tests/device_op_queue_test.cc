@@ -18,6 +18,7 @@ TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
     for (size_t i = 0; i < kBytes; ++i) pinned.get()[i] = static_cast<char>(random());
     Bytes model(kBytes);
     char* const memory = rank.Upload(model);
+    auto* const old = reinterpret_cast<uint64_t*>(pinned.get() + 4 * kBytes);
     // Each later queue takes over the ring of an earlier one.
     for (int owner = 0; owner < 3; ++owner) {
       ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops, DeviceOpQueue::Create(rank.device()));
@@ -38,14 +39,14 @@ TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
           ops.Store(memory + word, word_bytes, value);
           std::memcpy(&model[word], &value, word_bytes);
         } else {
-          ops.Atomic(AtomicOp::kAdd, memory + word, word_bytes, value, 0);
+          ops.Atomic(AtomicOp::kAdd, memory + word, word_bytes, value, 0, old);
           std::memcpy(&model[word], &sum, word_bytes);
         }
         // The first owner fills its ring several times over.
-        if (owner > 0 && i % 5 == 0) ops.Start();
+        if (owner > 0 && i % 5 == 0) ops.Poll().IgnoreError();
         if (owner > 0 && i % 30 == 2) {
           ASSERT_OK(ops.Finish());
-          ASSERT_EQ(ops.fetched(), before);
+          ASSERT_EQ(*old, before);
         }
       }
       ops.Copy(pinned.get() + kBytes + 1, memory, kBytes);

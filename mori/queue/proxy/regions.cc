@@ -116,9 +116,9 @@ QueueStatus Regions::Change(const QueueRequest& request, uint64_t& before) {
     return QueueStatus::kOk;
   }
   const std::scoped_lock staging(stage->mutex);
-  stage->ops.Atomic(op, word, 8, request.operand, request.expected);
+  stage->ops.Atomic(op, word, 8, request.operand, request.expected, reinterpret_cast<uint64_t*>(stage->bytes.get()));
   const QueueStatus status = stage->Finish();
-  before = stage->ops.fetched();
+  before = *reinterpret_cast<uint64_t*>(stage->bytes.get());
   return status;
 }
 

@@ -13,6 +13,7 @@ class Fifo {
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
   T& operator[](size_t index) { return slots_[(first_ + index) & mask_]; }
+  const T& operator[](size_t index) const { return slots_[(first_ + index) & mask_]; }
 
   void Reserve(size_t count) {
     if (count <= slots_.size()) return;

@@ -1,0 +1,57 @@
+// What a loop's tasks wait for.
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace mori::net {
+
+// How soon to make progress again, from the latest to the soonest.
+enum class Pace : uint8_t {
+  kIdle,     // when a descriptor is ready
+  kWaiting,  // also after some milliseconds, for a timer
+  kPolling,  // soon: a GPU or a NIC is at work, and tells nobody when it ends
+  kMoving,   // at once
+};
+
+// Collects descriptors, for a look at them before a turn of the loop, or to sleep on.
+class Poller {
+ public:
+  // Whether the loop is about to sleep. It then reports no events, but looks again when it wakes.
+  bool sleeps() const { return sleeps_; }
+  // Whether this look takes in the descriptors that are not urgent. One does every 100 µs.
+  bool thorough() const { return thorough_; }
+
+  // Sets `*ready` if one of the entry's events, or an error, may have occurred.
+  void Add(pollfd entry, bool* ready = nullptr) {
+    if (thorough_) AddUrgent(entry, ready);
+  }
+  // Like Add(), for a descriptor that carries data, and that every turn looks at.
+  void AddUrgent(pollfd entry, bool* ready) {
+    entries_.push_back(entry);
+    ready_.push_back(ready);
+  }
+  // Keeps the loop from sleeping.
+  void StayAwake() { stays_awake_ = true; }
+
+ private:
+  friend class Loop;
+
+  void Reset(bool sleeps, bool thorough) {
+    entries_.clear();
+    ready_.clear();
+    sleeps_ = sleeps;
+    thorough_ = thorough;
+    stays_awake_ = false;
+  }
+
+  std::vector<pollfd> entries_;
+  std::vector<bool*> ready_;
+  bool sleeps_ = false;
+  bool thorough_ = false;
+  bool stays_awake_ = false;
+};
+
+}  // namespace mori::net
