@@ -13,6 +13,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "mori/base/nccl_list.h"
+#include "mori/base/settings.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
 
@@ -62,6 +64,66 @@ std::string DefaultRoutesInterface() {
   return "";
 }
 
+// The interfaces that can reach the peers of a socket that is bound to `wildcard`, the best first.
+std::vector<Interface> UsableInterfaces(const std::string& wildcard) {
+  std::vector<Interface> usable = Interfaces();
+  const auto is_ipv6 = [](const std::string& host) { return absl::StrContains(host, ':'); };
+  std::erase_if(usable, [&](const Interface& interface) {
+    return !interface.running || absl::StartsWith(interface.host, "fe80:") ||
+           (is_ipv6(interface.host) && !is_ipv6(wildcard));
+  });
+  const std::string routed = DefaultRoutesInterface();
+  std::ranges::stable_sort(usable, {}, [&](const Interface& interface) {
+    // Containers' bridges have the same address on every machine.
+    const bool bridge =
+        absl::StartsWith(interface.name, "docker") || absl::StartsWith(interface.name, "virbr");
+    return std::tuple(IsLoopback(interface.host), bridge, interface.name != routed,
+                      is_ipv6(interface.host) != is_ipv6(wildcard));
+  });
+  return usable;
+}
+
+// The best address that NCCL_SOCKET_IFNAME allows, in the first of `wildcards` that has one. A
+// loopback interface does not count: it serves a job's NCCL on one machine, while mori may connect
+// that job to another machine.
+std::optional<std::string> HostForNccl(std::initializer_list<const char*> wildcards) {
+  const std::string list = ReadSettings().value_or(Settings{}).nccl_socket_interfaces;
+  if (list.empty()) return std::nullopt;
+  bool names_loopback = false;
+  for (const char* wildcard : wildcards) {
+    for (const Interface& interface : UsableInterfaces(wildcard)) {
+      if (!NcclListAllows(list, interface.name)) continue;
+      if (!IsLoopback(interface.host)) return interface.host;
+      names_loopback = true;
+    }
+  }
+  if (!names_loopback) {
+    RefuseVariable("NCCL_SOCKET_IFNAME", "no such interface is up with an address that can be used")
+        .IgnoreError();
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::string> ChooseHost(const std::string& wildcard, const std::string& wanted) {
+  const std::vector<Interface> usable = UsableInterfaces(wildcard);
+  const std::vector<std::string> prefixes =
+      absl::StrSplit(wanted, absl::ByAnyChar(", "), absl::SkipEmpty());
+  if (prefixes.empty()) return usable.empty() ? "127.0.0.1" : usable[0].host;
+  for (const std::string& prefix : prefixes) {
+    // eth1 is not eth10, if there is an eth1.
+    const bool exact = std::ranges::count(usable, prefix, &Interface::name) > 0;
+    for (const Interface& interface : usable) {
+      if (exact ? interface.name == prefix : absl::StartsWith(interface.name, prefix))
+        return interface.host;
+    }
+  }
+  return InvalidArgument(
+      "MORI_SOCKET_IFNAME is ", Quoted(wanted), ", but the interfaces that are up are: ",
+      absl::StrJoin(usable, ", ", [](std::string* text, const Interface& interface) {
+        absl::StrAppend(text, interface.name, " (", interface.host, ")");
+      }));
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
@@ -107,42 +169,17 @@ Address ListeningAddress(Address wanted) {
 }
 
 absl::StatusOr<std::string> HostForPeers(const std::string& wildcard, const std::string& wanted) {
-  std::vector<Interface> usable = Interfaces();
-  const auto is_ipv6 = [](const std::string& host) { return absl::StrContains(host, ':'); };
-  std::erase_if(usable, [&](const Interface& interface) {
-    return !interface.running || absl::StartsWith(interface.host, "fe80:") ||
-           (is_ipv6(interface.host) && !is_ipv6(wildcard));
-  });
-  const std::string routed = DefaultRoutesInterface();
-  std::ranges::stable_sort(usable, {}, [&](const Interface& interface) {
-    // Containers' bridges have the same address on every machine.
-    const bool bridge =
-        absl::StartsWith(interface.name, "docker") || absl::StartsWith(interface.name, "virbr");
-    return std::tuple(IsLoopback(interface.host), bridge, interface.name != routed,
-                      is_ipv6(interface.host) != is_ipv6(wildcard));
-  });
-  const std::vector<std::string> prefixes =
-      absl::StrSplit(wanted, absl::ByAnyChar(", "), absl::SkipEmpty());
-  if (prefixes.empty()) return usable.empty() ? "127.0.0.1" : usable[0].host;
-  for (const std::string& prefix : prefixes) {
-    // eth1 is not eth10, if there is an eth1.
-    const bool exact = std::ranges::count(usable, prefix, &Interface::name) > 0;
-    for (const Interface& interface : usable) {
-      if (exact ? interface.name == prefix : absl::StartsWith(interface.name, prefix))
-        return interface.host;
-    }
-  }
-  return InvalidArgument(
-      "MORI_SOCKET_IFNAME is ", Quoted(wanted), ", but the interfaces that are up are: ",
-      absl::StrJoin(usable, ", ", [](std::string* text, const Interface& interface) {
-        absl::StrAppend(text, interface.name, " (", interface.host, ")");
-      }));
+  if (const auto host = wanted.empty() ? HostForNccl({wildcard.c_str()}) : std::nullopt)
+    return *host;
+  return ChooseHost(wildcard, wanted);
 }
 
 absl::StatusOr<std::string> HostForMachines(const std::string& wanted) {
-  absl::StatusOr<std::string> ipv4 = HostForPeers("0.0.0.0", wanted);
+  if (const auto host = wanted.empty() ? HostForNccl({"0.0.0.0", "::"}) : std::nullopt)
+    return *host;
+  absl::StatusOr<std::string> ipv4 = ChooseHost("0.0.0.0", wanted);
   if (ipv4.ok() && !IsLoopback(*ipv4)) return ipv4;
-  absl::StatusOr<std::string> any = HostForPeers("::", wanted);
+  absl::StatusOr<std::string> any = ChooseHost("::", wanted);
   return ipv4.ok() && IsLoopback(any.value_or(*ipv4)) ? ipv4 : any;
 }
 

@@ -33,7 +33,8 @@ Address ListeningAddress(Address wanted);
 
 // The host to give to the peers of a socket that is bound to `wildcard`. It is an address of the
 // first interface whose name starts with an entry of `wanted`, a list with commas. If `wanted` is
-// empty, it is an address of the interface with the default route, or else of any that is up.
+// empty, it is an address of the interface with the default route, or else of any that is up, among
+// those that NCCL_SOCKET_IFNAME allows.
 absl::StatusOr<std::string> HostForPeers(const std::string& wildcard, const std::string& wanted);
 // Like HostForPeers(), for a socket that may be IPv4 or IPv6. It prefers IPv4, and gives a loopback
 // address only if there is no other.

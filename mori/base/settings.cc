@@ -2,12 +2,15 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "mori/base/keyword.h"
+#include "mori/base/log.h"
 #include "mori/base/portable.h"
 #include "mori/base/socket.h"
 #include "mori/base/status.h"
@@ -65,6 +68,133 @@ std::string TraceFileOf(absl::string_view text) {
     if (word == on) return "mori-trace.json";
   }
   return std::string(text);
+}
+
+absl::StatusOr<LogLevel> LogLevelVariable() {
+  static constexpr Keyword<LogLevel> kLevels[] = {
+      {"off", LogLevel::kOff}, {"warning", LogLevel::kWarning}, {"info", LogLevel::kInfo}};
+  const absl::string_view text = Variable("MORI_LOG");
+  return text.empty() ? Settings().log : ParseKeyword<LogLevel>("MORI_LOG", text, kLevels);
+}
+
+// A whole number in decimal, or in hexadecimal after 0x.
+std::optional<int64_t> ParseNumber(absl::string_view text) {
+  int64_t value = 0;
+  const bool valid = absl::StartsWithIgnoreCase(text, "0x") ? absl::SimpleHexAtoi(text, &value)
+                                                            : absl::SimpleAtoi(text, &value);
+  return valid ? std::optional(value) : std::nullopt;
+}
+
+// A size such as 65536, 0x10000, 64k, 1.5 MB or 4MiB. The units are powers of 1024.
+std::optional<double> ParseBytes(absl::string_view text) {
+  if (const std::optional<int64_t> whole = ParseNumber(text)) return static_cast<double>(*whole);
+  const std::string lower = absl::AsciiStrToLower(text);
+  absl::string_view number = lower;
+  if (!absl::ConsumeSuffix(&number, "ib")) absl::ConsumeSuffix(&number, "b");
+  double unit = 1;
+  if (absl::ConsumeSuffix(&number, "k")) {
+    unit = 0x1p10;
+  } else if (absl::ConsumeSuffix(&number, "m")) {
+    unit = 0x1p20;
+  } else if (absl::ConsumeSuffix(&number, "g")) {
+    unit = 0x1p30;
+  }
+  double count = 0;
+  return absl::SimpleAtod(number, &count) ? std::optional(count * unit) : std::nullopt;
+}
+
+struct NamedNumber {
+  std::optional<int> value;
+  std::string variable;  // empty if none is set to a value that can be used
+};
+
+// The value of the first of `names` that is set. To NCCL and to AMD's MORI, -1 means no choice.
+absl::StatusOr<NamedNumber> FirstNumber(std::initializer_list<const char*> names, int low,
+                                        int high) {
+  for (const char* name : names) {
+    const absl::string_view text = Variable(name);
+    if (text.empty()) continue;
+    const std::optional<int64_t> value = ParseNumber(text);
+    if (value == -1 || absl::EqualsIgnoreCase(text, "auto")) return NamedNumber{{}, name};
+    if (value && *value >= low && *value <= high)
+      return NamedNumber{static_cast<int>(*value), name};
+    MORI_RETURN_IF_ERROR(
+        RefuseVariable(name, absl::StrCat("must be a whole number from ", low, " to ", high)));
+  }
+  return NamedNumber{};
+}
+
+absl::Status ReadNumber(std::initializer_list<const char*> names, int low, int high,
+                        std::optional<int>& value) {
+  MORI_ASSIGN_OR_RETURN(const NamedNumber found, FirstNumber(names, low, high));
+  value = found.value;
+  return absl::OkStatus();
+}
+
+// The value of the first of `names` that is set, or else `otherwise`.
+absl::StatusOr<bool> FirstSwitch(std::initializer_list<const char*> names, bool otherwise) {
+  static constexpr Keyword<bool> kSwitches[] = {{"0", false},     {"1", true},   {"off", false},
+                                                {"on", true},     {"no", false}, {"yes", true},
+                                                {"false", false}, {"true", true}};
+  for (const char* name : names) {
+    if (!Variable(name).empty()) return ParseKeyword<bool>(name, Variable(name), kSwitches);
+  }
+  return otherwise;
+}
+
+absl::Status ReadPartition(RdmaSettings& rdma) {
+  MORI_ASSIGN_OR_RETURN(NamedNumber found,
+                        FirstNumber({"MORI_RDMA_PKEY", "NCCL_IB_PKEY_VALUE"}, 1, UINT16_MAX));
+  // Without its bit for full membership this key is zero, which marks a table's empty entries.
+  if (found.value == 0x8000) {
+    MORI_RETURN_IF_ERROR(RefuseVariable(found.variable, "that is no partition's key"));
+    found = {};
+  }
+  rdma.partition_key = found.value;
+  if (!found.value && found.variable != "MORI_RDMA_PKEY") {
+    MORI_ASSIGN_OR_RETURN(found, FirstNumber({"NCCL_IB_PKEY"}, 0, UINT16_MAX));
+    rdma.partition_index = found.value;
+  }
+  rdma.partition_variable = std::move(found.variable);
+  return absl::OkStatus();
+}
+
+absl::Status ReadPacketSettings(RdmaSettings& rdma) {
+  MORI_RETURN_IF_ERROR(
+      ReadNumber({"MORI_RDMA_TC", "MORI_IO_TC", "NCCL_IB_TC"}, 0, UINT8_MAX, rdma.traffic_class));
+  MORI_RETURN_IF_ERROR(
+      ReadNumber({"MORI_RDMA_SL", "MORI_IO_SL", "NCCL_IB_SL"}, 0, 15, rdma.service_level));
+  MORI_ASSIGN_OR_RETURN(
+      NamedNumber gid,
+      FirstNumber({"MORI_RDMA_GID_INDEX", "MORI_IB_GID_INDEX", "NCCL_IB_GID_INDEX"}, 0, UINT8_MAX));
+  rdma.gid_index = gid.value;
+  rdma.gid_variable = std::move(gid.variable);
+  MORI_RETURN_IF_ERROR(ReadPartition(rdma));
+  MORI_RETURN_IF_ERROR(ReadNumber({"MORI_IB_PATH_MTU"}, 256, 4096, rdma.mtu));
+  if (rdma.mtu && !std::has_single_bit(static_cast<unsigned>(*rdma.mtu)))
+    return RefuseVariable("MORI_IB_PATH_MTU", "must be 256, 512, 1024, 2048 or 4096");
+  // A NIC takes a timeout of zero to mean for ever, and a lost rail would then never be noticed.
+  MORI_RETURN_IF_ERROR(
+      ReadNumber({"MORI_RDMA_ACK_TIMEOUT", "NCCL_IB_TIMEOUT"}, 1, 31, rdma.ack_timeout));
+  return ReadNumber({"MORI_RDMA_RETRIES", "NCCL_IB_RETRY_CNT"}, 0, 7, rdma.retries);
+}
+
+absl::Status ReadRailSettings(RdmaSettings& rdma) {
+  if (const absl::string_view text = Variable("MORI_RDMA_BYTES_IN_FLIGHT"); !text.empty()) {
+    const double bytes = ParseBytes(text).value_or(0);
+    if (std::isnan(bytes) || bytes < 0x1p12 || bytes > 0x1p30)
+      return RefuseVariable("MORI_RDMA_BYTES_IN_FLIGHT", "must be a size from 4K to 1G");
+    rdma.bytes_in_flight = static_cast<int64_t>(bytes);
+  }
+  // NCCL's 2 leaves each of these two choices to the library.
+  MORI_ASSIGN_OR_RETURN(const NamedNumber relaxed,
+                        FirstNumber({"NCCL_IB_PCI_RELAXED_ORDERING"}, 0, 2));
+  MORI_ASSIGN_OR_RETURN(rdma.relaxed_ordering, FirstSwitch({"MORI_RDMA_RELAXED_ORDERING",
+                                                            "MORI_IB_ENABLE_RELAXED_ORDERING"},
+                                                           relaxed.value == 1));
+  MORI_ASSIGN_OR_RETURN(const NamedNumber cross, FirstNumber({"NCCL_CROSS_NIC"}, 0, 2));
+  MORI_ASSIGN_OR_RETURN(rdma.cross_nic, FirstSwitch({"MORI_RDMA_CROSS_NIC"}, cross.value != 0));
+  return absl::OkStatus();
 }
 
 // The variables that a launcher sets.
@@ -204,14 +334,12 @@ absl::StatusOr<Settings> ReadSettings() {
   if (const absl::string_view text = Variable("MORI_TIMEOUT"); !text.empty()) {
     MORI_ASSIGN_OR_RETURN(settings.timeout, ParseTimeout(text));
   }
-  if (const absl::string_view text = Variable("MORI_LOG"); !text.empty()) {
-    static constexpr Keyword<LogLevel> kLevels[] = {
-        {"off", LogLevel::kOff}, {"warning", LogLevel::kWarning}, {"info", LogLevel::kInfo}};
-    MORI_ASSIGN_OR_RETURN(settings.log, ParseKeyword<LogLevel>("MORI_LOG", text, kLevels));
-  }
+  MORI_ASSIGN_OR_RETURN(settings.log, LogLevelVariable());
   if (const absl::string_view text = Variable("MORI_TRANSPORT"); !text.empty()) {
-    static constexpr Keyword<Transport> kTransports[] = {
-        {"auto", Transport::kAuto}, {"tcp", Transport::kTcp}, {"verbs", Transport::kVerbs}};
+    static constexpr Keyword<Transport> kTransports[] = {{"auto", Transport::kAuto},
+                                                         {"tcp", Transport::kTcp},
+                                                         {"verbs", Transport::kVerbs},
+                                                         {"libfabric", Transport::kLibfabric}};
     MORI_ASSIGN_OR_RETURN(settings.transport,
                           ParseKeyword<Transport>("MORI_TRANSPORT", text, kTransports));
   }
@@ -229,8 +357,28 @@ absl::StatusOr<Settings> ReadSettings() {
   settings.token = std::string(Variable("MORI_TOKEN"));
   settings.trace = TraceFileOf(Variable("MORI_TRACE"));
   settings.rdma_devices = std::string(Variable("MORI_RDMA_DEVICES"));
+  settings.nccl_rdma_devices = std::string(Variable("NCCL_IB_HCA"));
+  settings.nccl_socket_interfaces = std::string(Variable("NCCL_SOCKET_IFNAME"));
+  MORI_RETURN_IF_ERROR(ReadPacketSettings(settings.rdma));
+  MORI_RETURN_IF_ERROR(ReadRailSettings(settings.rdma));
+  if (!IsSet("MORI_TRANSPORT") && settings.rdma_devices.empty() && !settings.direct_queues) {
+    MORI_ASSIGN_OR_RETURN(const NamedNumber disable, FirstNumber({"NCCL_IB_DISABLE"}, 0, 1));
+    settings.rdma.avoid_verbs = disable.value == 1;
+  }
   return settings;
 }
+
+absl::Status RefuseVariable(const std::string& name, absl::string_view why) {
+  const std::string text =
+      absl::StrCat(name, " is ", Quoted(Variable(name.c_str())), ", but ", why);
+  if (!absl::StartsWith(name, "NCCL_")) return absl::InvalidArgumentError(text);
+  WarnOnce(absl::StrCat(text, ". mori goes on without it"));
+  return absl::OkStatus();
+}
+
+LogLevel ReadLogLevel() { return LogLevelVariable().value_or(Settings().log); }
+
+bool ReadLegacyHsaIpc() { return Variable("HSA_ENABLE_IPC_MODE_LEGACY") == "1"; }
 
 absl::StatusOr<std::optional<JobPlace>> ReadJobPlace() {
   const std::optional<Launched> launched = FindLauncher();

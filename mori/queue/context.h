@@ -29,8 +29,8 @@ struct QueueEndpointOptions {
   std::string listen = "127.0.0.1:0";
   // The next three are as in RdmaEndpointOptions.
   std::optional<int> gid_index;
-  int traffic_class = 0;
-  int service_level = 0;
+  std::optional<int> traffic_class;
+  std::optional<int> service_level;
 };
 
 // Thread-safe. Copies share it, and what it makes can outlive it. On a GPU, making an endpoint can

@@ -39,7 +39,7 @@ class RdmaAtomics {
 
   RdmaEndpoint endpoint_;
   absl::Duration timeout_;
-  std::unique_ptr<uint64_t> result_ = std::make_unique<uint64_t>();
+  std::shared_ptr<uint64_t> result_;
   RdmaMemoryRegion region_;
 };
 

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "mori/base/log.h"
+#include "mori/base/nccl_list.h"
 #include "mori/device/device.h"
 #include "mori/verbs/internal/domain.h"
 #include "mori/verbs/internal/path.h"
@@ -39,7 +40,9 @@ bool HasAddress(const RdmaActivePort& active) {
 }
 
 verbs::NicPort NicOf(const RdmaActivePort& active) {
-  return {active.device.info().name, active.port.number, active.port.gigabits_per_second};
+  const bool unusable = active.port.needs_gids && active.port.gids.empty();
+  return {active.device.info().name, active.port.number,
+          unusable ? 0 : active.port.gigabits_per_second, HasAddress(active)};
 }
 
 std::vector<verbs::NicPort> NicsOf(const std::vector<RdmaActivePort>& ports) {
@@ -56,6 +59,16 @@ std::vector<RdmaActivePort> Pick(const std::vector<RdmaActivePort>& ports,
   return picked;
 }
 
+absl::Status KeepAllowedByNccl(absl::string_view list, std::vector<RdmaActivePort>& ports) {
+  const auto left_out = [&](const RdmaActivePort& active) {
+    return !NcclListAllows(list, active.device.info().name, active.port.number);
+  };
+  if (std::ranges::all_of(ports, left_out))
+    return RefuseVariable("NCCL_IB_HCA", "that allows no port that is up here");
+  std::erase_if(ports, left_out);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const RdmaDeviceInfo& RdmaDevice::info() const { return domain_->info; }
@@ -65,7 +78,7 @@ absl::StatusOr<RdmaPortInfo> RdmaDevice::QueryPort(int number) const {
 }
 
 absl::StatusOr<RdmaDeviceContext> RdmaDevice::CreateRdmaDeviceContext() const {
-  auto domain = verbs::Domain::Open(domain_->library, domain_->context->device);
+  auto domain = verbs::Domain::Open(domain_->library, domain_->context->device, info().near_cores);
   if (!domain.ok()) return Annotate(domain.status(), info().name);
   return RdmaDeviceContext(*std::move(domain));
 }
@@ -80,6 +93,7 @@ absl::StatusOr<RdmaContext> RdmaContext::Create(RdmaBackendType type) {
 absl::StatusOr<RdmaContext> RdmaContext::CreateOn(const verbs::Library& library,
                                                   std::string sysfs) {
   MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+  verbs::PrepareForFork(library);
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(library.get_device_list(&count),
                                                                   library.free_device_list);
@@ -87,7 +101,7 @@ absl::StatusOr<RdmaContext> RdmaContext::CreateOn(const verbs::Library& library,
   RdmaContext context;
   std::vector<std::string> problems;
   for (ibv_device* device : std::span(list.get(), count)) {
-    auto domain = verbs::Domain::Open(library, device);
+    auto domain = verbs::Domain::Open(library, device, verbs::CoresNear(device->name, sysfs));
     if (domain.ok()) {
       context.devices_.emplace_back(*std::move(domain));
     } else {
@@ -104,6 +118,7 @@ absl::StatusOr<RdmaContext> RdmaContext::CreateOn(const verbs::Library& library,
     return std::pair(device.info().name.size(), device.info().name);
   });
   context.allowed_ = settings.rdma_devices;
+  context.allowed_by_nccl_ = settings.nccl_rdma_devices;
   context.sysfs_ = std::move(sysfs);
   return context;
 }
@@ -139,6 +154,7 @@ absl::StatusOr<std::vector<RdmaActivePort>> RdmaContext::GetActivePorts() const 
     }
   }
   if (active.empty()) return Unavailable(absl::StrJoin(problems, ". "));
+  if (allowed_.empty()) MORI_RETURN_IF_ERROR(KeepAllowedByNccl(allowed_by_nccl_, active));
   // A port that nobody has given an address is most likely not meant to be used.
   std::ranges::stable_partition(active, HasAddress);
   return active;
@@ -147,9 +163,10 @@ absl::StatusOr<std::vector<RdmaActivePort>> RdmaContext::GetActivePorts() const 
 absl::StatusOr<std::vector<RdmaActivePort>> RdmaContext::GetActivePortsNear(
     const DeviceInfo& gpu) const {
   MORI_ASSIGN_OR_RETURN(const std::vector<RdmaActivePort> ports, GetActivePorts());
-  std::vector<RdmaActivePort> sorted =
-      Pick(ports, verbs::SortByDistance(NicsOf(ports), gpu.bus_id, sysfs_));
-  std::ranges::stable_partition(sorted, HasAddress);
+  std::vector<RdmaActivePort> sorted;
+  sorted.reserve(ports.size());
+  for (const auto& [index, distance] : verbs::RankNics(NicsOf(ports), gpu.bus_id, sysfs_))
+    sorted.emplace_back(ports[index]).distance = distance;
   return sorted;
 }
 

@@ -36,6 +36,9 @@ class RdmaDevice {
 struct RdmaActivePort {
   RdmaDevice device;
   RdmaPortInfo port;
+  // From GetActivePortsNear(): zero for the ports that are best for the GPU, and equally good. It
+  // is one more for each group of ports that is worse.
+  int distance = 0;
 };
 
 // The devices that were there when the context was made. Thread-safe.
@@ -51,9 +54,11 @@ class RdmaContext {
   // Puts `list` in the place of MORI_RDMA_DEVICES.
   void Allow(std::string list) { allowed_ = std::move(list); }
 
-  // The ports that are up and that MORI_RDMA_DEVICES allows. Fails if there is none.
+  // The ports that are up and that MORI_RDMA_DEVICES, or else NCCL_IB_HCA, allows. Fails if there
+  // is none.
   absl::StatusOr<std::vector<RdmaActivePort>> GetActivePorts() const;
-  // The ports of GetActivePorts(), with the best one for `gpu` first.
+  // The ports of GetActivePorts(), with the best one for `gpu` first. For the CPU, the fastest are
+  // best.
   absl::StatusOr<std::vector<RdmaActivePort>> GetActivePortsNear(const DeviceInfo& gpu) const;
 
   // Create() on another table of functions and another /sys, for mori's tests.
@@ -64,6 +69,7 @@ class RdmaContext {
 
   std::vector<RdmaDevice> devices_;
   std::string allowed_;
+  std::string allowed_by_nccl_;
   std::string sysfs_;
 };
 

@@ -25,10 +25,12 @@ struct RdmaEndpointOptions {
   std::optional<RdmaSharedReceiveQueue> shared_receive_queue;  // if set, Post() takes no receive
   // The limit on a wait for the peer. The default is MORI_TIMEOUT.
   std::optional<absl::Duration> timeout;
-  std::optional<int> gid_index;  // if unset, the best GID that the peer can reach
-  int traffic_class = 0;         // for RoCE, four times the DSCP
-  int service_level = 0;
-  int partition_index = 0;  // an index into an InfiniBand port's table of P_Keys
+  // The defaults of the rest are the site's, from the variables of docs/settings.md. Without those,
+  // they are the best GID that the peer can reach, and zeros.
+  std::optional<int> gid_index;
+  std::optional<int> traffic_class;  // for RoCE, four times the DSCP
+  std::optional<int> service_level;
+  std::optional<int> partition_index;  // an index into an InfiniBand port's table of P_Keys
 };
 
 enum class RdmaMigrationState : uint8_t { kMigrated = 1, kRearming = 2, kArmed = 3 };

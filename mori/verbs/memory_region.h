@@ -27,8 +27,9 @@ enum class RdmaAccess : uint8_t {
 
 struct RdmaRegionOptions {
   RdmaAccess access = RdmaAccess::kReadWrite;
-  // that the memory is on. Null is the host.
-  Device* device = nullptr;
+  Device* device = nullptr;  // the device that the memory is on; null is the host
+  // For mori's own layers: lets PCIe reorder the writes that come through this registration.
+  bool relaxed_ordering = false;
 };
 
 enum class RdmaMemoryKind : uint8_t { kHost = 1, kDmaBuf = 2, kPeerMemory = 3 };

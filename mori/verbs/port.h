@@ -19,6 +19,7 @@ struct RdmaDeviceInfo {
   int max_pieces = 0;  // the most pieces in one scatter list
   bool has_atomics = false;
   bool claims_path_migration = false;
+  std::vector<int> near_cores;  // the host's cores that are nearest to the NIC; empty if unknown
 };
 
 enum class RdmaProtocol : uint8_t { kInfiniBand = 1, kRoceV1 = 2, kRoceV2 = 3 };
@@ -43,6 +44,8 @@ struct RdmaPortInfo {
   int64_t max_message_bytes = 0;
   uint16_t lid = 0;
   std::vector<RdmaGid> gids;  // the best first
+  // The GIDs of other network namespaces that share the port. Only `gid_index` chooses one.
+  std::vector<RdmaGid> foreign_gids;
 };
 
 enum class RdmaEventKind : uint8_t {

@@ -2,6 +2,7 @@
 
 #include "mori/base/deadline.h"
 #include "mori/base/status.h"
+#include "mori/verbs/internal/registration.h"
 
 namespace mori {
 
@@ -9,6 +10,8 @@ absl::StatusOr<RdmaAtomics> RdmaAtomics::Create(const RdmaDeviceContext& context
                                                 RdmaEndpoint endpoint, absl::Duration timeout) {
   MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
   RdmaAtomics atomics(std::move(endpoint), timeout);
+  MORI_ASSIGN_OR_RETURN(const std::shared_ptr<char> page, verbs::AllocatePages(sizeof(uint64_t)));
+  atomics.result_ = std::reinterpret_pointer_cast<uint64_t>(page);
   MORI_ASSIGN_OR_RETURN(atomics.region_,
                         context.RegisterRdmaMemoryRegion(atomics.result_.get(), sizeof(uint64_t),
                                                          {.access = RdmaAccess::kLocal}));

@@ -23,9 +23,10 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     timeout_ = options.timeout;
     MORI_ASSIGN_OR_RETURN(membership_, verbs::JoinGroup(*domain, options));
     MORI_ASSIGN_OR_RETURN(const RdmaPortInfo port, domain->ActivePort(membership_.port));
-    send_buffer_.resize(port.mtu);
+    max_bytes_ = port.mtu;
+    MORI_ASSIGN_OR_RETURN(send_buffer_, verbs::AllocatePages(port.mtu));
     MORI_ASSIGN_OR_RETURN(region_,
-                          verbs::Registration::Register(domain, send_buffer_.data(), port.mtu,
+                          verbs::Registration::Register(domain, send_buffer_.get(), port.mtu,
                                                         {.access = RdmaAccess::kLocal}));
     MORI_ASSIGN_OR_RETURN(sent_, verbs::Poller::Create(domain, 1));
     sent_->mutex().AssumeHeld();  // no other thread has the poller yet
@@ -53,7 +54,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     const Deadline deadline(timeout_);
     // An earlier send that has timed out may still be under way.
     MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));
-    message.copy(send_buffer_.data(), message.size());
+    message.copy(send_buffer_.get(), message.size());
     ibv_sge list[2];
     ibv_send_wr work{
         .wr_id = tag_,
@@ -84,7 +85,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     result_ = entry.status;
   }
 
-  int max_bytes() const { return static_cast<int>(send_buffer_.size()); }
+  int max_bytes() const { return max_bytes_; }
   uint32_t number() const { return qp_->qp_num; }
   verbs::ReceivePool& pool() const { return *pool_; }
 
@@ -127,7 +128,8 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
   }
 
   absl::Duration timeout_;
-  std::vector<char> send_buffer_;
+  int max_bytes_ = 0;
+  std::shared_ptr<char> send_buffer_;
   RdmaMemoryRegion region_;
   std::shared_ptr<verbs::Poller> sent_;
   verbs::Poller::Tag tag_ = 0;

@@ -32,14 +32,15 @@ absl::StatusOr<std::shared_ptr<ReceivePool>> ReceivePool::Create(
 }
 
 absl::Status ReceivePool::Allocate(int count) {
-  Slab slab{std::vector<char>(count * buffer_bytes_)};
-  MORI_ASSIGN_OR_RETURN(slab.region,
-                        Registration::Register(domain_, slab.memory.data(), std::ssize(slab.memory),
-                                               {.access = RdmaAccess::kLocal}));
+  const int64_t bytes = count * buffer_bytes_;
+  Slab slab;
+  MORI_ASSIGN_OR_RETURN(slab.memory, AllocatePages(bytes));
+  MORI_ASSIGN_OR_RETURN(slab.region, Registration::Register(domain_, slab.memory.get(), bytes,
+                                                            {.access = RdmaAccess::kLocal}));
   MORI_ASSIGN_OR_RETURN(tag_, poller_->Add(this, count));
-  for (int64_t at = 0; at < std::ssize(slab.memory); at += buffer_bytes_) {
+  for (int64_t at = 0; at < bytes; at += buffer_bytes_) {
     spares_.push_back(all_.size());
-    all_.push_back({&slab.memory[at], slab.region.At(at)});
+    all_.push_back({slab.memory.get() + at, slab.region.At(at)});
   }
   slabs_.push_back(std::move(slab));
   return absl::OkStatus();

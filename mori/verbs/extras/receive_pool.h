@@ -37,7 +37,7 @@ class ReceivePool final : public Poller::Client {
 
  private:
   struct Slab {
-    std::vector<char> memory;
+    std::shared_ptr<char> memory;
     RdmaMemoryRegion region;
   };
   struct Buffer {

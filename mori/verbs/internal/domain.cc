@@ -1,9 +1,13 @@
 #include "mori/verbs/internal/domain.h"
 
+#include <ifaddrs.h>
+#include <netinet/in.h>
 #include <poll.h>
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <set>
 
 #include "mori/base/deadline.h"
 #include "mori/base/interrupt.h"
@@ -11,6 +15,8 @@
 
 namespace mori::verbs {
 namespace {
+
+constexpr uint32_t kAmazonVendor = 0x1d0f;
 
 // `active_width` and `active_speed` each have one bit set.
 double GigabitsOf(const ibv_port_attr& port) {
@@ -23,6 +29,62 @@ double GigabitsOf(const ibv_port_attr& port) {
 RdmaProtocol ProtocolOf(const ibv_gid_entry& entry) {
   if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) return RdmaProtocol::kRoceV2;
   return entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? RdmaProtocol::kRoceV1 : RdmaProtocol::kInfiniBand;
+}
+
+RdmaGid GidOf(const ibv_gid_entry& entry) {
+  return {std::to_array(entry.gid.raw), ProtocolOf(entry), static_cast<int>(entry.gid_index)};
+}
+
+using GidBytes = decltype(RdmaGid::bytes);
+
+// The addresses of this network namespace's interfaces, as RoCE writes them in GIDs.
+std::set<GidBytes> NamespaceAddresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return {};
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::set<GidBytes> addresses;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
+    GidBytes bytes{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+    if (family == AF_INET) {
+      std::memcpy(&bytes[12], &reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr, 4);
+    } else if (family == AF_INET6) {
+      std::memcpy(&bytes, &reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr)->sin6_addr, 16);
+    } else {
+      continue;
+    }
+    addresses.insert(bytes);
+  }
+  return addresses;
+}
+
+// Takes out the GIDs of other containers, which a shared RoCE port lists too. An entry's interface
+// number is that in the interface's own namespace, so it is the address that tells. If no address
+// is this namespace's, the container has borrowed the host's port, and all stay.
+std::vector<ibv_gid_entry> TakeForeignGids(std::vector<ibv_gid_entry>& entries) {
+  const std::set<GidBytes> addresses = NamespaceAddresses();
+  const auto is_here = [&](const ibv_gid_entry& entry) {
+    return entry.ndev_ifindex != 0 && addresses.contains(GidOf(entry).bytes);
+  };
+  std::set<uint32_t> interfaces;
+  for (const ibv_gid_entry& entry : entries) {
+    if (is_here(entry)) interfaces.insert(entry.ndev_ifindex);
+  }
+  if (interfaces.empty()) return {};
+  // A port makes a link-local GID from its interface's MAC address, also where IPv6 is off.
+  const auto rest = std::ranges::stable_partition(entries, [&](const ibv_gid_entry& entry) {
+    return is_here(entry) || (!IsRoutable(GidOf(entry)) && interfaces.contains(entry.ndev_ifindex));
+  });
+  std::vector<ibv_gid_entry> foreign(rest.begin(), rest.end());
+  entries.erase(rest.begin(), rest.end());
+  return foreign;
+}
+
+std::vector<RdmaGid> SortedGidsOf(const std::vector<ibv_gid_entry>& entries) {
+  std::vector<RdmaGid> gids(entries.size());
+  std::ranges::transform(entries, gids.begin(), GidOf);
+  SortGids(gids);
+  return gids;
 }
 
 RdmaEvent Translate(const ibv_async_event& event) {
@@ -53,7 +115,8 @@ RdmaEvent Translate(const ibv_async_event& event) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Domain>> Domain::Open(const Library& library,
-                                                           ibv_device* device) {
+                                                           ibv_device* device,
+                                                           std::vector<int> near_cores) {
   Domain domain{library};
   MORI_ASSIGN_OR_RETURN(domain.context,
                         Own(library.open_device(device), library.close_device, "opening it"));
@@ -74,7 +137,8 @@ absl::StatusOr<std::shared_ptr<const Domain>> Domain::Open(const Library& librar
       .max_depth = limits.max_qp_wr,
       .max_pieces = limits.max_sge,
       .has_atomics = limits.atomic_cap != IBV_ATOMIC_NONE,
-      .claims_path_migration = (limits.device_cap_flags & IBV_DEVICE_AUTO_PATH_MIG) != 0};
+      .claims_path_migration = (limits.device_cap_flags & IBV_DEVICE_AUTO_PATH_MIG) != 0,
+      .near_cores = std::move(near_cores)};
   return std::make_shared<const Domain>(std::move(domain));
 }
 
@@ -107,22 +171,28 @@ absl::StatusOr<RdmaPortInfo> Domain::QueryPort(int number) const {
                     .gigabits_per_second = GigabitsOf(attributes),
                     .max_message_bytes = attributes.max_msg_sz,
                     .lid = ethernet ? uint16_t{0} : attributes.lid};
-  for (const ibv_gid_entry& entry : entries) {
-    const RdmaGid gid{std::to_array(entry.gid.raw), ProtocolOf(entry),
-                      static_cast<int>(entry.gid_index)};
+  std::erase_if(entries, [&](const ibv_gid_entry& entry) {
     // InfiniBand fills unused entries with the subnet's prefix alone. A path takes an 8-bit index.
     const bool unused = entry.gid.global.interface_id == 0 && !ethernet;
-    if (std::cmp_equal(entry.port_num, number) && !unused && gid.index <= UINT8_MAX)
-      port.gids.push_back(gid);
-  }
-  SortGids(port.gids);
+    return std::cmp_not_equal(entry.port_num, number) || unused || entry.gid_index > UINT8_MAX;
+  });
+  if (ethernet && entries.size() > 1) port.foreign_gids = SortedGidsOf(TakeForeignGids(entries));
+  port.gids = SortedGidsOf(entries);
   return port;
 }
 
 absl::StatusOr<RdmaPortInfo> Domain::ActivePort(int number) const {
-  if (context->device->transport_type != IBV_TRANSPORT_IB) {
+  if (info.vendor == kAmazonVendor) {
     return absl::UnimplementedError(
-        absl::StrCat(info.name, " is neither InfiniBand nor RoCE, which are all that mori drives"));
+        absl::StrCat(info.name,
+                     " is an EFA device, which has no reliable connections; ranks and agents reach "
+                     "it through libfabric (MORI_TRANSPORT=libfabric)"));
+  }
+  if (context->device->transport_type != IBV_TRANSPORT_IB) {
+    return absl::UnimplementedError(absl::StrCat(
+        info.name,
+        " is neither InfiniBand nor RoCE, which are all that mori drives through verbs; "
+        "libfabric may have a provider for it"));
   }
   for (int tried = number == 0 ? 1 : number;; ++tried) {
     MORI_ASSIGN_OR_RETURN(RdmaPortInfo port, QueryPort(tried));

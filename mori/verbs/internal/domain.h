@@ -11,7 +11,8 @@ namespace mori::verbs {
 
 struct Domain {
   static absl::StatusOr<std::shared_ptr<const Domain>> Open(const Library& library,
-                                                            ibv_device* device);
+                                                            ibv_device* device,
+                                                            std::vector<int> near_cores);
 
   absl::StatusOr<RdmaPortInfo> QueryPort(int number) const;
   // Like QueryPort(), but fails if the port is down. Port zero is the first that is active.

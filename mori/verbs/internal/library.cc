@@ -4,6 +4,9 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include "mori/base/log.h"
+#include "mori/base/mutex.h"
+
 namespace mori::verbs {
 namespace {
 
@@ -43,6 +46,7 @@ absl::StatusOr<const Library*> LoadVerbs() {
   Library table;
   MORI_VERBS_FUNCTIONS(MORI_FIND)
   loader.Find(table.reg_dmabuf_mr, "ibv_reg_dmabuf_mr", /*required=*/false);
+  loader.Find(table.is_fork_initialized, "ibv_is_fork_initialized", /*required=*/false);
   Loader mlx5("libmlx5.so.1", "");
   mlx5.Find(table.create_mlx5_qp, "mlx5dv_create_qp");
   mlx5.Find(table.expose_mlx5, "mlx5dv_init_obj");
@@ -78,6 +82,19 @@ absl::StatusOr<const Library*> Library::Get() {
 absl::StatusOr<const CmLibrary*> CmLibrary::Get() {
   static const auto* const kLoaded = new auto(LoadCm());
   return *kLoaded;
+}
+
+void PrepareForFork(const Library& library) {
+  struct ForkInit {
+    Mutex mutex;  // ibv_fork_init() is not thread-safe
+  };
+  const MutexLock lock(PerProcess<ForkInit>().mutex);
+  if (library.is_fork_initialized != nullptr && library.is_fork_initialized() != IBV_FORK_DISABLED)
+    return;
+  if (library.fork_init() == 0) return;
+  WarnOnce(
+      "rdma-core could not prepare for fork(), most likely since another library has registered "
+      "memory already. Before Linux 5.9, a fork can then corrupt transfers; set RDMAV_FORK_SAFE=1");
 }
 
 absl::Status VerbsError(absl::string_view doing, int error) {

@@ -17,6 +17,7 @@ namespace mori::verbs {
 
 // X(member, symbol)
 #define MORI_VERBS_FUNCTIONS(X)                     \
+  X(fork_init, ibv_fork_init)                       \
   X(get_device_list, ibv_get_device_list)           \
   X(free_device_list, ibv_free_device_list)         \
   X(open_device, ibv_open_device)                   \
@@ -24,6 +25,7 @@ namespace mori::verbs {
   X(query_device, ibv_query_device)                 \
   X(query_port, ibv_query_port)                     \
   X(query_gid_table, _ibv_query_gid_table)          \
+  X(query_pkey, ibv_query_pkey)                     \
   X(get_pkey_index, ibv_get_pkey_index)             \
   X(get_async_event, ibv_get_async_event)           \
   X(ack_async_event, ibv_ack_async_event)           \
@@ -32,6 +34,7 @@ namespace mori::verbs {
   X(alloc_pd, ibv_alloc_pd)                         \
   X(dealloc_pd, ibv_dealloc_pd)                     \
   X(reg_mr, ibv_reg_mr)                             \
+  X(reg_mr_iova2, ibv_reg_mr_iova2)                 \
   X(dereg_mr, ibv_dereg_mr)                         \
   X(create_comp_channel, ibv_create_comp_channel)   \
   X(destroy_comp_channel, ibv_destroy_comp_channel) \
@@ -71,7 +74,8 @@ struct Library {
   static absl::StatusOr<const Library*> Get();
 
   MORI_VERBS_FUNCTIONS(MORI_DECLARE)
-  MORI_DECLARE(reg_dmabuf_mr, ibv_reg_dmabuf_mr)  // null before rdma-core 34
+  MORI_DECLARE(reg_dmabuf_mr, ibv_reg_dmabuf_mr)              // null before rdma-core 34
+  MORI_DECLARE(is_fork_initialized, ibv_is_fork_initialized)  // null before rdma-core 35
   // The next three are null without rdma-core's provider for mlx5.
   MORI_DECLARE(is_mlx5, mlx5dv_is_supported)
   MORI_DECLARE(create_mlx5_qp, mlx5dv_create_qp)
@@ -87,6 +91,10 @@ struct CmLibrary {
 };
 
 #undef MORI_DECLARE
+
+// Has rdma-core keep registered pages out of forked children, on a kernel that would otherwise give
+// the parent new pages and leave the NIC with the old ones. It must come before any registration.
+void PrepareForFork(const Library& library);
 
 // A verb's failure with `error` as its errno, and the fix where a limit may have caused it.
 absl::Status VerbsError(absl::string_view doing, int error);

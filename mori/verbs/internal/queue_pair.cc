@@ -6,14 +6,11 @@
 #include "absl/strings/numbers.h"
 #include "mori/base/system.h"
 #include "mori/verbs/internal/path.h"
+#include "mori/verbs/internal/site.h"
 
 namespace mori::verbs {
 namespace {
 
-// Seven tries of 4.096 us << 16 give up on a silent peer after about 2 s. One more retry would mean
-// for ever to Soft-RoCE.
-constexpr uint8_t kAckTimeout = 16;
-constexpr uint8_t kRetries = 6;
 // A send waits for the peer's receive, and tries again every 0.16 ms.
 constexpr uint8_t kForEver = 7;
 constexpr uint8_t kNotReadyDelay = 8;
@@ -29,9 +26,11 @@ absl::Status CheckSizes(const RdmaEndpointOptions& options) {
 }
 
 absl::Status CheckPath(const RdmaEndpointOptions& options) {
-  MORI_RETURN_IF_ERROR(CheckRange("traffic_class", options.traffic_class, 0, UINT8_MAX));
-  MORI_RETURN_IF_ERROR(CheckRange("partition_index", options.partition_index, 0, UINT16_MAX));
-  return CheckRange("service_level", options.service_level, 0, 15);
+  MORI_RETURN_IF_ERROR(
+      CheckRange("traffic_class", options.traffic_class.value_or(0), 0, UINT8_MAX));
+  MORI_RETURN_IF_ERROR(
+      CheckRange("partition_index", options.partition_index.value_or(0), 0, UINT16_MAX));
+  return CheckRange("service_level", options.service_level.value_or(0), 0, 15);
 }
 
 // mlx5 puts a short message in its completion, and has the polling thread copy it to the receive.
@@ -163,23 +162,23 @@ absl::StatusOr<QueuePair> QueuePair::Adopt(const Domain& domain, std::shared_ptr
                                            Modifier modify, const RdmaEndpointOptions& options) {
   MORI_RETURN_IF_ERROR(CheckPath(options));
   MORI_ASSIGN_OR_RETURN(RdmaPortInfo port, domain.ActivePort(options.port));
-  if (options.gid_index) {
-    std::erase_if(port.gids, [&](const RdmaGid& gid) { return gid.index != options.gid_index; });
-    if (port.gids.empty()) {
-      return InvalidArgument("gid_index is ", *options.gid_index, ", but ", domain.info.name,
-                             " has no such GID; `mori info` lists them");
-    }
-    port.needs_gids = true;
-  }
+  MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+  const RdmaSettings& site = settings.rdma;
+  MORI_RETURN_IF_ERROR(NarrowGids(domain, options.gid_index, site, port));
+  MORI_ASSIGN_OR_RETURN(const uint16_t partition,
+                        PartitionIndex(domain, options.partition_index, site, port.number));
+  port.mtu = std::min(port.mtu, site.mtu.value_or(port.mtu));
 
   QueuePair pair;
   pair.domain_ = &domain;
   pair.qp_ = std::move(qp);
   pair.modify_ = std::move(modify);
   pair.port_ = port.number;
-  pair.traffic_class_ = options.traffic_class;
+  pair.traffic_class_ = options.traffic_class.value_or(site.traffic_class.value_or(0));
   pair.partition_index_ = options.partition_index;
-  pair.service_level_ = options.service_level;
+  pair.service_level_ = options.service_level.value_or(site.service_level.value_or(0));
+  pair.ack_timeout_ = AckTimeout(site);
+  pair.retries_ = Retries(domain, site);
   SetPort(pair.handle_, domain, port);
   pair.handle_.number = pair.qp_->qp_num;
   pair.handle_.reads_at_once = std::min<int>(domain.limits.max_qp_rd_atom, UINT8_MAX);
@@ -193,7 +192,7 @@ absl::StatusOr<QueuePair> QueuePair::Adopt(const Domain& domain, std::shared_ptr
   MORI_RETURN_IF_ERROR(pair.Modify(
       {.qp_state = IBV_QPS_INIT,
        .qp_access_flags = access,
-       .pkey_index = pair.partition_index_,
+       .pkey_index = partition,
        .port_num = static_cast<uint8_t>(port.number)},
       IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT, "making an endpoint"));
   return pair;
@@ -246,8 +245,8 @@ absl::Status QueuePair::Connect(const RdmaEndpointHandle& peer,
     status = Modify({.qp_state = IBV_QPS_RTS,
                      .sq_psn = handle_.first_packet,
                      .max_rd_atomic = static_cast<uint8_t>(reads),
-                     .timeout = kAckTimeout,
-                     .retry_cnt = kRetries,
+                     .timeout = ack_timeout_,
+                     .retry_cnt = retries_,
                      .rnr_retry = kForEver},
                     IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT |
                         IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY,
@@ -286,11 +285,14 @@ absl::Status QueuePair::LoadAlternatePath(int port, const RdmaEndpointHandle& pe
   MORI_RETURN_IF_ERROR(CheckRange("port", port, 1, domain_->info.ports));
   MORI_ASSIGN_OR_RETURN(const RdmaEndpointHandle own, HandleOnPort(port));
   MORI_ASSIGN_OR_RETURN(const ibv_ah_attr path, PathTo(peer, port, own));
+  MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+  MORI_ASSIGN_OR_RETURN(const uint16_t partition,
+                        PartitionIndex(*domain_, partition_index_, settings.rdma, port));
   MORI_RETURN_IF_ERROR(Migrate({.qp_state = IBV_QPS_RTS,
                                 .alt_ah_attr = path,
-                                .alt_pkey_index = partition_index_,
+                                .alt_pkey_index = partition,
                                 .alt_port_num = static_cast<uint8_t>(port),
-                                .alt_timeout = kAckTimeout},
+                                .alt_timeout = ack_timeout_},
                                IBV_QP_ALT_PATH, "loading the alternate path"));
   has_alternate_path_ = true;
   return absl::OkStatus();

@@ -74,7 +74,9 @@ class QueuePair {
   int port_ = 0;
   uint8_t traffic_class_ = 0;
   uint8_t service_level_ = 0;
-  uint16_t partition_index_ = 0;
+  uint8_t ack_timeout_ = 0;
+  uint8_t retries_ = 0;
+  std::optional<int> partition_index_;  // the program's own choice
   RdmaEndpointHandle handle_;
   std::string peer_ = "no peer yet";
   bool connected_ = false;

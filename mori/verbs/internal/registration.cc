@@ -1,5 +1,7 @@
 #include "mori/verbs/internal/registration.h"
 
+#include <sys/mman.h>
+
 #include "absl/functional/function_ref.h"
 #include "mori/device/device.h"
 #include "mori/verbs/internal/address_map.h"
@@ -11,6 +13,7 @@ namespace {
 constexpr int64_t kSafeChunkBytes = int64_t{1} << 30;
 
 using RegisterChunk = absl::FunctionRef<ibv_mr*(int64_t offset, int64_t bytes)>;
+using RegisterWithFlags = absl::FunctionRef<ibv_mr*(int64_t offset, int64_t bytes, int flags)>;
 
 int FlagsOf(RdmaAccess access, const Domain& domain) {
   if (access == RdmaAccess::kReadOnly) return IBV_ACCESS_REMOTE_READ;
@@ -42,11 +45,12 @@ int RegisterChunks(Registration& registration, KeyedRange& block, int64_t most,
 
 class RegionBuilder {
  public:
-  RegionBuilder(Registration& registration, KeyedRange& block, RdmaAccess access)
+  RegionBuilder(Registration& registration, KeyedRange& block, const RdmaRegionOptions& options)
       : registration_(registration),
         domain_(*registration.domain),
         block_(block),
-        flags_(FlagsOf(access, domain_)) {}
+        flags_(FlagsOf(options.access, domain_)),
+        relaxed_(options.relaxed_ordering) {}
 
   absl::Status Host() {
     const int error = ByAddress();
@@ -76,14 +80,25 @@ class RegionBuilder {
     return absl::StrCat("registering ", block_.bytes, " bytes with ", domain_.info.name);
   }
 
-  int Chunks(RegisterChunk verb) {
-    return RegisterChunks(registration_, block_, domain_.info.max_region_bytes, verb);
+  int Chunks(RegisterWithFlags verb) {
+    const auto with = [&](int flags) {
+      return RegisterChunks(
+          registration_, block_, domain_.info.max_region_bytes,
+          [&](int64_t offset, int64_t bytes) { return verb(offset, bytes, flags); });
+    };
+    // Most providers that lack relaxed ordering ignore the flag, and the others refuse it.
+    if (relaxed_ && with(flags_ | IBV_ACCESS_RELAXED_ORDERING) == 0) return 0;
+    return with(flags_);
   }
 
   int ByAddress() {
-    return Chunks([&](int64_t offset, int64_t bytes) {
-      return domain_.library.reg_mr(
-          domain_.pd.get(), reinterpret_cast<void*>(block_.address + offset), bytes, flags_);
+    return Chunks([&](int64_t offset, int64_t bytes, int flags) {
+      const uint64_t address = block_.address + offset;
+      void* const data = reinterpret_cast<void*>(address);
+      // Optional flags are for ibv_reg_mr_iova2() alone.
+      return (flags & IBV_ACCESS_RELAXED_ORDERING) == 0
+                 ? domain_.library.reg_mr(domain_.pd.get(), data, bytes, flags)
+                 : domain_.library.reg_mr_iova2(domain_.pd.get(), data, bytes, address, flags);
     });
   }
 
@@ -93,9 +108,9 @@ class RegionBuilder {
     MORI_ASSIGN_OR_RETURN(
         const DmaBuf buffer,
         device.ExportDmaBuf(reinterpret_cast<void*>(block_.address), block_.bytes));
-    const int error = Chunks([&](int64_t offset, int64_t bytes) {
+    const int error = Chunks([&](int64_t offset, int64_t bytes, int flags) {
       return domain_.library.reg_dmabuf_mr(domain_.pd.get(), buffer.offset + offset, bytes,
-                                           block_.address + offset, buffer.fd.get(), flags_);
+                                           block_.address + offset, buffer.fd.get(), flags);
     });
     return error == 0 ? absl::OkStatus() : VerbsError("as a dma-buf", error);
   }
@@ -104,6 +119,7 @@ class RegionBuilder {
   const Domain& domain_;
   KeyedRange& block_;
   int flags_;
+  bool relaxed_;
 };
 
 absl::StatusOr<AddressMap::Ptr> MapOf(KeyedRange block, const Registration& registration,
@@ -115,6 +131,15 @@ absl::StatusOr<AddressMap::Ptr> MapOf(KeyedRange block, const Registration& regi
 
 }  // namespace
 
+absl::StatusOr<std::shared_ptr<char>> AllocatePages(int64_t bytes) {
+  void* const pages =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return SystemError(absl::StrCat("allocating ", bytes, " bytes"));
+  // A forked child that did not get the pages may have other memory in their place.
+  return LeftToParent(std::shared_ptr<char>(static_cast<char*>(pages),
+                                            [bytes](char* data) { munmap(data, bytes); }));
+}
+
 absl::StatusOr<RdmaMemoryRegion> Registration::Register(const std::shared_ptr<const Domain>& domain,
                                                         const void* data, int64_t bytes,
                                                         const RdmaRegionOptions& options) {
@@ -124,7 +149,7 @@ absl::StatusOr<RdmaMemoryRegion> Registration::Register(const std::shared_ptr<co
   auto registration = std::make_shared<Registration>();
   registration->domain = domain;
   KeyedRange block{.address = reinterpret_cast<uintptr_t>(data), .bytes = bytes};
-  RegionBuilder registrar(*registration, block, options.access);
+  RegionBuilder registrar(*registration, block, options);
   const bool on_gpu = options.device != nullptr && options.device->info().kind != DeviceKind::kCpu;
   MORI_RETURN_IF_ERROR(on_gpu && bytes > 0 ? registrar.Gpu(*options.device) : registrar.Host());
 

@@ -6,6 +6,10 @@
 
 namespace mori::verbs {
 
+// Zeroed memory for a buffer that mori registers. It shares no page with other data, since a forked
+// child may get none of a registered page.
+absl::StatusOr<std::shared_ptr<char>> AllocatePages(int64_t bytes);
+
 struct Registration {
   static absl::StatusOr<RdmaMemoryRegion> Register(const std::shared_ptr<const Domain>& domain,
                                                    const void* data, int64_t bytes,

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -20,6 +22,10 @@ std::string NameOf(const NicPort& nic) { return absl::StrCat(nic.device, ":", ni
 
 bool Names(absl::string_view entry, const NicPort& nic) {
   return absl::EqualsIgnoreCase(entry, nic.device) || absl::EqualsIgnoreCase(entry, NameOf(nic));
+}
+
+fs::path DeviceLink(const std::string& device, const std::string& sysfs) {
+  return fs::path(sysfs) / "class/infiniband" / device / "device";
 }
 
 struct PciPlace {
@@ -43,14 +49,16 @@ struct PciPlace {
   std::string kind;
 };
 
-// The number of PCI links between two devices under one switch. The result is ever larger if the
-// path crosses one root complex, two root complexes, or sockets.
+constexpr int kDistanceClass = 100;
+
+// The number of PCI links between two devices under one switch. The result is a further
+// kDistanceClass for a path that crosses one root complex, two, or sockets, or is not known.
 int Distance(const PciPlace& one, const PciPlace& other) {
-  if (one.steps.empty() || other.steps.empty()) return 400;
+  if (one.steps.empty() || other.steps.empty()) return 4 * kDistanceClass;
   const auto [here, there] = std::ranges::mismatch(one.steps, other.steps);
   const auto common = here - one.steps.begin();
-  if (common == 0) return one.numa_node == other.numa_node ? 200 : 300;
-  if (common == 1) return 100;
+  if (common == 0) return (one.numa_node == other.numa_node ? 2 : 3) * kDistanceClass;
+  if (common == 1) return kDistanceClass;
   return static_cast<int>((one.steps.end() - here) + (other.steps.end() - there));
 }
 
@@ -96,23 +104,58 @@ absl::StatusOr<std::vector<NicPort>> AllowedNics(std::span<const NicPort> all,
   return allowed;
 }
 
-std::vector<NicPort> SortByDistance(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
-                                    const std::string& sysfs) {
-  std::vector<NicPort> sorted(nics.begin(), nics.end());
-  if (sorted.empty() || gpu_bus_id.empty()) return sorted;
+std::vector<RankedNic> RankNics(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
+                                const std::string& sysfs) {
+  if (nics.empty()) return {};
   const fs::path gpu_link = fs::path(sysfs) / "bus/pci/devices" / absl::AsciiStrToLower(gpu_bus_id);
   const PciPlace gpu(gpu_link);
-  const auto place = [&](const NicPort& nic) {
-    return PciPlace(fs::path(sysfs) / "class/infiniband" / nic.device / "device");
-  };
-  const auto cost = [&](const NicPort& nic) {
-    return std::pair(Distance(gpu, place(nic)), -nic.gigabits_per_second);
-  };
-  std::ranges::stable_sort(sorted, {}, cost);
-  const auto equals = std::ranges::upper_bound(sorted, cost(sorted[0]), {}, cost);
-  const int64_t turn = GpusBefore(gpu_link, place(sorted[0])) % (equals - sorted.begin());
-  std::rotate(sorted.begin(), sorted.begin() + turn, equals);
-  return sorted;
+  std::vector<PciPlace> places;
+  std::vector<std::tuple<bool, int, double, int>> costs;
+  std::vector<RankedNic> ranked;
+  for (const NicPort& nic : nics) {
+    const int distance = Distance(gpu, places.emplace_back(DeviceLink(nic.device, sysfs)));
+    // A port that nobody has given an address is most likely not meant to be used, unless all those
+    // with one are slower, as a machine's front-end NICs are.
+    const bool spare = !nic.has_address && std::ranges::any_of(nics, [&](const NicPort& other) {
+      return other.has_address && other.gigabits_per_second >= nic.gigabits_per_second;
+    });
+    ranked.push_back({costs.size(), 0});
+    costs.emplace_back(spare, distance / kDistanceClass, -nic.gigabits_per_second, distance);
+  }
+  std::ranges::stable_sort(ranked, {}, [&](const RankedNic& nic) {
+    const std::vector<std::string>& steps = places[nic.index].steps;
+    return std::pair(costs[nic.index], steps.empty() ? "" : steps.back());
+  });
+  for (size_t i = 1; i < ranked.size(); ++i) {
+    const bool worse = costs[ranked[i].index] != costs[ranked[i - 1].index];
+    ranked[i].distance = ranked[i - 1].distance + (worse ? 1 : 0);
+  }
+  if (gpu.steps.empty()) return ranked;
+  const int64_t best = std::ranges::count(ranked, 0, &RankedNic::distance);
+  const int64_t turn = GpusBefore(gpu_link, places[ranked[0].index]) % best;
+  std::rotate(ranked.begin(), ranked.begin() + turn, ranked.begin() + best);
+  return ranked;
+}
+
+std::vector<int> ParseCoreList(absl::string_view list) {
+  constexpr int kMaxCores = 1 << 16;
+  std::vector<int> cores;
+  for (const absl::string_view range : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+    const std::vector<absl::string_view> ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
+    int first = 0;
+    int last = 0;
+    if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last) ||
+        last < first || last >= kMaxCores || (!cores.empty() && first <= cores.back()))
+      return {};
+    for (int core = first; core <= last; ++core) cores.push_back(core);
+  }
+  return cores;
+}
+
+std::vector<int> CoresNear(const std::string& device, const std::string& sysfs) {
+  std::string list;
+  std::ifstream(DeviceLink(device, sysfs) / "local_cpulist") >> list;
+  return ParseCoreList(list);
 }
 
 }  // namespace mori::verbs

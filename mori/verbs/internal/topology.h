@@ -14,6 +14,7 @@ struct NicPort {
   std::string device;
   int port = 1;
   double gigabits_per_second = 0;
+  bool has_address = true;  // whether it has an address that is not link-local
 
   bool operator==(const NicPort&) const = default;
 };
@@ -22,10 +23,19 @@ struct NicPort {
 absl::StatusOr<std::vector<NicPort>> AllowedNics(std::span<const NicPort> all,
                                                  absl::string_view list);
 
-// Sorts the ports nearest to the GPU first, and equally near ones fastest first. GPUs that share
-// several best ports get different ones first. A port that `sysfs` does not place on the PCI bus
-// comes last.
-std::vector<NicPort> SortByDistance(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
-                                    const std::string& sysfs);
+struct RankedNic {
+  size_t index;  // into the ports that were ranked
+  int distance;  // as in RdmaActivePort
+};
+
+// Ranks the ports for a GPU, or without a bus id for the host's memory. The best come first: by the
+// class of their path on the PCI bus, then by speed, then by the path's length. Equal ports are in
+// the order of their PCI addresses, but GPUs that share the best ones get different ones first.
+std::vector<RankedNic> RankNics(std::span<const NicPort> nics, absl::string_view gpu_bus_id,
+                                const std::string& sysfs);
+
+// The numbers in a list of the kernel's such as "0-3,8". The result is empty if it is no such list.
+std::vector<int> ParseCoreList(absl::string_view list);
+std::vector<int> CoresNear(const std::string& device, const std::string& sysfs);
 
 }  // namespace mori::verbs

@@ -1,6 +1,9 @@
 // What two ports agree on, for kinds of port that Soft-RoCE does not have.
+#include <net/if.h>
+
 #include <random>
 
+#include "mori/base/tests/surroundings.h"
 #include "mori/verbs/internal/path.h"
 #include "mori/verbs/tests/fake_nic.h"
 #include "tests/support/matchers.h"
@@ -9,6 +12,8 @@ namespace mori::testing {
 namespace {
 
 using enum absl::StatusCode;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 using Gids = std::vector<ibv_gid_entry>;
 constexpr auto kGid = FakeNic::Gid;
 constexpr auto kV1 = IBV_GID_TYPE_ROCE_V1;
@@ -126,6 +131,90 @@ TEST_F(ConnectTest, TheUserCanNameTheGidAndTheClass) {
   EXPECT_EQ(told_[0].ah_attr.grh.traffic_class, 104);
   EXPECT_EQ(told_[0].ah_attr.sl, 3);
   EXPECT_TRUE(Refused(Connect({.gid_index = 2}), "gid_index is 2, but fake0 has no such GID"));
+}
+
+TEST_F(ConnectTest, TheSitesSettingsAreTheDefaults) {
+  for (int side : {0, 1}) {
+    port(side).gids = {kGid(0, "fe80::1", kV2), kGid(3, "10.0.0.1", kV2)};
+    port(side).partition_keys = {0xffff, 0x0012, 0x8012};
+  }
+  // The last endpoint's attributes, from its three changes of state.
+  const auto attributes = [&](const RdmaEndpointOptions& options) {
+    nic_.modifications.clear();
+    EXPECT_OK(Connect(options));
+    const ibv_ah_attr& path = told_[1].ah_attr;
+    const ibv_qp_attr& sending = nic_.modifications.back().first;
+    return absl::StrCat(
+        "class ", path.grh.traffic_class, " level ", path.sl, " gid ", path.grh.sgid_index,
+        " partition ", nic_.modifications.at(1).first.pkey_index, " mtu ", 128 << told_[1].path_mtu,
+        " timeout ", sending.timeout, " retries ", sending.retry_cnt);
+  };
+  EXPECT_EQ(attributes({}), "class 0 level 0 gid 3 partition 0 mtu 4096 timeout 16 retries 6");
+  const ScopedVariables nccl{{"NCCL_IB_TC", "106"},      {"NCCL_IB_SL", "3"},
+                             {"NCCL_IB_GID_INDEX", "0"}, {"NCCL_IB_PKEY", "1"},
+                             {"NCCL_IB_TIMEOUT", "20"},  {"NCCL_IB_RETRY_CNT", "7"}};
+  EXPECT_EQ(attributes({}), "class 106 level 3 gid 0 partition 1 mtu 4096 timeout 20 retries 7");
+  const ScopedVariables own{{"MORI_RDMA_PKEY", "0x12"}, {"MORI_IB_PATH_MTU", "1024"}};
+  EXPECT_EQ(attributes({}), "class 106 level 3 gid 0 partition 2 mtu 1024 timeout 20 retries 7");
+  EXPECT_EQ(
+      attributes({.gid_index = 3, .traffic_class = 0, .service_level = 0, .partition_index = 0}),
+      "class 0 level 0 gid 3 partition 0 mtu 1024 timeout 20 retries 7");
+}
+
+TEST_F(ConnectTest, WhatAPortLacksIsAnErrorForMorisVariableAndAWarningForNccls) {
+  CapturedLog log;
+  for (int side : {0, 1}) port(side).partition_keys = {0xffff, 0};
+  const auto connect = [&](const char* name, const char* value) {
+    const ScopedVariables set{{name, value}};
+    return Connect();
+  };
+  EXPECT_TRUE(Refused(connect("MORI_IB_GID_INDEX", "3"),
+                      "MORI_IB_GID_INDEX is '3', but fake0 has no such GID"));
+  EXPECT_TRUE(Refused(connect("MORI_RDMA_PKEY", "0x8012"),
+                      "MORI_RDMA_PKEY is '0x8012', but port 1 of fake0 is in no such partition"));
+  for (const auto& [name, value] : {std::pair("NCCL_IB_GID_INDEX", "3"),
+                                    {"NCCL_IB_PKEY_VALUE", "0x8012"},
+                                    {"NCCL_IB_PKEY", "1"},
+                                    {"NCCL_IB_PKEY", "2"}}) {
+    nic_.modifications.clear();
+    EXPECT_OK(connect(name, value));
+    EXPECT_EQ(nic_.modifications.at(0).first.pkey_index, 0);
+    EXPECT_THAT(log.Take(), ElementsAre(HasSubstr(name), HasSubstr("fake1")));
+  }
+  UseInfiniBand("fe80::2");
+  ASSERT_OK(connect("NCCL_IB_GID_INDEX", "0"));
+  EXPECT_EQ(told_[0].ah_attr.is_global, 0);
+  EXPECT_TRUE(log.records.empty());
+}
+
+TEST_F(ConnectTest, AnotherContainersGidIsTakenOnlyByItsIndex) {
+  // Every namespace has 127.0.0.1. Another container's interface may have the same number.
+  Gids shared = {kGid(0, "fe80::9", kV2), kGid(1, "fe80::1", kV2), kGid(2, "203.0.113.8", kV2),
+                 kGid(3, "127.0.0.1", kV2)};
+  for (int i : {1, 2, 3}) shared[i].ndev_ifindex = if_nametoindex("lo");
+  EXPECT_EQ(Chosen(shared, {kGid(0, "203.0.113.9", kV2)}), "3>203.0.113.9 0>127.0.0.1");
+  EXPECT_EQ(Chosen(shared, {kGid(0, "fe80::8", kV2)}), "1>fe80::8 0>fe80::1");
+  port(1).gids = shared;
+  ASSERT_OK(Connect({.gid_index = 2}));
+  EXPECT_EQ(told_[0].ah_attr.grh.sgid_index, 2);
+  const CapturedLog log;
+  const ScopedVariables set{{"NCCL_IB_GID_INDEX", "2"}};
+  ASSERT_OK(Connect());
+  EXPECT_EQ(told_[0].ah_attr.grh.sgid_index, 3);
+  EXPECT_EQ(log.records.size(), 2);
+}
+
+TEST_F(ConnectTest, TheAlternatePathHasItsOwnPortsIndexOfThePartition) {
+  UseInfiniBand("fe80::2");
+  for (const int side : {0, 1}) port(side).partition_keys = {0xffff, 0x8012};
+  nic_.devices[0].ports.push_back(port(0));
+  nic_.devices[0].ports[1].partition_keys = {0xffff, 0, 0x0012};
+  nic_.devices[0].limits.device_cap_flags = IBV_DEVICE_AUTO_PATH_MIG;
+  const ScopedVariables set{{"MORI_RDMA_PKEY", "0x8012"}, {"MORI_RDMA_ACK_TIMEOUT", "18"}};
+  ASSERT_OK(Connect());
+  ASSERT_OK(ends_[0].LoadAlternatePath(2, ends_[1].handle()));
+  EXPECT_EQ(nic_.modifications.back().first.alt_pkey_index, 2);
+  EXPECT_EQ(nic_.modifications.back().first.alt_timeout, 18);
 }
 
 TEST_F(ConnectTest, InfiniBandUsesLidsAndGidsOnlyWhereItMust) {

@@ -1,6 +1,7 @@
 #include "mori/verbs/tests/fake_nic.h"
 
 #include <arpa/inet.h>
+#include <endian.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -113,14 +114,38 @@ void AddDeviceVerbs(verbs::Library& verbs) {
   verbs.wc_status_str = [](ibv_wc_status) { return "an error"; };
 }
 
+void AddPartitionVerbs(verbs::Library& verbs) {
+  verbs.query_pkey = [](ibv_context* context, uint8_t port, int index, __be16* key) {
+    const std::vector<uint16_t>& keys = DeviceOf(context->device).ports[port - 1].partition_keys;
+    if (index >= std::ssize(keys)) return -1;
+    *key = htobe16(keys[index]);
+    return 0;
+  };
+  verbs.get_pkey_index = [](ibv_context* context, uint8_t port, __be16 key) {
+    const std::vector<uint16_t>& keys = DeviceOf(context->device).ports[port - 1].partition_keys;
+    const auto found = std::ranges::find(keys, be16toh(key));
+    return found == keys.end() ? -1 : static_cast<int>(found - keys.begin());
+  };
+}
+
 void AddMemoryVerbs(verbs::Library& verbs) {
+  verbs.is_fork_initialized = [] { return nic->fork_status; };
+  verbs.fork_init = [] {
+    if (nic->fork_error == 0) nic->fork_status = IBV_FORK_ENABLED;
+    return nic->fork_error;
+  };
   verbs.alloc_pd = [](ibv_context* context) { return Make(ibv_pd{.context = context}); };
   verbs.dealloc_pd = Destroy<ibv_pd>;
   verbs.reg_mr = [](ibv_pd*, void* data, size_t bytes, int) {
     return Register({reinterpret_cast<uintptr_t>(data), bytes, -1});
   };
-  verbs.reg_dmabuf_mr = [](ibv_pd*, uint64_t offset, size_t bytes, uint64_t address, int, int) {
-    return Register({address, bytes, static_cast<int64_t>(offset)});
+  verbs.reg_dmabuf_mr = [](ibv_pd*, uint64_t offset, size_t bytes, uint64_t address, int,
+                           int flags) {
+    return Register(
+        {address, bytes, static_cast<int64_t>(offset), (flags & IBV_ACCESS_RELAXED_ORDERING) != 0});
+  };
+  verbs.reg_mr_iova2 = [](ibv_pd*, void*, size_t bytes, uint64_t address, unsigned flags) {
+    return Register({address, bytes, -1, (flags & IBV_ACCESS_RELAXED_ORDERING) != 0});
   };
   verbs.dereg_mr = Destroy<ibv_mr>;
 }
@@ -172,6 +197,7 @@ FakeNic::FakeNic(std::vector<Device> given) : devices(std::move(given)) {
   listed.assign(devices.size(), {.transport_type = IBV_TRANSPORT_IB});
   for (size_t i = 0; i < devices.size(); ++i) devices[i].name.copy(listed[i].name, 63);
   AddDeviceVerbs(library);
+  AddPartitionVerbs(library);
   AddMemoryVerbs(library);
   AddQueueVerbs(library);
 }

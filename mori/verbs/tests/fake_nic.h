@@ -23,6 +23,7 @@ class FakeNic {
                              .active_speed = 128,
                              .link_layer = IBV_LINK_LAYER_ETHERNET};
     std::vector<ibv_gid_entry> gids = {Gid(0, "192.0.2.1")};
+    std::vector<uint16_t> partition_keys = {0xffff};
   };
   struct Device {
     std::string name;
@@ -41,6 +42,7 @@ class FakeNic {
     uint64_t address;
     uint64_t bytes;
     int64_t dma_buf_offset;  // -1 if it is by address
+    bool relaxed = false;
     bool operator==(const Registered&) const = default;
   };
 
@@ -62,6 +64,9 @@ class FakeNic {
   std::function<int(const ibv_qp_cap&)> on_create_qp;
   std::function<int(const ibv_qp_attr&, int mask)> on_modify;
   std::function<int(const ibv_send_wr&)> on_send;
+
+  ibv_fork_status fork_status = IBV_FORK_UNNEEDED;
+  int fork_error = 0;  // what ibv_fork_init() returns
 
   int objects = 0;  // how many objects are alive
   std::vector<Registered> registered;

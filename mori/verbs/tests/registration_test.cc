@@ -1,7 +1,9 @@
 // Registering what the guest does not have: GPU memory, and gigabytes.
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "mori/device/cpu_device.h"
+#include "mori/verbs/extras/receive_pool.h"
 #include "mori/verbs/tests/fake_nic.h"
 #include "tests/support/matchers.h"
 
@@ -28,10 +30,12 @@ class FakeGpu final : public CpuDevice {
 
 class RegistrationTest : public ::testing::Test {
  protected:
-  absl::StatusOr<RdmaMemoryRegion> Register(int64_t offset, int64_t bytes, Device* device) {
+  absl::StatusOr<RdmaMemoryRegion> Register(int64_t offset, int64_t bytes, Device* device,
+                                            bool relaxed = false) {
     nic_.registered.clear();
     return nic_.Open()->GetRdmaDeviceList()[0].CreateRdmaDeviceContext()->RegisterRdmaMemoryRegion(
-        reinterpret_cast<void*>(kAllocation + offset), bytes, {.device = device});
+        reinterpret_cast<void*>(kAllocation + offset), bytes,
+        {.device = device, .relaxed_ordering = relaxed});
   }
   void TearDown() override { EXPECT_EQ(nic_.objects, 0); }
 
@@ -60,6 +64,24 @@ TEST_F(RegistrationTest, WithoutDmaBufItIsPeerMemory) {
   gpu_.exports = true;
   nic_.library.reg_dmabuf_mr = nullptr;
   expect_peer_memory();
+}
+
+TEST_F(RegistrationTest, OrderingIsRelaxedWhereItIsAskedForAndTheProviderHasIt) {
+  for (const bool has_it : {true, false}) {
+    nic_.on_register = [&](const Registered& what) { return what.relaxed && !has_it ? EINVAL : 0; };
+    ASSERT_OK(Register(8, 100, nullptr, /*relaxed=*/true));
+    EXPECT_THAT(nic_.registered, ElementsAre(Registered{kAllocation + 8, 100, -1, has_it}));
+    ASSERT_OK(Register(8, 100, &gpu_, /*relaxed=*/true));
+    EXPECT_THAT(nic_.registered, ElementsAre(Registered{kAllocation + 8, 100, 8, has_it}));
+  }
+}
+
+TEST_F(RegistrationTest, MorisOwnBuffersStartAPage) {
+  const RdmaDeviceContext context =
+      nic_.Open()->GetRdmaDeviceList()[0].CreateRdmaDeviceContext().value();
+  ASSERT_OK(verbs::ReceivePool::Create(context.domain(), 3, 10));
+  ASSERT_EQ(nic_.registered.size(), 1);
+  EXPECT_EQ(nic_.registered[0].address % getpagesize(), 0);
 }
 
 TEST_F(RegistrationTest, WithNeitherTheCallerMustStage) {
