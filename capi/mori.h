@@ -94,6 +94,37 @@ typedef int32_t (*mori_interrupt_check)(void* user);
  * [keeps; thread-safe; local; not capturable] */
 mori_status mori_set_interrupt_check(mori_interrupt_check check, void* user);
 
+/* ---- The log ---- */
+
+/* How much is logged: one of MORI_LOG_... Each level includes those before it. */
+typedef int32_t mori_log_level;
+#define MORI_LOG_DEFAULT 0 /* What MORI_LOG says, or else MORI_LOG_WARNING. */
+#define MORI_LOG_OFF 1     /* Nothing. */
+#define MORI_LOG_WARNING 2 /* What makes a program slow, or is likely a mistake. */
+#define MORI_LOG_INFO 3    /* Also what mori has chosen: devices, links and algorithms. */
+
+/* One line of the log. Its strings are UTF-8 without control characters. */
+typedef struct mori_log_record {
+  uint64_t struct_size; /* The size of this struct in the library, which sets it. */
+  int64_t time_ns;      /* When the line was logged, since the start of 1970 in UTC. */
+  mori_log_level level; /* MORI_LOG_WARNING or MORI_LOG_INFO. */
+  int32_t rank;         /* The rank that the line is about, or -1 if that is not known. */
+  const char* device;   /* The device that it is about, such as "cuda:3", or else empty. */
+  const char* message;  /* What has happened. */
+  const char* line; /* All of these with the host and the process, as standard error gets them. */
+} mori_log_record;
+
+/* A callback for mori_set_log_callback(). The record and its strings are valid during the call. It
+ * runs on any thread, one call at a time, and often under mori's locks. So it must return soon, and
+ * must not call mori or wait for a thread that does. */
+typedef void (*mori_log_callback)(void* user, const mori_log_record* record);
+
+/* Gives the process's log, up to `level`, to `callback(user, record)`. A null `callback` sends it
+ * to standard error. Both pointers are kept until the next such call, and when that returns they
+ * are no longer in use. A forked child starts without a callback.
+ * [keeps; thread-safe; local; not capturable] */
+mori_status mori_set_log_callback(mori_log_callback callback, void* user, mori_log_level level);
+
 /* ---- Memory and element types ---- */
 
 /* Memory that a call may write, with its size. */
@@ -1361,8 +1392,12 @@ mori_status mori_rdma_queue_poll(mori_rdma_queue* queue, mori_rdma_completion* c
  * [lends; thread-safe; local; not capturable] */
 mori_status mori_rdma_queue_arm(mori_rdma_queue* queue, int32_t* fd);
 
-/* An RDMA endpoint's flag: use `gid_index`, and not the best GID that the peer reaches. */
+/* An RDMA endpoint's flag: use `gid_index`, and not MORI_RDMA_GID_INDEX or the best GID. */
 #define MORI_RDMA_ENDPOINT_GID_INDEX 1
+/* An RDMA endpoint's flag: a `traffic_class` of zero means zero, and not MORI_RDMA_TC. */
+#define MORI_RDMA_ENDPOINT_TRAFFIC_CLASS 2
+/* An RDMA endpoint's flag: a `service_level` of zero means zero, and not MORI_RDMA_SL. */
+#define MORI_RDMA_ENDPOINT_SERVICE_LEVEL 4
 
 /* How an RDMA endpoint is made. Sizes are lowered to what the device has. */
 typedef struct mori_rdma_endpoint_options {
@@ -1492,8 +1527,12 @@ mori_status mori_queue_region_deregister(mori_queue_region* region);
 #define MORI_QUEUE_ENDPOINT_PROXY 1
 /* A queue endpoint's flag: the NIC reads the queues. If it cannot, making the endpoint fails. */
 #define MORI_QUEUE_ENDPOINT_DIRECT 2
-/* A queue endpoint's flag: use `gid_index`, and not the best GID that the peer reaches. */
+/* A queue endpoint's flag: use `gid_index`, and not MORI_RDMA_GID_INDEX or the best GID. */
 #define MORI_QUEUE_ENDPOINT_GID_INDEX 4
+/* A queue endpoint's flag: a `traffic_class` of zero means zero, and not MORI_RDMA_TC. */
+#define MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS 8
+/* A queue endpoint's flag: a `service_level` of zero means zero, and not MORI_RDMA_SL. */
+#define MORI_QUEUE_ENDPOINT_SERVICE_LEVEL 16
 
 /* How a queue endpoint is made. Depths are at most 16384, and are lowered to what the NIC has. */
 typedef struct mori_queue_endpoint_options {

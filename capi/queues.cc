@@ -43,11 +43,17 @@ absl::StatusOr<mori::QueueEndpointOptions> OptionsOf(const mori_queue_endpoint_o
   constexpr uint32_t kReaders = MORI_QUEUE_ENDPOINT_PROXY | MORI_QUEUE_ENDPOINT_DIRECT;
   MORI_ASSIGN_OR_RETURN(const mori_queue_endpoint_options own,
                         mori::capi::ReadOrDefaults("options", given));
-  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(own.flags, kReaders | MORI_QUEUE_ENDPOINT_GID_INDEX));
+  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(own.flags, kReaders | MORI_QUEUE_ENDPOINT_GID_INDEX |
+                                                             MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS |
+                                                             MORI_QUEUE_ENDPOINT_SERVICE_LEVEL));
   if ((own.flags & kReaders) == kReaders)
     return mori::InvalidArgument("flags asks for both the proxy and direct queues");
   mori::QueueEndpointOptions options{
-      .on_gpu = &device, .traffic_class = own.traffic_class, .service_level = own.service_level};
+      .on_gpu = &device,
+      .traffic_class =
+          mori::capi::ChoiceOf(own.traffic_class, own.flags & MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS),
+      .service_level =
+          mori::capi::ChoiceOf(own.service_level, own.flags & MORI_QUEUE_ENDPOINT_SERVICE_LEVEL)};
   if (own.timeout_ms != 0) options.timeout = absl::Milliseconds(own.timeout_ms);
   if (own.listen != nullptr && *own.listen != 0) options.listen = own.listen;
   if (own.send_depth != 0) options.send_depth = own.send_depth;

@@ -48,6 +48,12 @@ inline absl::StatusOr<RdmaRegionOptions> RegionOptionsOf(mori_device* device, mo
   return options;
 }
 
+// The traffic class or service level that the caller has chosen, if any. Zero is a choice only with
+// its flag.
+inline std::optional<int> ChoiceOf(int32_t value, uint32_t flag) {
+  return value != 0 || flag != 0 ? std::optional<int>(value) : std::nullopt;
+}
+
 // The GID index that the caller has chosen, if any. Zero is a valid index, so a flag says that
 // there is a choice.
 inline absl::StatusOr<std::optional<int>> GidIndexOf(int32_t index, uint32_t flag,

@@ -9,11 +9,16 @@ absl::StatusOr<mori::RdmaEndpointOptions> OptionsOf(const mori_rdma_endpoint_opt
                                                     const mori_rdma_queue& queue) {
   MORI_ASSIGN_OR_RETURN(const mori_rdma_endpoint_options own,
                         mori::capi::ReadOrDefaults("options", given));
-  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(own.flags, MORI_RDMA_ENDPOINT_GID_INDEX));
-  mori::RdmaEndpointOptions options{.port = own.port == 0 ? queue.owner.port : own.port,
-                                    .completion_queue = queue.queue,
-                                    .traffic_class = own.traffic_class,
-                                    .service_level = own.service_level};
+  MORI_RETURN_IF_ERROR(mori::capi::CheckFlags(own.flags, MORI_RDMA_ENDPOINT_GID_INDEX |
+                                                             MORI_RDMA_ENDPOINT_TRAFFIC_CLASS |
+                                                             MORI_RDMA_ENDPOINT_SERVICE_LEVEL));
+  mori::RdmaEndpointOptions options{
+      .port = own.port == 0 ? queue.owner.port : own.port,
+      .completion_queue = queue.queue,
+      .traffic_class =
+          mori::capi::ChoiceOf(own.traffic_class, own.flags & MORI_RDMA_ENDPOINT_TRAFFIC_CLASS),
+      .service_level =
+          mori::capi::ChoiceOf(own.service_level, own.flags & MORI_RDMA_ENDPOINT_SERVICE_LEVEL)};
   if (own.timeout_ms != 0) options.timeout = absl::Milliseconds(own.timeout_ms);
   if (own.send_depth != 0) options.send_depth = own.send_depth;
   if (own.receive_depth != 0) options.receive_depth = own.receive_depth;

@@ -252,7 +252,7 @@ TEST_F(RdmaTest, OtherBadArgumentsAreRefused) {
   EXPECT_REFUSED(create({.service_level = 16}), "service_level");
   EXPECT_REFUSED(create({.gid_index = 1}), "MORI_RDMA_ENDPOINT_GID_INDEX");
   EXPECT_REFUSED(create({.gid_index = 99, .flags = MORI_RDMA_ENDPOINT_GID_INDEX}), "no such GID");
-  EXPECT_REFUSED(create({.flags = 2}), "flags");
+  EXPECT_REFUSED(create({.flags = 8}), "flags");
   EXPECT_REFUSED(mori_rdma_endpoint_create(a_.queue, nullptr, nullptr), "endpoint");
   EXPECT_REFUSED(mori_rdma_endpoint_get_info(a_.endpoint, nullptr), "info");
   EXPECT_REFUSED(mori_rdma_endpoint_connect(a_.endpoint, b_.descriptor), "handle");

@@ -212,6 +212,7 @@ class Refusals {
 
 void Refusals::Devices() {
   TRY(mori_set_interrupt_check, {nullptr, {}}, Optional<void>(nullptr));
+  TRY(mori_set_log_callback, {nullptr, {}}, Optional<void>(nullptr), Between(0, MORI_LOG_INFO));
   TRY(mori_dtype_parse, {"bf16", {nullptr, "", "bf17"}}, &out_.number);
   TRY(mori_dtype_name, dtype_, &out_.text);
   TRY(mori_opaque_dtype, {"int8", {nullptr}}, &out_.number);
@@ -589,7 +590,7 @@ void Refusals::Queues() {
     TryField("a depth", options, *field, Between(0, 16384), create);
   TryField("gid_index", options, options.gid_index, {0, {1}}, create);
   TryField("flags", options, options.flags,
-           {0, {8, MORI_QUEUE_ENDPOINT_PROXY | MORI_QUEUE_ENDPOINT_DIRECT}}, create);
+           {0, {32, MORI_QUEUE_ENDPOINT_PROXY | MORI_QUEUE_ENDPOINT_DIRECT}}, create);
   TRY(mori_queue_endpoint_create, context, {&options, {}}, &out_.queue_endpoint);
   mori_queue_endpoint* const endpoint = out_.queue_endpoint;
   TRY(mori_queue_endpoint_handle, endpoint, &out_.descriptor);

@@ -106,6 +106,10 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
     state->context_.network = state->proxy_->network();
   }
   group.Observe(state.get());
+  Log(LogLevel::kInfo, {group.rank(), device.name()},
+      absl::StrCat("made a communicator of size ", group.size(), " on ", group.nodes().count(),
+                   group.nodes().count() == 1 ? " node" : " nodes", ", with a timeout of ",
+                   absl::FormatDuration(group.timeout()), ". This rank has ", info.model));
   return state;
 }
 

@@ -66,12 +66,13 @@ class Header:
             name: set(re.findall(r"(\w+)(?:\[\d+\])?;", body)) - {"struct_size", "reserved"}
             for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", code, re.S)
         }
-        # A result is a struct that the library fills through a pointer. Options that it can also
-        # report back still count as arguments.
+        # A result is a struct that the library fills through a pointer, or gives to a callback.
+        # Options that it can also report back still count as arguments.
         self.results = {
             name
             for name in self.structs
-            if re.search(rf"(?<!const )\b{name}\*", code) and not name.endswith("_options")
+            if re.search(rf"((?<!const )|\(void\* user, const )\b{name}\*", code)
+            and not name.endswith("_options")
         }
 
     def unreached(self, files, names=()):

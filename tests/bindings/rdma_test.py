@@ -4,11 +4,13 @@ import os
 import re
 import select
 import signal
+import socket
 import sys
 import threading
 import unittest
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -162,6 +164,22 @@ class RdmaTest(unittest.TestCase):
             threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
             self.a.endpoint.execute(Request("send"))
         self.assertRaisesRegex(mori.AbortedError, "interrupted", self.a.endpoint.check)
+
+    def test_a_traffic_class_of_zero_overrides_the_sites(self) -> None:
+        def class_on_the_wire(**options: int) -> int:
+            ours, theirs = rdma.Endpoint(self.a.queue, **options), rdma.Endpoint(self.b.queue)
+            ours.connect(theirs.handle())
+            theirs.connect(ours.handle())
+            with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as tap:
+                tap.settimeout(PATIENCE)
+                tap.bind(("veth1", 0x0800))  # IPv4 packets that come from rxe0
+                ours.execute(Request("write", self.a.region, self.remote, nbytes=8))
+                return tap.recv(20)[1] & 0xFC
+
+        with mock.patch.dict(os.environ, NCCL_IB_TC="104"):
+            self.assertEqual(class_on_the_wire(), 104)
+            self.assertEqual(class_on_the_wire(traffic_class=32), 32)
+            self.assertEqual(class_on_the_wire(traffic_class=0), 0)
 
     def test_the_manuals_sample(self) -> None:
         page = Path("docs/python.md").read_text()

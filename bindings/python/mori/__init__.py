@@ -27,6 +27,7 @@ from mori._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from mori._log import LogRecord, set_log_callback
 from mori._moe import MoE
 from mori._moe_options import MoEOptions
 from mori._moe_placement import Placement
@@ -50,6 +51,7 @@ __all__ = [
     "FailedPreconditionError",
     "InvalidArgumentError",
     "JobInfo",
+    "LogRecord",
     "LostPeer",
     "MoE",
     "MoEOptions",
@@ -73,6 +75,7 @@ __all__ = [
     "device_count",
     "device_info",
     "job_info",
+    "set_log_callback",
     "unique_id",
     "wait_all",
     "wait_any",

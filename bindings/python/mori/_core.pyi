@@ -2,6 +2,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+LOG_QUEUE_LINES: int
 UNIQUE_ID_BYTES: int
 
 def version() -> str: ...
@@ -11,6 +12,13 @@ def device_count(kind: int, /) -> int: ...
 def job_info() -> tuple[int, int, int, int]: ...
 def unique_id() -> str: ...
 def symmetric_pointer(place: object, layout_version: int, /) -> bytes: ...
+def log_to_stderr(level: int, /) -> None: ...
+
+class LogQueue:
+    def __init__(self, wake: int, /) -> None: ...
+    def attach(self, level: int, /) -> None: ...
+    def take(self) -> tuple[int, int, int, str, str, str] | None: ...
+    def take_dropped(self) -> int: ...
 
 class Memory:
     @property
@@ -238,8 +246,8 @@ class RdmaQueue:
         send_depth: int,
         receive_depth: int,
         inline_bytes: int,
-        traffic_class: int,
-        service_level: int,
+        traffic_class: int | None,
+        service_level: int | None,
         gid_index: int | None,
         /,
     ) -> RdmaEndpoint: ...
@@ -329,8 +337,8 @@ class QueueContext:
         listen: str,
         send_depth: int,
         receive_depth: int,
-        traffic_class: int,
-        service_level: int,
+        traffic_class: int | None,
+        service_level: int | None,
         gid_index: int | None,
         direct: bool | None,
         /,

@@ -141,8 +141,8 @@ class Endpoint(_Queues):
         receive_depth: int | None = None,
         direct: bool | None = None,
         listen: str = "127.0.0.1:0",
-        traffic_class: int = 0,
-        service_level: int = 0,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
         gid_index: int | None = None,
     ) -> None:
         self._handle = instance("context", context, Context)._handle.endpoint(
@@ -150,8 +150,8 @@ class Endpoint(_Queues):
             text("listen", listen),
             positive_or_default("send_depth", send_depth),
             positive_or_default("receive_depth", receive_depth),
-            integer("traffic_class", traffic_class),
-            integer("service_level", service_level),
+            None if traffic_class is None else integer("traffic_class", traffic_class),
+            None if service_level is None else integer("service_level", service_level),
             None if gid_index is None else integer("gid_index", gid_index),
             None if direct is None else bool(direct),
         )

@@ -288,7 +288,8 @@ class Endpoint(Closing):
 
     Its first failure sticks, and fails all its requests. By default it is on the first port that
     is up, has depths of 256 and 64 inline bytes, uses the best GID that the peer can reach, and
-    waits for the peer for MORI_TIMEOUT. Sizes are lowered to what the device has.
+    waits for the peer for MORI_TIMEOUT. Sizes are lowered to what the device has. The defaults of
+    `traffic_class`, `service_level` and `gid_index` come from MORI_RDMA_TC and its like.
     """
 
     def __init__(
@@ -300,8 +301,8 @@ class Endpoint(Closing):
         send_depth: int | None = None,
         receive_depth: int | None = None,
         inline_bytes: int | None = None,
-        traffic_class: int = 0,
-        service_level: int = 0,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
         gid_index: int | None = None,
     ) -> None:
         self._handle = instance("queue", queue, Queue)._handle.endpoint(
@@ -310,8 +311,8 @@ class Endpoint(Closing):
             positive_or_default("send_depth", send_depth),
             positive_or_default("receive_depth", receive_depth),
             positive_or_default("inline_bytes", inline_bytes),
-            integer("traffic_class", traffic_class),
-            integer("service_level", service_level),
+            None if traffic_class is None else integer("traffic_class", traffic_class),
+            None if service_level is None else integer("service_level", service_level),
             None if gid_index is None else integer("gid_index", gid_index),
         )
         # After the handle, so that the NIC has stopped when garbage drops the regions.

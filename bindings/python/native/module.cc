@@ -36,6 +36,7 @@ void DefineModule(nb::module_& module) {
     return nb::str(id);
   });
   module.attr("UNIQUE_ID_BYTES") = MORI_UNIQUE_ID_BYTES;
+  DefineLog(module);
   DefineMemory(module);
   DefineKeptViews(module);
   DefineCommunicator(module);

@@ -13,6 +13,7 @@ inline nb::tuple TupleOf(const mori_counters& counters) {
 void DefineAgent(nb::module_& module);
 void DefineCommunicator(nb::module_& module);
 void DefineCollectives(nb::module_& module);
+void DefineLog(nb::module_& module);
 void DefineMoe(nb::module_& module);
 void DefineQueues(nb::module_& module);
 void DefineRdma(nb::module_& module);

@@ -39,18 +39,21 @@ nb::tuple AddressesOf(const Region& region) {
 }
 
 Endpoint CreateEndpoint(const QueueContext& context, int64_t timeout_ms, const nb::str& listen,
-                        int32_t send_depth, int32_t receive_depth, int32_t traffic_class,
-                        int32_t service_level, std::optional<int32_t> gid_index,
-                        std::optional<bool> direct) {
-  mori_queue_endpoint_options options{.struct_size = sizeof(options),
-                                      .timeout_ms = timeout_ms,
-                                      .listen = listen.c_str(),
-                                      .send_depth = send_depth,
-                                      .receive_depth = receive_depth,
-                                      .traffic_class = traffic_class,
-                                      .service_level = service_level,
-                                      .gid_index = gid_index.value_or(0),
-                                      .flags = gid_index ? MORI_QUEUE_ENDPOINT_GID_INDEX : 0U};
+                        int32_t send_depth, int32_t receive_depth,
+                        std::optional<int32_t> traffic_class, std::optional<int32_t> service_level,
+                        std::optional<int32_t> gid_index, std::optional<bool> direct) {
+  mori_queue_endpoint_options options{
+      .struct_size = sizeof(options),
+      .timeout_ms = timeout_ms,
+      .listen = listen.c_str(),
+      .send_depth = send_depth,
+      .receive_depth = receive_depth,
+      .traffic_class = traffic_class.value_or(0),
+      .service_level = service_level.value_or(0),
+      .gid_index = gid_index.value_or(0),
+      .flags = (gid_index ? MORI_QUEUE_ENDPOINT_GID_INDEX : 0U) |
+               (traffic_class ? MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS : 0U) |
+               (service_level ? MORI_QUEUE_ENDPOINT_SERVICE_LEVEL : 0U)};
   if (direct) options.flags |= *direct ? MORI_QUEUE_ENDPOINT_DIRECT : MORI_QUEUE_ENDPOINT_PROXY;
   const auto used = context.Use();
   return Make("the endpoint", mori_queue_endpoint_destroy, [&](mori_queue_endpoint** made) {

@@ -104,18 +104,22 @@ int32_t Arm(const Queue& queue) {
 }
 
 Endpoint CreateEndpoint(const Queue& queue, int64_t timeout_ms, int32_t port, int32_t send_depth,
-                        int32_t receive_depth, int32_t inline_bytes, int32_t traffic_class,
-                        int32_t service_level, std::optional<int32_t> gid_index) {
-  const mori_rdma_endpoint_options options{.struct_size = sizeof(options),
-                                           .timeout_ms = timeout_ms,
-                                           .port = port,
-                                           .send_depth = send_depth,
-                                           .receive_depth = receive_depth,
-                                           .inline_bytes = inline_bytes,
-                                           .traffic_class = traffic_class,
-                                           .service_level = service_level,
-                                           .gid_index = gid_index.value_or(0),
-                                           .flags = gid_index ? MORI_RDMA_ENDPOINT_GID_INDEX : 0U};
+                        int32_t receive_depth, int32_t inline_bytes,
+                        std::optional<int32_t> traffic_class, std::optional<int32_t> service_level,
+                        std::optional<int32_t> gid_index) {
+  const mori_rdma_endpoint_options options{
+      .struct_size = sizeof(options),
+      .timeout_ms = timeout_ms,
+      .port = port,
+      .send_depth = send_depth,
+      .receive_depth = receive_depth,
+      .inline_bytes = inline_bytes,
+      .traffic_class = traffic_class.value_or(0),
+      .service_level = service_level.value_or(0),
+      .gid_index = gid_index.value_or(0),
+      .flags = (gid_index ? MORI_RDMA_ENDPOINT_GID_INDEX : 0U) |
+               (traffic_class ? MORI_RDMA_ENDPOINT_TRAFFIC_CLASS : 0U) |
+               (service_level ? MORI_RDMA_ENDPOINT_SERVICE_LEVEL : 0U)};
   const auto used = queue.Use();
   return Make("the endpoint", mori_rdma_endpoint_destroy, [&](mori_rdma_endpoint** made) {
     return mori_rdma_endpoint_create(used->raw, &options, made);

@@ -17,6 +17,7 @@ template <class SpansOf>
 absl::Status LaunchAllToAll(const State& state, AllToAllArgs& args, const SymmetricView& allocation,
                             collectives::Cut cut, SpansOf spans_of, StreamHandle stream) {
   const int ranks = state.ranks();
+  state.Chose(args.call.context.call, collectives::Method::kAllPairs);
   args.key = allocation.region.key;
   args.allocation = allocation.region;
   args.piece_bytes = cut.shares.piece_bytes;

@@ -14,6 +14,7 @@ namespace {
 using collectives::AllPairsArgs;
 using collectives::AllPairsBuffer;
 using collectives::BufferArgument;
+using collectives::Method;
 using collectives::State;
 
 // Describes a buffer with a slice every `step` bytes, which peers use in place if they can.
@@ -41,13 +42,17 @@ absl::Status LaunchAllPairs(const State& state, AllPairsArgs args, StreamHandle 
   args.shares = cut.shares;
   cut.grid.scratch_bytes = AllPairsArgs::ScratchBytes(state.ranks());
   if (hierarchical) {
+    state.Chose(args.call.context.call, Method::kHierarchical);
     return state.Launch(args.source == AllPairsArgs::kAll ? state.kernels.hierarchical_reduce
                                                           : state.kernels.hierarchical_copy,
                         cut.grid, &args, stream);
   }
   if (state.sizing.simt() && !state.communicator->needs_internode_kernels() &&
-      collectives::FastSumKernel::Takes(args))
+      collectives::FastSumKernel::Takes(args)) {
+    state.Chose(args.call.context.call, Method::kFastSum);
     return state.Launch(state.kernels.fast_sum, cut.grid, &args, stream);
+  }
+  state.Chose(args.call.context.call, Method::kAllPairs);
   return state.Launch(args.source == AllPairsArgs::kAll ? state.kernels.reduce : state.kernels.copy,
                       cut.grid, &args, stream);
 }
@@ -124,6 +129,7 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
                                      slice,
                                      cut.shares,
                                      reduction};
+  state.Chose(call.context.call, algorithm == kOneShot ? Method::kPackets : Method::kSteps);
   return state.Launch(algorithm == kOneShot ? state.kernels.ll_all_reduce
                       : algorithm == kRing  ? state.kernels.ring
                                             : state.kernels.doubling,

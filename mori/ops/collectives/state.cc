@@ -1,6 +1,7 @@
 #include "mori/ops/collectives/state.h"
 
 #include "mori/base/wire.h"
+#include "mori/channel/call_text.h"
 #include "mori/device/kernel_source.h"
 #include "mori/ops/collectives/all_pairs.h"
 #include "mori/ops/collectives/all_to_all.h"
@@ -76,6 +77,15 @@ SymmetricView State::AllocationOf(const void* data, int64_t bytes) const {
   const SymmetricView view =
       communicator->catalog().Containing(data, bytes, Catalog::kAllocations).view();
   return view.region.key + view.bytes <= ExchangeLayout::kPayloadMask ? view : SymmetricView{};
+}
+
+void State::LogChoice(CallName call, Method method) const {
+  static constexpr const char* kMethods[] = {
+      "between all pairs of ranks", "between all pairs of ranks, on the fast path",
+      "within each node and between gateways", "as LL packets", "in steps through the workspace"};
+  Log(LogLevel::kInfo, {rank(), communicator->device().name()},
+      absl::StrCat(CallText(call), " goes ", kMethods[static_cast<int>(method)], ", with up to ",
+                   options.blocks, options.blocks == 1 ? " block" : " blocks"));
 }
 
 absl::Status State::Launch(Kernel kernel, Grid grid, const void* args, StreamHandle stream) const {

@@ -3,12 +3,16 @@
 
 #include <memory>
 
+#include "mori/base/choice_log.h"
 #include "mori/channel/sync/exchange.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
 #include "mori/ops/collectives/sizing.h"
 
 namespace mori::collectives {
+
+// How a call's algorithm is carried out. A ring and recursive doubling have only kSteps.
+enum class Method : uint8_t { kAllPairs, kFastSum, kHierarchical, kPackets, kSteps };
 
 struct State {
   // Collective.
@@ -28,6 +32,14 @@ struct State {
   // can name its bytes.
   SymmetricView AllocationOf(const void* data, int64_t bytes) const;
 
+  // Logs the first call that has this operation, algorithm and method.
+  void Chose(CallName call, Method method) const {
+    const int kind = call.operation() == Operation::kAllReduce
+                         ? static_cast<int>(Operation::kBarrier) + call.detail() / 8
+                         : static_cast<int>(call.operation());
+    if (choices.IsNew(12 * static_cast<int>(method) + kind)) LogChoice(call, method);
+  }
+
   // Launches `kernel`. `grid` has the scratch memory that the kernel needs beyond its exchange's.
   absl::Status Launch(Kernel kernel, Grid grid, const void* args, StreamHandle stream) const;
 
@@ -42,10 +54,12 @@ struct State {
   std::unique_ptr<Launcher> launcher;
   SymmetricMemory workspace;
   Region region;
+  ChoiceLog choices;
 
  private:
   // The part of Create() that needs no other rank.
   absl::Status Prepare();
+  [[gnu::cold]] void LogChoice(CallName call, Method method) const;
 };
 
 }  // namespace mori::collectives

@@ -12,6 +12,10 @@ pub const MORI_ERROR_PERMISSION_DENIED: i32 = 7;
 pub const MORI_ERROR_INTERRUPTED: i32 = 8;
 pub const MORI_ERROR_SYSTEM: i32 = 9;
 pub const MORI_ERROR_UNSUPPORTED: i32 = 10;
+pub const MORI_LOG_DEFAULT: i32 = 0;
+pub const MORI_LOG_OFF: i32 = 1;
+pub const MORI_LOG_WARNING: i32 = 2;
+pub const MORI_LOG_INFO: i32 = 3;
 pub const MORI_FLOAT32: i32 = 1;
 pub const MORI_FLOAT16: i32 = 2;
 pub const MORI_BFLOAT16: i32 = 3;
@@ -97,10 +101,14 @@ pub const MORI_RDMA_REQUEST_UNSIGNALED: i32 = 1;
 pub const MORI_RDMA_REQUEST_FENCED: i32 = 2;
 pub const MORI_RDMA_COMPLETION_IMMEDIATE: i32 = 1;
 pub const MORI_RDMA_ENDPOINT_GID_INDEX: i32 = 1;
+pub const MORI_RDMA_ENDPOINT_TRAFFIC_CLASS: i32 = 2;
+pub const MORI_RDMA_ENDPOINT_SERVICE_LEVEL: i32 = 4;
 pub const MORI_QUEUE_CONTEXT_WITHOUT_NIC: i32 = 1;
 pub const MORI_QUEUE_ENDPOINT_PROXY: i32 = 1;
 pub const MORI_QUEUE_ENDPOINT_DIRECT: i32 = 2;
 pub const MORI_QUEUE_ENDPOINT_GID_INDEX: i32 = 4;
+pub const MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS: i32 = 8;
+pub const MORI_QUEUE_ENDPOINT_SERVICE_LEVEL: i32 = 16;
 pub const MORI_QUEUE_VIEW_BYTES: i32 = 304;
 pub type mori_status = i32;
 unsafe extern "C" {
@@ -118,6 +126,56 @@ unsafe extern "C" {
     pub fn mori_set_interrupt_check(
         check: mori_interrupt_check,
         user: *mut ::core::ffi::c_void,
+    ) -> mori_status;
+}
+pub type mori_log_level = i32;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct mori_log_record {
+    pub struct_size: u64,
+    pub time_ns: i64,
+    pub level: mori_log_level,
+    pub rank: i32,
+    pub device: *const ::core::ffi::c_char,
+    pub message: *const ::core::ffi::c_char,
+    pub line: *const ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of mori_log_record"][::core::mem::size_of::<mori_log_record>() - 48usize];
+    ["Alignment of mori_log_record"][::core::mem::align_of::<mori_log_record>() - 8usize];
+    ["Offset of field: mori_log_record::struct_size"]
+        [::core::mem::offset_of!(mori_log_record, struct_size) - 0usize];
+    ["Offset of field: mori_log_record::time_ns"]
+        [::core::mem::offset_of!(mori_log_record, time_ns) - 8usize];
+    ["Offset of field: mori_log_record::level"]
+        [::core::mem::offset_of!(mori_log_record, level) - 16usize];
+    ["Offset of field: mori_log_record::rank"]
+        [::core::mem::offset_of!(mori_log_record, rank) - 20usize];
+    ["Offset of field: mori_log_record::device"]
+        [::core::mem::offset_of!(mori_log_record, device) - 24usize];
+    ["Offset of field: mori_log_record::message"]
+        [::core::mem::offset_of!(mori_log_record, message) - 32usize];
+    ["Offset of field: mori_log_record::line"]
+        [::core::mem::offset_of!(mori_log_record, line) - 40usize];
+};
+impl Default for mori_log_record {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type mori_log_callback = ::core::option::Option<
+    unsafe extern "C" fn(user: *mut ::core::ffi::c_void, record: *const mori_log_record),
+>;
+unsafe extern "C" {
+    pub fn mori_set_log_callback(
+        callback: mori_log_callback,
+        user: *mut ::core::ffi::c_void,
+        level: mori_log_level,
     ) -> mori_status;
 }
 #[repr(C)]

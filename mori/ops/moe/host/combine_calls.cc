@@ -87,6 +87,7 @@ absl::Status Sum(PlanState& plan, const CombineArgs& args, const MoeCall& call) 
                   args.split.workers};
   SlotState& state = plan.slots[call.slot];
   const bool fast = TakesFastPath(args) && !plan.communicator->needs_internode_kernels();
+  plan.Chose(Operation::kCombine, fast && args.part == CallPart::kWhole);
   const Kernel whole = fast ? plan.kernels.fast_combine : plan.kernels.combine;
   MORI_RETURN_IF_ERROR(
       state.launcher->Launch(args.part == CallPart::kWhole ? whole : plan.kernels.combine_receive,

@@ -87,9 +87,9 @@ DispatchArgs ReceiveArgsOf(const PlanState& plan, DispatchArgs args) {
 }
 
 const DispatchKernels& KernelsFor(const PlanState& plan, const DispatchArgs& args) {
-  return args.features == Features{} && !plan.communicator->needs_internode_kernels()
-             ? plan.kernels.fast
-             : plan.kernels.general;
+  const bool fast = args.features == Features{} && !plan.communicator->needs_internode_kernels();
+  plan.Chose(Operation::kDispatch, fast);
+  return fast ? plan.kernels.fast : plan.kernels.general;
 }
 
 absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, int64_t rows_written,

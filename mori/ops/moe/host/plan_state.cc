@@ -3,6 +3,7 @@
 #include "mori/base/dtype_name.h"
 #include "mori/base/system.h"
 #include "mori/base/wire.h"
+#include "mori/channel/call_text.h"
 #include "mori/device/kernel_source.h"
 #include "mori/ops/moe/combine/combine_stage.h"
 #include "mori/ops/moe/dispatch/copy_out.h"
@@ -118,7 +119,24 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
     state.slot.handshake = plan->layout.whole_calls;
     state.slot.region = plan->memory.region().From(state.slot.index * plan->layout.bytes);
   }
+  const MoeOptions& own = plan->options;
+  plan->LogInfo(absl::StrCat("made a MoE plan in the ",
+                             own.layout == MoeLayout::kExpert ? "expert" : "token", " layout, for ",
+                             own.num_experts, " experts, top-", own.top_k, " and ", own.max_tokens,
+                             " tokens of ", own.hidden, " ", DTypeName(own.dtype), ". It takes ",
+                             plan->layout.bytes * own.slots, " bytes and up to ", own.blocks,
+                             own.blocks == 1 ? " block" : " blocks", ", and rows go through ",
+                             plan->internode() ? "a gateway on each other node" : "mapped memory"));
   return plan;
+}
+
+void PlanState::LogInfo(absl::string_view message) const {
+  Log(LogLevel::kInfo, {communicator->context().rank, communicator->device().name()}, message);
+}
+
+void PlanState::LogChoice(Operation operation, bool fast) const {
+  LogInfo(absl::StrCat(OperationName(CallName(operation)), " takes the ",
+                       fast ? "fast path" : "general kernel"));
 }
 
 absl::StatusOr<SlotState*> PlanState::Start(const MoeCall& call, CallPart part) {

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "mori/base/choice_log.h"
 #include "mori/base/signature.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
@@ -48,6 +49,11 @@ struct PlanState {
            (options.layout == MoeLayout::kExpert ? options.top_k : Min(options.top_k, ranks()));
   }
 
+  // Logs the first dispatch and the first combine that take the fast path, and that do not.
+  void Chose(Operation operation, bool fast) const {
+    if (choices.IsNew(2 * static_cast<int>(operation) + (fast ? 1 : 0))) LogChoice(operation, fast);
+  }
+
   // The slot for a whole call or a send. Fails if the slot has a receive pending.
   absl::StatusOr<SlotState*> Start(const MoeCall& call, CallPart part);
 
@@ -69,11 +75,14 @@ struct PlanState {
   } kernels;
   SymmetricMemory memory;
   std::vector<SlotState> slots;
+  ChoiceLog choices;
 
  private:
   // The part of Create() that needs no other rank.
   absl::Status Prepare();
   absl::Status OutOfTurn(int slot) const;
+  void LogInfo(absl::string_view message) const;
+  [[gnu::cold]] void LogChoice(Operation operation, bool fast) const;
 };
 
 }  // namespace mori::moe

@@ -26,12 +26,15 @@ pub struct EndpointOptions {
     pub direct: Option<bool>,
     /// Without a NIC, the address where the endpoint waits for its peer. By default on loopback.
     pub listen: String,
-    /// The packets' traffic class: for RoCE, four times the DSCP.
+    /// The packets' traffic class: for RoCE, four times the DSCP. By default `MORI_RDMA_TC`.
     pub traffic_class: u8,
-    /// The packets' service level, from 0 to 15.
+    /// The packets' service level, from 0 to 15. By default `MORI_RDMA_SL`.
     pub service_level: u8,
-    /// The index of the port's GID to use. By default the best that the peer can reach.
+    /// The index of the port's GID to use. By default `MORI_RDMA_GID_INDEX`, or else the best that
+    /// the peer can reach.
     pub gid_index: Option<u8>,
+    /// The flags of the fields whose zero is a choice, since their setters were called.
+    chosen: i32,
 }
 
 impl EndpointOptions {
@@ -46,9 +49,17 @@ impl EndpointOptions {
         receive_depth: usize,
         direct: bool,
         listen: &str,
-        traffic_class: u8,
-        service_level: u8,
         gid_index: u8,
+    }
+
+    /// Sets [`traffic_class`](field@Self::traffic_class). Here zero means zero, and not the default.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, chosen: self.chosen | sys::MORI_QUEUE_ENDPOINT_TRAFFIC_CLASS, ..self }
+    }
+
+    /// Sets [`service_level`](field@Self::service_level). Here zero means zero, and not the default.
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self { service_level, chosen: self.chosen | sys::MORI_QUEUE_ENDPOINT_SERVICE_LEVEL, ..self }
     }
 
     fn flags(&self) -> u32 {
@@ -57,7 +68,8 @@ impl EndpointOptions {
             Some(false) => sys::MORI_QUEUE_ENDPOINT_PROXY,
             Some(true) => sys::MORI_QUEUE_ENDPOINT_DIRECT,
         };
-        (reader | self.gid_index.map_or(0, |_| sys::MORI_QUEUE_ENDPOINT_GID_INDEX)) as u32
+        (reader | self.chosen | self.gid_index.map_or(0, |_| sys::MORI_QUEUE_ENDPOINT_GID_INDEX))
+            as u32
     }
 
     fn timeout_ms(&self) -> Result<i64> {

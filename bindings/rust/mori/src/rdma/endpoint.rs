@@ -29,12 +29,15 @@ pub struct EndpointOptions {
     pub receive_depth: usize,
     /// The longest slice that a request can send without a region. By default 64 bytes.
     pub inline_bytes: usize,
-    /// The packets' traffic class: for RoCE, four times the DSCP.
+    /// The packets' traffic class: for RoCE, four times the DSCP. By default `MORI_RDMA_TC`.
     pub traffic_class: u8,
-    /// The packets' service level, from 0 to 15.
+    /// The packets' service level, from 0 to 15. By default `MORI_RDMA_SL`.
     pub service_level: u8,
-    /// The index of the port's GID to use. By default the best that the peer can reach.
+    /// The index of the port's GID to use. By default `MORI_RDMA_GID_INDEX`, or else the best that
+    /// the peer can reach.
     pub gid_index: Option<u8>,
+    /// The flags of the fields whose zero is a choice, since their setters were called.
+    chosen: i32,
 }
 
 impl EndpointOptions {
@@ -49,9 +52,17 @@ impl EndpointOptions {
         send_depth: usize,
         receive_depth: usize,
         inline_bytes: usize,
-        traffic_class: u8,
-        service_level: u8,
         gid_index: u8,
+    }
+
+    /// Sets [`traffic_class`](field@Self::traffic_class). Here zero means zero, and not the default.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, chosen: self.chosen | sys::MORI_RDMA_ENDPOINT_TRAFFIC_CLASS, ..self }
+    }
+
+    /// Sets [`service_level`](field@Self::service_level). Here zero means zero, and not the default.
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self { service_level, chosen: self.chosen | sys::MORI_RDMA_ENDPOINT_SERVICE_LEVEL, ..self }
     }
 
     fn raw(&self) -> Result<sys::mori_rdma_endpoint_options> {
@@ -64,7 +75,8 @@ impl EndpointOptions {
             traffic_class: self.traffic_class.into(),
             service_level: self.service_level.into(),
             gid_index: self.gid_index.unwrap_or(0).into(),
-            flags: self.gid_index.map_or(0, |_| sys::MORI_RDMA_ENDPOINT_GID_INDEX as u32),
+            flags: (self.chosen | self.gid_index.map_or(0, |_| sys::MORI_RDMA_ENDPOINT_GID_INDEX))
+                as u32,
         }))
     }
 }

@@ -5,6 +5,7 @@ mod collectives;
 mod communicators;
 mod graphs;
 mod in_use;
+mod log;
 mod moe;
 mod moe_split;
 mod queues;
