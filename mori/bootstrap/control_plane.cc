@@ -176,6 +176,11 @@ absl::StatusOr<ControlPlane::Member*> ControlPlane::Add(Client& client, const st
   return entry.get();
 }
 
+void ControlPlane::StartTicking() {
+  const MutexLock lock(mutex_);
+  if (!std::exchange(ticking_, true)) Wake();
+}
+
 void ControlPlane::Remove(Member& member) {
   MutexLock lock(mutex_);
   while (serving_ == &member) changed_.wait(lock);
@@ -264,18 +269,21 @@ void ControlPlane::Request(Connection& connection, int64_t channel) {
         {WireWriter().String(member->tag).Int(member->rank).Int(peer).Take()});
 }
 
-void ControlPlane::Send(Member& member, int peer, const Payload& payload, bool droppable) {
+bool ControlPlane::Send(Member& member, int peer, const Payload& payload, bool droppable) {
   const MutexLock lock(mutex_);
   const Member::Channel& channel = member.channels[peer];
-  if (!channel.open) return;
-  if (channel.local != nullptr)
-    return Post(*channel.local, {Event::Kind::kMessage, member.rank, payload});
+  if (!channel.open) return true;
+  if (channel.local != nullptr) {
+    Post(*channel.local, {Event::Kind::kMessage, member.rank, payload});
+    return true;
+  }
   // A Unix socket stops being writable when a quarter full. The rest is kept for what must arrive,
   // even if the peer has been stopped and reads it only after this process has ended.
   const MessageSocket& socket = channel.connection->socket;
   pollfd room{.fd = socket.socket().get(), .events = POLLOUT};
-  if (droppable && (!socket.flushed() || poll(&room, 1, 0) != 1)) return;
+  if (droppable && (!socket.flushed() || poll(&room, 1, 0) != 1)) return false;
   Write(*channel.connection, Frame::kData, channel.number, payload);
+  return true;
 }
 
 void ControlPlane::Write(Connection& connection, Frame frame, int64_t channel,
@@ -326,7 +334,9 @@ void ControlPlane::WaitAndRead(Deadline tick) {
   std::vector<std::pair<Listener*, size_t>> listeners;
   std::vector<std::pair<Connection*, size_t>> connections;
   MutexLock lock(mutex_);
+  bool timed = ticking_;
   for (auto& [host, listener] : listeners_) {
+    timed |= listener.waits_for_tick || listener.gate.deadline().has_value();
     if (!listener.waits_for_tick) listener.gate.AddPollEntries(entries);
     listeners.emplace_back(&listener, entries.size());
   }
@@ -337,11 +347,11 @@ void ControlPlane::WaitAndRead(Deadline tick) {
       entries.push_back({.fd = connection.process.get(), .events = POLLIN});
     connections.emplace_back(&connection, entries.size());
   }
-  const int wait = ready_.empty() ? tick.PollMilliseconds() : 0;
+  const int wait = !ready_.empty() ? 0 : timed ? tick.PollMilliseconds() : -1;
   lock.Unlock();
   // poll() refuses more entries than RLIMIT_NOFILE, which a program can lower at any time.
   if (poll(entries.data(), entries.size(), wait) < 0 && errno != EINTR) {
-    poll(entries.data(), 1, std::min(wait, 1));
+    poll(entries.data(), 1, 1);
     for (pollfd& entry : entries) poll(&entry, 1, 0);
   }
   eventfd_t wakes = 0;

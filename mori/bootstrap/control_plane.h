@@ -66,13 +66,15 @@ class ControlPlane {
   // Adds `rank` of the group that has `secret`. The other ranks can then open channels to it.
   absl::StatusOr<Member*> Add(Client& client, const std::string& secret, int rank, int size,
                               absl::Duration timeout);
+  // Begins the ticks. Until a group's set-up is over, an idle watcher has no reason to wake.
+  void StartTicking();
   // Closes the member's channels, after what it has sent. Its client is not called again.
   void Remove(Member& member);
 
   void Open(Member& member, int peer, const Place& place);
-  // Does nothing unless the channel is open. A `droppable` payload is dropped if it would have to
-  // queue behind many others.
-  void Send(Member& member, int peer, const Payload& payload, bool droppable);
+  // Does nothing unless the channel is open. Returns false, and sends nothing, if a `droppable`
+  // payload would have to queue behind many others.
+  bool Send(Member& member, int peer, const Payload& payload, bool droppable);
 
   // Waits until the clients have been served what is in the sockets now.
   void CatchUp();
@@ -121,6 +123,7 @@ class ControlPlane {
 
   Mutex mutex_;
   std::condition_variable changed_;
+  bool ticking_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   // By host, which is empty for the Unix socket. Only the watcher uses their gates.
   std::map<std::string, Listener> listeners_ ABSL_GUARDED_BY(mutex_);

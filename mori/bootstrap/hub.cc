@@ -21,8 +21,8 @@ namespace {
 // After an error, ranks that are still starting get this long to come and hear it.
 constexpr absl::Duration kTimeToHear = absl::Milliseconds(1500);
 constexpr absl::Duration kLongestAbsence = absl::Seconds(2);  // between a visitor's requests
-// How long the ranks of the hub's process are kept waiting for a visitor that does not come back.
-constexpr absl::Duration kTimeToFetch = absl::Seconds(10);
+// After an error, how long the ranks of the hub's process wait for a visitor to come and hear it.
+constexpr absl::Duration kTimeToFetchAnError = absl::Seconds(10);
 // While the hub has this many connections to visitors and to clients that have not asked yet, it
 // admits no more.
 constexpr int kMostPassing = 128;
@@ -190,7 +190,8 @@ class Hub {
   }
 
   void StartFetching() {
-    if (door_) fetching_.emplace(std::min(kTimeToFetch, round_ends_ + kTimeToHear - RunningTime()));
+    const absl::Duration left = round_ends_ + kTimeToHear - RunningTime();
+    if (door_) fetching_.emplace(error_ ? std::min(left, kTimeToFetchAnError) : left);
   }
 
   void StopListeningOnceAllHaveCome() {

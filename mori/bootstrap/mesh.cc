@@ -104,6 +104,7 @@ absl::StatusOr<std::unique_ptr<Mesh>> Mesh::Connect(Bootstrap& bootstrap, absl::
   for (int rank = 0; rank < mesh->size(); ++rank)
     places[rank] = {std::move(planes[rank]), mesh->OnThisNode(rank) ? "" : addresses[rank]};
   MORI_RETURN_IF_ERROR(mesh->OpenChannels(bootstrap, std::move(places), timeout));
+  (*plane)->StartTicking();
   return mesh;
 }
 
@@ -221,9 +222,9 @@ void Mesh::SetReceiver(Receiver* receiver) {
   for (Delivery& delivery : std::exchange(held_, {})) receiver->Receive(std::move(delivery));
 }
 
-void Mesh::Send(int peer, const Payload& payload, bool droppable) {
+bool Mesh::Send(int peer, const Payload& payload, bool droppable) {
   mutex_.AssumeHeld();
-  if (member_ != nullptr) plane_->Send(*member_, peer, payload, droppable);
+  return member_ == nullptr || plane_->Send(*member_, peer, payload, droppable);
 }
 
 void Mesh::Open(int peer) {

@@ -95,7 +95,7 @@ class Mesh final : private ControlPlane::Client, private Relay::Channels {
   void Take(const ControlPlane::Event& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Serve(std::vector<ControlPlane::Event> events, bool tick) override;
-  void Send(int peer, const Payload& payload, bool droppable) override;
+  bool Send(int peer, const Payload& payload, bool droppable) override;
   void Open(int peer) override;
 
   const int rank_;

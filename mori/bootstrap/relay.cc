@@ -20,27 +20,11 @@ constexpr absl::Duration kSlowToOpen = absl::Milliseconds(250);
 // A rank that refuses a channel may have closed. Its last records get this long to come.
 constexpr absl::Duration kTimeForLastRecords = absl::Milliseconds(500);
 
-// Joins the records for one channel into few messages.
-class Batch {
- public:
-  Batch(Relay::Channels& channels, int peer, bool droppable)
-      : channels_(channels), peer_(peer), droppable_(droppable) {}
-
-  void Add(absl::string_view record) {
-    if (payload_.bytes.size() + record.size() > kBatchBytes) Send();
-    payload_.bytes.append(record.data(), record.size());
-  }
-  void Send() {
-    if (!payload_.bytes.empty()) channels_.Send(peer_, payload_, droppable_);
-    payload_.bytes.clear();
-  }
-
- private:
-  Relay::Channels& channels_;
-  int peer_;
-  bool droppable_;
-  Payload payload_;
-};
+void AddToBatch(std::list<std::string>& batches, absl::string_view record) {
+  if (batches.empty() || batches.back().size() + record.size() > kBatchBytes)
+    batches.emplace_back();
+  batches.back().append(record.data(), record.size());
+}
 
 }  // namespace
 
@@ -90,7 +74,10 @@ void Relay::Alarm(absl::string_view bytes) {
   SendOwn({alarm_}, /*droppable=*/false);
 }
 
-void Relay::Leave() { SendOwn({Record(Type::kClosed, rank_)}, /*droppable=*/false); }
+void Relay::Leave() {
+  for (const int peer : open_) SendBacklog(peer, /*now=*/true);
+  SendOwn({Record(Type::kClosed, rank_)}, /*droppable=*/false);
+}
 
 void Relay::OnOpened(int peer) {
   Peer& state = peers_[peer];
@@ -170,6 +157,7 @@ void Relay::OnClosed(int peer, const absl::Status& why) {
   }
   if (state.link != Link::kOpen) return;
   state.link = Link::kBroken;
+  state.backlog.clear();
   std::erase(open_, peer);
   MarkGone(rank_, peer, Type::kEnded);
   DeliverLeaving(peer, *state.gone, absl::IsUnavailable(why) ? absl::OkStatus() : why);
@@ -190,19 +178,28 @@ void Relay::DeliverLeaving(int rank, Type how, const absl::Status& problem) {
 
 void Relay::MakeRelay(int peer) {
   if (std::exchange(peers_[peer].is_relay, true)) return;
-  Batch batch(channels_, peer, /*droppable=*/false);
-  batch.Add(alarm_);  // first, so that the peer keeps all that follows
+  std::list<std::string>& backlog = peers_[peer].backlog;
+  if (!alarm_.empty()) AddToBatch(backlog, alarm_);  // first, so that the peer keeps all the rest
   for (int rank = 0; rank < overlay_.size(); ++rank) {
     if (rank == peer || (rank == rank_ && peers_[peer].is_neighbour)) continue;
-    for (const std::string& record : peers_[rank].latest) batch.Add(record);
+    for (const std::string& record : peers_[rank].latest) AddToBatch(backlog, record);
   }
   for (int rank = 0; rank < overlay_.size(); ++rank) {
-    if (const std::optional<Type> gone = peers_[rank].gone) batch.Add(Record(*gone, rank));
+    if (const std::optional<Type> gone = peers_[rank].gone)
+      AddToBatch(backlog, Record(*gone, rank));
   }
-  batch.Send();
+  SendBacklog(peer, /*now=*/true);
 }
 
-void Relay::PassNoticesOn() { PassOn(pending_notices_, /*droppable=*/true); }
+void Relay::PassNoticesOn() {
+  if (pending_notices_.empty()) return;
+  for (const int peer : open_) {
+    std::list<std::string> batches;
+    AddToBatches(pending_notices_, peer, batches);
+    for (std::string& batch : batches) channels_.Send(peer, {std::move(batch)}, /*droppable=*/true);
+  }
+  pending_notices_.clear();
+}
 
 void Relay::MendRing() {
   if (!overlay_.relays()) return;
@@ -237,21 +234,28 @@ void Relay::MendRing() {
   }
 }
 
-void Relay::PassOn(std::vector<Pending>& records, bool droppable) {
-  if (records.empty()) return;
-  for (const int peer : open_) {
-    Batch batch(channels_, peer, droppable);
-    for (const Pending& one : records) {
-      if ((one.to_all || peers_[peer].is_relay) && peer != one.from && peer != one.origin)
-        batch.Add(one.record);
-    }
-    batch.Send();
+void Relay::AddToBatches(const std::vector<Pending>& records, int peer,
+                         std::list<std::string>& batches) const {
+  for (const Pending& one : records) {
+    if ((one.to_all || peers_[peer].is_relay) && peer != one.from && peer != one.origin)
+      AddToBatch(batches, one.record);
   }
-  records.clear();
+}
+
+void Relay::SendBacklog(int peer, bool now) {
+  std::list<std::string>& backlog = peers_[peer].backlog;
+  while (!backlog.empty() && channels_.Send(peer, {backlog.front()}, /*droppable=*/!now))
+    backlog.pop_front();
 }
 
 std::vector<Delivery> Relay::Flush() {
-  PassOn(pending_, /*droppable=*/false);
+  const bool has_alarm = std::ranges::any_of(pending_, &Pending::to_all);
+  for (const int peer : open_) {
+    if (!has_alarm && !peers_[peer].is_relay) continue;
+    AddToBatches(pending_, peer, peers_[peer].backlog);
+    SendBacklog(peer, /*now=*/has_alarm);
+  }
+  pending_.clear();
   return std::exchange(deliveries_, {});
 }
 

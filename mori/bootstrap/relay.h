@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,8 +39,8 @@ class Relay {
   class Channels {
    public:
     virtual ~Channels() = default;
-    // A `droppable` payload need not be sent if it would have to queue.
-    virtual void Send(int peer, const Payload& payload, bool droppable) = 0;
+    // Returns false, and sends nothing, if a `droppable` payload would have to queue.
+    virtual bool Send(int peer, const Payload& payload, bool droppable) = 0;
     // Begins to open a channel to a rank that is no neighbour. OnOpened() or OnClosed() follows.
     virtual void Open(int peer) = 0;
   };
@@ -69,7 +70,8 @@ class Relay {
   void OnClosed(int peer, const absl::Status& why);
   // To be called many times a second.
   void MendRing();
-  // Passes on what has come, and then returns it.
+  // Passes on what has come, and then returns it. Others' records wait while a channel is filling
+  // up, so that this rank's own have room even if the peer reads them after this process has ended.
   std::vector<Delivery> Flush();
 
  private:
@@ -92,6 +94,7 @@ class Relay {
     uint64_t messages = 0;
     uint64_t notices = 0;
     std::vector<std::string> latest;  // its last messages' records, oldest first
+    std::list<std::string> backlog;   // batches of others' records that it is yet to be sent
   };
   // A record that is yet to be passed on.
   struct Pending {
@@ -109,7 +112,9 @@ class Relay {
   void MarkGone(int from, int rank, Type how);
   void DeliverLeaving(int rank, Type how, const absl::Status& problem = {});
   void MakeRelay(int peer);
-  void PassOn(std::vector<Pending>& records, bool droppable);
+  void AddToBatches(const std::vector<Pending>& records, int peer,
+                    std::list<std::string>& batches) const;
+  void SendBacklog(int peer, bool now);
 
   const Overlay& overlay_;
   const int rank_;

@@ -30,6 +30,8 @@ constexpr size_t kIdTokenBytes = 32;
 constexpr absl::Duration kHubGrace = absl::Seconds(1);
 // The ranks of the hub's process hear only after its visitors have.
 constexpr absl::Duration kHubGraceWithVisitors = absl::Seconds(3);
+// While a backlog is full, TCP tries ever more rarely. A visitor starts afresh after this long.
+constexpr absl::Duration kOneAttempt = absl::Seconds(4);
 
 void Pause(absl::Duration time) {
   for (const Deadline end(time); !end.passed() && !Interrupt::Asked();)
@@ -122,7 +124,8 @@ class Sockets final : public Bootstrap {
     if (!has_door_) Pause(turn);
     const Deadline deadline(timeout);
     while (true) {
-      absl::StatusOr<Fd> socket = hub_.Connect(deadline);
+      absl::StatusOr<Fd> socket =
+          hub_.Connect(has_door_ ? std::min(deadline, Deadline(kOneAttempt)) : deadline);
       const bool accepted = socket.ok();
       absl::Status status = socket.status();
       if (accepted) {
@@ -136,7 +139,8 @@ class Sockets final : public Bootstrap {
       const bool absent =
           unresolved || absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
       if (absent && deadline.passed()) return absl::DeadlineExceededError(status.message());
-      const bool may_come = accepted || (hub_.started_by_rank_0 && !has_door_);
+      const bool may_come =
+          accepted || absl::IsDeadlineExceeded(status) || (hub_.started_by_rank_0 && !has_door_);
       if (!absent || !may_come || Interrupt::Asked()) return status;
       Pause(absl::Milliseconds(unresolved ? 100 : 5) + turn);
     }

@@ -55,9 +55,10 @@ class RelayingRank final : private Relay::Channels {
     return *kOverlay;
   }
 
-  void Send(int peer, const Payload& payload, bool /*droppable*/) override {
+  bool Send(int peer, const Payload& payload, bool /*droppable*/) override {
     Require(peer >= 0 && peer < 8, "a relay sends to ranks of its group");
     if (peer == 0) sent += payload.bytes;
+    return true;
   }
   void Open(int peer) override { Require(peer >= 0 && peer < 8, "a relay dials its group"); }
 };

@@ -64,12 +64,16 @@ TEST(OverlayTest, TheSameProcessesHaveTheSameConnectionsInAnyOrder) {
 // Ranks whose channels deliver in a random order among themselves.
 class Network {
  public:
+  static constexpr size_t kRoom = 4;  // the messages in a channel, beyond which it is filling up
+
   struct Rank final : Relay::Channels {
     Rank(Network& all, int own) : network(all), rank(own), relay(all.overlay, own, *this) {}
 
-    void Send(int peer, const Payload& payload, bool /*droppable*/) override {
+    bool Send(int peer, const Payload& payload, bool droppable) override {
+      if (droppable && network.ranks[peer]->inbox[rank].size() >= kRoom) return false;
       ++sent;
       network.ranks[peer]->inbox[rank].push_back(payload.bytes);
+      return true;
     }
     void Open(int peer) override { opening.push_back(peer); }
 
@@ -178,6 +182,20 @@ void ExpectAllIsHeard(int size, int lost, int stopped) {
 TEST(RelayTest, FewerFaultsThanARankHasRelaysLoseNoMessage) { ExpectAllIsHeard(128, 4, 5); }
 TEST(RelayTest, TheRingIsMendedAfterMostRanksHaveDied) { ExpectAllIsHeard(128, 120, 0); }
 TEST(RelayTest, TheRingIsMendedAroundStoppedRanksToo) { ExpectAllIsHeard(128, 108, 1); }
+
+TEST(RelayTest, RecordsForAStoppedRankLeaveRoomInItsChannelsAndComeLater) {
+  Network network(64);
+  Network::Rank& stopped = *network.ranks[0];
+  stopped.stopped = true;
+  for (int rank = 1; rank < 64; ++rank) {
+    network.ranks[rank]->relay.Broadcast({"1"});
+    network.Settle();
+  }
+  for (const auto& [peer, queue] : stopped.inbox) EXPECT_LE(queue.size(), Network::kRoom + 1);
+  stopped.stopped = false;
+  network.Settle();
+  for (int rank = 1; rank < 64; ++rank) EXPECT_EQ(stopped.heard[rank], "1");
+}
 
 TEST(RelayTest, AnAlarmIsHeardOnceAndBeforeItsRankCloses) {
   Network network(128);
