@@ -40,15 +40,20 @@ struct Schedule {
     if (!is_harmless()) second = static_cast<SecondFault>(seed % std::size(kSecondFaultNames));
     ranks = (second == SecondFault::kNone ? 2 : 3) + below(3);
     nodes = below(2) == 0 ? 1 : 2 + below(ranks - 1);
+    // With this many ranks on several nodes, some hear of each other only through relays.
+    if (seed % 7 == 3) {
+      ranks = 6 + 2 * below(2);
+      nodes = 3 + below(ranks - 2);
+    }
     agents_use_tcp = below(2) == 0;
     victim = below(ranks);
     step = below(kSteps / 2) - 1;
     moment = absl::Microseconds(1 + below(4000));
     pick = below(1 << below(7));
     second_victim = (victim + 1 + below(ranks - 1)) % ranks;
-    // A regrouping has about this many rounds, with a message to each other rank.
-    second_pick =
-        below(second == SecondFault::kNoDescriptor ? 12 : (nodes == 1 ? 11 : 18) * (ranks - 1));
+    // A regrouping has about this many rounds, with a message to each other rank. Relays send more.
+    const int messages = (nodes == 1 ? 11 : 18) * (ranks - 1) * (ranks > 5 ? 3 : 1);
+    second_pick = below(second == SecondFault::kNoDescriptor ? 4 : messages);
   }
 
   int NodeOf(int rank) const { return rank * nodes / ranks; }
