@@ -76,6 +76,7 @@ struct NicInfo {
   // in the peer's memory. If so, it may complete earlier, but a later get waits for it.
   bool ordered = true;
   bool polls_passive_ends = false;  // whether a passive end needs Poll() to make progress
+  bool keeps_words_whole = true;    // if not, stores take the socket
   std::vector<int> near_cores = {};
 };
 

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -33,6 +34,8 @@ class Poller {
     entries_.push_back(entry);
     ready_.push_back(ready);
   }
+  // Whether `fd` has been added, for a descriptor that several tasks share.
+  bool Has(int fd) const { return std::ranges::find(entries_, fd, &pollfd::fd) != entries_.end(); }
   // Keeps the loop from sleeping.
   void StayAwake() { stays_awake_ = true; }
 

@@ -90,6 +90,8 @@ def _conda_repositories():
             "libamdhip64.so": "lib/libamdhip64.so",
         },
     )
+    _conda("libfabric", build_file = "verbs", links = {"include/rdma": "include/rdma"})
+    _conda("libfabric_runtime", links = {"libfabric.so.1": "lib/libfabric.so.1"})
     _conda(
         "mpi",
         links = {"include/" + name: "include/" + name for name in ["mpi.h", "mpi_portable_platform.h"]} | {"mpirun": "bin/mpirun"},

@@ -154,6 +154,8 @@ MultiRail::Route MultiRail::RouteOf(const Op& op) {
   const auto ask = [&](int nic) {
     return Route{keys_.Ask(op.remote, op.bytes, nic) ? Route::Kind::kWait : Route::Kind::kSocket};
   };
+  if (op.code == OpCode::kStore && !context_.options.nics[0]->info().keeps_words_whole)
+    return {Route::Kind::kSocket};
   std::shared_ptr<const OfferedRegion> region = keys_.Find(op.remote, op.bytes);
   if (region == nullptr) return ask(-1);
   const uint64_t place = op.remote.address - region->start.address + region->misalignment;

@@ -113,7 +113,9 @@ std::vector<RankedNic> RankNics(std::span<const NicPort> nics, absl::string_view
   std::vector<std::tuple<bool, int, double, int>> costs;
   std::vector<RankedNic> ranked;
   for (const NicPort& nic : nics) {
-    const int distance = Distance(gpu, places.emplace_back(DeviceLink(nic.device, sysfs)));
+    const fs::path link =
+        nic.bus_id.empty() ? DeviceLink(nic.device, sysfs) : gpu_link.parent_path() / nic.bus_id;
+    const int distance = Distance(gpu, places.emplace_back(link));
     // A port that nobody has given an address is most likely not meant to be used, unless all those
     // with one are slower, as a machine's front-end NICs are.
     const bool spare = !nic.has_address && std::ranges::any_of(nics, [&](const NicPort& other) {

@@ -15,6 +15,7 @@ struct NicPort {
   int port = 1;
   double gigabits_per_second = 0;
   bool has_address = true;  // whether it has an address that is not link-local
+  std::string bus_id = {};  // its PCI address, for a device that rdma-core does not list
 
   bool operator==(const NicPort&) const = default;
 };

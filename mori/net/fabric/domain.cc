@@ -1,0 +1,241 @@
+#include "mori/net/fabric/domain.h"
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_ext.h>
+
+#include <cstring>
+
+#include "absl/strings/escaping.h"
+#include "mori/base/log.h"
+#include "mori/base/system.h"
+#include "mori/device/device.h"
+#include "mori/net/op.h"
+#include "mori/verbs/internal/library.h"
+
+namespace mori::net::fabric {
+namespace {
+
+// What a provider does not know keeps the value `otherwise`.
+template <class T>
+T OptionOf(const Endpoint& endpoint, int name, T otherwise) {
+  T value{};
+  size_t bytes = sizeof(value);
+  const int result = fi_getopt(&endpoint.get()->fid, FI_OPT_ENDPOINT, name, &value, &bytes);
+  return result == 0 ? value : otherwise;
+}
+
+bool Forbid(const Endpoint& endpoint, int name) {
+  const bool permitted = false;
+  return fi_setopt(&endpoint.get()->fid, FI_OPT_ENDPOINT, name, &permitted, sizeof(permitted)) == 0;
+}
+
+uint64_t RightsOf(RdmaAccess access) {
+  // EFA lets its NIC write locally only with FI_RECV.
+  constexpr uint64_t kSource = FI_WRITE | FI_SEND;
+  constexpr uint64_t kLocal = kSource | FI_READ | FI_RECV;
+  if (access == RdmaAccess::kReadOnly) return kSource | FI_REMOTE_READ;
+  return access == RdmaAccess::kLocal ? kLocal : kLocal | FI_REMOTE_READ | FI_REMOTE_WRITE;
+}
+
+absl::StatusOr<uint64_t> RandomKey(size_t bytes) {
+  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  uint64_t key = 0;
+  std::memcpy(&key, absl::HexStringToBytes(token).data(), std::min(bytes, sizeof(key)));
+  return key;
+}
+
+// AWS's plug-in for NCCL gives the first three generations of EFA no dma-buf.
+bool PrefersPeerMemory(const fi_info& info) {
+  const fi_device_attr* const device = info.nic == nullptr ? nullptr : info.nic->device_attr;
+  const absl::string_view id = device && device->device_id ? device->device_id : "";
+  return id == "0xefa0" || id == "0xefa1" || id == "0xefa2";
+}
+
+}  // namespace
+
+absl::StatusOr<fi_addr_t> Endpoint::Meet(const std::string& name) {
+  Peer& peer = peers_[name];
+  if (peer.uses == 0 &&
+      fi_av_insert(addresses_.get(), name.data(), 1, &peer.address, 0, nullptr) != 1) {
+    peers_.erase(name);
+    return absl::UnavailableError("libfabric refuses the peer's address");
+  }
+  ++peer.uses;
+  return peer.address;
+}
+
+void Endpoint::Forget(const std::string& name) {
+  const auto peer = peers_.find(name);
+  if (peer == peers_.end() || --peer->second.uses > 0) return;
+  fi_av_remove(addresses_.get(), &peer->second.address, 1, 0);
+  peers_.erase(peer);
+}
+
+absl::StatusOr<std::unique_ptr<Domain>> Domain::Open(Port port) {
+  if (port.provider == Provider::kEfa) {
+    // Without that, the provider aborts a process that forks under an older kernel.
+    if (const auto rdma_core = verbs::Library::Get(); rdma_core.ok())
+      verbs::PrepareForFork(**rdma_core);
+  }
+  std::unique_ptr<Domain> domain(new Domain(std::move(port)));
+  MORI_RETURN_IF_ERROR(domain->OpenQueues());
+  MORI_RETURN_IF_ERROR(domain->Examine());
+  return domain;
+}
+
+absl::Status Domain::OpenQueues() {
+  fi_info* const info = port_.info.get();
+  MORI_RETURN_IF_ERROR(library().Make(fabric_, "opening a fabric", [&](fid_fabric** made) {
+    return library().fabric(info->fabric_attr, made, nullptr);
+  }));
+  MORI_RETURN_IF_ERROR(library().Make(domain_, "opening a domain", [&](fid_domain** made) {
+    return fi_domain(fabric_.get(), info, made, nullptr);
+  }));
+  // EFA's provider aborts if it has no such queue for an error.
+  if (port_.provider == Provider::kEfa) {
+    MORI_RETURN_IF_ERROR(library().Make(events_, "opening an event queue", [&](fid_eq** made) {
+      fi_eq_attr attributes{};
+      return fi_eq_open(fabric_.get(), &attributes, made, nullptr);
+    }));
+  }
+  const auto open_queue = [&](fi_wait_obj waiting) {
+    return library().Make(queue_, "opening a completion queue", [&](fid_cq** made) {
+      fi_cq_attr attributes{};
+      attributes.format = FI_CQ_FORMAT_CONTEXT;
+      attributes.wait_obj = waiting;
+      return fi_cq_open(domain_.get(), &attributes, made, nullptr);
+    });
+  };
+  // Only the latest versions of efa and cxi have a descriptor, and a NIC's RDMA hardly needs one.
+  if (port_.provider != Provider::kOther || !open_queue(FI_WAIT_FD).ok())
+    return open_queue(FI_WAIT_NONE);
+  if (fi_control(&queue_->fid, FI_GETWAIT, &wait_fd_) != 0) wait_fd_ = -1;
+  return absl::OkStatus();
+}
+
+absl::Status Domain::Examine() {
+  MORI_ASSIGN_OR_RETURN(target_, NewEndpoint(avoids_cuda_));
+  const size_t most = OptionOf(*target_, FI_OPT_MAX_RMA_SIZE, port_.info->ep_attr->max_msg_size);
+  if (most < size_t{kMaxOpBytes})
+    return absl::UnimplementedError(absl::StrCat("its puts have at most ", most, " bytes"));
+  is_emulated_ = port_.provider == Provider::kEfa
+                     ? OptionOf(*target_, FI_OPT_EFA_EMULATED_WRITE, true)
+                     : port_.provider == Provider::kOther;
+  if (is_emulated_) target_.reset();
+  return absl::OkStatus();
+}
+
+bool Domain::MaySleep() const {
+  fid* queue = &queue_->fid;
+  return fi_trywait(fabric_.get(), &queue, 1) != -FI_EAGAIN;
+}
+
+void Domain::LogEvents() const {
+  for (fi_eq_err_entry event{}; events_ && fi_eq_readerr(events_.get(), &event, 0) > 0;
+       event = {}) {
+    Log(LogLevel::kInfo,
+        absl::StrCat(port_.place.device, " reports: ", library().strerror(std::abs(event.err)),
+                     " (the provider's error ", event.prov_errno, ")"));
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint() const {
+  bool avoids_cuda = false;
+  return NewEndpoint(avoids_cuda);
+}
+
+absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint(bool& avoids_cuda) const {
+  constexpr absl::string_view kDoing = "opening an endpoint";
+  std::unique_ptr<Endpoint> endpoint(new Endpoint);
+  MORI_RETURN_IF_ERROR(library().Make(endpoint->addresses_, kDoing, [&](fid_av** made) {
+    fi_av_attr attributes{};
+    attributes.type = FI_AV_TABLE;
+    return fi_av_open(domain_.get(), &attributes, made, nullptr);
+  }));
+  MORI_RETURN_IF_ERROR(library().Make(endpoint->endpoint_, kDoing, [&](fid_ep** made) {
+    return fi_endpoint(domain_.get(), port_.info.get(), made, nullptr);
+  }));
+  fid_ep* const made = endpoint->get();
+  // A call to CUDA can wait for a kernel that waits for the network. Shared memory makes such
+  // calls.
+  avoids_cuda = (port_.info->caps & FI_HMEM) != 0 && Forbid(*endpoint, FI_OPT_CUDA_API_PERMITTED);
+  Forbid(*endpoint, FI_OPT_SHARED_MEMORY_PERMITTED);
+  std::string name(FI_PATH_MAX, '\0');
+  size_t bytes = name.size();
+  int result = fi_ep_bind(made, &queue_->fid, FI_TRANSMIT | FI_RECV);
+  if (result == 0) result = fi_ep_bind(made, &endpoint->addresses_->fid, 0);
+  if (result == 0 && events_) result = fi_ep_bind(made, &events_->fid, 0);
+  if (result == 0) result = fi_enable(made);
+  if (result == 0) result = fi_getname(&made->fid, name.data(), &bytes);
+  MORI_RETURN_IF_ERROR(library().Check(result, kDoing));
+  endpoint->handle_ = {port_.network, name.substr(0, bytes)};
+  return endpoint;
+}
+
+absl::Status Domain::Pin(fi_mr_attr attributes, uint64_t flags, Pinned& pinned) const {
+  const fi_domain_attr& domain = *port_.info->domain_attr;
+  const std::string doing =
+      absl::StrCat("registering ", pinned.key.bytes, " bytes with ", port_.place.device);
+  fid_mr* made = nullptr;
+  int result = -FI_ENOKEY;  // a key that is taken
+  for (int tries = 0; tries < 4 && result == -FI_ENOKEY; ++tries) {
+    if ((domain.mr_mode & FI_MR_PROV_KEY) == 0) {
+      MORI_ASSIGN_OR_RETURN(attributes.requested_key, RandomKey(domain.mr_key_size));
+    }
+    result = fi_mr_regattr(domain_.get(), &attributes, flags, &made);
+  }
+  MORI_RETURN_IF_ERROR(library().Check(result, doing));
+  Owned<fid_mr> registration(made);
+  if (binds_memory()) {
+    MORI_RETURN_IF_ERROR(library().Check(fi_mr_bind(made, &target_->get()->fid, 0), doing));
+    MORI_RETURN_IF_ERROR(library().Check(fi_mr_enable(made), doing));
+  }
+  pinned.key.key = fi_mr_key(made);
+  if (domain.mr_mode & FI_MR_VIRT_ADDR) pinned.key.start = reinterpret_cast<uintptr_t>(pinned.data);
+  pinned.registration = std::move(registration);
+  return absl::OkStatus();
+}
+
+absl::Status Domain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pinned) const {
+  const auto refuse = [&](absl::string_view why) {
+    return absl::UnimplementedError(
+        absl::StrCat(port_.place.device, " cannot reach the memory of ", gpu.name(), ": ", why));
+  };
+  const bool is_cuda = gpu.info().kind == DeviceKind::kCuda;
+  if ((port_.info->caps & FI_HMEM) == 0)
+    return refuse(absl::StrCat("this libfabric's ", port_.network, " takes no GPU's memory"));
+  if (is_cuda && !avoids_cuda_)
+    return refuse("libfabric lacks CUDA, GPUDirect RDMA, or on Slingshot GDRCopy");
+  attributes.iface = is_cuda ? FI_HMEM_CUDA : FI_HMEM_ROCR;
+  attributes.device.cuda = gpu.info().ordinal;
+  const auto by_address = [&] { return Pin(attributes, 0, pinned); };
+  const auto by_dma_buf = [&]() -> absl::Status {
+    MORI_ASSIGN_OR_RETURN(const DmaBuf buffer, gpu.ExportDmaBuf(pinned.data, pinned.key.bytes));
+    const fi_mr_dmabuf range{buffer.fd.get(), static_cast<uint64_t>(buffer.offset),
+                             static_cast<size_t>(pinned.key.bytes), pinned.data - buffer.offset};
+    fi_mr_attr exported = attributes;
+    exported.dmabuf = &range;
+    return Pin(exported, FI_MR_DMABUF, pinned);
+  };
+  const bool address_first = PrefersPeerMemory(*port_.info);
+  const absl::Status first = address_first ? by_address() : by_dma_buf();
+  if (first.ok()) return absl::OkStatus();
+  const absl::Status second = address_first ? by_dma_buf() : by_address();
+  if (second.ok()) return absl::OkStatus();
+  return refuse(absl::StrCat(first.message(), "; ", second.message()));
+}
+
+absl::Status Domain::Register(std::span<char> memory, Device* gpu, RdmaAccess access,
+                              Pinned& pinned) const {
+  pinned.data = memory.data();
+  pinned.key.bytes = std::ssize(memory);
+  const iovec range{memory.data(), memory.size()};
+  fi_mr_attr attributes{};
+  attributes.mr_iov = &range;
+  attributes.iov_count = 1;
+  attributes.access = RightsOf(access);
+  const bool on_gpu = gpu != nullptr && gpu->info().kind != DeviceKind::kCpu;
+  return on_gpu ? PinGpuMemory(attributes, *gpu, pinned) : Pin(attributes, 0, pinned);
+}
+
+}  // namespace mori::net::fabric
