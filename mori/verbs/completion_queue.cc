@@ -5,17 +5,15 @@
 namespace mori {
 
 absl::StatusOr<int> RdmaCompletionQueue::Poll(std::span<RdmaCompletion> completions) const {
-  const MutexLock lock(poller_->mutex());
-  MORI_RETURN_IF_ERROR(poller_->Drain());
-  if (!poller_->has_completions()) poller_->InspectIfDue();
-  return poller_->Take(completions);
+  const verbs::LightLock lock(poller_->mutex());
+  return poller_->Poll(completions);
 }
 
 absl::StatusOr<int> RdmaCompletionQueue::Wait(std::span<RdmaCompletion> completions,
                                               absl::Duration timeout) const {
   MORI_RETURN_IF_ERROR(CheckWait(timeout));
   if (completions.empty()) return InvalidArgument("there is no room for a completion");
-  MutexLock lock(poller_->mutex());
+  verbs::LightLock lock(poller_->mutex());
   absl::Status status = poller_->WaitUntil(
       lock, Deadline(timeout),
       [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(poller_->mutex()) { return poller_->has_completions(); });
@@ -24,7 +22,7 @@ absl::StatusOr<int> RdmaCompletionQueue::Wait(std::span<RdmaCompletion> completi
 }
 
 absl::StatusOr<int> RdmaCompletionQueue::Arm() const {
-  const MutexLock lock(poller_->mutex());
+  const verbs::LightLock lock(poller_->mutex());
   return poller_->ArmForUser();
 }
 

@@ -75,7 +75,7 @@ absl::Status EndpointState::Admit(std::span<const RdmaRequest> requests) const {
 
 namespace {
 
-[[gnu::noinline]] absl::Status PostAny(EndpointState& state, MutexLock& lock,
+[[gnu::noinline]] absl::Status PostAny(EndpointState& state, LightLock& lock,
                                        std::span<const RdmaRequest> requests)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(state.poller->mutex(), state.sends.mutex(),
                                   state.receives.mutex()) {
@@ -95,6 +95,19 @@ namespace {
   return absl::OkStatus();
 }
 
+[[gnu::noinline]] absl::Status PostBatch(EndpointState& state,
+                                         std::span<const RdmaRequest> requests) {
+  bool fast_path = true;
+  for (const RdmaRequest& request : requests)
+    fast_path &= FitsFastPath(request, state.pair.domain());
+  EndpointLock lock(state);
+  if (!fast_path || state.sends.blocked() || !state.pair.connected() || !state.pair.failure().ok())
+      [[unlikely]]
+    return PostAny(state, lock, requests);
+  state.sends.Post(lock, requests);
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace verbs
 
@@ -111,15 +124,13 @@ int RdmaEndpoint::inline_bytes() const {
 absl::Status RdmaEndpoint::Post(std::span<const RdmaRequest> requests) const {
   verbs::EndpointState& state = *state_;
   MORI_RETURN_IF_ERROR(state.pair.domain().CheckOrigin());
-  bool fast_path = true;
-  for (const RdmaRequest& request : requests)
-    fast_path &= verbs::FitsFastPath(request, state.pair.domain());
+  if (requests.size() != 1) return verbs::PostBatch(state, requests);
+  const bool fast_path = verbs::FitsFastPath(requests[0], state.pair.domain());
   verbs::EndpointLock lock(state);
-  if (!fast_path || state.sends.blocked() || !state.pair.connected() || !state.pair.failure().ok())
-      [[unlikely]]
-    return verbs::PostAny(state, lock, requests);
-  state.sends.Post(lock, requests);
-  return absl::OkStatus();
+  if (fast_path && !state.sends.blocked() && state.pair.connected() &&
+      state.sends.PostWhole(lock, requests[0])) [[likely]]
+    return absl::OkStatus();
+  return verbs::PostAny(state, lock, requests);
 }
 
 absl::Status RdmaEndpoint::Execute(const RdmaRequest& request) const {

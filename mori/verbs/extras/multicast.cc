@@ -1,5 +1,6 @@
 #include "mori/verbs/multicast.h"
 
+#include "mori/base/mutex.h"
 #include "mori/verbs/extras/multicast_join.h"
 #include "mori/verbs/extras/receive_pool.h"
 #include "mori/verbs/internal/registration.h"
@@ -50,7 +51,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     MORI_RETURN_IF_ERROR(origin_.Check("a multicast group"));
     const MutexLock group_lock(mutex_);
     if (!attached_) return absl::FailedPreconditionError("this member has left the group");
-    MutexLock lock(sent_->mutex());
+    verbs::LightLock lock(sent_->mutex());
     const Deadline deadline(timeout_);
     // An earlier send that has timed out may still be under way.
     MORI_RETURN_IF_ERROR(AwaitSend(lock, deadline));
@@ -114,7 +115,7 @@ class RdmaMulticastGroup::State final : public verbs::Poller::Client {
     return pool_->StartDatagrams(qp_);
   }
 
-  absl::Status AwaitSend(MutexLock& lock, Deadline deadline)
+  absl::Status AwaitSend(verbs::LightLock& lock, Deadline deadline)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(sent_->mutex()) {
     const absl::Status status = sent_->WaitUntil(
         lock, deadline, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(sent_->mutex()) { return !sending_; });

@@ -90,7 +90,7 @@ absl::Status ReceivePool::PostSpare() {
 }
 
 void ReceivePool::AddSpare() {
-  const MutexLock lock(poller_->mutex());
+  const LightLock lock(poller_->mutex());
   // A lost buffer may still count as posted, so only the NIC knows whether there is room.
   PostSpare().IgnoreError();
 }
@@ -125,7 +125,7 @@ RdmaMessage ReceivePool::MessageOf(const ibv_wc& entry) const {
 absl::StatusOr<int> ReceivePool::Receive(RdmaMessageHandler handler,
                                          absl::Duration timeout) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   MORI_RETURN_IF_ERROR(CheckWait(timeout));
-  MutexLock lock(poller_->mutex());
+  LightLock lock(poller_->mutex());
   absl::Status status = poller_->WaitUntil(
       lock, Deadline(timeout),
       [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(poller_->mutex()) { return !arrived_.empty(); });
@@ -151,7 +151,7 @@ absl::StatusOr<int> ReceivePool::Receive(RdmaMessageHandler handler,
 }
 
 void ReceivePool::Collect() {
-  const MutexLock lock(poller_->mutex());
+  const LightLock lock(poller_->mutex());
   poller_->Drain().IgnoreError();  // Receive() reports it
 }
 

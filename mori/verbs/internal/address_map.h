@@ -71,6 +71,9 @@ class AddressMap : public std::enable_shared_from_this<AddressMap> {
     return {whole_.address + offset, whole_.bytes - offset, whole_.key};
   }
 
+  // The map's only piece, or null if it has several.
+  const MappedRange* flat() const { return flat_ ? &whole_ : nullptr; }
+
   int64_t size() const { return whole_.bytes; }
   Rights rights() const { return rights_; }
   const Domain* domain() const { return domain_; }

@@ -30,12 +30,12 @@ struct EndpointState {
 };
 
 // Holds the mutex of an endpoint's poller. It tells clang that the two queues have the same mutex.
-class ABSL_SCOPED_LOCKABLE EndpointLock : public MutexLock {
+class ABSL_SCOPED_LOCKABLE EndpointLock : public LightLock {
  public:
   explicit EndpointLock(const EndpointState& state)
       ABSL_EXCLUSIVE_LOCK_FUNCTION(state.poller->mutex(), state.sends.mutex(),
                                    state.receives.mutex())
-      : MutexLock(state.poller->mutex()) {}
+      : LightLock(state.poller->mutex()) {}
   ~EndpointLock() ABSL_UNLOCK_FUNCTION() {}
 };
 

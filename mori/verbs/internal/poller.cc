@@ -64,18 +64,16 @@ absl::Status Poller::Drain() {
   MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
   constexpr int kBatch = 32;
   ibv_wc entries[kBatch];
-  Tag tag = 0;
-  Client* client = nullptr;
+  const auto tag_of = [](const ibv_wc& entry) { return entry.wr_id & ~(kTagUnit - 1); };
   for (int count = kBatch; count == kBatch;) {
     count = ibv_poll_cq(cq(), kBatch, entries);
     if (count < 0)
       return absl::InternalError(absl::StrCat("polling ", domain_->info.name, " failed"));
-    for (const ibv_wc& entry : std::span(entries, count)) {
-      if (const Tag next = entry.wr_id & ~(kTagUnit - 1); next != tag) {
-        const auto member = members_.find(tag = next);
-        client = member == members_.end() ? nullptr : member->second.client;
-      }
-      if (client != nullptr) client->Complete(entry);
+    for (int first = 0, end = 0; first < count; first = end) {
+      const Tag tag = tag_of(entries[first]);
+      while (end < count && tag_of(entries[end]) == tag) ++end;
+      if (const auto member = members_.find(tag); member != members_.end())
+        member->second.client->CompleteAll({entries + first, entries + end});
     }
     if (count > 0 && followers_ > 0) changed_.notify_all();
   }
@@ -88,7 +86,7 @@ void Poller::InspectIfDue() {
   next_inspection_ = Deadline(absl::Seconds(1));
 }
 
-absl::Status Poller::WaitUntil(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+absl::Status Poller::WaitUntil(LightLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
   for (const Deadline spin(kSpin);;) {
     MORI_RETURN_IF_ERROR(Drain());
     if (done()) return absl::OkStatus();
@@ -101,7 +99,7 @@ absl::Status Poller::WaitUntil(MutexLock& lock, Deadline deadline, absl::Functio
 }
 
 // Sleeps only briefly, so that the waiter also sees changes that raise no interrupt of the NIC's.
-absl::Status Poller::Sleep(MutexLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
+absl::Status Poller::Sleep(LightLock& lock, Deadline deadline, absl::FunctionRef<bool()> done) {
   const int milliseconds = std::min<int>(deadline.PollMilliseconds(), Interrupt::kInterval.count());
   if (has_leader_) {
     ++followers_;
@@ -144,13 +142,24 @@ void Poller::WakeUser() {
 
 int Poller::Take(std::span<RdmaCompletion> completions) {
   const size_t count = std::min({completions.size(), ready_.size(), size_t{INT32_MAX}});
-  for (size_t i = 0; i < count; ++i) {
-    RdmaCompletion& ready = ready_[i];
-    completions[i] = ready;
-    if (!ready.status.ok()) ready.status = absl::OkStatus();
-  }
+  for (size_t i = 0; i < count; ++i) completions[i] = ready_[i];
   ready_.Drop(count);
   return static_cast<int>(count);
+}
+
+absl::StatusOr<int> Poller::Poll(std::span<RdmaCompletion> completions) {
+  MORI_RETURN_IF_ERROR(domain_->CheckOrigin());
+  completions = completions.first(std::min(completions.size(), size_t{INT32_MAX}));
+  // Places are left only if no earlier completion is.
+  taker_ = completions.data() + Take(completions);
+  takers_end_ = completions.data() + completions.size();
+  const absl::Status status = Drain();
+  if (status.ok() && taker_ == completions.data() && !has_completions()) InspectIfDue();
+  const auto count = static_cast<int>(taker_ - completions.data());
+  taker_ = takers_end_ = nullptr;
+  // An error that lasts is given by the next call.
+  if (!status.ok() && count == 0) return status;
+  return count;
 }
 
 absl::StatusOr<int> Poller::ArmForUser() {

@@ -11,7 +11,7 @@ namespace mori::verbs {
 class ReceiveQueue final : public Poller::Client {
  public:
   ReceiveQueue(Poller& poller, QueuePair& pair);
-  Mutex& mutex() const ABSL_LOCK_RETURNED(poller_.mutex()) { return poller_.mutex(); }
+  LightMutex& mutex() const ABSL_LOCK_RETURNED(poller_.mutex()) { return poller_.mutex(); }
 
   absl::Status Attach() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void Detach() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) { poller_.Remove(tag_); }

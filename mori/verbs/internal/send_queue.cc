@@ -47,7 +47,7 @@ absl::Status SendQueue::Attach() {
 }
 
 // The blocked thread has a deadline, so this wait needs none.
-absl::Status SendQueue::AwaitTurn(MutexLock& lock) {
+absl::Status SendQueue::AwaitTurn(LightLock& lock) {
   if (blocked_thread_ == std::this_thread::get_id())
     return absl::FailedPreconditionError("this thread is in the middle of posting to the endpoint");
   while (!turn_.wait_for(lock, Interrupt::kInterval,
@@ -109,17 +109,6 @@ absl::Status SendQueue::AwaitTurn(MutexLock& lock) {
   return bytes;
 }
 
-inline void SendQueue::RingDoorbell() {
-  const uint32_t count = staged_ - posted_;
-  if (count == 0 || !pair_.failure().ok()) return;
-  chain_[count - 1].next = nullptr;
-  ibv_send_wr* refused = chain_.data();
-  const int error = ibv_post_send(pair_.get(), chain_.data(), &refused);
-  if (error != 0) [[unlikely]]
-    return Refused(refused, error);
-  posted_ = staged_;
-}
-
 void SendQueue::Refused(const ibv_send_wr* first, int error) {
   // Where the doorbell itself has failed, a provider may name no work request.
   if (first != nullptr) posted_ += first - chain_.data();
@@ -128,7 +117,18 @@ void SendQueue::Refused(const ibv_send_wr* first, int error) {
       VerbsError(absl::StrCat("posting ", pair_.Describe(slot.op, slot.bytes)), error).message()));
 }
 
-bool SendQueue::MakeRoom(MutexLock& lock) {
+inline void SendQueue::RingDoorbell() {
+  const uint32_t count = staged_ - posted_;
+  if (count > 0 && pair_.failure().ok()) PostChain(count);
+}
+
+inline void SendQueue::Flush(LightLock& lock) {
+  RingDoorbell();
+  if (staged_ != posted_) [[unlikely]]
+    Abandon(lock);
+}
+
+bool SendQueue::MakeRoom(LightLock& lock) {
   RingDoorbell();
   if (room() == 0) {
     blocked_thread_ = std::this_thread::get_id();
@@ -140,7 +140,7 @@ bool SendQueue::MakeRoom(MutexLock& lock) {
   return pair_.failure().ok();
 }
 
-[[gnu::noinline]] void SendQueue::Add(MutexLock& lock, const RdmaRequest& request,
+[[gnu::noinline]] void SendQueue::Add(LightLock& lock, const RdmaRequest& request,
                                       std::optional<absl::Status>* outcome) {
   const int64_t total = BytesOf(request);
   int64_t done = 0;
@@ -155,52 +155,18 @@ bool SendQueue::MakeRoom(MutexLock& lock) {
   } while (done < total);
 }
 
-inline void SendQueue::Flush(MutexLock& lock) {
-  RingDoorbell();
-  if (staged_ != posted_) [[unlikely]]
-    Abandon(lock);
-}
-
-void SendQueue::Post(MutexLock& lock, std::span<const RdmaRequest> requests) {
-  // Most requests are reads and writes of one piece, which find room. This is Stage()'s fast path
-  // for those.
-  const auto stage_whole =
-      [this](const RdmaRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) {
-        const RdmaOp op = request.op;
-        const int64_t bytes = request.bytes;
-        const uint32_t sequence = staged_;
-        const uint32_t link = sequence - posted_;
-        if ((op != RdmaOp::kWrite && op != RdmaOp::kRead) || request.inline_data != nullptr ||
-            request.fenced || bytes == 0 || link == kChain || room() < 2)
-          return false;
-        const MappedRange local = request.local.map->At(request.local.offset);
-        const MappedRange remote = request.remote.map->At(request.remote.offset);
-        if (bytes > std::min({local.bytes, remote.bytes, pair_.max_message_bytes()})) return false;
-        const bool signaled = request.signaled || ++unsignaled_ > depth_ / 2;
-        if (signaled) unsignaled_ = 0;
-        ibv_send_wr& work = chain_[link];
-        ibv_sge& piece = lists_[size_t{link} * pieces_];
-        SlotOf(sequence) = {request.id, bytes, nullptr, op, true, request.signaled};
-        staged_ = sequence + 1;
-        work.wr_id = tag_ | sequence;
-        piece = {local.address, static_cast<uint32_t>(bytes), local.key};
-        work.next = &work + 1;
-        work.sg_list = &piece;
-        work.num_sge = 1;
-        work.opcode = op == RdmaOp::kRead ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-        work.send_flags = signaled ? IBV_SEND_SIGNALED : 0;
-        work.wr.rdma = {remote.address, remote.key};
-        return true;
-      };
+void SendQueue::Post(LightLock& lock, std::span<const RdmaRequest> requests) {
   for (const RdmaRequest& request : requests) {
-    if (pair_.failure().ok() && stage_whole(request)) [[likely]]
+    const bool moves = request.op == RdmaOp::kWrite || request.op == RdmaOp::kRead;
+    if (moves && request.inline_data == nullptr && StageWhole(request, staged_ - posted_))
+        [[likely]]
       continue;
     if (request.op != RdmaOp::kReceive) Add(lock, request, nullptr);
   }
   Flush(lock);
 }
 
-absl::Status SendQueue::Execute(MutexLock& lock, const RdmaRequest& request) {
+absl::Status SendQueue::Execute(LightLock& lock, const RdmaRequest& request) {
   std::optional<absl::Status> outcome;
   Add(lock, request, &outcome);
   Flush(lock);
@@ -209,7 +175,7 @@ absl::Status SendQueue::Execute(MutexLock& lock, const RdmaRequest& request) {
   return *outcome;
 }
 
-void SendQueue::AwaitProgress(MutexLock& lock, absl::FunctionRef<bool()> done) {
+void SendQueue::AwaitProgress(LightLock& lock, absl::FunctionRef<bool()> done) {
   while (!done() && pair_.failure().ok()) {
     const uint32_t before = retired_;
     const absl::Status status =
@@ -225,7 +191,7 @@ void SendQueue::AwaitProgress(MutexLock& lock, absl::FunctionRef<bool()> done) {
 }
 
 // Unsignaled work requests that had succeeded never get a completion, hence the time limit.
-void SendQueue::Abandon(MutexLock& lock) {
+void SendQueue::Abandon(LightLock& lock) {
   const auto flushed = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) { return retired_ == posted_; };
   // Not even an interrupt ends this wait, since the NIC may use the requests' memory until then.
   for (const Deadline deadline(kFlushTime); !flushed() && !deadline.passed();)
@@ -237,7 +203,7 @@ void SendQueue::Abandon(MutexLock& lock) {
   posted_ = staged_;
 }
 
-void SendQueue::Complete(const ibv_wc& entry) {
+[[gnu::always_inline]] inline void SendQueue::Retire(const ibv_wc& entry) {
   const auto sequence = static_cast<uint32_t>(entry.wr_id);
   if (sequence - retired_ >= posted_ - retired_) return;  // the request has been abandoned
   // The work requests before this one were unsignaled, and have succeeded.
@@ -248,6 +214,12 @@ void SendQueue::Complete(const ibv_wc& entry) {
   if (!slot.ends_request || !slot.signaled) return;
   if (slot.outcome != nullptr) return Report(slot, absl::OkStatus());
   poller_.Deliver(slot.id, slot.op, pair_.handle().number).bytes = slot.bytes;
+}
+
+void SendQueue::Complete(const ibv_wc& entry) { CompleteAll({&entry, 1}); }
+
+void SendQueue::CompleteAll(std::span<const ibv_wc> entries) {
+  for (const ibv_wc& entry : entries) Retire(entry);
 }
 
 void SendQueue::CompleteFailed(const ibv_wc& entry, const SlotState& slot) {
