@@ -47,6 +47,8 @@ class MessageSocket {
   // What to give poll() to learn when Flush() or Receive() can make progress.
   pollfd PollEntry() const;
   const Fd& socket() const { return socket_; }
+  // For other bytes than messages, once all messages have been sent and received.
+  Fd TakeSocket() && { return std::move(socket_); }
 
  private:
   // Reads until `incoming_` has `size` bytes. Returns false if they have not come yet.

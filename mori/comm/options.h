@@ -1,6 +1,7 @@
 // The options of a Communicator.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,7 +10,7 @@
 
 namespace mori {
 namespace proxy {
-struct DirectNic;
+struct Hooks;
 }  // namespace proxy
 
 struct CommunicatorOptions {
@@ -25,8 +26,7 @@ struct CommunicatorOptions {
 
   // The rest is for mori's own layers.
 
-  // Gives the rank direct queues on this NIC, in place of the one nearest to its device.
-  proxy::DirectNic (*open_nic)() = nullptr;
+  std::shared_ptr<const proxy::Hooks> hooks = nullptr;
   // The rank's RankLocation::island, and why it has one. A split or a shrink inherits both.
   std::string island = {};
   std::string no_peer_access = {};

@@ -97,12 +97,16 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
   state->SetTimeout(group.timeout());
   state->Poll();  // polling sets the kernels' clock
   if (group.nodes().count() > 1) {
-    MORI_ASSIGN_OR_RETURN(state->direct_, proxy::DirectLinks::Start(group, device, state->context_,
-                                                                    options.open_nic));
+    MORI_ASSIGN_OR_RETURN(
+        state->direct_,
+        proxy::DirectLinks::Start(group, device, state->context_,
+                                  options.hooks ? options.hooks->open_direct_nic : nullptr));
     DirectNetwork* const direct = state->direct_ ? state->direct_->network() : nullptr;
-    MORI_ASSIGN_OR_RETURN(state->proxy_,
-                          proxy::Proxy::Start(group, device, state->context_,
-                                              {options.connections.value_or(1), direct}));
+    MORI_ASSIGN_OR_RETURN(
+        state->proxy_,
+        proxy::Proxy::Start(group, device, state->context_,
+                            {options.connections.value_or(1), direct, options.hooks,
+                             options.node_id.value_or("") + state->options_.island}));
     state->context_.network = state->proxy_->network();
   }
   group.Observe(state.get());
@@ -134,13 +138,13 @@ absl::StatusOr<PeerCounters> CommunicatorState::ReadCounters(int peer) {
   MORI_ASSIGN_OR_RETURN(const KernelCounters own, Read(device_, *context_.CountersOf(peer)));
   MORI_ASSIGN_OR_RETURN(const KernelCounters all, Read(device_, *context_.CountersOfAll()));
   const HostCounters& host = host_counters_[peer];
-  const proxy::Traffic traffic = proxy_ == nullptr ? proxy::Traffic{} : proxy_->traffic(peer);
+  const net::Traffic traffic = proxy_ == nullptr ? net::Traffic{} : proxy_->traffic(peer);
   const double tick_ns = 1e9 / static_cast<double>(device_.info().ticks_per_second);
   return PeerCounters{
       .operations = static_cast<int64_t>(own.operations + all.operations) + host.operations,
       .bytes = static_cast<int64_t>(own.bytes + all.bytes) + host.bytes,
-      .network_bytes = traffic.sent_bytes,
-      .retries = traffic.retries,
+      .network_bytes = traffic.bytes,
+      .retries = traffic.full_sends + traffic.replays,
       .wait_ns = static_cast<int64_t>(static_cast<double>(own.wait_ticks) * tick_ns)};
 }
 
@@ -160,7 +164,11 @@ void CommunicatorState::Add(const SymmetricMemory& memory) {
   const SymmetricView view = memory.view();
   memory.state()->exposure =
       proxy_->Expose(view.region.key, {view.local, static_cast<size_t>(view.bytes)},
-                     /*allocated=*/!memory.registered());
+                     memory.registered() ? nullptr : memory.state()->owner);
+}
+
+void CommunicatorState::NoteOnlyFlags(const SymmetricMemory& memory) {
+  if (proxy_ != nullptr) proxy_->NoteOnlyFlags(memory.region().key);
 }
 
 absl::Status CommunicatorState::TellOtherNodes(const SymmetricMemory& added) {
@@ -221,6 +229,8 @@ uint64_t CommunicatorState::TicksOf(absl::Duration time) const {
 }
 
 void CommunicatorState::ReportFault() {
+  if (proxy_ != nullptr && proxy_->failure() != nullptr && !group_->failed())
+    group_->Fail(*proxy_->failure());
   Health& health = *context_.health;
   const auto kind = static_cast<FaultKind>(CpuLane::LoadAcquire(&health.fault_kind));
   if (kind == FaultKind::kNone || group_->failed()) return;
@@ -257,7 +267,7 @@ void CommunicatorState::ReportLateness(int rank, CallName call) {
 }
 
 void CommunicatorState::PollDepartures() {
-  const auto may_come = [&](int rank) { return proxy_ != nullptr && proxy_->HasLineTo(rank); };
+  const auto may_come = [&](int rank) { return proxy_ != nullptr && proxy_->IsConnectedTo(rank); };
   const auto drained = [&](int rank) {
     if (!group_->OnThisNode(rank)) group_->TellDrained(rank);
   };

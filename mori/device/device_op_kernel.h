@@ -73,6 +73,8 @@ struct DeviceOpKernel {
     for (const DeviceOp* op = ops; op < ops + count; ++op) {
       if (op->kind == DeviceOp::Kind::kCopy) {
         scope_internal::Copy<Scope>(op->to, op->other, static_cast<int64_t>(op->value));
+      } else if (op->kind == DeviceOp::Kind::kStore && op->expected != 0) {
+        if (Scope::Id() == 0) Lane::Store(static_cast<uint64_t*>(op->to), op->value);
       } else if (Scope::Id() == 0) {
         RunOnWord<Lane>(*op);
       }

@@ -263,6 +263,10 @@ void DeviceOpQueue::Copy(void* to, const void* from, int64_t bytes) {
   }
 }
 
+void DeviceOpQueue::CopyWord(void* word, uint64_t value) {
+  Post({word, nullptr, value, /*expected=*/1, DeviceOp::Kind::kStore, {}, sizeof(value)});
+}
+
 void DeviceOpQueue::Store(void* word, int bytes, uint64_t value) {
   Post({word, nullptr, value, 0, DeviceOp::Kind::kStore, {}, static_cast<uint8_t>(bytes)});
 }

@@ -38,6 +38,8 @@ class DeviceOpQueue {
   ~DeviceOpQueue();
 
   void Copy(void* to, const void* from, int64_t bytes);
+  // Copies an aligned word of 8 bytes, which the GPU then need not fetch from the host's memory.
+  void CopyWord(void* word, uint64_t value);
   // Stores to an aligned word of 4 or 8 bytes. Whoever sees the word change sees all earlier ops.
   void Store(void* word, int bytes, uint64_t value);
   // An atomic on an aligned word of 4 or 8 bytes, ordered after earlier ops as Store() is. The

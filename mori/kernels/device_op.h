@@ -17,6 +17,8 @@ struct DeviceOp {
   void* to = nullptr;
   void* other = nullptr;  // a copy's source, or the 64-bit word for an atomic's old value
   uint64_t value = 0;     // a copy's bytes, a store's word or an atomic's operand
+  // What a compare-swap expects. For a store, nonzero says that it is only a short copy, which need
+  // not order earlier ops.
   uint64_t expected = 0;
   Kind kind{};
   AtomicOp atomic{};

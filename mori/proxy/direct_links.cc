@@ -10,8 +10,8 @@
 #include "mori/bootstrap/rounds.h"
 #include "mori/device/kernel_source.h"
 #include "mori/memory/heap.h"
-#include "mori/proxy/fabric.h"
 #include "mori/proxy/settle_kernel.h"
+#include "mori/verbs/context.h"
 
 namespace mori::proxy {
 
@@ -26,10 +26,16 @@ constexpr int kMaxAreas = DirectNetwork::kMaxAreas;
 constexpr int64_t kProbeBytes = 128;
 constexpr int64_t kPeersAt = kProbeBytes + sizeof(DirectNetwork);
 
-absl::StatusOr<DirectNic> OpenNearestNic(Device& device, absl::Duration timeout) {
-  const absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
-  if (!fabric.ok()) return Annotate(fabric.status(), "MORI_GPU_QUEUES is direct");
-  const QueueContext queues = QueueContext::On(fabric->nic(), fabric->endpoint_options().port);
+absl::StatusOr<DirectNic> OpenNearestNic(Device& device) {
+  const auto open = [&]() -> absl::StatusOr<QueueContext> {
+    MORI_ASSIGN_OR_RETURN(const RdmaContext rdma, RdmaContext::Create());
+    MORI_ASSIGN_OR_RETURN(const auto ports, rdma.GetActivePortsNear(device.info()));
+    MORI_ASSIGN_OR_RETURN(RdmaDeviceContext nic, ports.front().device.CreateRdmaDeviceContext());
+    return QueueContext::On(std::move(nic), ports.front().port.number);
+  };
+  const absl::StatusOr<QueueContext> opened = open();
+  if (!opened.ok()) return Annotate(opened.status(), "MORI_GPU_QUEUES is direct");
+  const QueueContext& queues = *opened;
   return DirectNic{std::bind_front(&QueueContext::Register, queues),
                    std::bind_front(&QueueContext::CreateEndpoint, queues)};
 }
@@ -69,8 +75,7 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
 // Opens the NIC and the endpoints. Returns this rank's endpoint list, for Connect(): the address
 // for probes, and a handle for each rank.
 absl::StatusOr<std::string> DirectLinks::Open(DirectNic (*open_nic)()) {
-  MORI_ASSIGN_OR_RETURN(
-      nic_, open_nic != nullptr ? open_nic() : OpenNearestNic(device_, group_.timeout()));
+  MORI_ASSIGN_OR_RETURN(nic_, open_nic != nullptr ? open_nic() : OpenNearestNic(device_));
   MORI_ASSIGN_OR_RETURN(probes_, nic_.add(tables_.data(), kProbeBytes, {.device = &device_}));
   WireWriter endpoint_list = WriterOf(probes_.remote);
   for (int peer = 0; peer < group_.size(); ++peer) {

@@ -12,15 +12,9 @@
 #include "mori/channel/access/direct_network.h"
 #include "mori/channel/context.h"
 #include "mori/memory/symmetric_memory.h"
-#include "mori/queue/context.h"
+#include "mori/proxy/hooks.h"
 
 namespace mori::proxy {
-
-// What direct queues need of a NIC: to register memory, and to open endpoints.
-struct DirectNic {
-  std::function<absl::StatusOr<QueueRegion>(const void*, int64_t, const RdmaRegionOptions&)> add;
-  std::function<absl::StatusOr<QueueEndpoint>(const QueueEndpointOptions&)> open;
-};
 
 class DirectLinks {
  public:

@@ -1,241 +1,231 @@
+// How the Engine's commands complete and fail. commands.cc has their way from the rings.
 #include "mori/proxy/engine.h"
 
 #include <algorithm>
 
 #include "mori/bootstrap/rounds.h"
-#include "mori/proxy/verbs_conduit.h"
+#include "mori/channel/network.h"
+#include "mori/proxy/unwatched.h"
 
 namespace mori::proxy {
 namespace {
 
-// A peer's goodbye or failure comes by another connection, and so may be later than a line's end.
+// A peer's goodbye or failure comes by another connection, and so may be later than this one's end.
 constexpr absl::Duration kGrace = absl::Seconds(1);
-// Slots go back to the lanes this often, so that the lanes can fill a ring while it is being
-// emptied.
-constexpr uint64_t kFreedTogether = 128;
+// Only a ring's oldest command is blamed on a peer, so only this many of a route's holds are noted.
+constexpr size_t kMaxNoted = size_t{4} * kMaxRings;
 
 }  // namespace
 
-Engine::Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots, int lines,
-               Switchboard switchboard, Staging staging, std::shared_ptr<Fabric> fabric)
-    : context_(context),
-      lines_(lines),
-      switchboard_(std::move(switchboard)),
-      staging_(std::move(staging)),
-      fabric_(std::move(fabric)),
-      by_line_(static_cast<size_t>(context.size) * lines),
-      unbroken_(context.size),
-      ended_(context.size) {
-  rings_.reserve(slots.size());
-  for (queue::ProxySlots& ring : slots) rings_.emplace_back(ring);
+Engine::Engine(Runtime& runtime, Options options)
+    : runtime_(runtime),
+      options_(std::move(options)),
+      route_table_(options_.ranks.size() * options_.connections),
+      ended_(options_.ranks.size()) {
+  rings_.reserve(options_.slots.size());
+  for (queue::ProxySlots& ring : options_.slots) rings_.emplace_back(ring);
 }
 
-Engine::End& Engine::AddEnd(Line line) {
-  ++unbroken_[line.peer];
-  return ends_.emplace_back(Path(context_.rank, line.peer, staging_), line);
-}
-
-Engine::End& Engine::EndOf(Line line) {
-  End*& end = by_line_[line.peer * lines_ + line.index];
-  if (end == nullptr) {
-    end = &AddEnd(line);
-    switchboard_.Call(line);
-  }
-  return *end;
-}
-
-bool Engine::TakeCommands(bool all) {
-  bool took = false;
-  for (int ring_index = 0; RingReader& ring : rings_) {
-    const int index = ring_index++ % lines_;
-    for (uint64_t taken = 1; taken <= queue::ProxySlots::kDepth; ++taken) {
-      queue::ProxyHeader header{};
-      if (!ring.Peek(header)) break;
-      if (header.op == queue::ProxyOp::kQuiet || header.op == queue::ProxyOp::kFlush) {
-        const Ticket ticket = ring.Take();
-        for (End& end : ends_) {
-          if (end.line.index != index) continue;
-          header.op == queue::ProxyOp::kQuiet ? end.path.PostQuiet(ticket)
-                                              : end.path.PostFlush(ticket);
-        }
-      } else if (Path& path = EndOf({header.peer, index}).path; all || !path.full()) {
-        path.Post(header, ring.Take());
-      } else {
-        ring.Blame(header.peer);
-        break;
-      }
-      took = true;
-      if (taken % kFreedTogether == 0) has_news_ |= ring.Publish();
+void Engine::Expose(const KeptRegion& kept) {
+  kept.region->signalled = &has_news_;
+  memory_.Add(kept);
+  for (const RankAddress& rank : options_.ranks) {
+    for (int index = 0; index < options_.connections && rank.runtime->unbroken > 0; ++index) {
+      const std::shared_ptr<SharedConnection> shared = rank.runtime->connections[index].lock();
+      if (shared != nullptr && shared->connection != nullptr)
+        shared->connection->Offer(*kept.region);
     }
   }
-  return took;
 }
 
-bool Engine::has_commands() const {
-  return std::ranges::any_of(rings_, [&](const RingReader& ring) {
-    queue::ProxyHeader header{};
-    if (!ring.Peek(header)) return ring.has_released();
-    const int index = static_cast<int>(&ring - rings_.data()) % lines_;
-    const End* const end = by_line_[header.peer * lines_ + index];
-    return end == nullptr || !end->path.full() || ring.has_released();
-  });
+void Engine::Release(Route& route, uint64_t completed) {
+  for (; !route.holds.empty() && route.holds.front().op <= completed; route.holds.pop_front()) {
+    const auto& [op, ticket, kind] = route.holds.front();
+    if (ticket.ring == nullptr) continue;
+    kind == Hold::Kind::kAnswer ? ticket.ring->Answer(ticket.number)
+                                : ticket.ring->Release(ticket.number);
+  }
+}
+
+void Engine::GiveUp(Route& route, const absl::Status& problem) {
+  if (!route.problem.ok()) return;
+  if (net::Connection* const connection = route.shared->connection.get()) {
+    const Unwatched unwatched;
+    connection->Release(Runtime::TagOf(key()));
+    connection->Release(Runtime::TagOf(key()) + 1);
+  }
+  route.problem = problem;
+  route.grace = Deadline(kGrace);
+}
+
+void Engine::TakeRefusal(const SharedConnection& from, const net::Refusal& refusal) {
+  const auto route =
+      std::ranges::find(routes_, &from, [](const Route& r) { return r.shared.get(); });
+  if (halted_ || route == routes_.end() || !route->problem.ok()) return;
+  const int peer = route->peer;
+  const auto fail = [&](const auto&... parts) {
+    Fail(ErrorOfRank(options_.context.rank, InvalidArgument(parts...)));
+  };
+  if (refusal.verdict == net::Verdict::kUnknownKey) {
+    // Writes to a peer that has closed end without effect, as they do where it is mapped.
+    if (refusal.reads) GiveUp(*route, absl::UnavailableError("it has stopped its communicator"));
+  } else if (refusal.verdict == net::Verdict::kMisaligned) {
+    fail("a kernel accesses a word which is not aligned in rank ", peer, "'s memory");
+  } else if (refusal.verdict != net::Verdict::kOutOfRange) {
+    Fail(LostRank(peer, absl::StrCat("has lost a rail from rank ", options_.context.rank,
+                                     " in the middle of a write that cannot be repeated")));
+  } else if (refusal.tag % 2 == 1) {
+    fail("rank ", peer, " has dropped the registration that was accessed");
+  } else if (refusal.reads) {
+    fail("rank ", peer, " is on another node, and has dropped the memory that was read");
+  }
+}
+
+bool Engine::Judge(Route& route) {
+  const int rank = options_.context.rank;
+  const int peer = route.peer;
+  SharedConnection& shared = *route.shared;
+  const bool closed = CpuLane::LoadAcquire(&options_.context.health->closed[peer]) != 0;
+  if (route.problem.ok() && shared.connection != nullptr) {
+    if (closed || shared.refused.contains(key())) {
+      GiveUp(route, absl::UnavailableError("it has refused a connection"));
+    } else {
+      runtime_.manager().Dial(shared, key(), [&] {
+        return Credential{Runtime::SecretFor(options_.secret, shared.peer->address.id),
+                          absl::StrCat(options_.ranks[peer].key)};
+      });
+    }
+  }
+  if (shared.connection == nullptr) GiveUp(route, shared.problem);
+  if (route.problem.ok()) return true;
+  if (const bool ended = ended_[peer]; ended || closed) {
+    if (std::ranges::count(route.holds, Hold::Kind::kWrite, &Hold::kind) < std::ssize(route.holds))
+      Fail(DepartedRank(peer, ended));
+    if (!halted_) Release(route, UINT64_MAX);
+    return false;
+  }
+  if (!absl::IsUnavailable(route.problem)) {
+    Fail(ErrorOfRank(absl::IsInvalidArgument(route.problem) ? peer : rank, route.problem));
+  } else if (route.grace->passed()) {
+    Fail(LostRank(
+        peer, absl::StrCat("cannot be reached from rank ", rank, ": ", route.problem.message())));
+  }
+  return true;
+}
+
+void Engine::Publish() {
+  for (RingReader& ring : rings_) has_news_ |= ring.Publish();
+  if (!std::exchange(has_news_, false)) return;
+  for (const int rank : options_.sleepers) CpuLane::Wake(&options_.context.ControlOf(rank)->waker);
+}
+
+net::Pace Engine::Complete(bool has_moved) {
+  bool has_timer = false;
+  for (Route& route : routes_) {
+    if (halted_) return net::Pace::kIdle;
+    if (route.problem.ok() && !route.holds.empty()) Release(route, route.shared->completed());
+    if (!route.shared->has_socket || route.shared->connection == nullptr || !route.problem.ok())
+      has_timer |= Judge(route);
+    // Several routes hold a quiet or a flush, and the blame goes to one that still does.
+    for (size_t i = 0; !has_moved && i < std::min(route.holds.size(), kMaxNoted); ++i) {
+      if (const Ticket ticket = route.holds[i].ticket; ticket.ring != nullptr)
+        ticket.ring->NoteHolder(ticket.number, route.peer);
+    }
+  }
+  if (const absl::Status& shortage = runtime_.manager().shortage(); shortage.ok()) {
+    shortage_.reset();
+  } else if (!shortage_) {
+    shortage_ = Deadline(options_.patience);
+  } else if (shortage_->passed()) {
+    Fail(ErrorOfRank(options_.context.rank, shortage));
+  }
+  if (halted_) return net::Pace::kIdle;
+  Publish();
+  memory_.RetireThoseDone();
+  // A GPU cannot wake the loop.
+  if (options_.sleepers.empty()) return net::Pace::kPolling;
+  return has_timer ? net::Pace::kWaiting : net::Pace::kIdle;
+}
+
+void Engine::Push() {
+  Post();
+  for (const Route& route : routes_) {
+    if (halted_ || route.connection() == nullptr || !route.connection()->has_unsent()) continue;
+    const Unwatched unwatched;
+    route.connection()->Push(net::kLongSlice);
+  }
+  Complete(/*has_moved=*/true);
 }
 
 bool Engine::has_unsent() const {
-  return has_commands() ||
-         std::ranges::any_of(ends_, [](const End& end) { return !end.path.outbox().empty(); });
+  return has_work() || std::ranges::any_of(routes_, [](const Route& route) {
+           return route.connection() != nullptr && route.connection()->has_unsent();
+         });
 }
 
-bool Engine::is_flushing() const {
-  return std::ranges::any_of(ends_, &Path::is_flushing, &End::path);
-}
-
-void Engine::Break(End& end, const absl::Status& problem) {
-  --unbroken_[end.line.peer];
-  end.path.conduit() = nullptr;
-  end.problem = problem;
-  end.grace = Deadline(kGrace);
-}
-
-void Engine::TakeEvents() {
-  using enum Switchboard::Event::Kind;
-  for (Switchboard::Event& event : switchboard_.Progress()) {
-    End*& known = by_line_[event.line.peer * lines_ + event.line.index];
-    End* end = nullptr;
-    if (event.kind != kAnswered) {
-      end = &EndOf(event.line);
-    } else if (event.line.peer == context_.rank) {
-      end = &AddEnd(event.line);
-    } else {
-      end = known = known == nullptr ? &AddEnd(event.line) : known;
+bool Engine::Settle() {
+  Post();
+  if (halted_) return true;
+  bool settled = std::ranges::none_of(rings_, &RingReader::has_next);
+  for (Route& route : routes_) {
+    if (!route.problem.ok()) continue;
+    PostBarrier(route, net::OpCode::kQuiet, {});
+    settled &= route.holds.empty();
+  }
+  for (const RankAddress& rank : options_.ranks) {
+    for (int index = 0; index < options_.connections && rank.runtime->unbroken > 0; ++index) {
+      const std::shared_ptr<SharedConnection> shared = rank.runtime->connections[index].lock();
+      settled &= shared == nullptr || shared->connection == nullptr || !shared->has_socket ||
+                 !shared->connection->has_unsent();
     }
-    // A knock can fail after its purpose is served.
-    if (event.kind == kKnock || end->path.conduit() != nullptr || end->grace) continue;
-    if (const absl::Status status = Connect(end->path, std::move(event.connection)); !status.ok())
-      Break(*end, status);
   }
+  return settled;
 }
 
-absl::Status Engine::Connect(Path& path, absl::StatusOr<MessageSocket> connection) {
-  MORI_RETURN_IF_ERROR(connection.status());
-  MORI_ASSIGN_OR_RETURN(path.conduit(), fabric_ ? VerbsConduit(*fabric_, *std::move(connection))
-                                                : TcpConduit(*std::move(connection)));
-  if (interposer_) path.conduit() = interposer_(std::move(path.conduit()));
-  return absl::OkStatus();
+void Engine::Halt() {
+  if (std::exchange(halted_, true)) return;
+  for (Route& route : routes_) GiveUp(route, absl::CancelledError(""));
+  memory_.Clear();
 }
 
-absl::Status Engine::JudgeUnconnected(End& end) const {
-  const int peer = end.line.peer;
-  const bool ended = ended_[peer];
-  // A line that is still being connected may have the peer's last bytes in its socket.
-  if ((ended && end.grace) || CpuLane::LoadAcquire(&context_.health->closed[peer]) != 0) {
-    return end.path.Abandon() ? absl::OkStatus() : DepartedRank(peer, ended).ToStatus();
-  }
-  if (absl::IsResourceExhausted(end.problem)) return end.problem;
-  if (!end.grace || !end.grace->passed()) return absl::OkStatus();
-  return LostRank(peer, absl::StrCat("cannot be reached from rank ", context_.rank, ": ",
-                                     end.problem.message()))
-      .ToStatus();
+void Engine::Close() {
+  Halt();
+  routes_.clear();
 }
 
-absl::StatusOr<bool> Engine::Flush() {
-  bool moved = false;
-  for (End& end : ends_) {
-    if (end.path.conduit() == nullptr) {
-      MORI_RETURN_IF_ERROR(JudgeUnconnected(end));
-      continue;
-    }
-    if (!end.path.outbox().empty() && end.writable) {
-      MORI_ASSIGN_OR_RETURN(end.writable, end.path.Send());
-      moved |= end.writable;
-    }
-    moved |= end.path.EndFlushes();
-  }
-  for (RingReader& ring : rings_) has_news_ |= ring.Publish();
-  return moved;
+void Engine::Fail(const RankError& error) {
+  if (halted_) return;
+  Halt();
+  failure_ = error;
+  has_failed_ = true;
+  CpuLane::StoreRelease(&options_.context.health->stop, 1);
+  for (const int rank : options_.sleepers) CpuLane::Wake(&options_.context.ControlOf(rank)->waker);
 }
 
-absl::StatusOr<bool> Engine::Send() {
-  const bool took = TakeCommands(/*all=*/false);
-  MORI_ASSIGN_OR_RETURN(const bool sent, Flush());
-  return took || sent;
-}
-
-bool Engine::AddPollEntries(std::vector<pollfd>& entries, bool sleeps) {
-  bool has_timer = switchboard_.has_events();
-  for (End& end : ends_) {
-    Conduit* const conduit = end.path.conduit().get();
-    entries.push_back(conduit == nullptr ? pollfd{.fd = -1}
-                                         : conduit->PollEntry(!end.path.outbox().empty(), sleeps));
-    has_timer |=
-        conduit == nullptr &&
-        (!end.path.settled() || CpuLane::LoadAcquire(&context_.health->closed[end.line.peer]) == 0);
-  }
-  switchboard_.AddPollEntries(entries);
-  return has_timer;
-}
-
-absl::StatusOr<bool> Engine::Step() {
-  MORI_ASSIGN_OR_RETURN(bool moved, Send());
-  entries_.clear();
-  AddPollEntries(entries_, /*sleeps=*/false);
-  poll(entries_.data(), entries_.size(), 0);
-  const size_t polled = ends_.size();
-  bool again = false;
-  for (size_t i = 0; i < polled; ++i) {
-    End& end = ends_[i];
-    if (end.path.conduit() == nullptr) continue;
-    const int events = entries_[i].fd < 0 ? POLLIN | POLLOUT : entries_[i].revents;
-    if ((events & POLLOUT) != 0) again = end.writable = true;
-    if ((events & ~POLLOUT) == 0) continue;
-    const absl::StatusOr<bool> received = end.path.Receive();
-    if (!absl::IsUnavailable(received.status())) MORI_RETURN_IF_ERROR(received.status());
-    if (!received.ok()) Break(end, received.status());
-    moved |= received.value_or(true);
-  }
-  if (switchboard_.has_events() ||
-      std::ranges::any_of(std::span(entries_).subspan(polled), &pollfd::revents)) {
-    TakeEvents();
-    moved = true;
-  }
-  if (!moved && !again) {
-    for (const End& end : ends_) end.path.NoteHolds();
-    return false;
-  }
-  MORI_ASSIGN_OR_RETURN(const bool sent, Flush());
-  return moved || sent;
-}
-
-void Engine::Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& area) {
-  staging_.Expose(key, memory);
-  if (area != nullptr) fabric_->Add(key, area);
-}
-
-void Engine::Withdraw(uint64_t key) {
-  TakeCommands(/*all=*/true);  // queued commands may read the memory that is being withdrawn
-  if (fabric_) fabric_->Remove(key);
-  const std::span<char> memory = staging_.Withdraw(key);
-  for (End& end : ends_) end.path.LetGo(memory);
-}
-
-void Engine::Confirm() {
-  TakeCommands(/*all=*/true);
-  for (End& end : ends_) end.path.PostQuiet({});
-}
-
-bool Engine::settled() const {
-  return std::ranges::all_of(ends_, [](const End& end) { return end.grace || end.path.settled(); });
-}
-
-Traffic Engine::traffic(std::optional<int> peer) const {
-  Traffic all;
-  for (const End& end : ends_) {
-    if (peer.value_or(end.line.peer) != end.line.peer) continue;
-    all.retries += end.path.traffic().retries;
-    all.sent_bytes += end.path.traffic().sent_bytes;
-    all.written_bytes += end.path.traffic().written_bytes;
+net::Traffic Engine::traffic(std::optional<int> peer) const {
+  net::Traffic all;
+  for (const Route& route : routes_) {
+    if (peer.value_or(route.peer) != route.peer) continue;
+    all.bytes += route.bytes;
+    if (route.shared->connection == nullptr) continue;
+    const net::Traffic& now = route.shared->connection->traffic();
+    all.nic_bytes += now.nic_bytes - route.before.nic_bytes;
+    all.full_sends += now.full_sends - route.before.full_sends;
+    all.replays += now.replays - route.before.replays;
   }
   return all;
+}
+
+uint64_t Engine::CountCompleted() const {
+  uint64_t count = 0;
+  for (const Route& route : routes_) count += route.shared->completed();
+  return count;
+}
+
+int64_t Engine::CountConnections() const {
+  int64_t count = 0;
+  for (const RankAddress& rank : options_.ranks) count += rank.runtime->unbroken;
+  return count;
 }
 
 }  // namespace mori::proxy

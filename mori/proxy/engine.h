@@ -1,94 +1,143 @@
-// The proxy's work, a step at a time: from its rings to its paths, and from those to memory.
+// One communicator's part in its runtime's loop: it turns the commands in its rings into ops, and
+// tells the lanes when those are done.
 #pragma once
 
 #include <atomic>
 #include <deque>
-#include <functional>
-#include <optional>
 
+#include "mori/base/status.h"
 #include "mori/channel/context.h"
-#include "mori/proxy/fabric.h"
-#include "mori/proxy/path.h"
-#include "mori/proxy/switchboard.h"
+#include "mori/proxy/exposed_memory.h"
 
 namespace mori::proxy {
 
-// Wraps each new conduit: the put benchmark discards what is sent, and tests delay it.
-using Interposer = std::function<std::unique_ptr<Conduit>(std::unique_ptr<Conduit>)>;
+// Where a rank's memory is on the network.
+struct RankAddress {
+  std::shared_ptr<RemoteRuntime> runtime;
+  uint32_t key = 0;  // of its regions there
+};
 
-// The engine has no thread or lock. Any error from it fails the communicator.
-class Engine {
+// It belongs to the runtime's loop, but for the methods that say otherwise.
+class Engine final : public Runtime::Client {
  public:
-  // Ring i uses line i % `lines` to each peer. Without a `fabric`, the lines are TCP.
-  Engine(const ChannelContext& context, std::span<queue::ProxySlots> slots, int lines,
-         Switchboard switchboard, Staging staging, std::shared_ptr<Fabric> fabric);
+  // Every rank exposes 8 bytes at this address, which no symmetric memory has.
+  static constexpr uint64_t kProbeAddress = uint64_t{1} << 62;
 
-  // Takes commands from the rings, and sends what it can. Returns whether anything has moved.
-  absl::StatusOr<bool> Send();
-  // Does what Send() does, and also receives and connects. Returns whether anything has moved.
-  absl::StatusOr<bool> Step();
-  // Whether a lane may be waiting for something that has happened since the last call.
-  bool TakeNews() { return staging_.TakeSignals() | std::exchange(has_news_, false); }
+  struct Options {
+    ChannelContext context;
+    std::span<queue::ProxySlots> slots;
+    int connections;  // ring i uses connection i % `connections` to each peer
+    std::vector<RankAddress> ranks;
+    std::string secret;
+    absl::Duration patience;  // with a lack of descriptors
+    // The ranks to wake when a word has landed or a command is done. A GPU's need no waking.
+    std::vector<int> sleepers;
+  };
 
-  // Adds the descriptors to watch, for a caller that is about to sleep. It returns whether to wake
-  // for a timer too.
-  bool AddPollEntries(std::vector<pollfd>& entries, bool sleeps);
-  bool has_commands() const;
+  Engine(Runtime& runtime, Options options);
+
+  bool Post() override;
+  void TakeRefusal(const SharedConnection& from, const net::Refusal& refusal) override;
+  net::Pace Complete(bool has_moved) override;
+  bool has_work() const override;
+  // Posts, and sends what it can without receiving.
+  void Push();
   bool has_unsent() const;
-  // Whether a flush is waiting. The caller must then poll, as no descriptor tells when it can end.
-  bool is_flushing() const;
 
-  // Lets peers reach `memory`. `area` is null, or the memory's registration with the fabric.
-  void Expose(uint64_t key, std::span<char> memory, const Fabric::Pin& area);
-  void Withdraw(uint64_t key);
+  // Lets peers reach a region, and gives their NICs its keys.
+  void Expose(const KeptRegion& kept);
+  ExposedMemory& memory() { return memory_; }
 
-  // Asks the peers to confirm all that was posted. settled() is true once they have.
-  void Confirm();
-  bool settled() const;
+  // Brings up the connections to `peer` and their rails, which is done when settled().
+  void Probe(int peer);
+  // Asks the peers to confirm all that was posted, and returns whether they have, and have all
+  // their answers.
+  bool Settle();
+
+  // Stops for good. No connection touches the rank's memory any more, but for what a NIC has.
+  void Halt();
+  // Halts, and lets go of the connections.
+  void Close();
+  bool halted() const { return halted_; }
+  // Halts, and sets `stop`, so that the communicator asks for failure().
+  void Fail(const RankError& error);
 
   // What was sent to `peer`, or without one to all peers.
-  Traffic traffic(std::optional<int> peer) const;
-  int64_t connections() const { return std::ssize(ends_); }
-  // Records that `peer` has ended, which explains why its lines break. Any thread can call it.
+  net::Traffic traffic(std::optional<int> peer) const;
+  // A number that grows while ops complete.
+  uint64_t CountCompleted() const;
+
+  // Any thread can call these.
+  const RankError* failure() const { return has_failed_ ? &failure_ : nullptr; }
+  int64_t CountConnections() const;
+  // Records that `peer` has ended, which explains why its connections break.
   void NoteEnded(int peer) { ended_[peer] = true; }
-  // Whether a line to `peer` is connected or being connected, so that more of its bytes may come.
-  // Any thread can call it.
-  bool HasLineTo(int peer) const { return unbroken_[peer] > 0; }
-  void Interpose(Interposer interposer) { interposer_ = std::move(interposer); }
+  // Whether a connection to `peer` is there or being made, so that more of its bytes may come.
+  bool IsConnectedTo(int peer) const { return options_.ranks[peer].runtime->unbroken > 0; }
 
  private:
-  struct End {
-    Path path;
-    Line line;
-    bool writable = true;  // as far as is known
-    // Why the line is not connected any more, or never will be, and how long its peer has to
-    // explain that.
+  // A command that is done once its connection has completed an op.
+  struct Hold {
+    enum class Kind : uint8_t { kWrite, kRead, kAnswer };
+
+    uint64_t op;
+    Ticket ticket;  // without a ring for the engine's own ops
+    Kind kind;
+  };
+  // The last kQuiet or kFlush on a connection, and whether a write has been posted since.
+  struct Barrier {
+    uint64_t op = 0;
+    bool is_due = false;
+  };
+  // This communicator's use of one connection.
+  struct Route {
+    // Null once nothing can be posted.
+    net::Connection* connection() const {
+      return problem.ok() ? shared->connection.get() : nullptr;
+    }
+
+    int peer;
+    int index;
+    std::shared_ptr<SharedConnection> shared;
+    net::Traffic before;  // the connection's, when the route was made
+    int64_t bytes = 0;
+    std::deque<Hold> holds = {};
+    Barrier quiet = {};
+    Barrier flush = {};
+    // Why no op of the route completes any more, and how long its peer has to explain that.
     absl::Status problem = {};
     std::optional<Deadline> grace = {};
   };
 
-  End& EndOf(Line line);
-  End& AddEnd(Line line);
-  bool TakeCommands(bool all);
-  void TakeEvents();
-  absl::Status Connect(Path& path, absl::StatusOr<MessageSocket> connection);
-  void Break(End& end, const absl::Status& problem);
-  absl::Status JudgeUnconnected(End& end) const;
-  absl::StatusOr<bool> Flush();
+  uint32_t key() const { return options_.ranks[options_.context.rank].key; }
+  Route& RouteTo(int peer, int index);
+  bool PostFrom(RingReader& ring, int index);
+  bool PostCommand(RingReader& ring, queue::ProxyHeader header, Route& route);
+  bool PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& route, net::Op& op);
+  net::Op OpFor(const Route& route, uint64_t address) const;
+  void PostWord(Route& route, net::Op op);
+  static uint64_t Send(Route& route, const net::Op& op);
+  static void AddHold(Route& route, Hold hold);
+  void PostBarrier(Route& route, net::OpCode code, Ticket ticket);
+  static void Release(Route& route, uint64_t completed);
+  void GiveUp(Route& route, const absl::Status& problem);
+  // Returns whether the route needs a timer.
+  bool Judge(Route& route);
+  void Publish();
 
-  const ChannelContext context_;
-  const int lines_;
-  Switchboard switchboard_;
-  Staging staging_;
-  std::shared_ptr<Fabric> fabric_;
-  Interposer interposer_;
+  Runtime& runtime_;
+  const Options options_;
   std::vector<RingReader> rings_;
-  std::deque<End> ends_;
-  std::vector<End*> by_line_;
-  std::vector<std::atomic<int>> unbroken_;  // how many lines each peer has
-  std::vector<std::atomic<bool>> ended_;
-  std::vector<pollfd> entries_;
+  ExposedMemory memory_{runtime_, rings_};
+  std::deque<Route> routes_;
+  std::vector<Route*> route_table_;
+  uint64_t probed_ = 0;
   bool has_news_ = false;
+  bool halted_ = false;
+  std::optional<Deadline> shortage_;
+  std::vector<std::atomic<bool>> ended_;
+  RankError failure_;  // written before `has_failed_` is set
+  std::atomic<bool> has_failed_ = false;
 };
 
 }  // namespace mori::proxy

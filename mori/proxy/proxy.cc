@@ -1,39 +1,24 @@
 #include "mori/proxy/proxy.h"
 
-#include <sys/eventfd.h>
-#include <sys/prctl.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "absl/strings/str_join.h"
 #include "mori/base/log.h"
-#include "mori/base/settings.h"
 #include "mori/base/system.h"
+#include "mori/base/wire.h"
 #include "mori/memory/heap.h"
 
 namespace mori::proxy {
 namespace {
 
-using std::chrono::microseconds;
-using std::chrono::milliseconds;
-
 constexpr absl::string_view kConnecting = "connecting the nodes";
-constexpr absl::string_view kTransports[] = {"auto", "tcp", "verbs"};
 
-// A GPU's proxy polls its rings: at first without a pause, then with short naps, then with long
-// ones.
-constexpr milliseconds kSpinning(2);
-constexpr milliseconds kDozing(200);
-constexpr microseconds kShortNap(30);
-constexpr microseconds kLongNap(2000);
-// How often a thread that is being helped looks whether it still is.
-constexpr microseconds kParking(1000);
-constexpr microseconds kTick(20'000);
-
-void Poll(std::span<pollfd> entries, std::optional<microseconds> time) {
-  const timespec limit{0, 1000 * time.value_or(microseconds()).count()};
-  ppoll(entries.data(), entries.size(), time ? &limit : nullptr, nullptr);
-}
+// How long the loop's thread stands aside for a rank that has helped.
+constexpr std::chrono::microseconds kParking(1000);
+// How long dropping memory waits for the commands that may name it, and then for the peers' NICs.
+constexpr absl::Duration kWaitForCommands = absl::Seconds(1);
+constexpr absl::Duration kBriefWait = absl::Milliseconds(100);
 
 std::vector<int32_t> TableOf(const Nodes& nodes, int ranks) {
   std::vector<int32_t> table(Topology::TableWords(ranks, nodes.count()));
@@ -64,54 +49,54 @@ int PeersPerNode(const Nodes& nodes) {
 constexpr int64_t kCountersAt = 128;
 constexpr int64_t kTableAt = kCountersAt + kMaxRings * sizeof(RingProgress);
 static_assert(sizeof(Network) <= kCountersAt);
-static_assert(Staging::kPinnedBytes + kMaxRings * sizeof(queue::ProxySlots) + 128 <=
-              Device::kStagingBytes);
+static_assert(kMaxRings * sizeof(queue::ProxySlots) + 128 <= Device::kStagingBytes);
 
 queue::ProxySlots* SlotsIn(const Memory& pinned) {
   return reinterpret_cast<queue::ProxySlots*>(
-      RoundUp<uintptr_t>(reinterpret_cast<uintptr_t>(pinned.get()) + Staging::kPinnedBytes, 128));
+      RoundUp<uintptr_t>(reinterpret_cast<uintptr_t>(pinned.get()), 128));
 }
 
-// Opens this rank's NIC. Null if the rank is to use TCP.
-absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(const Settings& settings, Device& device,
-                                                   absl::Duration timeout) {
-  if (settings.transport == Transport::kTcp) return nullptr;
-  absl::StatusOr<Fabric> fabric = Fabric::Open(device, timeout);
-  if (fabric.ok()) return std::make_shared<Fabric>(*std::move(fabric));
-  // A list of devices with a mistake in it is refused. A machine without RDMA is an error only if
-  // verbs were asked for.
-  if (settings.transport == Transport::kVerbs || absl::IsInvalidArgument(fabric.status()))
-    return fabric.status();
-  return nullptr;
-}
-
-// Collective. The ranks use RDMA if all of them can.
-absl::StatusOr<std::shared_ptr<Fabric>> ChooseFabric(Group& group, Device& device) {
-  const Settings settings = ReadSettings().value_or(Settings{});  // the group has checked them
-  auto own = OpenFabric(settings, device, group.timeout());
-  const bool has = own.value_or(nullptr) != nullptr;
-  MORI_ASSIGN_OR_RETURN(
-      const std::vector<Payload> all,
-      group.AllGather(kConnecting,
-                      {{"MORI_TRANSPORT", kTransports[static_cast<int>(settings.transport)]}},
-                      own.status(), {has ? "verbs" : ""}));
-  const auto without = std::ranges::find(all, "", &Payload::bytes);
-  if (without == all.end()) return own;
-  if (has) {
-    Log(LogLevel::kWarning, absl::StrCat("rank ", without - all.begin(),
-                                         " has no active RDMA port, so the nodes use TCP"));
-  }
-  return nullptr;
+absl::StatusOr<std::shared_ptr<Runtime>> RuntimeOf(const Group& group, Device& device,
+                                                   const Options& options,
+                                                   const Settings& settings) {
+  int index = 0;
+  for (int rank = 0; rank < group.rank(); ++rank) index += group.InThisProcess(rank) ? 1 : 0;
+  return Runtime::Of({&device, options.node, index, group.host(), options.hooks, settings.transport,
+                      settings.rdma_devices, settings.rdma});
 }
 
 }  // namespace
+
+// What a rank tells the others of itself.
+struct Proxy::Introduction {
+  std::string Serialize() const {
+    WireWriter writer;
+    writer.String(runtime.id).String(runtime.listener.host).Int(runtime.listener.port);
+    return writer.Int(static_cast<int>(runtime.transport)).Int(key).String(machine).Take();
+  }
+  static absl::StatusOr<Introduction> Parse(absl::string_view bytes) {
+    WireReader in(bytes);
+    Introduction parsed{
+        {in.String(),
+         {in.String(), in.Int<uint16_t>(1, UINT16_MAX)},
+         static_cast<Transport>(in.Int(1, static_cast<int>(Transport::kLibfabric)))},
+        in.Int<uint32_t>(0, UINT32_MAX),
+        in.String()};
+    MORI_RETURN_IF_ERROR(in.Finish("a rank's address"));
+    return parsed;
+  }
+
+  RuntimeAddress runtime;
+  uint32_t key = 0;
+  std::string machine;
+};
 
 absl::Status Proxy::WriteTables(Device& device, int ring_count, DirectNetwork* direct) {
   char* const tables = static_cast<char*>(tables_.data());
   Network network{.topology = topology_,
                   .rings = ring_count,
-                  .serializes_atomics = !is_helped_,
-                  .reorders_puts = fabric_ != nullptr || direct != nullptr,
+                  .serializes_atomics = runtime()->gpu() != nullptr,
+                  .reorders_puts = !runtime()->nics().empty() || direct != nullptr,
                   .slots = SlotsIn(pinned_),
                   .counters = reinterpret_cast<RingProgress*>(tables + kCountersAt),
                   .driver = this,
@@ -124,14 +109,100 @@ absl::Status Proxy::WriteTables(Device& device, int ring_count, DirectNetwork* d
   return device.Synchronize(stream.get());
 }
 
+// Logs the rank's NICs. Of the ranks that have none, the first warns if that is likely to be a
+// loss.
+void Proxy::LogNics(std::span<const Introduction> all, Device& device) const {
+  const LogSource source{group_.rank(), device.name()};
+  const net::Nics& nics = runtime()->nics();
+  const net::NicSet nearest = net::Nearest(nics, runtime()->gpu());
+  for (size_t i = 0; i < nics.size(); ++i) {
+    const net::NicInfo& nic = nics[i]->info();
+    Log(LogLevel::kInfo, source,
+        absl::StrCat("NIC ", i, " is ", nic.name, " (", net::TransportName(nic.transport), ", ",
+                     nic.details, ")", nearest[i] ? "" : ", for failover"));
+  }
+  if (!nics.empty()) return;
+  const auto has_none = [](const Introduction& rank) {
+    return rank.runtime.transport == Transport::kTcp;
+  };
+  const bool spans_machines =
+      std::ranges::count(all, all[0].machine, &Introduction::machine) < std::ssize(all);
+  const bool is_loss =
+      !std::ranges::all_of(all, has_none) || (runtime()->gpu() != nullptr && spans_machines);
+  const std::string message =
+      absl::StrCat("rank ", group_.rank(), " reaches other nodes by TCP, at ", group_.host(), ": ",
+                   runtime()->why_no_nics().message());
+  if (is_loss && asked_for_ == Transport::kAuto &&
+      std::ranges::find_if(all, has_none) - all.begin() == group_.rank()) {
+    return WarnOnce(source, message);
+  }
+  Log(LogLevel::kInfo, source, message);
+}
+
+absl::Status Proxy::StartEngine(Device& device, const ChannelContext& context,
+                                const Options& options, std::span<const Introduction> all) {
+  const bool on_gpu = runtime()->gpu() != nullptr;
+  const int ring_count =
+      on_gpu ? kMaxRings : static_cast<int>(std::bit_ceil<unsigned>(options.connections));
+  MORI_ASSIGN_OR_RETURN(pinned_, device.AllocateStaging());
+  const std::span slots(SlotsIn(pinned_), ring_count);
+  std::memset(slots.data(), 0, slots.size_bytes());
+  for (queue::ProxySlots& ring : slots) ring.awaited_peer = group_.rank();
+  MORI_RETURN_IF_ERROR(WriteTables(device, ring_count, options.direct));
+  LogNics(all, device);
+
+  Engine::Options engine{context, slots,           options.connections,
+                         {},      group_.secret(), group_.timeout() / 2};
+  // Any rank of the node may be waiting for a word that lands here.
+  if (!on_gpu)
+    std::ranges::copy(group_.nodes().RanksOf(topology_.node), std::back_inserter(engine.sleepers));
+  {
+    const std::scoped_lock lock(runtime()->loop());
+    for (int rank = 0; const Introduction& peer : all) {
+      const std::string name = absl::StrCat("rank ", rank++, " at ", peer.runtime.listener.host);
+      engine.ranks.push_back({runtime()->manager().Know(peer.runtime, name), peer.key});
+    }
+    engine_ = std::make_unique<Engine>(*runtime(), std::move(engine));
+    runtime()->Add(key_, *engine_, group_.secret());
+  }
+  probe_ = Expose(Engine::kProbeAddress, {static_cast<char*>(tables_.data()), 8},
+                  tables_.state()->owner);
+  return absl::OkStatus();
+}
+
+// So the first call is one-sided too, and a fabric that does not work shows at the start.
+absl::Status Proxy::ReachGateways(std::span<const Introduction> all) {
+  net::Loop& loop = runtime()->loop();
+  const std::scoped_lock lock(loop);
+  for (int node = 0; node < topology_.nodes && !runtime()->nics().empty(); ++node) {
+    const int gateway = topology_.Gateway(group_.rank(), node);
+    if (node != topology_.node && all[gateway].runtime.transport == transport())
+      engine_->Probe(gateway);
+  }
+  loop.HandBack();
+  MORI_ASSIGN_OR_RETURN(const bool reached, loop.Await(Deadline(group_.timeout()), [this] {
+    return engine_->Settle() || group_.failed();
+  }));
+  if (const RankError* const error = failure()) return error->ToStatus();
+  return reached ? absl::OkStatus() : absl::DeadlineExceededError("no rail has come up in time");
+}
+
+void Proxy::Join(const std::shared_ptr<Runtime>& runtime) {
+  transport_ = runtime->address().transport;
+  {
+    const std::scoped_lock lock(runtime->loop());
+    key_ = runtime->NewKey();
+  }
+  const MutexLock lock(mutex_);
+  runtime_ = runtime;
+}
+
 absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device,
                                                     const ChannelContext& context,
                                                     const Options& options) {
-  const int lines = options.lines;
-  const bool helped = !device.info().simt();
-  const int ring_count = helped ? static_cast<int>(std::bit_ceil<unsigned>(lines)) : kMaxRings;
   const Nodes& nodes = group.nodes();
-  std::shared_ptr<Proxy> proxy(new Proxy(group, context, helped));
+  const Settings settings = ReadSettings().value_or(Settings{});  // the group has checked them
+  std::shared_ptr<Proxy> proxy(new Proxy(group, settings.transport));
   proxy->self_ = proxy;
   proxy->topology_table_ = TableOf(nodes, group.size());
   proxy->topology_ = {group.size(), nodes.count(), nodes.NodeOf(group.rank()), PeersPerNode(nodes),
@@ -140,183 +211,163 @@ absl::StatusOr<std::shared_ptr<Proxy>> Proxy::Start(Group& group, Device& device
       proxy->tables_,
       AllocateSymmetric(group, device, kTableAt + 4 * std::ssize(proxy->topology_table_)));
 
-  MORI_ASSIGN_OR_RETURN(proxy->fabric_, ChooseFabric(group, device));
-
-  absl::StatusOr<Switchboard> switchboard =
-      Switchboard::Open(group.rank(), lines, group.host(), group.timeout() / 2);
+  const absl::StatusOr<std::shared_ptr<Runtime>> runtime =
+      RuntimeOf(group, device, options, settings);
+  Payload own;
+  if (runtime.ok()) {
+    proxy->Join(*runtime);
+    own.bytes = Introduction{(*runtime)->address(), proxy->key_, KernelId()}.Serialize();
+  }
   MORI_ASSIGN_OR_RETURN(const std::vector<Payload> payloads,
-                        group.AllGather(kConnecting, {{"connections", lines}}, switchboard.status(),
-                                        {switchboard.ok() ? switchboard->card() : ""}));
-  // `engine_` is set up without the mutex, as the proxy's thread starts only after that.
-  const absl::Status started = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::Status {
-    std::vector<std::string> cards(payloads.size());
-    std::ranges::transform(payloads, cards.begin(), &Payload::bytes);
-    MORI_RETURN_IF_ERROR(switchboard->Introduce(cards));
-    MORI_ASSIGN_OR_RETURN(proxy->pinned_, device.AllocateStaging());
-    const std::span slots(SlotsIn(proxy->pinned_), ring_count);
-    std::memset(slots.data(), 0, slots.size_bytes());
-    for (queue::ProxySlots& ring : slots) ring.awaited_peer = group.rank();
-    MORI_ASSIGN_OR_RETURN(Staging staging, Staging::Create(device, proxy->pinned_.get(), !helped));
-    proxy->engine_ = std::make_unique<Engine>(context, slots, lines, *std::move(switchboard),
-                                              std::move(staging), proxy->fabric_);
-    MORI_RETURN_IF_ERROR(proxy->WriteTables(device, ring_count, options.direct));
-    proxy->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!proxy->wake_fd_.valid()) return SystemError("eventfd");
-    MORI_ASSIGN_OR_RETURN(proxy->thread_,
-                          StartThread("mori-proxy", [self = proxy.get()] { self->Run(); }));
-    return absl::OkStatus();
-  }();
-  MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, started).status());
+                        group.AllGather(kConnecting,
+                                        {{"MORI_TRANSPORT", net::TransportName(settings.transport)},
+                                         {"connections", options.connections}},
+                                        runtime.status(), own));
+  std::vector<Introduction> all;
+  for (const Payload& payload : payloads) {
+    MORI_ASSIGN_OR_RETURN(all.emplace_back(), Introduction::Parse(payload.bytes));
+  }
+  MORI_RETURN_IF_ERROR(
+      group.AllGather(kConnecting, {}, proxy->StartEngine(device, context, options, all)).status());
+  const auto has_nics = [](const Introduction& rank) {
+    return rank.runtime.transport != Transport::kTcp;
+  };
+  if (options.direct == nullptr && std::ranges::any_of(all, has_nics))
+    MORI_RETURN_IF_ERROR(group.AllGather(kConnecting, {}, proxy->ReachGateways(all)).status());
   return proxy;
 }
 
-std::shared_ptr<void> Proxy::Expose(uint64_t key, std::span<char> memory, bool allocated) {
-  const Fabric::Pin area = allocated && fabric_ ? fabric_->Register(memory) : nullptr;
-  if (const MutexLock lock(mutex_); engine_) engine_->Expose(key, memory, area);
-  if (area != nullptr) Wake();  // so that the proxy sends the new key to its peers
-  return {nullptr, [key, weak = self_, origin = Origin()](void* /*nothing*/) {
-            // A forked child has none of the threads that may hold the lock.
-            const std::shared_ptr<Proxy> proxy = origin.inherited() ? nullptr : weak.lock();
-            if (proxy == nullptr) return;
-            const MutexLock lock(proxy->mutex_);
-            if (proxy->halted_) return;
-            proxy->engine_->Withdraw(key);
-            proxy->Wake();
-          }};
+std::shared_ptr<Runtime> Proxy::runtime() const {
+  const MutexLock lock(mutex_);
+  return runtime_;
 }
 
-bool Proxy::WorkAndUnlock(absl::StatusOr<bool> (Engine::*work)()) {
-  MutexLock lock(mutex_, std::adopt_lock);
-  // After `stop`, a rank may have left a wait, and its caller may be taking memory back.
-  if (halted_ || CpuLane::LoadAcquire(&context_.health->stop) != 0) return false;
-  const absl::StatusOr<bool> moved = (*engine_.*work)();
-  if (engine_->TakeNews() && is_helped_) {
-    // Any rank of the node may be waiting for a word that lands here.
-    for (const int rank : group_.nodes().RanksOf(topology_.node))
-      CpuLane::Wake(&context_.ControlOf(rank)->waker);
+std::shared_ptr<void> Proxy::Expose(uint64_t address, std::span<char> memory,
+                                    std::shared_ptr<void> owner) {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return nullptr;
+  const bool is_users = owner == nullptr;
+  const auto region = std::make_shared<net::Region>(net::RemoteAddress{key_, address}, memory,
+                                                    runtime->gpu(), RdmaAccess::kReadWrite);
+  if (const absl::Status refusal = region->RegisterWithNearest(runtime->nics()); !refusal.ok())
+    WarnOnce(
+        absl::StrCat("memory that the NIC refuses goes through the host: ", refusal.message()));
+  {
+    const std::scoped_lock lock(runtime->loop());
+    if (engine_->halted()) return nullptr;
+    engine_->Expose({std::move(owner), region});
+    if (!runtime->nics().empty()) runtime->loop().Step(net::kLongSlice);  // sends the keys
   }
-  if (moved.ok()) return *moved;
-  halted_ = true;
-  lock.Unlock();
-  group_.Fail(ErrorOfRank(context_.rank, moved.status()));
-  return false;
+  return LeftToParent(std::shared_ptr<net::Region>(
+      region.get(), [region, is_users, weak = self_](net::Region* /*region*/) {
+        if (const std::shared_ptr<Proxy> proxy = weak.lock()) proxy->Withdraw(*region, is_users);
+        if (is_users) region->LeaveNics();
+      }));
 }
 
-bool Proxy::Assist(absl::StatusOr<bool> (Engine::*work)()) {
-  was_helped_ = true;
-  // If the proxy's thread stayed asleep, it would be woken by all that comes, and would miss new
-  // connections.
-  if (thread_state_ == ThreadState::kAsleep) Wake();
-  if (!mutex_.TryLock()) return false;
-  return WorkAndUnlock(work);
+void Proxy::Withdraw(const net::Region& region, bool is_users) {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  net::Loop& loop = runtime->loop();
+  const std::scoped_lock lock(loop);
+  if (engine_->halted()) return;
+  ExposedMemory& memory = engine_->memory();
+  memory.Remove(region);
+  const auto await = [&](absl::Duration time, absl::FunctionRef<bool()> done) {
+    if (done()) return true;
+    loop.HandBack();
+    return loop.Await(Deadline(time), done).value_or(false);
+  };
+  // An allocation can outlive the call, but is best given back before the program allocates again.
+  if (await(is_users ? kWaitForCommands : kBriefWait, [&] { return !memory.IsRemoving(region); })) {
+    await(kBriefWait, [&] { return !runtime->Uses(region); });
+  } else if (is_users) {
+    engine_->Fail(
+        ErrorOfRank(group_.rank(), InvalidArgument("a registration was dropped while a put "
+                                                   "or a get of its memory was under way")));
+  }
 }
 
-void Proxy::Push() { Assist(&Engine::Send); }
+void Proxy::NoteOnlyFlags(uint64_t address) {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  const std::scoped_lock lock(runtime->loop());
+  if (!engine_->halted()) engine_->memory().NoteOnlyFlags(address);
+}
 
-bool Proxy::Help() { return Assist(&Engine::Step); }
+void Proxy::Push() {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  runtime->loop().NoteHelp(kParking);
+  const std::unique_lock lock(runtime->loop(), std::try_to_lock);
+  if (lock) engine_->Push();
+}
+
+bool Proxy::Help() {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return false;
+  if (runtime->loop().Help(kParking)) return true;
+  if (transport_ == Transport::kTcp) return false;
+  // A NIC wakes no sleeper, so the rank must take it that a word may have landed.
+  std::this_thread::yield();
+  return true;
+}
 
 void Proxy::HandBack(bool at_once) {
-  if (!at_once && mutex_.TryLock()) {
-    const MutexLock lock(mutex_, std::adopt_lock);
-    if (halted_ || !engine_->has_unsent()) return;
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  if (!at_once) {
+    const std::unique_lock lock(runtime->loop(), std::try_to_lock);
+    if (lock && !engine_->has_unsent()) return;
   }
-  was_helped_ = false;
-  Wake();
+  runtime->loop().HandBack();
 }
 
 void Proxy::Nudge() {
-  CpuLane::Fence();  // either the thread sees the command, or this sees it asleep
-  if (thread_state_ == ThreadState::kAsleep) Wake();
-}
-
-void Proxy::Wake() {
-  if (thread_state_.exchange(ThreadState::kAwake) != ThreadState::kAwake)
-    eventfd_write(wake_fd_.get(), 1);
+  if (const std::shared_ptr<Runtime> runtime = this->runtime()) runtime->loop().Nudge();
 }
 
 void Proxy::Halt() {
-  halted_ = true;
-  Wake();
-  const MutexLock after_its_step(mutex_);
-}
-
-void Proxy::Run() {
-  prctl(PR_SET_TIMERSLACK, 1000);
-  for (auto moved = Deadline::Clock::now(); !halted_;) {
-    if (was_helped_.exchange(false)) {
-      thread_state_ = ThreadState::kParked;
-      pollfd wake_fd{.fd = wake_fd_.get(), .events = POLLIN};
-      if (!halted_) Poll({&wake_fd, 1}, kParking);
-      thread_state_ = ThreadState::kAwake;
-      eventfd_t wakes = 0;
-      if (wake_fd.revents != 0) eventfd_read(wake_fd_.get(), &wakes);
-      continue;
-    }
-    mutex_.Lock();
-    if (WorkAndUnlock(&Engine::Step)) {
-      moved = Deadline::Clock::now();
-    } else {
-      Sleep(Deadline::Clock::now() - moved);
-    }
-  }
-}
-
-void Proxy::Sleep(Deadline::Clock::duration idle) {
-  if (!is_helped_ && idle < kSpinning) return std::this_thread::yield();
-  std::vector<pollfd> entries = {{.fd = wake_fd_.get(), .events = POLLIN}};
-  std::optional<microseconds> time;
-  thread_state_ = ThreadState::kAsleep;
-  CpuLane::Fence();  // either this sees a new command, or Nudge() sees the thread asleep
-  if (const MutexLock lock(mutex_); halted_ || was_helped_) {
-    time = microseconds(0);
-  } else if (CpuLane::LoadAcquire(&context_.health->stop) != 0) {
-    time = kTick;
-  } else {
-    if (engine_->AddPollEntries(entries, /*sleeps=*/true)) time = kTick;
-    if (!is_helped_) time = idle < kDozing ? kShortNap : kLongNap;
-    if (engine_->is_flushing()) time = kShortNap;
-    if (engine_->has_commands()) time = microseconds(0);
-  }
-  Poll(entries, time);
-  thread_state_ = ThreadState::kAwake;
-  eventfd_t wakes = 0;
-  if (entries[0].revents != 0) eventfd_read(wake_fd_.get(), &wakes);
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr || engine_ == nullptr) return;
+  const std::scoped_lock lock(runtime->loop());
+  engine_->Halt();
 }
 
 void Proxy::Drain() {
-  const auto settled = [this](bool first) {
-    const MutexLock lock(mutex_);
-    if (halted_ || CpuLane::LoadAcquire(&context_.health->stop) != 0) return true;
-    if (first) engine_->Confirm();
-    return engine_->settled();
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  const auto progress = [&]() -> std::optional<uint64_t> {
+    const std::scoped_lock lock(runtime->loop());
+    if (engine_->Settle()) return std::nullopt;
+    return engine_->CountCompleted();
   };
-  if (settled(/*first=*/true)) return;
-  for (Deadline patience(absl::Seconds(1)); !settled(/*first=*/false) && !patience.passed();) {
-    Help() ? void(patience = Deadline(absl::Seconds(1)))
-           : std::this_thread::sleep_for(microseconds(50));
+  std::optional<uint64_t> last = progress();
+  for (Deadline patience(absl::Seconds(1)); last && !patience.passed();) {
+    if (!runtime->loop().Help(kParking)) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (const auto before = std::exchange(last, progress()); before != last)
+      patience = Deadline(absl::Seconds(1));
   }
+  runtime->loop().HandBack();
 }
 
 void Proxy::Close() {
-  Halt();
-  if (thread_.joinable()) thread_.join();
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return;
+  {
+    const std::scoped_lock lock(runtime->loop());
+    if (engine_ != nullptr) engine_->Close();
+    runtime->Remove(key_);
+  }
   const MutexLock lock(mutex_);
-  engine_.reset();
+  runtime_ = nullptr;
 }
 
-Traffic Proxy::traffic(std::optional<int> peer) {
-  const MutexLock lock(mutex_);
-  return engine_ ? engine_->traffic(peer) : Traffic{};
-}
-
-int64_t Proxy::connections() {
-  const MutexLock lock(mutex_);
-  return engine_ ? engine_->connections() : 0;
-}
-
-void Proxy::Interpose(Interposer interposer) {
-  const MutexLock lock(mutex_);
-  if (engine_) engine_->Interpose(std::move(interposer));
+net::Traffic Proxy::traffic(std::optional<int> peer) const {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return {};
+  const std::scoped_lock lock(runtime->loop());
+  return engine_->traffic(peer);
 }
 
 }  // namespace mori::proxy

@@ -1,9 +1,6 @@
-// A rank's proxy: a thread that carries its kernels' commands to other nodes, and carries out
-// theirs. It knows nothing of what they are for.
+// A rank's proxy, which carries its kernels' commands to other nodes, and lets theirs reach its
+// memory. It knows nothing of what they are for.
 #pragma once
-
-#include <atomic>
-#include <thread>
 
 #include "mori/base/mutex.h"
 #include "mori/bootstrap/group.h"
@@ -14,11 +11,13 @@
 namespace mori::proxy {
 
 struct Options {
-  int lines = 1;                    // how many connections it may have to each peer
+  int connections = 1;              // how many it may use to each peer
   DirectNetwork* direct = nullptr;  // where kernels find the direct queues
+  std::shared_ptr<const Hooks> hooks = nullptr;
+  std::string node = {};  // the rank's node id and island
 };
 
-// The thread that runs an Engine, and what lets a CPU rank run it instead. Thread-safe.
+// Sets an Engine up in the rank's runtime, and lets a CPU rank take the loop's turns. Thread-safe.
 class Proxy final : public ProxyDriver {
  public:
   // Collective. `group` and what `context` points to must live until Close().
@@ -31,14 +30,21 @@ class Proxy final : public ProxyDriver {
   const Network* network() const { return static_cast<const Network*>(tables_.data()); }
   // The host's copy of the network's topology.
   const Topology& topology() const { return topology_; }
-  bool uses_verbs() const { return fabric_ != nullptr; }
+  // That of the rank's NICs, or TCP if it has none.
+  Transport transport() const { return transport_; }
+  // Null after Close().
+  std::shared_ptr<Runtime> runtime() const;
 
-  // Lets peers reach `memory` until the result is dropped. Its addresses are not touched after
-  // that. If mori has `allocated` it, a NIC may keep its pages for a little longer.
-  std::shared_ptr<void> Expose(uint64_t key, std::span<char> memory, bool allocated);
+  // Lets peers reach `memory` at `address` until the result is dropped. If mori has allocated it,
+  // `owner` keeps it, for as long as commands or NICs need it. If not, it is not touched after the
+  // drop.
+  std::shared_ptr<void> Expose(uint64_t address, std::span<char> memory,
+                               std::shared_ptr<void> owner);
+  // ExposedMemory::NoteOnlyFlags().
+  void NoteOnlyFlags(uint64_t address);
 
-  // Waits until the peers' proxies have all that was posted, or for a second in which nothing
-  // moves. Closing a socket could discard some of that.
+  // Waits until the peers have all that was posted, or for a second in which nothing moves. Closing
+  // a socket could discard some of that.
   void Drain();
   void Close();
 
@@ -48,50 +54,42 @@ class Proxy final : public ProxyDriver {
   void Nudge() override;
   void Halt() override;
 
-  // What was sent to `peer`, or without one to all peers.
-  Traffic traffic(std::optional<int> peer = {});
-  int64_t connections();
-  // Engine::NoteEnded(), which needs no lock. Only before Close(), which destroys the engine.
-  void NoteEnded(int peer) ABSL_NO_THREAD_SAFETY_ANALYSIS { engine_->NoteEnded(peer); }
-  // Engine::HasLineTo(), which needs no lock. Only before Close(), which destroys the engine.
-  bool HasLineTo(int peer) const ABSL_NO_THREAD_SAFETY_ANALYSIS { return engine_->HasLineTo(peer); }
-  // Sets the interposer for the connections that are made from now on.
-  void Interpose(Interposer interposer);
+  // These are the Engine's.
+  net::Traffic traffic(std::optional<int> peer = {}) const;
+  int64_t connections() const { return engine_->CountConnections(); }
+  const RankError* failure() const { return engine_->failure(); }
+  void NoteEnded(int peer) { engine_->NoteEnded(peer); }
+  bool IsConnectedTo(int peer) const { return engine_->IsConnectedTo(peer); }
 
  private:
-  // Where the thread is: working, waiting for its links, or leaving them to a rank that helps.
-  enum class ThreadState : uint8_t { kAwake, kAsleep, kParked };
+  struct Introduction;
 
-  Proxy(Group& group, const ChannelContext& context, bool helped)
-      : group_(group), context_(context), is_helped_(helped) {}
+  Proxy(Group& group, Transport asked_for) : group_(group), asked_for_(asked_for) {}
 
+  // The steps of Start().
+  void Join(const std::shared_ptr<Runtime>& runtime);
   absl::Status WriteTables(Device& device, int ring_count, DirectNetwork* direct);
-  // Runs `work` on the engine, unless the proxy has halted. Returns whether anything has moved.
-  bool WorkAndUnlock(absl::StatusOr<bool> (Engine::*work)()) ABSL_UNLOCK_FUNCTION(mutex_);
-  bool Assist(absl::StatusOr<bool> (Engine::*work)());
-  void Run();
-  void Sleep(Deadline::Clock::duration idle);
-  void Wake();
+  void LogNics(std::span<const Introduction> all, Device& device) const;
+  absl::Status StartEngine(Device& device, const ChannelContext& context, const Options& options,
+                           std::span<const Introduction> all);
+  absl::Status ReachGateways(std::span<const Introduction> all);
+
+  void Withdraw(const net::Region& region, bool is_users);
 
   Group& group_;
-  const ChannelContext context_;
-  // Whether a CPU rank helps the proxy's thread. A GPU can neither help nor wake the thread.
-  const bool is_helped_;
+  const Transport asked_for_;
+  Transport transport_ = Transport::kTcp;
+  uint32_t key_ = 0;
   std::weak_ptr<Proxy> self_;
-  std::shared_ptr<Fabric> fabric_;  // null over TCP
   Memory pinned_;
   SymmetricMemory tables_;
   std::vector<int32_t> topology_table_;
   Topology topology_;
-  Fd wake_fd_;
-  std::thread thread_;
-  std::atomic<bool> halted_ = false;
-  std::atomic<bool> was_helped_ = false;
-  std::atomic<ThreadState> thread_state_ = ThreadState::kAwake;
+  std::unique_ptr<Engine> engine_;
+  std::shared_ptr<void> probe_;
 
-  Mutex mutex_;
-  // Null after Close().
-  std::unique_ptr<Engine> engine_ ABSL_GUARDED_BY(mutex_) ABSL_PT_GUARDED_BY(mutex_);
+  mutable Mutex mutex_;
+  std::shared_ptr<Runtime> runtime_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mori::proxy

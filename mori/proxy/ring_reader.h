@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <utility>
 
 #include "mori/kernels/cpu_lane.h"
@@ -29,8 +30,27 @@ class RingReader {
     __builtin_prefetch(&slots_[taken_ + kAhead]);
     return true;
   }
-  Ticket Take() { return {this, taken_++}; }
-  queue::ProxyCommand& operator[](uint64_t number) const { return slots_[number]; }
+  bool has_next() const { return IsCommitted(taken_); }
+  queue::ProxyCommand& next() const { return slots_[taken_]; }
+  // How many of the next command's bytes have been posted.
+  int64_t& posted_bytes() { return posted_bytes_; }
+  Ticket Take() {
+    posted_bytes_ = 0;
+    return {this, taken_++};
+  }
+  // How many commands must be done before none that has been committed names `memory`.
+  uint64_t EndOfUse(std::span<const char> memory) const {
+    for (uint64_t end = done_ + queue::ProxySlots::kDepth; end > done_; --end) {
+      if (!IsCommitted(end - 1)) continue;
+      const queue::ProxyOp op = HeaderOf(end - 1).op;
+      if ((op == queue::ProxyOp::kPut || op == queue::ProxyOp::kGet) &&
+          slots_[end - 1].words[0] - reinterpret_cast<uintptr_t>(memory.data()) < memory.size()) {
+        return end;
+      }
+    }
+    return 0;
+  }
+  uint64_t done() const { return done_; }
 
   void Hold(uint64_t number, int peer) {
     ++StateOf(number).holds;
@@ -79,12 +99,16 @@ class RingReader {
   };
 
   State& StateOf(uint64_t number) { return states_[number % states_.size()]; }
+  bool IsCommitted(uint64_t number) const {
+    return HeaderOf(number).lap == queue::ProxySlots::LapOf(number);
+  }
   queue::ProxyHeader HeaderOf(uint64_t number) const {
     return BitCast<queue::ProxyHeader>(CpuLane::LoadAcquire(&slots_[number].commit));
   }
 
   queue::ProxySlots& slots_;
   uint64_t taken_ = 0;
+  int64_t posted_bytes_ = 0;
   uint64_t done_ = 0;
   bool has_answered_ = false;
   std::array<State, queue::ProxySlots::kDepth> states_{};

@@ -21,7 +21,7 @@
 #include "mori/base/settings.h"
 #include "mori/comm/state.h"
 #include "mori/device/cpu_device.h"
-#include "mori/proxy/proxy.h"
+#include "mori/proxy/hooks.h"
 #include "mori/shmem/command_kernel.h"
 #include "tests/check/faulty_link.h"
 #include "tests/support/lane_device.h"
@@ -61,13 +61,11 @@ absl::StatusOr<Communicator> Connect(Bootstrap& bootstrap, CommunicatorOptions o
   static auto* const kBadDevice = new BadCopyDevice;
   if (planted == "bad-copies") options.device = kBadDevice;
   if (simulated) options.device = &LaneDevice(bootstrap.size() % 2 == 0 ? 32 : 64);
-  MORI_ASSIGN_OR_RETURN(Communicator communicator, Communicator::Create(bootstrap, options));
   if (planted == "corrupt" || planted == "reorder" || planted == "delay") {
-    communicator.state()->proxy().Interpose([](std::unique_ptr<proxy::Conduit> inner) {
-      return std::make_unique<FaultyLink>(std::move(inner), FaultNow);
-    });
+    options.hooks = std::make_shared<proxy::Hooks>(
+        nullptr, [](Fd fd) { return std::make_unique<FaultyLink>(std::move(fd), FaultNow); });
   }
-  return communicator;
+  return Communicator::Create(bootstrap, options);
 }
 
 absl::Status Main(std::span<char*> arguments) {

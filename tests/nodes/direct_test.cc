@@ -34,9 +34,12 @@ class DirectTest : public RanksTest {
         rank.Meet();
         ASSERT_OK_AND_ASSIGN(
             Communicator made,
-            Communicator::Create(
-                rank.bootstrap(),
-                {&rank.device(), absl::Seconds(30), absl::StrCat(rank.rank()), {}, make}));
+            Communicator::Create(rank.bootstrap(), {&rank.device(),
+                                                    absl::Seconds(30),
+                                                    absl::StrCat(rank.rank()),
+                                                    {},
+                                                    std::make_shared<proxy::Hooks>(
+                                                        proxy::Hooks{.open_direct_nic = make})}));
         auto comm = std::make_unique<Communicator>(std::move(made));
         ASSERT_OK_AND_ASSIGN(Shmem shmem, Shmem::Create(*comm));
         body(rank, comm, shmem);

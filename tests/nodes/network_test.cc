@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <cmath>
+#include <filesystem>
 #include <numeric>
 #include <set>
 #include <thread>
@@ -208,7 +209,61 @@ TEST_P(NetworkTest, AnIdleProxySleeps) {
   });
 }
 
+TEST_P(NetworkTest, ACommunicatorThatFailsLeavesItsConnectionsToTheOthers) {
+  RunOn("apart", 2, [](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm(), {.blocks = 2}));
+    const TrialMemory stage(rank, 400'000);
+    for (int i = 0; i < 3; ++i) {
+      ASSERT_OK_AND_ASSIGN(std::optional<Communicator> doomed, rank.comm().Split(0));
+      if (!doomed.has_value()) FAIL();
+      ASSERT_OK_AND_ASSIGN(Shmem shmem, Shmem::Create(*doomed));
+      ASSERT_OK_AND_ASSIGN(const SymmetricMemory memory, doomed->Allocate(8 << 20));
+      rank.Meet();
+      if (rank.rank() == i % 2) doomed->Abort();
+      shmem.PutMem(memory.At(), memory.data(), memory.bytes(), 1 - rank.rank(), rank.stream())
+          .IgnoreError();
+      RunCase(collectives, stage, {Call::kAllReduce, 100'000, DType::kInt32});
+      EXPECT_EQ(ProxyOf(rank).connections(), 1);
+      rank.Meet();
+    }
+  });
+}
+
 MORI_TEST_ON(NetworkTest, RealPlatforms());
+
+class SharingTest : public NetworkTest {};
+
+TEST_P(SharingTest, TheFiftiethCommunicatorCostsNoThreadAndAtMostTwoDescriptors) {
+  const auto count = [](const char* what) {
+    const std::filesystem::directory_iterator entries(absl::StrCat("/proc/self/", what));
+    return std::distance(begin(entries), end(entries));
+  };
+  RunOn("halves", 4, [&](Rank& rank) {
+    std::vector<std::pair<Communicator, Collectives>> all;
+    const auto add = [&] {
+      ASSERT_OK_AND_ASSIGN(
+          Communicator made,
+          all.size() % 2 == 0
+              ? Communicator::Create(rank.bootstrap(), rank.comm().state()->Inherited())
+              : *rank.comm().Split(0).value());
+      ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(made, {.blocks = 1}));
+      int32_t sum = 1;
+      ASSERT_OK(collectives.AllReduce(&sum, &sum, 1, DType::kInt32, ReduceOp::kSum, rank.stream()));
+      ASSERT_EQ(sum, 4);
+      all.emplace_back(std::move(made), std::move(collectives));
+      rank.Meet();
+    };
+    add();
+    const int64_t threads = count("task");
+    const int64_t descriptors = count("fd");
+    rank.Meet();
+    while (all.size() < 49 && !HasFailure()) add();
+    EXPECT_LE(count("task"), threads);
+    EXPECT_LE(count("fd"), descriptors + 2 * 48);
+  });
+}
+
+MORI_TEST_ON(SharingTest, (std::vector<Platform>{{"cpu", true}}));
 
 class HeldUpTest : public NetworkTest {
  protected:

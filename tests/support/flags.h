@@ -16,6 +16,8 @@ struct Flags {
   bool jitter = false;
   // --nic mlx5|bnxt: their kernels drive software NICs with queues of that format.
   std::string nic;
+  // --rails delaying|shuffling|failing: NICs in software join them; see soft_network.h.
+  std::string rails;
   // --gpus distinct|isolated: the ranks act as if each had a GPU of its own; see own_gpu.h.
   std::string gpus;
   // --brief: long tests take as few rounds as on a slow platform.

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
     if (argument == "--jitter") flags.jitter = true;
     if (argument == "--gpus" && i + 1 < argc) flags.gpus = argv[i + 1];
     if (argument == "--nic" && i + 1 < argc) flags.nic = argv[i + 1];
+    if (argument == "--rails" && i + 1 < argc) flags.rails = argv[i + 1];
     if (argument == "--nodes" && i + 1 < argc) flags.nodes = argv[i + 1];
     if (argument == "--rank_of_job" && i + 1 < argc &&
         !absl::SimpleAtoi(argv[i + 1], &flags.rank_of_job))

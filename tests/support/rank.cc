@@ -12,6 +12,7 @@
 #include "tests/support/nodes.h"
 #include "tests/support/own_gpu.h"
 #include "tests/support/probes.h"
+#include "tests/support/soft_network.h"
 
 namespace mori::testing {
 namespace {
@@ -28,6 +29,43 @@ proxy::DirectNic NewSoftNic() {
             options.send_depth = 8;  // so that rings fill and wrap
             return factory->CreateEndpoint(0, options);
           }};
+}
+
+std::function<net::Nics(int)>& ChosenNics() {
+  static auto* const kChosen = new std::function<net::Nics(int)>;
+  return *kChosen;
+}
+
+const SoftNetwork& TheSoftNetwork() {
+  static const auto* const kNetwork =
+      new SoftNetwork({.shuffles = TheFlags().rails == "shuffling"});
+  if (TheFlags().rails == "failing") kNetwork->FailRailsEvery(500);
+  return *kNetwork;
+}
+
+// Null unless a flag or the test changes the network.
+absl::StatusOr<std::shared_ptr<const proxy::Hooks>> HooksOf(int rank, int node) {
+  const Flags& flags = TheFlags();
+  proxy::Hooks hooks;
+  if (flags.nic == "mlx5" || flags.nic == "bnxt") {
+    hooks.open_direct_nic = NewSoftNic;
+  } else if (!flags.nic.empty()) {
+    return InvalidArgument("--nic is ", Quoted(flags.nic));
+  }
+  if (ChosenNics()) {
+    hooks.open_nics = [rank] { return ChosenNics()(rank); };
+  } else if (flags.rails == "delaying" || flags.rails == "shuffling" || flags.rails == "failing") {
+    hooks.open_nics = [node] { return TheSoftNetwork().Open(node); };
+  } else if (!flags.rails.empty()) {
+    return InvalidArgument("--rails is ", Quoted(flags.rails));
+  }
+  if (flags.jitter) {
+    hooks.wrap_socket = [seed = 1000U * rank](Fd fd) mutable {
+      return std::make_unique<Jitter>(std::move(fd), ++seed);
+    };
+  }
+  if (hooks.open_direct_nic == nullptr && !hooks.open_nics && !hooks.wrap_socket) return nullptr;
+  return std::make_shared<const proxy::Hooks>(std::move(hooks));
 }
 
 }  // namespace
@@ -57,19 +95,15 @@ absl::Status Rank::Reconnect(Device* device) {
   comm_.reset();
   const int node = NodeOfRank(bootstrap_.rank(), bootstrap_.size());
   if (node < 0) return InvalidArgument("--nodes is ", Quoted(TheFlags().nodes));
-  const std::string& nic = TheFlags().nic;
-  if (!nic.empty() && nic != "mlx5" && nic != "bnxt") return InvalidArgument("--nic is ", nic);
-  const bool jitters = TheFlags().jitter;
+  MORI_ASSIGN_OR_RETURN(const auto hooks, HooksOf(bootstrap_.rank(), node));
   MORI_ASSIGN_OR_RETURN(
-      comm_, Communicator::Create(
-                 bootstrap_, {device != nullptr ? device : &device_, kTimeout, absl::StrCat(node),
-                              jitters ? 4 : 1, nic.empty() ? nullptr : NewSoftNic}));
-  if (!jitters || comm_->state()->all_mapped()) return absl::OkStatus();
-  comm_->state()->proxy().Interpose([seed = 1000U * rank()](auto conduit) mutable {
-    return std::make_unique<Jitter>(std::move(conduit), ++seed);
-  });
-  return comm_->HostBarrier();
+      comm_,
+      Communicator::Create(bootstrap_, {device != nullptr ? device : &device_, kTimeout,
+                                        absl::StrCat(node), TheFlags().jitter ? 4 : 1, hooks}));
+  return absl::OkStatus();
 }
+
+void Rank::SetNics(std::function<net::Nics(int rank)> open) { ChosenNics() = std::move(open); }
 
 absl::StatusOr<Communicator> Rank::OnOneNode() {
   return Communicator::Create(bootstrap_, {&real_device_, kTimeout});

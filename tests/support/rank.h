@@ -13,6 +13,10 @@ namespace mori {
 struct ChannelContext;
 }  // namespace mori
 
+namespace mori::net {
+class Nic;
+}
+
 namespace mori::testing {
 
 using Bytes = std::vector<uint8_t>;
@@ -40,6 +44,8 @@ class Rank {
   void Close() { comm_.reset(); }
   // Collective: replaces the communicator, with one on `device` if that is not null.
   absl::Status Reconnect(Device* device = nullptr);
+  // Gives the ranks of later jobs these NICs, until it is called with null.
+  static void SetNics(std::function<std::vector<std::shared_ptr<net::Nic>>(int rank)> open);
   // Collective: replaces the communicator with one of the ranks that are left. Returns their old
   // ranks.
   absl::StatusOr<std::vector<int>> Shrink();

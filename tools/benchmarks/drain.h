@@ -1,35 +1,33 @@
-// A link that can be told to discard what it is given, to time a proxy alone.
+// A socket that can be told to discard what it is given, to time a proxy alone.
 #pragma once
 
 #include <atomic>
 #include <memory>
 
-#include "mori/proxy/conduit.h"
+#include "mori/net/tcp/socket.h"
 
 namespace mori::bench {
 
-class Drain final : public proxy::Conduit {
+class Drain final : public net::Socket {
  public:
-  // The drain discards while `*open` is true, which may change only while nothing is on its way.
-  Drain(std::unique_ptr<Conduit> inner, std::shared_ptr<const std::atomic<bool>> open)
-      : inner_(std::move(inner)), open_(std::move(open)) {}
+  struct Control {
+    std::atomic<bool> discards = false;  // it may change only while nothing is on its way
+    std::atomic<int64_t> discarded_bytes = 0;
+  };
+
+  Drain(Fd fd, std::shared_ptr<Control> control)
+      : Socket(std::move(fd)), control_(std::move(control)) {}
 
   absl::StatusOr<size_t> Send(std::span<const iovec> parts) override {
-    if (!*open_) return inner_->Send(parts);
+    if (!control_->discards) return Socket::Send(parts);
     size_t bytes = 0;
     for (const iovec& part : parts) bytes += part.iov_len;
+    control_->discarded_bytes += static_cast<int64_t>(bytes);
     return bytes;
-  }
-  absl::StatusOr<size_t> Receive(std::span<const iovec> parts) override {
-    return inner_->Receive(parts);
-  }
-  pollfd PollEntry(bool sending, bool sleeps) override {
-    return inner_->PollEntry(sending, sleeps);
   }
 
  private:
-  std::unique_ptr<Conduit> inner_;
-  std::shared_ptr<const std::atomic<bool>> open_;
+  std::shared_ptr<Control> control_;
 };
 
 }  // namespace mori::bench

@@ -33,7 +33,7 @@ absl::StatusOr<int64_t> NetworkFloor::SentBy(const Step& step) const {
   const auto sent = [&]() -> absl::StatusOr<int64_t> {
     MORI_RETURN_IF_ERROR(harness_->Finish());
     MORI_RETURN_IF_ERROR(harness_->communicator().HostBarrier());
-    return harness_->communicator().state()->proxy().traffic().sent_bytes;
+    return harness_->communicator().state()->proxy().traffic().bytes;
   };
   MORI_ASSIGN_OR_RETURN(const int64_t before, sent());
   MORI_RETURN_IF_ERROR(step(harness_->stream()));

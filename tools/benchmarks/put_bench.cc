@@ -4,9 +4,11 @@
 #include <thread>
 
 #include "mori/base/status.h"
+#include "mori/bootstrap/split.h"
 #include "mori/comm/state.h"
 #include "mori/device/kernel_source.h"
-#include "mori/proxy/proxy.h"
+#include "mori/net/tcp/frame.h"
+#include "mori/proxy/hooks.h"
 #include "mori/shmem/shmem.h"
 #include "tools/benchmarks/drain.h"
 #include "tools/benchmarks/network_floor.h"
@@ -122,13 +124,19 @@ class PutBench {
 // a plain copy of as many commands.
 absl::Status TimeDiscardedPuts(Communicator& parent, int blocks, Timing timing, Report& report) {
   constexpr int kPuts = 1 << 20;
-  MORI_ASSIGN_OR_RETURN(std::optional<Communicator> own, parent.Split(0, parent.rank()));
+  const auto drain = std::make_shared<Drain::Control>();
+  drain->discards = parent.rank() == 0;
+  CommunicatorOptions options = parent.state()->Inherited();
+  options.hooks = std::make_shared<proxy::Hooks>(
+      [] { return net::Nics(); },
+      [drain](Fd fd) { return std::make_unique<Drain>(std::move(fd), drain); });
+  std::optional<Communicator> own;
+  MORI_RETURN_IF_ERROR(
+      SplitGroup(parent.state()->group(), 0, parent.rank(), [&](Bootstrap& bootstrap) {
+        MORI_ASSIGN_OR_RETURN(own, Communicator::Create(bootstrap, options));
+        return absl::OkStatus();
+      }));
   Communicator& communicator = own.value();
-  proxy::Proxy& proxy = communicator.state()->proxy();
-  const auto discards = std::make_shared<std::atomic<bool>>(communicator.rank() == 0);
-  proxy.Interpose([discards](std::unique_ptr<proxy::Conduit> inner) {
-    return std::make_unique<Drain>(std::move(inner), discards);
-  });
   MORI_ASSIGN_OR_RETURN(const Shmem shmem, Shmem::Create(communicator));
   MORI_ASSIGN_OR_RETURN(Harness harness, Harness::Create(communicator));
   MORI_ASSIGN_OR_RETURN(const SymmetricMemory words,
@@ -142,13 +150,13 @@ absl::Status TimeDiscardedPuts(Communicator& parent, int blocks, Timing timing, 
   MORI_ASSIGN_OR_RETURN(const std::vector<double> us,
                         harness.Time({step, floor}, 1, timing.repeats));
 
-  const int64_t bytes = puts * int64_t{sizeof(proxy::Frame) + 8};
+  const int64_t bytes = puts * int64_t{sizeof(net::Frame) + 8};
   const int64_t wanted = communicator.rank() == 0 ? bytes * (timing.repeats + 1) : 0;
-  for (const Deadline deadline(absl::Seconds(5)); proxy.traffic().sent_bytes != wanted;) {
+  for (const Deadline deadline(absl::Seconds(5)); drain->discarded_bytes < wanted;) {
     if (deadline.passed()) return harness.Wrong("number of puts to its link");
     std::this_thread::yield();
   }
-  *discards = false;
+  drain->discards = false;
   report.measurements.push_back({.op = "discarded_puts",
                                  .bytes = bytes,
                                  .median_us = us[0],

@@ -45,9 +45,7 @@ void AddSettings(Facts& facts) {
   const absl::StatusOr<Settings> settings = ReadSettings();
   facts.settings_problem = settings.status().message();
   if (!settings.ok()) return;
-  facts.transport = settings->transport == Transport::kAuto  ? "auto"
-                    : settings->transport == Transport::kTcp ? "tcp"
-                                                             : "verbs";
+  facts.transport = net::TransportName(settings->transport);
   facts.gpu_queues = settings->direct_queues ? "direct" : "proxy";
   facts.timeout = absl::FormatDuration(settings->timeout);
   facts.connections = settings->connections;
@@ -76,12 +74,10 @@ absl::Status AddNic(const Device& device, Facts& facts) {
 
 // Registers `memory` as the proxy does.
 absl::Status TryToRegister(Communicator& communicator, const SymmetricMemory& memory) {
-  Device& device = communicator.device();
-  MORI_ASSIGN_OR_RETURN(const proxy::Fabric fabric,
-                        proxy::Fabric::Open(device, communicator.state()->group().timeout()));
-  return fabric.nic()
-      .RegisterRdmaMemoryRegion(memory.data(), memory.bytes(), {.device = &device})
-      .status();
+  const std::shared_ptr<proxy::Runtime> runtime = communicator.state()->proxy().runtime();
+  net::Region region({}, {static_cast<char*>(memory.data()), static_cast<size_t>(memory.bytes())},
+                     runtime->gpu(), RdmaAccess::kReadWrite);
+  return region.RegisterWithNearest(runtime->nics());
 }
 
 void ParseFact(const std::string& text, std::string& field) { field = text; }
@@ -112,10 +108,14 @@ absl::Status AddCommunicatorFacts(Communicator& communicator, Facts& facts) {
   facts.node = state.group().nodes().NodeOf(communicator.rank());
   facts.peer_access_problem = state.no_peer_access();
   if (state.all_mapped()) return absl::OkStatus();
-  const bool verbs = state.proxy().uses_verbs();
-  facts.network = facts.gpu_queues == "direct" ? "direct" : verbs ? "verbs" : "tcp";
-  if (!verbs) return absl::OkStatus();
+  const Transport transport = state.proxy().transport();
+  facts.network = facts.gpu_queues == "direct" ? "direct" : net::TransportName(transport);
+  // All ranks allocate, also those without a NIC.
   MORI_ASSIGN_OR_RETURN(const SymmetricMemory memory, communicator.Allocate(1 << 20));
+  if (transport == Transport::kLibfabric) {
+    facts.nic = state.proxy().runtime()->nics()[0]->info().name;
+    facts.nic_problem = "";
+  }
   facts.registration_problem = TryToRegister(communicator, memory).message();
   return absl::OkStatus();
 }

@@ -36,7 +36,8 @@ TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
           ops.Copy(memory + to, from, static_cast<int64_t>(bytes));
           std::memcpy(&model[to], from, bytes);
         } else if (i % 3 == 1) {
-          ops.Store(memory + word, word_bytes, value);
+          word_bytes == 8 && i % 2 == 0 ? ops.CopyWord(memory + word, value)
+                                        : ops.Store(memory + word, word_bytes, value);
           std::memcpy(&model[word], &value, word_bytes);
         } else {
           ops.Atomic(AtomicOp::kAdd, memory + word, word_bytes, value, 0, old);

@@ -162,7 +162,10 @@ absl::StatusOr<Pace> TcpConnection::Progress(int64_t slice) {
     inbox_.EndTurn();
     if (pace.value_or(Pace::kIdle) == Pace::kMoving) urgent_looks_ = kUrgentLooks;
     // A peer that has gone may have answered first.
-    if (!pace.ok() && inbox_.staging() != nullptr) inbox_.staging()->Finish();
+    if (absl::IsUnavailable(pace.status()) && !inbox_.settled()) {
+      is_stalled_ = true;
+      pace = Pace::kIdle;
+    }
     outbox_.added() != added ? Push(slice) : Count();
   }
   for (const auto& [gpu, staging] : stagings_) {
@@ -174,6 +177,12 @@ absl::StatusOr<Pace> TcpConnection::Progress(int64_t slice) {
   const bool flushing = !flushes_.empty() && flushes_.front().bytes <= outbox_.sent();
   return std::max(
       {*pace, std::exchange(sending_, Pace::kIdle), flushing ? Pace::kPolling : Pace::kIdle});
+}
+
+bool TcpConnection::CanLetGo() {
+  return std::ranges::all_of(stagings_, [this](const auto& entry) {
+    return entry.second->Responds(outbox_.Needs(*entry.second));
+  });
 }
 
 void TcpConnection::ReleaseThose(absl::FunctionRef<bool(const Payload&)> matches) {

@@ -22,10 +22,13 @@ class TcpConnection final : public Connection {
   void Start(std::unique_ptr<Socket> socket) override { socket_ = std::move(socket); }
   void Post(const Op& op) override;
   void Push(int64_t slice) override;
-  bool has_unsent() const override { return !outbox_.empty() || !flushes_.empty(); }
+  bool has_unsent() const override {
+    return !outbox_.empty() || !flushes_.empty() || fetch_slot_ != nullptr;
+  }
   void Watch(Poller& poller) override;
   absl::StatusOr<Pace> Progress(int64_t slice) override;
   void Release(uint64_t tag) override;
+  bool CanLetGo() override;
   void Withdraw(const Region& region) override;
 
   // Queues a message of up to kMaxOpBytes for the peer's handler.

@@ -112,6 +112,10 @@ bool Inbox::Write(const Payload& to, const char* from) {
     std::memcpy(to.data, from, to.bytes);
     return true;
   }
+  if (uint64_t word = 0; to.bytes == 8 && reinterpret_cast<uintptr_t>(to.data) % 8 == 0) {
+    std::memcpy(&word, from, sizeof(word));
+    return AddDeviceOp(*to.staging, [&](DeviceOpQueue& ops) { ops.CopyWord(to.data, word); });
+  }
   if (!CanWrite(to.staging) || to.staging->room() == 0) return false;
   NoteStaged(*to.staging);
   const std::span<char> place = Reserve(*to.staging, to.data, to.bytes, /*may_change_slot=*/true);

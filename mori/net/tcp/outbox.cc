@@ -201,6 +201,12 @@ void Outbox::Advance(size_t bytes) {
   text_end_ -= std::exchange(text_sent_, 0);
 }
 
+bool Outbox::Needs(const Staging& staging) const {
+  const auto needs = [&](const Payload& payload) { return payload.staging == &staging; };
+  return std::ranges::any_of(payloads_, needs) ||
+         std::ranges::any_of(fragments_, needs, &Fragment::payload);
+}
+
 void Outbox::Release(absl::FunctionRef<bool(const Payload&)> matches) {
   EndBatch();
   for (Fragment& fragment : fragments_) {

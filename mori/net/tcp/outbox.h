@@ -42,6 +42,8 @@ class Outbox {
   // Makes one attempt to send up to `most` bytes. Returns kMoving if the socket took all that it
   // was given, kPolling if nothing could go before a GPU is done, and kIdle if the socket is full.
   absl::StatusOr<Pace> Flush(Socket& socket, size_t most);
+  // Whether a payload that only `staging` reaches is still to be sent.
+  bool Needs(const Staging& staging) const;
   // Takes a copy of the long payloads that `matches`.
   void Release(absl::FunctionRef<bool(const Payload&)> matches);
 

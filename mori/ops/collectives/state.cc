@@ -65,6 +65,7 @@ absl::StatusOr<std::shared_ptr<State>> State::Create(Communicator& communicator,
                                        options.workspace_bytes, state->communicator->all_mapped()));
   state->options.workspace_bytes = state->sizing.workspace_bytes();
   MORI_ASSIGN_OR_RETURN(state->workspace, communicator.Allocate(state->options.workspace_bytes));
+  communicator.state()->NoteOnlyFlags(state->workspace);
   state->region = state->workspace.region();
   const int nodes = state->communicator->group().nodes().count();
   state->has_hierarchy = nodes > 1 && nodes < state->ranks() &&

@@ -115,6 +115,7 @@ absl::StatusOr<std::shared_ptr<PlanState>> PlanState::Create(Communicator& commu
   plan->layout.split_combines.LimitBlockWords(most_blocks);
 
   MORI_ASSIGN_OR_RETURN(plan->memory, communicator.Allocate(plan->layout.bytes * options.slots));
+  plan->communicator->NoteOnlyFlags(plan->memory);
   for (SlotState& state : plan->slots) {
     state.slot.handshake = plan->layout.whole_calls;
     state.slot.region = plan->memory.region().From(state.slot.index * plan->layout.bytes);

@@ -1,0 +1,180 @@
+// The Engine's way from a ring's commands to ops. engine.cc has their completion and failure.
+#include "mori/channel/network.h"
+#include "mori/proxy/engine.h"
+#include "mori/proxy/unwatched.h"
+
+namespace mori::proxy {
+namespace {
+
+using net::OpCode;
+using queue::ProxyCommand;
+using queue::ProxyOp;
+
+static_assert(ProxyCommand::kInlineBytes == net::kMaxInlineBytes);
+
+// Slots go back to the lanes this often, so that the lanes can fill a ring while it is being
+// emptied.
+constexpr uint64_t kFreedTogether = 128;
+
+}  // namespace
+
+Engine::Route& Engine::RouteTo(int peer, int index) {
+  Route*& route = route_table_[peer * options_.connections + index];
+  if (route == nullptr) [[unlikely]] {
+    const auto shared = runtime_.manager().ConnectionTo(options_.ranks[peer].runtime, index);
+    route = &routes_.emplace_back(peer, index, shared, shared->connection->traffic());
+  }
+  return *route;
+}
+
+// The tag's low bit says that the memory is a registration, whose loss is an error.
+inline net::Op Engine::OpFor(const Route& route, uint64_t address) const {
+  return {.remote = {options_.ranks[route.peer].key, address & ~Network::kRegistered},
+          .tag = Runtime::TagOf(key()) + ((address & Network::kRegistered) != 0 ? 1 : 0)};
+}
+
+// Gives the op's number. On a route with a problem, the op goes nowhere and never completes.
+inline uint64_t Engine::Send(Route& route, const net::Op& op) {
+  net::Connection* const connection = route.connection();
+  if (connection == nullptr) return UINT64_MAX;
+  const int64_t before = connection->traffic().bytes;
+  connection->Post(op);
+  route.bytes += connection->traffic().bytes - before;
+  return connection->posted();
+}
+
+void Engine::AddHold(Route& route, Hold hold) {
+  if (hold.ticket.ring != nullptr) hold.ticket.ring->Hold(hold.ticket.number, route.peer);
+  route.holds.push_back(hold);
+}
+
+void Engine::PostWord(Route& route, net::Op op) {
+  op.is_flag = op.code == OpCode::kStore && memory_.HasOnlyFlags(op.remote.address);
+  Send(route, op);
+}
+
+// A long transfer may take several turns. Returns whether all of it has been posted.
+bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& route, net::Op& op) {
+  const ProxyCommand& command = ring.next();
+  char* const local = reinterpret_cast<char*>(command.words[0]);
+  const auto bytes = static_cast<int64_t>(command.words[1]);
+  const net::RemoteAddress remote = op.remote;
+  op.code = header.op == ProxyOp::kPut ? OpCode::kPut : OpCode::kGet;
+  op.gpu = header.on_host ? nullptr : runtime_.gpu();
+  op.region = memory_.Holding(local, bytes);
+  const Unwatched unwatched;
+  uint64_t last = 0;
+  for (int64_t& done = ring.posted_bytes(); done < bytes; done += op.bytes) {
+    if (route.connection() != nullptr && route.connection()->full()) return false;
+    op.local = local + done;
+    op.remote = remote + done;
+    op.bytes = std::min(bytes - done, net::kMaxOpBytes);
+    last = Send(route, op);
+    if (op.code == OpCode::kPut) route.quiet.is_due = route.flush.is_due = true;
+  }
+  AddHold(route,
+          {last, ring.Take(), op.code == OpCode::kPut ? Hold::Kind::kWrite : Hold::Kind::kRead});
+  return true;
+}
+
+// Returns false if the command has to wait for room.
+inline bool Engine::PostCommand(RingReader& ring, queue::ProxyHeader header, Route& route) {
+  if (route.connection() != nullptr && route.connection()->full()) return false;
+  ProxyCommand& command = ring.next();
+  net::Op op = OpFor(route, command.address);
+  op.local = reinterpret_cast<char*>(command.words);
+  op.bytes = header.bytes;
+  if (header.op == ProxyOp::kPutInline) {
+    op.code = OpCode::kPutInline;
+    Send(route, op);
+    ring.Take();
+  } else if (header.op == ProxyOp::kPut || header.op == ProxyOp::kGet) {
+    if (!PostTransfer(ring, header, route, op)) return false;
+    if (header.op == ProxyOp::kGet) return true;
+  } else {
+    op.atomic = header.atomic;
+    op.operand = command.words[0];
+    op.expected = command.words[1];
+    if (header.op == ProxyOp::kFetch || header.op == ProxyOp::kGetInline) {
+      op.code = header.op == ProxyOp::kFetch ? OpCode::kFetch : OpCode::kGet;
+      AddHold(route, {Send(route, op), ring.Take(), Hold::Kind::kAnswer});
+      return true;
+    }
+    op.code = header.op == ProxyOp::kStore ? OpCode::kStore : OpCode::kAtomic;
+    PostWord(route, op);
+    ring.Take();
+  }
+  if (header.op <= ProxyOp::kPutInline && header.atomic != AtomicOp{}) {
+    net::Op signal = OpFor(route, command.words[ProxyCommand::kSignalAddress]);
+    signal.code = header.atomic == AtomicOp::kSwap ? OpCode::kStore : OpCode::kAtomic;
+    signal.atomic = header.atomic;
+    signal.bytes = sizeof(uint64_t);
+    signal.operand = command.words[ProxyCommand::kSignalValue];
+    PostWord(route, signal);
+  }
+  route.quiet.is_due = route.flush.is_due = true;
+  return true;
+}
+
+// Holds `ticket` until a kQuiet or a kFlush behind the route's writes has completed.
+void Engine::PostBarrier(Route& route, OpCode code, Ticket ticket) {
+  Barrier& barrier = code == OpCode::kQuiet ? route.quiet : route.flush;
+  if (std::exchange(barrier.is_due, false))
+    barrier.op = Send(route, {.code = code, .tag = Runtime::TagOf(key())});
+  if (barrier.op > route.shared->completed() && (ticket.ring != nullptr || route.holds.empty()))
+    AddHold(route, {barrier.op, ticket, Hold::Kind::kWrite});
+}
+
+bool Engine::PostFrom(RingReader& ring, int index) {
+  uint64_t taken = 0;
+  for (queue::ProxyHeader header{}; taken < queue::ProxySlots::kDepth && ring.Peek(header);) {
+    if (header.op == ProxyOp::kQuiet || header.op == ProxyOp::kFlush) {
+      const Ticket ticket = ring.Take();
+      for (Route& route : routes_) {
+        if (route.index == index)
+          PostBarrier(route, header.op == ProxyOp::kQuiet ? OpCode::kQuiet : OpCode::kFlush,
+                      ticket);
+      }
+    } else if (!PostCommand(ring, header, RouteTo(header.peer, index))) {
+      ring.Blame(header.peer);
+      break;
+    }
+    if (++taken % kFreedTogether == 0) has_news_ |= ring.Publish();
+  }
+  return taken > 0;
+}
+
+bool Engine::Post() {
+  // After `stop`, a rank may have left a wait, and its caller may be taking memory back.
+  if (CpuLane::LoadAcquire(&options_.context.health->stop) != 0) Halt();
+  if (halted_) return false;
+  bool took = false;
+  for (int i = 0; i < std::ssize(rings_); ++i)
+    took |= PostFrom(rings_[i], i % options_.connections);
+  return took;
+}
+
+bool Engine::has_work() const {
+  return !halted_ && std::ranges::any_of(rings_, [&](const RingReader& ring) {
+    queue::ProxyHeader header{};
+    if (!ring.Peek(header)) return ring.has_released();
+    const int index = static_cast<int>(&ring - rings_.data()) % options_.connections;
+    const Route* const route = route_table_[header.peer * options_.connections + index];
+    return route == nullptr || route->connection() == nullptr || !route->connection()->full() ||
+           ring.has_released();
+  });
+}
+
+void Engine::Probe(int peer) {
+  for (int index = 0; index < options_.connections; ++index) {
+    Route& route = RouteTo(peer, index);
+    net::Op get = OpFor(route, kProbeAddress);
+    get.code = OpCode::kGet;
+    get.local = reinterpret_cast<char*>(&probed_);
+    get.bytes = sizeof(probed_);
+    AddHold(route, {Send(route, get), {}, Hold::Kind::kRead});
+    route.bytes = 0;
+  }
+}
+
+}  // namespace mori::proxy
