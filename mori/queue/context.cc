@@ -1,5 +1,6 @@
 #include "mori/queue/context.h"
 
+#include <algorithm>
 #include <set>
 
 #include "mori/base/mutex.h"
@@ -8,9 +9,8 @@
 #include "mori/queue/bnxt/backend.h"
 #include "mori/queue/host/self_test.h"
 #include "mori/queue/mlx5/backend.h"
+#include "mori/queue/proxy/net_carrier.h"
 #include "mori/queue/proxy/proxy.h"
-#include "mori/queue/proxy/regions.h"
-#include "mori/queue/proxy/tcp_carrier.h"
 #include "mori/queue/proxy/verbs_carrier.h"
 #include "mori/verbs/context.h"
 #include "mori/verbs/internal/address_map.h"
@@ -66,8 +66,10 @@ absl::StatusOr<QueueEndpointOptions> Settle(QueueEndpointOptions options) {
   return options;
 }
 
-absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(const RdmaDeviceContext& nic, int port,
-                                                          const QueueEndpointOptions& options) {
+// `network` is null for direct queues.
+absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(
+    const RdmaDeviceContext& nic, int port, const QueueEndpointOptions& options,
+    const std::shared_ptr<queue::Network>& network) {
   const RdmaEndpointOptions shape{.port = port,
                                   .send_depth = options.send_depth,
                                   .receive_depth = options.receive_depth,
@@ -83,23 +85,34 @@ absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(const RdmaDeviceContex
   // The depth is at most the endpoint's, so that the proxy never waits for room.
   const int send_depth = std::min(options.send_depth, endpoint.room());
   return queue::StartProxy(*options.on_gpu, queue::NewVerbsCarrier(nic, std::move(endpoint)),
-                           {send_depth, options.receive_depth, *options.timeout});
+                           {send_depth, options.receive_depth, *options.timeout, network->loop()});
 }
 
-absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnTcp(std::shared_ptr<queue::Regions> regions,
-                                                          const QueueEndpointOptions& options) {
-  MORI_ASSIGN_OR_RETURN(auto carrier,
-                        queue::NewTcpCarrier(std::move(regions), options.listen, *options.timeout));
-  return queue::StartProxy(*options.on_gpu, std::move(carrier),
-                           {options.send_depth, options.receive_depth, *options.timeout});
+absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNet(
+    const std::shared_ptr<queue::Network>& network, const QueueEndpointOptions& options) {
+  MORI_ASSIGN_OR_RETURN(auto carrier, queue::NewNetCarrier(network, options));
+  return queue::StartProxy(
+      *options.on_gpu, std::move(carrier),
+      {options.send_depth, options.receive_depth, *options.timeout, network->loop()});
 }
 
 }  // namespace
 
 struct QueueContext::State {
+  // The first call starts the network.
+  absl::StatusOr<std::shared_ptr<queue::Network>> Network() {
+    const MutexLock lock(starting);
+    if (network == nullptr) {
+      MORI_ASSIGN_OR_RETURN(network, queue::Network::Start(network_options));
+    }
+    return network;
+  }
+
   std::optional<RdmaDeviceContext> nic;
   int port = 0;
-  std::shared_ptr<queue::Regions> regions = std::make_shared<queue::Regions>();  // without a NIC
+  queue::NetworkOptions network_options;
+  Mutex starting;
+  std::shared_ptr<queue::Network> network ABSL_GUARDED_BY(starting);
   Mutex mutex;
   std::set<const Device*> tested ABSL_GUARDED_BY(mutex);  // the devices that have passed SelfTest()
   Origin origin;
@@ -108,18 +121,30 @@ struct QueueContext::State {
 absl::StatusOr<QueueContext> QueueContext::CreateNear(const Device& device) {
   MORI_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
   if (settings.transport == Transport::kTcp) return WithoutNic();
-  const absl::StatusOr<RdmaActivePort> nearest = NearestPort(device);
-  if (!nearest.ok()) {
-    if (settings.transport == Transport::kVerbs || !settings.rdma_devices.empty())
-      return nearest.status();
-    return WithoutNic();
+  QueueContext context = WithoutNic();
+  queue::NetworkOptions& network = context.state_->network_options;
+  const absl::StatusOr<net::Nics> nics = net::OpenNics(settings);
+  if (!nics.ok()) {
+    if (settings.transport != Transport::kAuto || !settings.rdma_devices.empty())
+      return nics.status();
+    network.why_no_nic = nics.status().message();
+    return context;
   }
-  MORI_ASSIGN_OR_RETURN(RdmaDeviceContext nic, nearest->device.CreateRdmaDeviceContext());
-  return On(std::move(nic), nearest->port.number);
+  if (nics->front()->info().transport != Transport::kVerbs) {
+    const auto distance = [gpu = device.info().simt() ? const_cast<Device*>(&device) : nullptr](
+                              const auto& nic) { return nic->DistanceFrom(gpu); };
+    network.nics = *nics;
+    network.near_cores = std::ranges::min(*nics, {}, distance)->info().near_cores;
+    return context;
+  }
+  MORI_ASSIGN_OR_RETURN(const RdmaActivePort nearest, NearestPort(device));
+  MORI_ASSIGN_OR_RETURN(RdmaDeviceContext nic, nearest.device.CreateRdmaDeviceContext());
+  return On(std::move(nic), nearest.port.number);
 }
 
 QueueContext QueueContext::On(RdmaDeviceContext nic, int port) {
   QueueContext context = WithoutNic();
+  context.state_->network_options.near_cores = nic.info().near_cores;
   context.state_->nic = std::move(nic);
   context.state_->port = port;
   return context;
@@ -129,14 +154,16 @@ QueueContext QueueContext::WithoutNic() { return QueueContext(std::make_shared<S
 
 const std::optional<RdmaDeviceContext>& QueueContext::nic() const { return state_->nic; }
 
+std::string QueueContext::link() const {
+  return nic() ? nic()->info().name : state_->network_options.nics.empty() ? "TCP" : "libfabric";
+}
+
 absl::StatusOr<QueueRegion> QueueContext::Register(const void* data, int64_t bytes,
                                                    const RdmaRegionOptions& options) const {
   MORI_RETURN_IF_ERROR(state_->origin.Check("a queue context"));
   if (nic()) return RegisterWith(*nic(), data, bytes, options);
-  MORI_ASSIGN_OR_RETURN(QueueRegion region, state_->regions->Add(data, bytes, options));
-  if (region.registration != nullptr)
-    region.registration = LeftToParent(std::move(region.registration));
-  return region;
+  MORI_ASSIGN_OR_RETURN(const auto network, state_->Network());
+  return network->Register(data, bytes, options);
 }
 
 absl::Status QueueContext::Deregister(QueueRegion& region) const {
@@ -185,14 +212,17 @@ absl::Status QueueContext::SelfTest(const QueueEndpointOptions& options) const {
   status.Update(other.status());
   status.Update(result);
   if (status.ok()) return status;
-  return Annotate(status, absl::StrCat("the self-test of ", device.name(), " on ",
-                                       nic() ? nic()->info().name : "TCP"));
+  return Annotate(status, absl::StrCat("the self-test of ", device.name(), " on ", link()));
 }
 
 absl::StatusOr<QueueEndpoint> QueueContext::CreateUntested(
     const QueueEndpointOptions& options) const {
-  MORI_ASSIGN_OR_RETURN(auto backend, nic() ? OpenOnNic(*nic(), state_->port, options)
-                                            : OpenOnTcp(state_->regions, options));
+  std::shared_ptr<queue::Network> network;
+  if (!*options.direct) {
+    MORI_ASSIGN_OR_RETURN(network, state_->Network());
+  }
+  MORI_ASSIGN_OR_RETURN(auto backend, nic() ? OpenOnNic(*nic(), state_->port, options, network)
+                                            : OpenOnNet(network, options));
   return QueueEndpoint(std::move(backend));
 }
 

@@ -24,7 +24,7 @@ struct QueueEndpointOptions {
   // The limit on a kernel's wait. The default is MORI_TIMEOUT.
   std::optional<absl::Duration> timeout;
   std::optional<bool> direct;  // whether kernels drive the NIC; if unset, MORI_GPU_QUEUES
-  // Without a NIC, where the endpoint listens for its peer. For a peer on another machine, give one
+  // Without verbs, where the endpoint listens for its peer. For a peer on another machine, give one
   // of this machine's addresses, or 0.0.0.0 or [::] for all.
   std::string listen = "127.0.0.1:0";
   // The next three are as in RdmaEndpointOptions.
@@ -37,15 +37,16 @@ struct QueueEndpointOptions {
 // wait for running kernels, so it belongs in set-up.
 class QueueContext {
  public:
-  // Makes a context on the NIC that is best for `device`. Where there is no NIC, or MORI_TRANSPORT
-  // is tcp, it is like WithoutNic(). It fails if MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC
-  // and there is none.
+  // Makes a context on the verbs NIC that is best for `device`, or else on libfabric's NICs. Where
+  // there is no NIC, or MORI_TRANSPORT is tcp, it is like WithoutNic(). It fails if
+  // MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC and there is none.
   static absl::StatusOr<QueueContext> CreateNear(const Device& device);
   // Makes a context on a port of `nic`. Port zero is the first that is active.
   static QueueContext On(RdmaDeviceContext nic, int port = 0);
   // Makes a context whose endpoints use TCP, and reach only other endpoints that do.
   static QueueContext WithoutNic();
 
+  // Empty without verbs.
   const std::optional<RdmaDeviceContext>& nic() const;
 
   // Fails with kUnimplemented if the NIC cannot reach a GPU's memory, or needs several keys for it.
@@ -63,6 +64,11 @@ class QueueContext {
   // Has a kernel try each operation between two endpoints with `options`, until their rings have
   // wrapped. It fails with kUnimplemented if there can be no such endpoint.
   absl::Status SelfTest(const QueueEndpointOptions& options = {}) const;
+
+  // The rest is for mori's own layers.
+
+  // What the proxy's requests take: the name of a verbs NIC, "libfabric" or "TCP".
+  std::string link() const;
 
  private:
   struct State;

@@ -24,7 +24,7 @@ class QueueEndpoint {
   // For the calls of mori/queue/device.h.
   const QueueView& view() const;
 
-  // Bytes for the peer's Connect(). With a NIC, they are a serialized RdmaEndpointHandle, so the
+  // Bytes for the peer's Connect(). With verbs, they are a serialized RdmaEndpointHandle, so the
   // peer can also be an RdmaEndpoint.
   std::string Handle() const;
   // Both sides call Connect(), before their kernels post anything but receives.

@@ -34,9 +34,8 @@ bool TestDevice(std::ostream& out, const std::string& name, bool needs_direct) {
       device.ok() ? QueueContext::CreateNear(**device) : device.status();
   if (!context.ok()) return Report(out, name + ": ", context.status());
   const std::string on_nic = context->nic() ? " on " + context->nic()->info().name : "";
-  const bool proxy_passes =
-      Report(out, absl::StrCat(name, ", proxy", on_nic.empty() ? " on TCP" : on_nic, ": "),
-             context->SelfTest({.on_gpu = *device, .direct = false}));
+  const bool proxy_passes = Report(out, absl::StrCat(name, ", proxy on ", context->link(), ": "),
+                                   context->SelfTest({.on_gpu = *device, .direct = false}));
   return Report(out, absl::StrCat(name, ", direct", on_nic, ": "),
                 context->SelfTest({.on_gpu = *device, .direct = true}), needs_direct) &&
          proxy_passes;

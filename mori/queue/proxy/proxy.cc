@@ -1,39 +1,24 @@
 #include "mori/queue/proxy/proxy.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <atomic>
 #include <bit>
 #include <cstring>
 #include <deque>
-#include <thread>
 
 #include "mori/base/deadline.h"
 #include "mori/base/mutex.h"
 #include "mori/base/status.h"
-#include "mori/base/system.h"
 #include "mori/kernels/cpu_lane.h"
 #include "mori/queue/device/proxy_format.h"
 #include "mori/queue/host/view_memory.h"
+#include "mori/queue/proxy/futex_relay.h"
 
 namespace mori::queue {
 namespace {
 
 using Encoding = Format<ProviderType::kProxy>;
 
-// After this long without work, the proxy naps, and each time for twice as long.
+// For this long after its last work, the proxy of a CPU's kernels polls, and needs no waking.
 constexpr absl::Duration kSpin = absl::Microseconds(200);
-// A GPU's proxy spins for longer, as the GPU's next request would have to wait for the end of a
-// nap.
-constexpr absl::Duration kSpinForGpu = absl::Milliseconds(2);
-constexpr absl::Duration kShortestNap = absl::Microseconds(30);
-// Neither a GPU's kernels nor a completion can wake the proxy, so it looks at least this often.
-constexpr absl::Duration kLongestNap = absl::Milliseconds(1);
-// An idle proxy of the CPU's kernels is woken for new requests. It looks this often, and only for a
-// peer that has gone.
-constexpr absl::Duration kSleep = absl::Seconds(1);
 
 // Whether `next` can be merged into `write`. A write of up to a word is never merged, since a
 // kernel may wait for it.
@@ -106,16 +91,15 @@ class ProxyQueue {
   uint64_t tail_ = 0;
 };
 
-class ProxyBackend final : public Backend {
+class ProxyBackend final : public Backend, net::Task {
  public:
-  explicit ProxyBackend(std::unique_ptr<Carrier> carrier) : carrier_(std::move(carrier)) {}
+  ProxyBackend(std::shared_ptr<net::Loop> loop, std::unique_ptr<Carrier> carrier)
+      : loop_(std::move(loop)), carrier_(std::move(carrier)) {}
 
   ~ProxyBackend() override {
-    closing_ = true;
     carrier_->Abort();
-    if (!thread_.joinable()) return;
-    CpuLane::Wake(&control().proxy);
-    thread_.join();
+    const std::scoped_lock lock(*loop_);
+    loop_->Remove(*this);
   }
 
   absl::Status Start(Device& device, const ProxyOptions& options) {
@@ -123,11 +107,14 @@ class ProxyBackend final : public Backend {
     MORI_RETURN_IF_ERROR(sends_.Allocate(device, options.send_depth, view.sends));
     MORI_RETURN_IF_ERROR(receives_.Allocate(device, options.receive_depth, view.receives));
     MORI_ASSIGN_OR_RETURN(memory_, ViewMemory::Create(device, view, options.timeout));
-    carrier_->WakeThrough(control());
-    is_woken_ = device.info().kind == DeviceKind::kCpu;
+    if (device.info().kind == DeviceKind::kCpu) {
+      MORI_ASSIGN_OR_RETURN(relay_, FutexRelay::Start(control().proxy, *loop_));
+    }
     ticks_per_ns_ = static_cast<double>(device.info().ticks_per_second) / 1e9;
     PublishRunningTime();
-    MORI_ASSIGN_OR_RETURN(thread_, StartThread("mori-queue", [this] { Run(); }));
+    const std::scoped_lock lock(*loop_);
+    carrier_->WakeThrough(control());
+    loop_->Add(*this);
     return absl::OkStatus();
   }
 
@@ -144,28 +131,30 @@ class ProxyBackend final : public Backend {
   // Gives a GPU's kernels a clock that stops with this process. The CPU's kernels need none, as
   // they stop with it, and their proxy does not poll all the time.
   void PublishRunningTime() {
-    if (is_woken_ || !next_publication_.passed()) return;
+    if (relay_ != nullptr || !next_publication_.passed()) return;
     next_publication_ = Deadline(absl::Milliseconds(1));
     const double ticks = ticks_per_ns_ * static_cast<double>(RunningClock::Now().count());
     CpuLane::Store(&control().running_ticks, static_cast<uint64_t>(ticks));
   }
 
-  void Run() {
-    const absl::Duration patience = is_woken_ ? kSpin : kSpinForGpu;
-    Deadline spin(patience);
-    absl::Duration nap = kShortestNap;
-    while (!closing_) {
-      PublishRunningTime();
-      if (Step()) {
-        spin = Deadline(patience);
-        nap = kShortestNap;
-      } else if (!spin.passed()) {
-        std::this_thread::yield();
-      } else {
-        Sleep(is_woken_ && !sends_.busy() && !receives_.busy() ? kSleep : nap);
-        nap = std::min(2 * nap, kLongestNap);
-      }
+  void Watch(net::Poller& poller) override {
+    if (report_.failure == QueueStatus::kOk) carrier_->Watch(poller);
+    if (!poller.sleeps() || relay_ == nullptr) return;
+    relay_->Arm(true);
+    if (sends_.has_new() || receives_.has_new()) poller.StayAwake();
+  }
+
+  net::Pace Progress(int64_t /*slice*/) override {
+    if (relay_ != nullptr) relay_->Arm(false);
+    PublishRunningTime();
+    if (Step()) {
+      spin_ = Deadline(kSpin);
+      return net::Pace::kMoving;
     }
+    // A GPU's kernels cannot wake the loop.
+    if (relay_ == nullptr || !spin_.passed()) return net::Pace::kPolling;
+    if (report_.failure != QueueStatus::kOk) return net::Pace::kIdle;
+    return carrier_->pace(sends_.busy() || receives_.busy());
   }
 
   // Returns whether anything happened.
@@ -196,7 +185,7 @@ class ProxyBackend final : public Backend {
     }
     if (report_.failure == QueueStatus::kOk) carrier_->Poll(report_);
     if (report_.failure == QueueStatus::kOk) return;
-    carrier_->Abort();
+    carrier_->Close();
     const MutexLock lock(mutex_);
     failure_ = report_.failure;
     cause_ = report_.cause;
@@ -205,23 +194,13 @@ class ProxyBackend final : public Backend {
     CpuLane::Wake(&control().waiters);
   }
 
-  void Sleep(absl::Duration most) {
-    Waker& waker = control().proxy;
-    // CpuLane::Wake() changes `sleepers` too, so either it sees this sleeper or this sees the new
-    // request.
-    __atomic_fetch_add(&waker.sleepers, 1, __ATOMIC_ACQ_REL);
-    const uint32_t wakes = __atomic_load_n(&waker.wakes, __ATOMIC_ACQUIRE);
-    const timespec limit = absl::ToTimespec(most);
-    if (!closing_ && !sends_.has_new() && !receives_.has_new())
-      syscall(SYS_futex, &waker.wakes, FUTEX_WAIT, wakes, &limit);
-    __atomic_fetch_sub(&waker.sleepers, 1, __ATOMIC_RELAXED);
-  }
-
+  const std::shared_ptr<net::Loop> loop_;
   const std::unique_ptr<Carrier> carrier_;
   ProxyQueue sends_;
   ProxyQueue receives_;
   ViewMemory memory_;
-  bool is_woken_ = false;
+  std::unique_ptr<FutexRelay> relay_;  // null for a GPU's kernels
+  Deadline spin_{kSpin};
   double ticks_per_ns_ = 1;
   Deadline next_publication_{absl::ZeroDuration()};
   std::vector<QueueRequest> requests_;
@@ -231,9 +210,6 @@ class ProxyBackend final : public Backend {
   // Copies of `report_`'s failure and cause, for other threads.
   QueueStatus failure_ ABSL_GUARDED_BY(mutex_) = QueueStatus::kOk;
   std::string cause_ ABSL_GUARDED_BY(mutex_);
-
-  std::atomic<bool> closing_ = false;
-  std::thread thread_;
 };
 
 }  // namespace
@@ -241,7 +217,9 @@ class ProxyBackend final : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> StartProxy(Device& device,
                                                     std::unique_ptr<Carrier> carrier,
                                                     const ProxyOptions& options) {
-  auto proxy = std::make_unique<ProxyBackend>(std::move(carrier));
+  MORI_ASSIGN_OR_RETURN(std::shared_ptr<net::Loop> loop,
+                        options.loop != nullptr ? options.loop : net::Loop::Start());
+  auto proxy = std::make_unique<ProxyBackend>(std::move(loop), std::move(carrier));
   MORI_RETURN_IF_ERROR(proxy->Start(device, options));
   return proxy;
 }

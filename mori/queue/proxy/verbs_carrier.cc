@@ -1,15 +1,18 @@
 #include "mori/queue/proxy/verbs_carrier.h"
 
 #include <array>
-#include <mutex>
 #include <unordered_map>
 
 #include "absl/strings/match.h"
+#include "mori/base/mutex.h"
 #include "mori/verbs/internal/address_map.h"
 #include "mori/verbs/internal/domain.h"
 
 namespace mori::queue {
 namespace {
+
+// A long batch completes in parts of this many requests, so that kernels refill the ring meanwhile.
+constexpr uint64_t kLongestChain = 32;
 
 RdmaOp RdmaOpOf(QueueOp op) {
   switch (op) {
@@ -40,13 +43,13 @@ class VerbsCarrier final : public Carrier {
   absl::Status Connect(absl::string_view peer) override {
     MORI_ASSIGN_OR_RETURN(const RdmaEndpointHandle handle, RdmaEndpointHandle::Parse(peer));
     MORI_RETURN_IF_ERROR(nic_.ConnectEndpoint(endpoint_, handle));
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     peer_ = absl::StrCat("endpoint ", handle.number, " of ", Quoted(handle.name));
     return absl::OkStatus();
   }
 
   std::string peer() const override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return peer_;
   }
 
@@ -54,7 +57,13 @@ class VerbsCarrier final : public Carrier {
 
   void Start(std::span<const QueueRequest> requests, Report& report) override {
     batch_.clear();
-    for (const QueueRequest& request : requests) batch_.push_back(Translate(request));
+    for (const QueueRequest& request : requests) {
+      if (IsSlow(request) && !batch_.empty()) batch_.back().signaled = true;
+      RdmaRequest& link = batch_.emplace_back(Translate(request));
+      if (request.op != QueueOp::kReceive) link.id = ++started_;
+      link.signaled = IsSlow(request) || batch_.size() % kLongestChain == 0;
+    }
+    batch_.back().signaled = true;
     const absl::Status status = endpoint_.Post(batch_);
     if (status.ok()) return;
     Poll(report);  // an earlier request's failure says more
@@ -68,12 +77,13 @@ class VerbsCarrier final : public Carrier {
       if (!polled.ok()) return report.Fail(QueueStatus::kNicFault, polled.status().message());
       count = *polled;
       for (const RdmaCompletion& done : std::span(completions_).first(count)) {
-        if (!done.status.ok()) return report.Fail(StatusOf(done), done.status.message());
-        if (done.op == RdmaOp::kReceive) {
-          report.receives.push_back(done.bytes);
-        } else {
-          ++report.sends;
+        // The requests before one that has ended have succeeded, or they would have been reported.
+        if (done.op != RdmaOp::kReceive) {
+          const uint64_t last_good = done.status.ok() ? done.id : done.id - 1;
+          report.sends += static_cast<int>(last_good - std::exchange(succeeded_, last_good));
         }
+        if (!done.status.ok()) return report.Fail(StatusOf(done), done.status.message());
+        if (done.op == RdmaOp::kReceive) report.receives.push_back(done.bytes);
       }
     }
   }
@@ -134,9 +144,12 @@ class VerbsCarrier final : public Carrier {
   const RdmaCompletionQueue queue_;
   std::vector<RdmaRequest> batch_;
   std::array<RdmaCompletion, 32> completions_;
+  // Counts of the requests other than receives, which are their ids.
+  uint64_t started_ = 0;
+  uint64_t succeeded_ = 0;
 
-  mutable std::mutex mutex_;
-  std::string peer_ = "no peer yet";
+  mutable Mutex mutex_;
+  std::string peer_ ABSL_GUARDED_BY(mutex_) = "no peer yet";
 };
 
 }  // namespace

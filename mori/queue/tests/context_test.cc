@@ -1,8 +1,13 @@
 // Making and connecting endpoints, and what is refused there.
 #include "mori/queue/context.h"
 
+#include "mori/base/tests/surroundings.h"
 #include "mori/queue/device.h"
+#include "mori/queue/proxy/handle.h"
+#include "mori/queue/proxy/verbs_carrier.h"
+#include "mori/queue/tests/endpoint_factory.h"
 #include "mori/verbs/tests/fake_nic.h"
+#include "tests/support/lane_device.h"
 #include "tests/support/matchers.h"
 
 namespace mori::testing {
@@ -55,6 +60,10 @@ TEST(QueueContextTest, AnEndpointConnectsOnceAndOnlyWithItsPeersToken) {
   std::string handle = other.Handle();
   EXPECT_TRUE(Refused(one.Connect("nonsense"), "handle"));
   EXPECT_TRUE(Refused(one.Connect(handle.substr(0, handle.size() - 1)), "cut short"));
+  queue::NetHandle on_a_nic = queue::NetHandle::Parse(handle).value();
+  on_a_nic.transport = Transport::kLibfabric;
+  EXPECT_TRUE(
+      Fails(one.Connect(on_a_nic.Serialize()), Code::kFailedPrecondition, "uses libfabric"));
   handle.back() ^= 1;
   EXPECT_TRUE(Fails(one.Connect(handle), Code::kPermissionDenied, "token"));
   EXPECT_OK(one.Connect(other.Handle()));
@@ -75,6 +84,75 @@ TEST(QueueContextTest, AWaitForASignalEndsWhenThePeerGoes) {
   const uint64_t word = 0;
   EXPECT_EQ(WaitForSignal<kProxy>(one.view(), &word, 1), QueueStatus::kPeerLost);
   EXPECT_TRUE(Fails(one.status(), Code::kUnavailable, "the endpoint at '127.0.0.1:"));
+}
+
+TEST(QueueContextTest, AReadFailsWhoseRegionIsDroppedUnderIt) {
+  const QueueContext context = QueueContext::WithoutNic();
+  uint64_t words[] = {1, 2, 3};
+  ASSERT_OK_AND_ASSIGN(QueueRegion own, context.Register(words, 8));
+  ASSERT_OK_AND_ASSIGN(const QueueRegion peers, context.Register(words + 1, 16));
+  ASSERT_OK_AND_ASSIGN(const QueueEndpoint one, context.CreateEndpoint());
+  ASSERT_OK_AND_ASSIGN(const QueueEndpoint other, context.CreateEndpoint());
+  ASSERT_OK(one.Connect(other.Handle()));
+  // The send holds the read up at the peer.
+  const QueueRequest requests[] = {{QueueOp::kWriteInline, {}, peers.remote.At(8), 8, 4},
+                                   {QueueOp::kSend},
+                                   {QueueOp::kRead, own.local, peers.remote, 8}};
+  for (const QueueRequest& request : requests) PostRequest<kProxy>(one.view(), request);
+  ASSERT_EQ(PollCq<kProxy>(one.view(), SendTicket{1}), QueueStatus::kOk);
+  ASSERT_OK(context.Deregister(own));
+  PostRecv<kProxy>(other.view(), {}, 0);
+  EXPECT_EQ(PollCq<kProxy>(one.view(), SendTicket{3}), QueueStatus::kLocalAccess);
+  EXPECT_EQ(words[0], 1);
+}
+
+TEST(QueueContextTest, LibfabricIsNotTakenAsVerbsOrTcp) {
+  const ScopedVariables variables({{"MORI_TRANSPORT", "libfabric"}});
+  const absl::StatusOr<QueueContext> context = QueueContext::CreateNear(**Device::Open("cpu"));
+  EXPECT_THAT(context.ok() ? context->link() : std::string(context.status().message()),
+              ::testing::HasSubstr("libfabric"));
+}
+
+TEST(QueueContextTest, AGpuThatReachesAnotherMachineByTcpSaysSoOnce) {
+  CapturedLog log;
+  const auto factory = NewProxyFactory({.why_no_nic = "the cable is out"}, {});
+  const auto connect = [&](int side, Device& device, const char* node) {
+    const QueueEndpointOptions options{.on_gpu = &device, .timeout = absl::Seconds(30)};
+    ASSERT_OK_AND_ASSIGN(const QueueEndpoint one, factory->CreateEndpoint(side, options));
+    ASSERT_OK_AND_ASSIGN(const QueueEndpoint other, factory->CreateEndpoint(1, options));
+    queue::NetHandle handle = queue::NetHandle::Parse(other.Handle()).value();
+    handle.node += node;
+    ASSERT_OK(one.Connect(handle.Serialize()));
+  };
+  connect(0, **Device::Open("cpu"), "far");
+  connect(0, LaneDevice(32), "");
+  connect(1, LaneDevice(32), "far");  // this side has asked for TCP
+  EXPECT_THAT(log.Take(), ::testing::IsEmpty());
+  connect(0, LaneDevice(32), "far");
+  connect(0, LaneDevice(32), "farther");
+  EXPECT_THAT(log.Take(), ::testing::ElementsAre(::testing::EndsWith("by TCP: the cable is out")));
+}
+
+TEST(QueueContextTest, OverVerbsFewRequestsAreSignaled) {
+  FakeNic nic;
+  const RdmaDeviceContext device =
+      nic.Open()->FindRdmaDevice("fake0")->CreateRdmaDeviceContext().value();
+  const auto carrier = queue::NewVerbsCarrier(device, device.CreateRdmaEndpoint().value());
+  ASSERT_OK(carrier->Connect(carrier->Handle()));
+  std::vector<int> signaled;
+  int posted = 0;
+  nic.on_send = [&](const ibv_send_wr& work) {
+    ++posted;
+    if ((work.send_flags & IBV_SEND_SIGNALED) != 0) signaled.push_back(posted);
+    return 0;
+  };
+  std::vector<QueueRequest> requests(40, {QueueOp::kWrite, {64, 1}, {64, 2}, 16});
+  requests[4].op = QueueOp::kSend;
+  queue::Report report;
+  carrier->Start(requests, report);
+  carrier->Poll(report);
+  EXPECT_THAT(signaled, ::testing::ElementsAre(4, 5, 32, 40));
+  EXPECT_EQ(report.sends, 40);
 }
 
 TEST(QueueContextTest, ANicsRefusalToDeregisterIsReported) {

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "mori/queue/context.h"
+#include "mori/queue/proxy/network.h"
 
 namespace mori::testing {
 
@@ -20,6 +21,9 @@ class EndpointFactory {
 };
 
 std::unique_ptr<EndpointFactory> NewFactoryOf(QueueContext one, QueueContext other);
+// Proxies on networks that no context would make.
+std::unique_ptr<EndpointFactory> NewProxyFactory(queue::NetworkOptions one,
+                                                 queue::NetworkOptions other);
 // Kernels drive software NICs of that format.
 std::unique_ptr<EndpointFactory> NewSoftFactory(ProviderType provider);
 

@@ -76,6 +76,27 @@ TEST_P(QueueTest, WritesEachInlineSize) {
   EXPECT_EQ(Fetch(target), expected);
 }
 
+TEST_P(QueueTest, WritesToOnePlaceLandInOrder) {
+  constexpr int64_t kWrites = 24;
+  const Words pattern = Pattern(kWrites + 16);
+  const Buffer source = NewBuffer(0, pattern);
+  const Buffer target = NewBuffer(1, Words(pattern.size()));
+  const Buffer back = NewBuffer(0, Words(pattern.size()));
+  std::vector<Step> steps;
+  Words expected(pattern.size());
+  for (int64_t i = 0; i < kWrites; ++i) {
+    // Every third write is of one word, which the proxy treats as a signal.
+    const int64_t bytes = i % 3 == 0 ? 8 : 128 - 3 * i;
+    steps.push_back(Post({kWrite, source.local(8 * i), target.remote(8 * (i % 5)), bytes}));
+    CopyBytes(expected, 8 * (i % 5), pattern, 8 * i, bytes);
+  }
+  steps.push_back(Post({kRead, back.local(), target.remote(), 8 * target.count}));
+  steps.push_back(Poll(kWrites + 1));
+  EXPECT_EQ(Run(steps).back(), kOk);
+  EXPECT_EQ(Fetch(target), expected);
+  EXPECT_EQ(Fetch(back), expected);
+}
+
 TEST_P(QueueTest, AtomicsGiveTheOldValue) {
   constexpr uint64_t kLarge = 0x0102030405060708;
   const Buffer old = NewBuffer(0, Words(4));
@@ -124,6 +145,18 @@ TEST_P(QueueTest, ASendWaitsForItsReceive) {
   absl::SleepFor(absl::Milliseconds(10));
   EXPECT_THAT(Run({Receive(inbox.local(), 8), Poll(2), PollReceive(1)}), ElementsAre(1, kOk, 8));
   EXPECT_THAT(Fetch(inbox), ElementsAre(42, 42));
+}
+
+TEST_P(QueueTest, ASendHoldsUpLaterRequests) {
+  const Buffer source = NewBuffer(0, {1, 2});
+  const Buffer target = NewBuffer(1, {0, 0});
+  EXPECT_THAT(
+      Run({Post({kSend}), Post({kWrite, source.local(), target.remote(), 16}), {Call::kRing}}),
+      ElementsAre(1, 2, true));
+  absl::SleepFor(absl::Milliseconds(20));
+  EXPECT_THAT(Fetch(target), ElementsAre(0, 0));
+  EXPECT_THAT(Run({Receive({}, 0), Poll(2)}), ElementsAre(1, kOk));
+  EXPECT_THAT(Fetch(target), ElementsAre(1, 2));
 }
 
 TEST_P(QueueTest, ASignalComesAfterItsData) {

@@ -74,6 +74,19 @@ TEST_F(ProxyTest, MergesOnlyWritesThatAreAdjacentOnBothSides) {
               ::testing::ElementsAre(150, 8, 10, 11, 12, 13, 14, kMaxRequestBytes, 15));
 }
 
+TEST_F(ProxyTest, AnIdleProxySleepsUntilAKernelWakesIt) {
+  recorder->open = true;
+  const Waker& waker = endpoint->view().control->proxy;
+  for (uint32_t round = 0; round < 3; ++round) {
+    for (const Deadline deadline(absl::Seconds(30)); CpuLane::Load(&waker.sleepers) == 0;) {
+      ASSERT_FALSE(deadline.passed());
+      std::this_thread::yield();
+    }
+    ASSERT_EQ(PollCq<kProxy>(endpoint->view(), Write(0, 0, 16)), QueueStatus::kOk);
+  }
+  EXPECT_GT(CpuLane::Load(&waker.wakes), 0);
+}
+
 TEST_F(ProxyTest, MergedWritesSucceedAndFailTogether) {
   recorder->successes = 1;
   Write(0, 0, 16);

@@ -6,35 +6,34 @@
 #include "gtest/gtest.h"
 #include "mori/base/status.h"
 #include "mori/kernels/cpu_lane.h"
-#include "mori/queue/proxy/tcp_carrier.h"
+#include "mori/queue/proxy/net_carrier.h"
 
 namespace mori::testing {
 
-absl::StatusOr<std::unique_ptr<SoftNic>> SoftNic::Start(Device& device,
-                                                        std::shared_ptr<queue::Regions> regions,
-                                                        const Options& options) {
+absl::StatusOr<std::unique_ptr<SoftNic>> SoftNic::Start(
+    Device& device, const std::shared_ptr<queue::Network>& network, const Options& options) {
   MORI_RETURN_IF_ERROR(
       CheckRange("depth", Max(options.send_depth, options.receive_depth), 1, 2048));
-  std::unique_ptr<SoftNic> nic(new SoftNic);
+  std::unique_ptr<SoftNic> nic(new SoftNic(network->loop()));
   MORI_ASSIGN_OR_RETURN(nic->memory_, device.AllocateStaging());
-  MORI_ASSIGN_OR_RETURN(nic->carrier_,
-                        queue::NewTcpCarrier(std::move(regions), "127.0.0.1:0", absl::Minutes(1)));
+  MORI_ASSIGN_OR_RETURN(
+      nic->carrier_,
+      queue::NewNetCarrier(network, {.on_gpu = &device, .timeout = absl::Minutes(1)}));
   nic->LayOut(options);
-  nic->thread_ = std::jthread([self = nic.get()](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      if (!self->Step()) std::this_thread::sleep_for(std::chrono::microseconds(20));
-    }
-  });
   return nic;
 }
 
 SoftNic::~SoftNic() {
   if (carrier_ != nullptr) carrier_->Abort();
+  const std::scoped_lock lock(*loop_);
+  loop_->Remove(*this);
 }
 
-void SoftNic::WakeThrough(queue::Control& control) {
+void SoftNic::Run(queue::Control& control) {
+  const std::scoped_lock lock(*loop_);
   control_ = &control;
   carrier_->WakeThrough(control);
+  loop_->Add(*this);
 }
 
 void SoftNic::LayOut(const Options& options) {
@@ -76,14 +75,14 @@ void SoftNic::LayOut(const Options& options) {
   }
 }
 
-bool SoftNic::Step() {
+net::Pace SoftNic::Progress(int64_t /*slice*/) {
   std::vector<QueueRequest> requests;
   receives_.TakeInto(requests);
   sends_.TakeInto(requests);
   if (report_.failure == QueueStatus::kOk) {
-    carrier_->Start(requests, report_);
+    if (!requests.empty()) carrier_->Start(requests, report_);
     carrier_->Poll(report_);
-    if (report_.failure != QueueStatus::kOk) carrier_->Abort();
+    if (report_.failure != QueueStatus::kOk) carrier_->Close();
   }
   const uint64_t tails = sends_.tail + receives_.tail;
   for (; report_.sends > 0; --report_.sends) sends_.End(QueueStatus::kOk);
@@ -93,9 +92,9 @@ bool SoftNic::Step() {
     sends_.EndAll(report_.failure);
     receives_.EndAll(report_.failure);
   }
-  queue::Control* const control = control_;
-  if (control != nullptr && sends_.tail + receives_.tail != tails) CpuLane::Wake(&control->waiters);
-  return std::exchange(report_.moved, false) || !requests.empty();
+  if (sends_.tail + receives_.tail != tails) CpuLane::Wake(&control_->waiters);
+  return std::exchange(report_.moved, false) || !requests.empty() ? net::Pace::kMoving
+                                                                  : net::Pace::kPolling;
 }
 
 void SoftNic::Queue::TakeInto(std::vector<QueueRequest>& requests) {

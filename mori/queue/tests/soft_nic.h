@@ -1,18 +1,16 @@
-// A NIC in software, for one queue pair. A thread runs what kernels post in the mlx5 or the bnxt
+// A NIC in software, for one queue pair. It runs what kernels post in the mlx5 or the bnxt
 // format, and has a TCP carrier move the bytes.
 #pragma once
 
-#include <atomic>
 #include <deque>
-#include <thread>
 
 #include "mori/queue/proxy/carrier.h"
-#include "mori/queue/proxy/regions.h"
+#include "mori/queue/proxy/network.h"
 #include "mori/queue/tests/soft_queue.h"
 
 namespace mori::testing {
 
-class SoftNic {
+class SoftNic final : net::Task {
  public:
   struct Options {
     ProviderType provider;
@@ -22,17 +20,16 @@ class SoftNic {
   };
 
   // The rings are in host memory that the kernels of `device` reach.
-  static absl::StatusOr<std::unique_ptr<SoftNic>> Start(Device& device,
-                                                        std::shared_ptr<queue::Regions> regions,
-                                                        const Options& options);
-  ~SoftNic();
+  static absl::StatusOr<std::unique_ptr<SoftNic>> Start(
+      Device& device, const std::shared_ptr<queue::Network>& network, const Options& options);
+  ~SoftNic() override;
 
   const queue::Rings& sends() const { return sends_.rings; }
   const queue::Rings& receives() const { return receives_.rings; }
   queue::EndpointConnection& connection() const { return *carrier_; }
 
-  // Unlike a real NIC, this one then wakes a CPU's kernels, which keeps the tests quick.
-  void WakeThrough(queue::Control& control);
+  // Sets the NIC to work. Unlike a real one, it wakes a CPU's kernels, which keeps the tests quick.
+  void Run(queue::Control& control);
 
  private:
   struct Queue {
@@ -50,18 +47,18 @@ class SoftNic {
     bool failed = false;
   };
 
-  SoftNic() = default;
+  explicit SoftNic(std::shared_ptr<net::Loop> loop) : loop_(std::move(loop)) {}
   void LayOut(const Options& options);
-  // Returns whether anything happened.
-  bool Step();
+  void Watch(net::Poller& poller) override { carrier_->Watch(poller); }
+  net::Pace Progress(int64_t slice) override;
 
+  const std::shared_ptr<net::Loop> loop_;
   Memory memory_;
   Queue sends_;
   Queue receives_;
   std::unique_ptr<queue::Carrier> carrier_;
   queue::Report report_;
-  std::atomic<queue::Control*> control_ = nullptr;
-  std::jthread thread_;
+  queue::Control* control_ = nullptr;
 };
 
 }  // namespace mori::testing
