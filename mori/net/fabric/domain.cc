@@ -37,13 +37,6 @@ uint64_t RightsOf(RdmaAccess access) {
   return access == RdmaAccess::kLocal ? kLocal : kLocal | FI_REMOTE_READ | FI_REMOTE_WRITE;
 }
 
-absl::StatusOr<uint64_t> RandomKey(size_t bytes) {
-  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
-  uint64_t key = 0;
-  std::memcpy(&key, absl::HexStringToBytes(token).data(), std::min(bytes, sizeof(key)));
-  return key;
-}
-
 // AWS's plug-in for NCCL gives the first three generations of EFA no dma-buf.
 bool PrefersPeerMemory(const fi_info& info) {
   const fi_device_attr* const device = info.nic == nullptr ? nullptr : info.nic->device_attr;
@@ -172,19 +165,21 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint(bool& avoids_cuda)
   return endpoint;
 }
 
-absl::Status Domain::Pin(fi_mr_attr attributes, uint64_t flags, Pinned& pinned) const {
+absl::StatusOr<uint64_t> Domain::RandomKey() const {
+  MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  uint64_t key = 0;
+  std::memcpy(&key, absl::HexStringToBytes(token).data(),
+              std::min(port_.info->domain_attr->mr_key_size, sizeof(key)));
+  return key;
+}
+
+absl::Status Domain::Pin(const fi_mr_attr& attributes, uint64_t flags, Pinned& pinned) const {
   const fi_domain_attr& domain = *port_.info->domain_attr;
   const std::string doing =
       absl::StrCat("registering ", pinned.key.bytes, " bytes with ", port_.place.device);
   fid_mr* made = nullptr;
-  int result = -FI_ENOKEY;  // a key that is taken
-  for (int tries = 0; tries < 4 && result == -FI_ENOKEY; ++tries) {
-    if ((domain.mr_mode & FI_MR_PROV_KEY) == 0) {
-      MORI_ASSIGN_OR_RETURN(attributes.requested_key, RandomKey(domain.mr_key_size));
-    }
-    result = fi_mr_regattr(domain_.get(), &attributes, flags, &made);
-  }
-  MORI_RETURN_IF_ERROR(library().Check(result, doing));
+  MORI_RETURN_IF_ERROR(
+      library().Check(fi_mr_regattr(domain_.get(), &attributes, flags, &made), doing));
   Owned<fid_mr> registration(made);
   if (binds_memory()) {
     MORI_RETURN_IF_ERROR(library().Check(fi_mr_bind(made, &target_->get()->fid, 0), doing));
@@ -225,7 +220,7 @@ absl::Status Domain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pi
   return refuse(absl::StrCat(first.message(), "; ", second.message()));
 }
 
-absl::Status Domain::Register(std::span<char> memory, Device* gpu, RdmaAccess access,
+absl::Status Domain::Register(std::span<char> memory, Device* gpu, RdmaAccess access, uint64_t key,
                               Pinned& pinned) const {
   pinned.data = memory.data();
   pinned.key.bytes = std::ssize(memory);
@@ -234,6 +229,7 @@ absl::Status Domain::Register(std::span<char> memory, Device* gpu, RdmaAccess ac
   attributes.mr_iov = &range;
   attributes.iov_count = 1;
   attributes.access = RightsOf(access);
+  if ((port_.info->domain_attr->mr_mode & FI_MR_PROV_KEY) == 0) attributes.requested_key = key;
   const bool on_gpu = gpu != nullptr && gpu->info().kind != DeviceKind::kCpu;
   return on_gpu ? PinGpuMemory(attributes, *gpu, pinned) : Pin(attributes, 0, pinned);
 }

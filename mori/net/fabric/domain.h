@@ -66,7 +66,9 @@ class Domain {
   void LogEvents() const;
 
   absl::StatusOr<std::unique_ptr<Endpoint>> NewEndpoint() const;
-  absl::Status Register(std::span<char> memory, Device* gpu, RdmaAccess access,
+  absl::StatusOr<uint64_t> RandomKey() const;
+  // A provider that chooses its keys ignores `key`.
+  absl::Status Register(std::span<char> memory, Device* gpu, RdmaAccess access, uint64_t key,
                         Pinned& pinned) const;
 
  private:
@@ -75,7 +77,7 @@ class Domain {
   absl::Status OpenQueues();
   absl::Status Examine();
   absl::StatusOr<std::unique_ptr<Endpoint>> NewEndpoint(bool& avoids_cuda) const;
-  absl::Status Pin(fi_mr_attr attributes, uint64_t flags, Pinned& pinned) const;
+  absl::Status Pin(const fi_mr_attr& attributes, uint64_t flags, Pinned& pinned) const;
   absl::Status PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pinned) const;
 
   const Port port_;

@@ -51,9 +51,10 @@ absl::Status Engine::Address(Flow& flow, const std::string& peer) {
   return absl::OkStatus();
 }
 
-absl::Status Engine::Connect(Flow& flow, const std::string& peer) {
+absl::Status Engine::Connect(Flow& flow, const Handle& peer) {
   const MutexLock lock(mutex_);
-  return Address(flow, peer);
+  flow.salt = peer.salt;
+  return Address(flow, peer.name);
 }
 
 void Engine::Post(Flow& flow, std::span<const RailRequest> requests) {
@@ -67,7 +68,7 @@ void Engine::Post(Flow& flow, std::span<const RailRequest> requests) {
         .local = &local,
         .bytes = {local.data + request.local_offset, static_cast<size_t>(request.bytes)},
         .remote_address = remote.start + request.remote_offset,
-        .remote_key = remote.key,
+        .remote_key = remote.key ^ flow.salt,
         .reads = request.reads,
         .is_done = false};
   }

@@ -11,7 +11,7 @@
 
 #include "mori/base/fd.h"
 #include "mori/base/mutex.h"
-#include "mori/net/fabric/domain.h"
+#include "mori/net/fabric/aliases.h"
 
 namespace mori::net::fabric {
 
@@ -41,6 +41,7 @@ struct Flow {
   int in_flight = 0;
   std::string peer;  // empty unless the initiator has met it
   fi_addr_t address = FI_ADDR_NOTAVAIL;
+  uint64_t salt = 0;
   absl::Status status;
   uint64_t reads_seen = 0;
   std::optional<Deadline> patience;  // set while none of its requests gets on
@@ -55,11 +56,12 @@ class Engine {
   static absl::StatusOr<std::shared_ptr<Engine>> Open(Port port, absl::Duration patience);
 
   const Domain& domain() const { return *domain_; }
+  Aliases& aliases() { return aliases_; }
 
   // For active ends. Add() gives the initiator's handle. After Remove(), the provider has let go of
   // the flow's memory.
   absl::StatusOr<Handle> Add(Flow& flow);
-  absl::Status Connect(Flow& flow, const std::string& peer);
+  absl::Status Connect(Flow& flow, const Handle& peer);
   void Post(Flow& flow, std::span<const RailRequest> requests);
   absl::Status Poll(Flow& flow, uint64_t& completed);
   void Remove(Flow& flow);
@@ -88,6 +90,7 @@ class Engine {
   absl::Status Address(Flow& flow, const std::string& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<Domain> domain_;
+  Aliases aliases_{*domain_};
   const absl::Duration patience_;
   const Origin origin_;
   Fd timer_;  // for a domain without a descriptor

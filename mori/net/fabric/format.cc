@@ -24,7 +24,7 @@ std::string Key::Serialize() const {
 
 absl::StatusOr<Handle> Handle::Parse(absl::string_view text, const Handle& own) {
   WireReader reader(text);
-  Handle parsed{reader.String(), reader.String()};
+  Handle parsed{reader.String(), reader.String(), static_cast<uint64_t>(reader.Int())};
   MORI_RETURN_IF_ERROR(reader.Finish("a handle"));
   if (parsed.network != own.network)
     return InvalidArgument("the peer uses ", Quoted(parsed.network), ", and not ", own.network);
@@ -33,6 +33,8 @@ absl::StatusOr<Handle> Handle::Parse(absl::string_view text, const Handle& own) 
   return parsed;
 }
 
-std::string Handle::Serialize() const { return WireWriter().String(network).String(name).Take(); }
+std::string Handle::Serialize() const {
+  return WireWriter().String(network).String(name).Int(static_cast<int64_t>(salt)).Take();
+}
 
 }  // namespace mori::net::fabric

@@ -26,6 +26,7 @@ struct Handle {
 
   std::string network;  // as in Port
   std::string name;     // the endpoint's address
+  uint64_t salt = 0;    // of a passive end; see aliases.h
 };
 
 }  // namespace mori::net::fabric

@@ -13,6 +13,7 @@ class FabricRegistration final : public Pinned {
  public:
   explicit FabricRegistration(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
   ~FabricRegistration() override {
+    engine_->aliases().Remove(*this);
     engine_->Release(*this);
     registration.reset();  // before its domain
   }
@@ -35,7 +36,7 @@ class ActiveEnd final : public Rail {
   std::string Handle() const override { return handle_.Serialize(); }
   absl::Status Connect(absl::string_view peer_handle) override {
     MORI_ASSIGN_OR_RETURN(const auto peer, fabric::Handle::Parse(peer_handle, handle_));
-    return engine_->Connect(flow_, peer.name);
+    return engine_->Connect(flow_, peer);
   }
   int room() const override {
     return static_cast<int>(flow_.ring.size() - (flow_.posted - flow_.completed));
@@ -49,21 +50,27 @@ class ActiveEnd final : public Rail {
   fabric::Handle handle_;
 };
 
-// It fences if it has an endpoint of its own, and otherwise shares the domain's target.
+// Without an endpoint of its own, it shares the domain's target. It fences with one, or with a
+// salt.
 class PassiveEnd final : public Rail {
  public:
-  PassiveEnd(std::shared_ptr<Engine> engine, std::unique_ptr<Endpoint> own)
-      : engine_(std::move(engine)), own_(std::move(own)) {}
-  ~PassiveEnd() override { engine_->Leave(endpoint_, peer_, std::move(own_)); }
+  PassiveEnd(std::shared_ptr<Engine> engine, std::unique_ptr<Endpoint> own, uint64_t salt)
+      : engine_(std::move(engine)), own_(std::move(own)), salt_(salt) {}
+  ~PassiveEnd() override {
+    if (salt_ != 0) engine_->aliases().RemoveSalt(salt_);
+    engine_->Leave(endpoint_, peer_, std::move(own_));
+  }
 
-  std::string Handle() const override { return endpoint_.handle().Serialize(); }
+  std::string Handle() const override {
+    return fabric::Handle{endpoint_.handle().network, endpoint_.handle().name, salt_}.Serialize();
+  }
   absl::Status Connect(absl::string_view peer_handle) override {
     MORI_ASSIGN_OR_RETURN(const auto peer, fabric::Handle::Parse(peer_handle, endpoint_.handle()));
     MORI_RETURN_IF_ERROR(engine_->Meet(endpoint_, peer.name));
     peer_ = peer.name;
     return absl::OkStatus();
   }
-  bool fences() const override { return own_ != nullptr; }
+  bool fences() const override { return own_ != nullptr || salt_ != 0; }
   int room() const override { return 0; }
   void Post(std::span<const RailRequest> /*requests*/) override {}
   absl::Status Poll(uint64_t& /*completed*/) override {
@@ -75,6 +82,7 @@ class PassiveEnd final : public Rail {
  private:
   const std::shared_ptr<Engine> engine_;
   std::unique_ptr<Endpoint> own_;
+  const uint64_t salt_;
   Endpoint& endpoint_ = own_ != nullptr ? *own_ : *engine_->domain().target();
   std::string peer_;
   uint64_t reads_seen_ = 0;
@@ -137,7 +145,9 @@ class FabricNic final : public Nic {
                                                          RdmaAccess access) override {
     MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, Opened());
     auto registration = std::make_unique<FabricRegistration>(engine);
-    MORI_RETURN_IF_ERROR(engine->domain().Register(memory, gpu, access, *registration));
+    MORI_ASSIGN_OR_RETURN(const uint64_t key, engine->domain().RandomKey());
+    MORI_RETURN_IF_ERROR(engine->domain().Register(memory, gpu, access, key, *registration));
+    MORI_RETURN_IF_ERROR(engine->aliases().Add(*registration, gpu, access));
     return registration;
   }
 
@@ -149,20 +159,19 @@ class FabricNic final : public Nic {
 
   absl::StatusOr<std::unique_ptr<Rail>> NewRail(const RailOptions& options) override {
     MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, Opened());
-    if (options.must_fence && engine->domain().binds_memory()) {
-      return absl::UnimplementedError(
-          absl::StrCat(info().name, " cannot shut out one peer, as all use one endpoint"));
-    }
     if (!options.passive) {
       auto rail = std::make_unique<ActiveEnd>(engine, options.depth);
       MORI_RETURN_IF_ERROR(rail->Open());
       return rail;
     }
     std::unique_ptr<Endpoint> own;
-    if (options.must_fence || engine->domain().is_emulated()) {
+    uint64_t salt = 0;
+    if (options.must_fence && engine->domain().binds_memory()) {
+      MORI_ASSIGN_OR_RETURN(salt, engine->aliases().AddSalt());
+    } else if (options.must_fence || engine->domain().is_emulated()) {
       MORI_ASSIGN_OR_RETURN(own, engine->NewEndpoint());
     }
-    return std::make_unique<PassiveEnd>(engine, std::move(own));
+    return std::make_unique<PassiveEnd>(engine, std::move(own), salt);
   }
 
  private:

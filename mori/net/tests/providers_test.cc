@@ -186,7 +186,35 @@ TEST_F(ProvidersTest, CxiGetsOffsetsAndRandomKeysThatAreBoundToTheTarget) {
   const auto rail = RailTo("peer0001");
   Post(*rail, 1, /*reads=*/true);
   EXPECT_EQ(fabric_.operations.at(0).remote.addr, 24);
-  EXPECT_TRUE(Fails(nic_->NewRail({.must_fence = true}), StatusCode::kUnimplemented, "cxi0"));
+}
+
+TEST_F(ProvidersTest, OnCxiARailThatMustFenceHasKeysOfItsOwn) {
+  fabric_.ports = {{"cxi", "cxi0"}};
+  Start();
+  const auto hidden = nic_->Register(memory_, nullptr, RdmaAccess::kLocal).value();
+  auto passive = RailTo("peer0001", {.passive = true, .must_fence = true});
+  const auto other = RailTo("peer0002", {.passive = true, .must_fence = true});
+  EXPECT_TRUE(passive->fences());
+  auto later = nic_->Register(memory_, nullptr, RdmaAccess::kReadWrite).value();
+  EXPECT_EQ(fabric_.memories.size(), 7);
+  const auto active = nic_->NewRail({}).value();
+  ASSERT_OK(active->Connect(passive->Handle()));
+  Post(*active, 1);
+  key_ = nic_->ParseKey(later->Key(), std::ssize(memory_)).value();
+  Post(*active, 1);
+  const auto open_ones = [&] {
+    return std::ranges::count_if(fabric_.operations, [&](const FakeFabric::Operation& put) {
+      return std::ranges::any_of(fabric_.memories, [&](const FakeFabric::Memory* memory) {
+        return memory->is_enabled && memory->key == put.remote.key;
+      });
+    });
+  };
+  EXPECT_EQ(open_ones(), 2);
+  passive.reset();
+  EXPECT_EQ(open_ones(), 0);
+  EXPECT_EQ(fabric_.memories.size(), 5);
+  later.reset();
+  EXPECT_EQ(fabric_.memories.size(), 3);
 }
 
 TEST_F(ProvidersTest, GpuMemoryGoesAsADmaBufOrElseByItsAddress) {
