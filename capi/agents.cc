@@ -17,7 +17,7 @@ absl::StatusOr<mori::AgentOptions> OptionsOf(const mori_agent_options* given) {
   if (own.rdma_devices != nullptr) options.rdma_devices = own.rdma_devices;
   if (own.queue_depth != 0) options.queue_depth = own.queue_depth;
   MORI_ASSIGN_OR_RETURN(options.link,
-                        mori::capi::ConstantOf("link", own.link, mori::LinkChoice::kTcp, 0));
+                        mori::capi::ConstantOf("link", own.link, mori::LinkChoice::kLibfabric, 0));
   return options;
 }
 

@@ -942,8 +942,10 @@ typedef struct mori_notices mori_notices;
 typedef int32_t mori_link_choice;
 #define MORI_LINK_CHOICE_AUTO 0  /* The fastest link that reaches each peer. */
 #define MORI_LINK_CHOICE_LOCAL 1 /* Only the links within one node. */
-#define MORI_LINK_CHOICE_VERBS 2 /* Only RDMA. */
+#define MORI_LINK_CHOICE_VERBS 2 /* Only RDMA through verbs. */
 #define MORI_LINK_CHOICE_TCP 3   /* Only TCP. */
+/* Only RDMA through libfabric. */
+#define MORI_LINK_CHOICE_LIBFABRIC 4
 
 /* How an agent is made. */
 typedef struct mori_agent_options {
@@ -1007,8 +1009,8 @@ mori_status mori_region_allocate(mori_agent* agent, mori_device* device, int64_t
  * [lends; thread-safe; local; not capturable] */
 mori_status mori_region_buffer(mori_region* region, mori_buffer* buffer);
 
-/* Makes a descriptor of a region, for a peer's mori_agent_attach(). The descriptor has the agent's
- * token, so it is a secret. Its bytes are valid until this thread makes another descriptor.
+/* Makes a descriptor of a region, for a peer's mori_agent_attach(). It opens this region and no
+ * other, and is a secret. Its bytes are valid until this thread makes another descriptor.
  * [lends; thread-safe; local; not capturable] */
 mori_status mori_region_descriptor(mori_region* region, mori_const_buffer* descriptor);
 
@@ -1066,6 +1068,8 @@ typedef int32_t mori_link;
 #define MORI_LINK_TCP 4
 /* A socket within one node, where neither MORI_LINK_MAPPED nor MORI_LINK_CROSS_MEMORY reaches. */
 #define MORI_LINK_LOCAL_SOCKET 5
+/* RDMA, through a NIC that libfabric drives. */
+#define MORI_LINK_LIBFABRIC 6
 
 /* Gives the link that a transfer between `local` and `remote` takes now.
  * [borrows; thread-safe; local; not capturable] */

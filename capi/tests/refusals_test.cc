@@ -463,7 +463,7 @@ void Refusals::Transfers() {
   const auto create = [&] { return mori_agent_create(name, &options, &out_.agent); };
   TryField("listen", options, options.listen, {nullptr, {"127.0.0.1:65536"}}, create);
   TryField("timeout_ms", options, options.timeout_ms, Size(0), create);
-  TryField("link", options, options.link, Between(0, MORI_LINK_CHOICE_TCP), create);
+  TryField("link", options, options.link, Between(0, MORI_LINK_CHOICE_LIBFABRIC), create);
   TryField("queue_depth", options, options.queue_depth, {0, {-1, 1}}, create);
   TRY(mori_agent_create, name, {&options, {}}, &out_.agent);
   mori_agent* const agent = out_.agent;

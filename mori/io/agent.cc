@@ -9,24 +9,19 @@
 namespace mori {
 namespace {
 
-using transport::Initiator;
-using transport::Session;
-
-absl::StatusOr<std::shared_ptr<const io::Attachment>> AskFor(const std::shared_ptr<io::Peer>& peer,
-                                                             const io::Descriptor& descriptor,
-                                                             absl::Duration timeout) {
-  std::shared_ptr<transport::RemoteBuffer> buffer;
-  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& session) {
-    buffer = static_cast<Initiator&>(session).Attach(descriptor.key, descriptor.epoch);
+absl::StatusOr<std::shared_ptr<const io::Attachment>> AskFor(
+    const std::shared_ptr<io::Initiator>& peer, const io::Pass& pass, absl::Duration timeout) {
+  std::shared_ptr<io::RemoteBuffer> buffer;
+  MORI_RETURN_IF_ERROR(peer->Drive([&] {
+    buffer = peer->Attach(pass);
     return absl::OkStatus();
   }));
   auto attachment = std::make_shared<const io::Attachment>(peer, buffer);
-  MORI_ASSIGN_OR_RETURN(
-      const bool answered,
-      peer->Await(Deadline(timeout), [&](Session& /*session*/) { return buffer->answered; }));
+  MORI_ASSIGN_OR_RETURN(const bool answered,
+                        peer->Await(Deadline(timeout), [&] { return buffer->answered; }));
   if (!answered) return peer->Blame(absl::DeadlineExceededError("it has not answered in time"));
   absl::Status status;
-  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& /*session*/) {
+  MORI_RETURN_IF_ERROR(peer->Drive([&] {
     status = buffer->status;
     return absl::OkStatus();
   }));
@@ -63,7 +58,7 @@ absl::StatusOr<LocalRegion> Agent::Register(void* data, int64_t bytes,
   const bool on_gpu = options.device != nullptr && options.device->info().kind != DeviceKind::kCpu;
   MORI_ASSIGN_OR_RETURN(
       auto buffer,
-      transport::Buffer::Wrap(data, bytes, on_gpu ? options.device : nullptr, options.writable));
+      io::Buffer::Wrap(data, bytes, on_gpu ? options.device : nullptr, options.writable));
   return LocalRegion(state_, std::move(buffer));
 }
 
@@ -71,7 +66,7 @@ absl::StatusOr<LocalRegion> Agent::Allocate(int64_t bytes, const RegionOptions& 
   MORI_RETURN_IF_ERROR(state_->CheckOpen());
   MORI_ASSIGN_OR_RETURN(Device* const device,
                         options.device != nullptr ? options.device : Device::Open("cpu"));
-  MORI_ASSIGN_OR_RETURN(auto buffer, transport::Buffer::Allocate(bytes, *device, options.writable));
+  MORI_ASSIGN_OR_RETURN(auto buffer, io::Buffer::Allocate(bytes, *device, options.writable));
   return LocalRegion(state_, std::move(buffer));
 }
 
@@ -83,13 +78,11 @@ absl::StatusOr<RemoteRegion> Agent::Attach(absl::string_view descriptor) const {
   // An existing connection may be ending, as after the peer has revoked this agent. A peer that has
   // been silent gets no second timeout.
   for (const bool last : {false, true}) {
-    MORI_ASSIGN_OR_RETURN(region.peer_,
-                          state_->Reach(parsed.address, parsed.token, parsed.agent_id));
-    auto asked = AskFor(region.peer_, parsed, state_->context.timeout);
-    if (!asked.ok() && !last && region.peer_->closed() && !absl::IsDeadlineExceeded(asked.status()))
+    MORI_ASSIGN_OR_RETURN(const auto session, state_->Reach(parsed));
+    auto asked = AskFor(session, parsed.pass, state_->context.timeout);
+    if (!asked.ok() && !last && session->closed() && !absl::IsDeadlineExceeded(asked.status()))
       continue;
     MORI_ASSIGN_OR_RETURN(region.attachment_, std::move(asked));
-    region.buffer_ = region.attachment_->buffer();
     break;
   }
   return region;
@@ -99,8 +92,7 @@ absl::StatusOr<std::string> Agent::Connect(absl::string_view address,
                                            const std::string& token) const {
   MORI_ASSIGN_OR_RETURN(const Address parsed, Address::Parse(address));
   if (parsed.port == 0) return InvalidArgument(Quoted(address), " has no port");
-  MORI_ASSIGN_OR_RETURN(const auto peer, state_->Reach(parsed, token, ""));
-  return peer->identity().name;
+  return state_->Connect(parsed, token);
 }
 
 absl::Status Agent::CheckOwn(const LocalRegion* local, const RemoteRegion* remote) const {
@@ -116,9 +108,13 @@ absl::Status Agent::CheckOwn(const LocalRegion* local, const RemoteRegion* remot
 absl::StatusOr<LinkKind> Agent::LinkBetween(const LocalRegion& local,
                                             const RemoteRegion& remote) const {
   MORI_RETURN_IF_ERROR(CheckOwn(&local, &remote));
+  io::Initiator& session = *remote.attachment_->session();
+  const io::Part part{local.buffer_, remote.attachment_->buffer()};
+  MORI_RETURN_IF_ERROR(session.CheckOrigin());
+  MORI_RETURN_IF_ERROR(session.SetUp({.parts = {part}}));
   absl::StatusOr<LinkKind> kind;
-  MORI_RETURN_IF_ERROR(remote.peer_->Drive([&](Session& session) {
-    kind = static_cast<Initiator&>(session).KindFor(*local.buffer_, *remote.buffer_);
+  MORI_RETURN_IF_ERROR(session.Drive([&] {
+    kind = session.KindFor(*part.local, *part.remote);
     return kind.status();
   }));
   return kind;
@@ -139,11 +135,11 @@ absl::StatusOr<Transfer> Agent::Read(const Pieces& pieces, const PostOptions& op
 }
 
 absl::Status Agent::Notify(absl::string_view peer, absl::string_view message) const {
-  MORI_RETURN_IF_ERROR(transport::CheckNotification(message));
+  MORI_RETURN_IF_ERROR(io::CheckNotification(message));
   const auto state = std::make_shared<io::TransferState>();
-  MORI_ASSIGN_OR_RETURN(state->peer, state_->Find(peer));
-  MORI_RETURN_IF_ERROR(state->peer->Drive([&](Session& session) {
-    state->EndWithNotification(session, message);
+  MORI_ASSIGN_OR_RETURN(state->session, state_->Find(peer));
+  MORI_RETURN_IF_ERROR(state->session->Drive([&] {
+    state->EndWithNotification(message);
     return absl::OkStatus();
   }));
   // The session's timeout ends the wait.

@@ -5,19 +5,18 @@
 #include <vector>
 
 #include "mori/base/counters.h"
+#include "mori/io/link_kind.h"
 #include "mori/io/options.h"
 #include "mori/io/region.h"
 #include "mori/io/transfer.h"
-#include "mori/transport/link_kind.h"
 
 namespace mori {
 
 namespace io {
+class Initiator;
 class StagedPlan;
-}
-namespace transport {
 struct Plan;
-}
+}  // namespace io
 
 enum class Direction : uint8_t { kWrite = 1, kRead = 2 };
 
@@ -55,8 +54,8 @@ class Batch {
   friend class Agent;
   Batch() = default;
 
-  std::shared_ptr<io::Peer> peer_;
-  std::shared_ptr<const transport::Plan> plan_;
+  std::shared_ptr<io::Initiator> session_;
+  std::shared_ptr<const io::Plan> plan_;
   std::shared_ptr<const io::StagedPlan> staged_;  // if not null, runs in place of `plan_`
   std::vector<std::shared_ptr<const io::Attachment>> attachments_;
 };
@@ -82,8 +81,8 @@ class Agent {
   ~Agent();
 
   const std::string& name() const;
-  std::string address() const;  // where peers reach it
-  const std::string& token() const;
+  std::string address() const;       // where peers reach it
+  const std::string& token() const;  // for a peer's Connect(); no descriptor or message has it
 
   // The memory must stay until the region is deregistered.
   absl::StatusOr<LocalRegion> Register(void* data, int64_t bytes,

@@ -14,11 +14,12 @@ absl::StatusOr<AgentQueue> AgentQueue::Create(const std::vector<const LocalRegio
   if (remote.empty()) return InvalidArgument("a queue needs a remote region, which names its peer");
   io::CarriedRegions regions;
   for (const RemoteRegion* region : remote) {
-    if (region == nullptr || region->peer_ == nullptr || region->peer_ != remote[0]->peer_) {
+    if (region == nullptr || region->attachment_ == nullptr ||
+        region->attachment_->session() != remote[0]->attachment_->session()) {
       return InvalidArgument("remote region ", regions.remote.size(),
                              " is null, or of another peer or connection than the first");
     }
-    regions.remote.push_back(region->buffer_);
+    regions.remote.push_back(region->attachment_->buffer());
     regions.attachments.push_back(region->attachment_);
   }
   const io::AgentState& agent = *remote[0]->agent_;
@@ -32,8 +33,8 @@ absl::StatusOr<AgentQueue> AgentQueue::Create(const std::vector<const LocalRegio
   MORI_RETURN_IF_ERROR(CheckTimeout(timeout));
   MORI_ASSIGN_OR_RETURN(Device* const device,
                         options.on_gpu != nullptr ? options.on_gpu : Device::Open("cpu"));
-  MORI_ASSIGN_OR_RETURN(
-      auto carrier, io::NewCarrier(remote[0]->peer_, std::move(regions), agent.context.timeout));
+  MORI_ASSIGN_OR_RETURN(auto carrier, io::NewCarrier(remote[0]->attachment_->session(),
+                                                     std::move(regions), agent.context.timeout));
   MORI_ASSIGN_OR_RETURN(
       auto proxy,
       queue::StartProxy(*device, std::move(carrier),

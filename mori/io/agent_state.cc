@@ -2,45 +2,19 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "mori/base/log.h"
-#include "mori/io/dial.h"
+#include "mori/io/session/aside.h"
 
 namespace mori::io {
 namespace {
 
-using transport::Session;
-
-void Dismiss(Peer& peer, const absl::Status& failure, const absl::Status& reason) {
-  peer.Drive([&](Session& session) {
-        session.Close(failure, reason);
-        return absl::OkStatus();
-      })
-      .IgnoreError();
+void Dismiss(Session& session, const absl::Status& failure, const absl::Status& reason) {
+  session.DriveIfRunning([&] { session.Close(failure, reason); });
 }
 
-absl::Status StillCopying(const Peer& peer) {
-  return peer.Blame(
+absl::Status StillCopying(const Session& session) {
+  return session.Blame(
       absl::DeadlineExceededError("it is in the middle of a copy and does not get on, so that "
                                   "memory may still change; continue or end its process"));
-}
-
-absl::Status WithdrawFrom(const std::vector<std::shared_ptr<Peer>>& peers,
-                          transport::Buffer& buffer, absl::Duration timeout) {
-  for (const auto& peer : peers) {
-    peer->Drive([&](Session& session) {
-          session.Withdraw(buffer);
-          return absl::OkStatus();
-        })
-        .IgnoreError();
-  }
-  buffer.CloseSegments();
-  const Deadline deadline(timeout);
-  for (const auto& peer : peers) {
-    MORI_ASSIGN_OR_RETURN(const bool free, peer->Await(deadline, [&](Session& session) {
-      return !session.Uses(buffer);
-    }));
-    if (!free) return StillCopying(*peer);
-  }
-  return absl::OkStatus();
 }
 
 absl::Status Closed() { return absl::FailedPreconditionError("the agent is closed"); }
@@ -53,17 +27,15 @@ absl::StatusOr<std::shared_ptr<AgentState>> AgentState::Create(const std::string
     if (!owned->forked()) delete owned;
   });
   MORI_RETURN_IF_ERROR(state->context.Configure(name, options));
-  AgentState* const own = state.get();
-  const auto arrived = [own](Identity identity, std::unique_ptr<transport::Target> target) {
-    const absl::Status status = own->Add(std::move(identity), std::move(target), false).status();
-    if (!status.ok())
-      Log(LogLevel::kWarning, absl::StrCat("a peer was turned away: ", status.message()));
+  // No session takes a notification once the agent has closed it.
+  state->context.listen = std::bind_front(&AgentState::HandlerFor, state.get());
+  const auto arrived = [weak = state->weak_from_this()](Caller control, Caller data) {
+    RunAside([weak, both = std::make_shared<std::pair<Caller, Caller>>(std::move(control),
+                                                                       std::move(data))] {
+      if (const auto own = weak.lock()) own->Admit(std::move(both->first), std::move(both->second));
+    });
   };
-  // No peer is added before the listener is there to be woken by its end.
-  const MutexLock lock(state->mutex_);
-  MORI_ASSIGN_OR_RETURN(state->listener_,
-                        Listener::Start(state->context, options.listen,
-                                        {own->listen(), arrived, [own] { own->Reap(); }}));
+  MORI_ASSIGN_OR_RETURN(state->listener_, Listener::Start(state->context, options.listen, arrived));
   return state;
 }
 
@@ -73,72 +45,76 @@ absl::Status AgentState::CheckOpen() const {
   return closed_ ? Closed() : absl::OkStatus();
 }
 
-Listen AgentState::listen() {
-  return [this](const Identity& identity) {
-    return [this, name = identity.name](std::string message, absl::FunctionRef<void()> confirm) {
-      const size_t bytes = name.size() + message.size();
-      absl::Status status = notifications.Put({name, std::move(message)}, bytes, confirm);
-      // A sender that has dropped its transfer does not see the failure.
-      if (!inbox_is_full_.exchange(!status.ok()) && !status.ok()) {
-        Log(LogLevel::kWarning, absl::StrCat("agent ", Quoted(context.identity.name),
-                                             " refuses notifications: ", status.message()));
-      }
-      return status;
-    };
+NotificationHandler AgentState::HandlerFor(const Identity& peer) {
+  return [this, name = peer.name](std::string message, absl::FunctionRef<void()> confirm) {
+    const size_t bytes = name.size() + message.size();
+    absl::Status status = notifications.Put({name, std::move(message)}, bytes, confirm);
+    // A sender that has dropped its transfer does not see the failure.
+    if (!inbox_is_full_.exchange(!status.ok()) && !status.ok()) {
+      Log(LogLevel::kWarning, absl::StrCat("agent ", Quoted(context.identity.name),
+                                           " refuses notifications: ", status.message()));
+    }
+    return status;
   };
 }
 
-absl::StatusOr<std::shared_ptr<Peer>> AgentState::Add(Identity identity,
-                                                      std::unique_ptr<Session> session,
-                                                      bool outbound) {
-  const MutexLock lock(mutex_);
-  if (closed_) return Closed();
-  if (outbound && context.track != nullptr) {
-    static_cast<transport::Initiator&>(*session).Observe(
-        std::bind_front(&AgentContext::Trace, &context, identity.name));
+void AgentState::Admit(Caller control, Caller data) {
+  const std::string name = control.hello->identity.name;
+  const auto target = Receive(context, std::move(control), std::move(data));
+  if (!target.ok()) {
+    Log(LogLevel::kWarning,
+        absl::StrCat("peer ", Quoted(name), " was turned away: ", target.status().message()));
+  } else if (*target != nullptr) {
+    Add({*target}).IgnoreError();  // the peer sees that the agent has closed
   }
-  MORI_ASSIGN_OR_RETURN(auto peer, Peer::Start(std::move(identity), std::move(session), outbound,
-                                               std::bind_front(&AgentState::NoteEnd, this)));
-  members_.push_back({peer});
-  return peer;
 }
 
-void AgentState::NoteEnd(Peer& peer, const absl::Status& failure) {
+absl::Status AgentState::Add(const Member& member) {
+  MutexLock lock(mutex_);
+  if (closed_) return Closed();
+  members_.push_back(member);
+  lock.Unlock();
+  member.session->Run([weak = weak_from_this()](Session& session) {
+    if (const auto own = weak.lock()) own->NoteEnd(session);
+  });
+  return absl::OkStatus();
+}
+
+void AgentState::NoteEnd(Session& session) {
   const MutexLock lock(mutex_);
-  Member& member =
-      *std::ranges::find(members_, &peer, [](const Member& each) { return each.peer.get(); });
-  member.ended = true;
-  const bool is_loss = !member.dismissed && (peer.has_begun() || member.inherits_loss);
+  const auto member =
+      std::ranges::find(members_, &session, [](const Member& each) { return each.session.get(); });
+  const bool is_loss = !member->dismissed && (session.has_begun() || member->inherits_loss);
+  members_.erase(member);
+  changed_.notify_all();
   bool has_other = false;
   for (Member& other : members_) {
-    if (other.ended || other.dismissed || other.peer->identity().id != peer.identity().id) continue;
+    if (other.dismissed || other.session->peer().id != session.peer().id) continue;
     has_other = true;
     other.inherits_loss |= is_loss;
   }
-  if (is_loss && !has_other)
-    losses.Put({peer.identity().name, peer.Blame(failure)}, failure.message().size()).IgnoreError();
-  listener_->Wake();
+  if (!is_loss || has_other) return;
+  const absl::Status& failure = session.failure();
+  losses.Put({session.peer().name, session.Blame(failure)}, failure.message().size()).IgnoreError();
 }
 
-void AgentState::Reap() {
-  const MutexLock lock(mutex_);
-  std::erase_if(members_, [](const Member& member) {
-    if (member.ended) member.peer->Join(Deadline(absl::ZeroDuration()));
-    return member.ended;
-  });
+absl::StatusOr<std::string> AgentState::Connect(const Address& address, const std::string& token) {
+  MORI_ASSIGN_OR_RETURN(
+      const Dialed dialed,
+      DialOnce(address, token.empty() ? Credential() : TokenCredential(token, address.port), ""));
+  return dialed.identity.name;
 }
 
-std::shared_ptr<Peer> AgentState::Outbound(const std::string& id) const {
-  for (const Member& member : members_) {
-    if (member.peer->outbound() && !member.peer->closed() && member.peer->identity().id == id)
-      return member.peer;
-  }
-  return nullptr;
+absl::StatusOr<std::shared_ptr<Initiator>> AgentState::Reach(const Descriptor& descriptor) {
+  const Pass& pass = descriptor.pass;
+  MORI_ASSIGN_OR_RETURN(
+      const Dialed dialed,
+      DialOnce(descriptor.address, {pass.secret, pass.name()}, descriptor.agent_id));
+  return dialed.session;
 }
 
-absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
-                                                        const std::string& token,
-                                                        const std::string& id) {
+absl::StatusOr<Dialed> AgentState::DialOnce(const Address& address, const Credential& credential,
+                                            const std::string& id) {
   MORI_RETURN_IF_ERROR(CheckOpen());
   const std::string place = address.ToString();
   MutexLock lock(mutex_);
@@ -151,7 +127,15 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
     if (absl::IsDeadlineExceeded(other->status) || absl::IsUnavailable(other->status))
       return other->status;
   }
-  if (auto peer = Outbound(id)) return peer;
+  // An agent elsewhere can claim any id, and must get neither a proof nor bytes that are for
+  // another.
+  for (const Member& member : members_) {
+    const std::shared_ptr<Initiator>& session = member.initiator;
+    if (session != nullptr && !session->closed() && !id.empty() && session->peer().id == id &&
+        (session->same_node() || member.address == place)) {
+      return Dialed{session->peer(), session};
+    }
+  }
   const auto attempt = std::make_shared<Attempt>();
   dialing_[place] = attempt;
   lock.Unlock();
@@ -162,144 +146,160 @@ absl::StatusOr<std::shared_ptr<Peer>> AgentState::Reach(const Address& address,
     dialing_.erase(place);
     changed_.notify_all();
   };
-  absl::StatusOr<std::shared_ptr<Peer>> peer = DialAnew(address, token, id);
-  outcome = peer.status();
-  return peer;
+  absl::StatusOr<Dialed> dialed = DialAnew(address, credential, id);
+  outcome = dialed.status();
+  return dialed;
 }
 
-absl::StatusOr<std::shared_ptr<Peer>> AgentState::DialAnew(const Address& address,
-                                                           const std::string& token,
-                                                           const std::string& id) {
+absl::StatusOr<Dialed> AgentState::DialAnew(const Address& address, const Credential& credential,
+                                            const std::string& id) {
   const auto is_wanted = [&](const Identity& found) {
-    const MutexLock lock(mutex_);
-    return id.empty() ? Outbound(found.id) == nullptr : found.id == id;
+    if (!id.empty()) return found.id == id;
+    return std::ranges::none_of(Members(), [&](const Member& member) {
+      return member.initiator != nullptr && !member.session->closed() &&
+             member.session->peer().id == found.id;
+    });
   };
-  absl::StatusOr<Dialed> dialed = Dial(context, address, token, listen(), is_wanted);
+  absl::StatusOr<Dialed> dialed = Dial(context, address, credential, is_wanted);
   if (!id.empty() &&
       (dialed.ok() ? dialed->session == nullptr : absl::IsPermissionDenied(dialed.status()))) {
     return absl::PermissionDeniedError(
         absl::StrCat("the agent at ", address.ToString(),
                      " is not the one that made the descriptor; after a restart, get a new one"));
   }
-  MORI_RETURN_IF_ERROR(dialed.status());
-  if (dialed->session == nullptr) return Find(dialed->identity.name);
-  MORI_ASSIGN_OR_RETURN(auto peer, Add(dialed->identity, std::move(dialed->session), true));
-  absl::StatusOr<bool> ready = peer->Blame(absl::UnavailableError("it has left at once"));
-  const absl::StatusOr<bool> decided =
-      peer->Await(Deadline(context.timeout), [&](Session& session) {
-        ready = static_cast<transport::Initiator&>(session).Ready();
-        if (ready.value_or(false) && !session.has_begun()) session.Begin();
-        return ready.value_or(true);
-      });
-  if (decided.value_or(false) && ready.value_or(false)) return peer;
+  if (!dialed.ok() || dialed->session == nullptr) return dialed;
+  Initiator& session = *dialed->session;
+  MORI_RETURN_IF_ERROR(Add({dialed->session, dialed->session, address.ToString()}));
+  absl::StatusOr<bool> ready = absl::UnavailableError("it has left at once");
+  const absl::StatusOr<bool> decided = session.Await(Deadline(context.timeout), [&] {
+    ready = session.Ready();
+    return ready.value_or(true);
+  });
+  if (decided.value_or(false) && ready.value_or(false)) {
+    session.DriveIfRunning([&] { session.Begin(); });
+    return dialed;
+  }
   const absl::Status failure =
       !decided.ok() ? decided.status()
       : ready.ok()  ? absl::DeadlineExceededError("it has not set up the link in time")
                     : ready.status();
   {
     const MutexLock lock(mutex_);
-    for (Member& member : members_) member.dismissed |= member.peer == peer;
+    for (Member& member : members_) member.dismissed |= member.initiator == dialed->session;
   }
-  Dismiss(*peer, failure, failure);
-  return peer->Blame(failure);
+  Dismiss(session, failure, failure);
+  return session.Blame(failure);
 }
 
-absl::StatusOr<std::shared_ptr<Peer>> AgentState::Find(absl::string_view name) {
+absl::StatusOr<std::shared_ptr<Session>> AgentState::Find(absl::string_view name) {
   MORI_RETURN_IF_ERROR(CheckOpen());
   const MutexLock lock(mutex_);
   // The newest agent of that name, and always the same connection to it, which keeps notifications
   // in order.
-  std::shared_ptr<Peer> found;
+  std::shared_ptr<Session> found;
   for (const Member& member : members_) {
-    const Identity& identity = member.peer->identity();
-    if (identity.name == name && !member.peer->closed() &&
-        (found == nullptr || found->identity().id != identity.id))
-      found = member.peer;
+    const Identity& peer = member.session->peer();
+    if (peer.name == name && !member.session->closed() &&
+        (found == nullptr || found->peer().id != peer.id))
+      found = member.session;
   }
   if (found != nullptr) return found;
   return absl::UnavailableError(absl::StrCat("peer ", Quoted(name), ": it is not connected"));
 }
 
 absl::StatusOr<PeerCounters> AgentState::Counters(absl::string_view name) {
-  MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> newest, Find(name));
-  MutexLock lock(mutex_);
-  const std::shared_ptr<Peer> peer = Outbound(newest->identity().id);
-  lock.Unlock();
-  PeerCounters counters;
-  if (peer == nullptr) return counters;
-  MORI_RETURN_IF_ERROR(peer->Drive([&](Session& session) {
-    counters = static_cast<transport::Initiator&>(session).counters();
-    return absl::OkStatus();
-  }));
-  return counters;
-}
-
-std::vector<std::shared_ptr<Peer>> AgentState::Peers(Side side) const {
-  const MutexLock lock(mutex_);
-  std::vector<std::shared_ptr<Peer>> peers;
-  for (const Member& member : members_) {
-    if (side == Side::kBoth || member.peer->outbound() == (side == Side::kOutbound))
-      peers.push_back(member.peer);
+  MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Session> newest, Find(name));
+  PeerCounters sum;
+  for (const Member& member : Members()) {
+    Initiator* const session = member.initiator.get();
+    if (session == nullptr || session->closed() || session->peer().id != newest->peer().id)
+      continue;
+    session->DriveIfRunning([&] {
+      const PeerCounters& more = session->counters();
+      sum = {sum.operations + more.operations, sum.bytes + more.bytes,
+             sum.network_bytes + more.network_bytes, sum.retries + more.retries,
+             sum.wait_ns + more.wait_ns};
+    });
   }
-  return peers;
+  return sum;
 }
 
-absl::Status AgentState::Withdraw(transport::Buffer& buffer, absl::Duration timeout) {
+std::vector<AgentState::Member> AgentState::Members() const {
+  const MutexLock lock(mutex_);
+  return members_;
+}
+
+absl::Status AgentState::WithdrawFrom(absl::FunctionRef<bool(const Member&)> matches,
+                                      Buffer& buffer, absl::Duration timeout) const {
+  context.directory->Remove(buffer);
+  std::vector<Member> members = Members();
+  std::erase_if(members, std::not_fn(matches));
+  for (const Member& member : members)
+    member.session->DriveIfRunning([&] { member.session->Withdraw(buffer); });
+  buffer.CloseSegments();
+  const Deadline deadline(timeout);
+  for (const Member& member : members) {
+    Session& session = *member.session;
+    MORI_ASSIGN_OR_RETURN(const bool free,
+                          session.Await(deadline, [&] { return !session.Uses(buffer); }));
+    if (!free) return StillCopying(session);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AgentState::Withdraw(Buffer& buffer, absl::Duration timeout) {
   if (forked()) return absl::OkStatus();
   buffer.Withdraw();
-  context.directory.Remove(buffer.key());
-  MORI_RETURN_IF_ERROR(WithdrawFrom(Peers(Side::kBoth), buffer, timeout));
+  MORI_RETURN_IF_ERROR(
+      WithdrawFrom([](const Member& /*member*/) { return true; }, buffer, timeout));
   buffer.LeaveNics();
   return absl::OkStatus();
 }
 
-absl::Status AgentState::Release(transport::Buffer& buffer) {
+absl::Status AgentState::Release(Buffer& buffer) {
   if (forked()) return absl::OkStatus();
   if (buffer.owns_memory()) {
     // Each plan keeps the buffer, and so the memory.
-    context.directory.Remove(buffer.key());
-    return WithdrawFrom(Peers(Side::kInbound), buffer, kLastWait);
+    return WithdrawFrom([](const Member& member) { return member.initiator == nullptr; }, buffer,
+                        kLastWait);
   }
-  for (const auto& peer : Peers(Side::kOutbound)) {
-    peer->Await(Deadline(kMaxTimeout), [&](Session& session) { return !session.Uses(buffer); })
-        .IgnoreError();
+  for (const Member& member : Members()) {
+    if (Initiator* const session = member.initiator.get())
+      session->Await(Deadline(kMaxTimeout), [&] { return !session->Uses(buffer); }).IgnoreError();
   }
   return Withdraw(buffer, kLastWait);
 }
 
 void AgentState::FinishTransfers() {
   if (!CheckOpen().ok()) return;
-  for (const auto& peer : Peers(Side::kOutbound)) {
-    peer->Await(Deadline(kMaxTimeout),
-                [](Session& session) {
-                  return !static_cast<transport::Initiator&>(session).has_work() &&
-                         !session.awaits_ack();
-                })
-        .IgnoreError();
+  for (const Member& member : Members()) {
+    Initiator* const session = member.initiator.get();
+    const auto is_idle = [&] { return !session->has_work() && !session->awaits_ack(); };
+    if (session != nullptr) session->Await(Deadline(kMaxTimeout), is_idle).IgnoreError();
   }
 }
 
 absl::Status AgentState::Revoke(const std::string& name) {
   MORI_RETURN_IF_ERROR(CheckOpen());
-  context.directory.Bar(name);
-  std::vector<std::shared_ptr<Peer>> peers;
+  context.directory->Bar(name);
+  std::vector<std::shared_ptr<Session>> sessions;
   {
     const MutexLock lock(mutex_);
     for (Member& member : members_) {
-      if (member.peer->outbound() || member.peer->identity().name != name) continue;
+      if (member.initiator != nullptr || member.session->peer().name != name) continue;
       member.dismissed = true;
-      peers.push_back(member.peer);
+      sessions.push_back(member.session);
     }
   }
-  for (const auto& peer : peers) {
-    Dismiss(*peer, absl::UnavailableError("it has been revoked"),
+  for (const auto& session : sessions) {
+    Dismiss(*session, absl::UnavailableError("it has been revoked"),
             absl::PermissionDeniedError("this peer is revoked"));
   }
   const Deadline deadline(context.timeout);
-  for (const auto& peer : peers) {
+  for (const auto& session : sessions) {
     MORI_ASSIGN_OR_RETURN(const bool settled,
-                          peer->Await(deadline, std::mem_fn(&Session::Settled)));
-    if (!settled) return StillCopying(*peer);
+                          session->Await(deadline, [&] { return session->Settled(); }));
+    if (!settled) return StillCopying(*session);
   }
   return absl::OkStatus();
 }
@@ -311,18 +311,24 @@ absl::Status AgentState::Close() {
   MutexLock lock(mutex_);
   if (std::exchange(closed_, true)) return close_result_;
   for (Member& member : members_) member.dismissed = true;
-  const std::vector<Member> members = members_;
   lock.Unlock();
-  for (const Member& member : members)
-    Dismiss(*member.peer, Closed(), absl::UnavailableError("the agent has closed"));
-  const Deadline deadline(kLastWait);
-  for (const Member& member : members) {
-    if (!member.peer->Join(deadline)) close_result_.Update(StillCopying(*member.peer));
+  for (const Member& member : Members())
+    Dismiss(*member.session, Closed(), absl::UnavailableError("the agent has closed"));
+  lock.Lock();
+  for (const Deadline deadline(kLastWait); !members_.empty() && !deadline.passed();)
+    changed_.wait_until(lock, deadline.NextLook());
+  lock.Unlock();
+  // A session that is left ends in its own time.
+  absl::Status result;
+  for (const Member& member : Members()) {
+    member.session->DriveIfRunning([&] {
+      if (!member.session->Settled()) result.Update(StillCopying(*member.session));
+    });
   }
   if (context.track != nullptr) context.track->Flush();
   notifications.Close();
   losses.Close();
-  return close_result_;
+  return close_result_ = result;
 }
 
 }  // namespace mori::io

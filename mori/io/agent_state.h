@@ -5,13 +5,16 @@
 
 #include "mori/base/mutex.h"
 #include "mori/io/agent.h"
+#include "mori/io/descriptor.h"
+#include "mori/io/dial.h"
 #include "mori/io/inbox.h"
 #include "mori/io/listener.h"
+#include "mori/io/session/initiator.h"
 
 namespace mori::io {
 
 // What an Agent and its regions share. Thread-safe.
-class AgentState {
+class AgentState : public std::enable_shared_from_this<AgentState> {
  public:
   // How long a destructor waits for a peer to let go of memory. Access by a NIC is cut off sooner.
   static constexpr absl::Duration kLastWait = absl::Seconds(5);
@@ -22,19 +25,19 @@ class AgentState {
   const Address& address() const { return listener_->address(); }
   absl::Status CheckOpen() const;
 
-  // Connects to the agent at `address`. If `id` is not empty, it reuses an existing connection to
-  // that agent, and refuses any other agent.
-  absl::StatusOr<std::shared_ptr<Peer>> Reach(const Address& address, const std::string& token,
-                                              const std::string& id);
-  absl::StatusOr<std::shared_ptr<Peer>> Find(absl::string_view name);
+  // Connects to the agent at `address`, and gives its name.
+  absl::StatusOr<std::string> Connect(const Address& address, const std::string& token);
+  // The session with the agent that has made the descriptor, which it makes if there is none.
+  absl::StatusOr<std::shared_ptr<Initiator>> Reach(const Descriptor& descriptor);
+  absl::StatusOr<std::shared_ptr<Session>> Find(absl::string_view name);
 
   absl::StatusOr<PeerCounters> Counters(absl::string_view name);
 
   // Ends all transfers from and to the buffer.
-  absl::Status Withdraw(transport::Buffer& buffer, absl::Duration timeout);
+  absl::Status Withdraw(Buffer& buffer, absl::Duration timeout);
   // Gives up the buffer of a region that is destroyed. It ends peers' transfers, and lets this
   // agent's own finish.
-  absl::Status Release(transport::Buffer& buffer);
+  absl::Status Release(Buffer& buffer);
   // Waits until this agent's own transfers have ended. Those with a silent peer end at the timeout.
   void FinishTransfers();
   absl::Status Revoke(const std::string& name);
@@ -46,30 +49,34 @@ class AgentState {
 
  private:
   struct Member {
-    std::shared_ptr<Peer> peer;
+    std::shared_ptr<Session> session;
+    // If this side has connected: the same session, and the address that it has dialled.
+    std::shared_ptr<Initiator> initiator = {};
+    std::string address = {};
     bool dismissed = false;  // this side dismissed the peer, so the peer's end is no loss
-    bool ended = false;
     // An earlier connection to the same agent was lost, and that was not reported because this one
     // was still there.
     bool inherits_loss = false;
   };
-  enum class Side : uint8_t { kInbound, kOutbound, kBoth };
   // One thread's attempt to connect to an address, for which other threads wait.
   struct Attempt {
     bool ended = false;
     absl::Status status;
   };
 
-  Listen listen();
-  absl::StatusOr<std::shared_ptr<Peer>> Add(Identity identity,
-                                            std::unique_ptr<transport::Session> session,
-                                            bool outbound);
-  std::shared_ptr<Peer> Outbound(const std::string& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<std::shared_ptr<Peer>> DialAnew(const Address& address, const std::string& token,
-                                                 const std::string& id);
-  std::vector<std::shared_ptr<Peer>> Peers(Side side) const;
-  void NoteEnd(Peer& peer, const absl::Status& failure);
-  void Reap();
+  NotificationHandler HandlerFor(const Identity& peer);
+  void Admit(Caller control, Caller data);
+  absl::Status Add(const Member& member);
+  // Dials, unless another thread is dialling the address, or `id` has a session there.
+  absl::StatusOr<Dialed> DialOnce(const Address& address, const Credential& credential,
+                                  const std::string& id);
+  absl::StatusOr<Dialed> DialAnew(const Address& address, const Credential& credential,
+                                  const std::string& id);
+  std::vector<Member> Members() const;
+  // Ends the access of the sessions that `matches` to the buffer.
+  absl::Status WithdrawFrom(absl::FunctionRef<bool(const Member&)> matches, Buffer& buffer,
+                            absl::Duration timeout) const;
+  void NoteEnd(Session& session);
   // A forked child has none of the threads, and must leave the parent's sessions alone.
   bool forked() const { return origin_.inherited(); }
 

@@ -13,29 +13,21 @@
 
 namespace mori::io {
 
-// Waits on `changed`, and returns whether `done` has come true by the deadline. It calls `done`,
-// with `lock` held, at least every `period`.
-template <class Condition, class Lock>
-absl::StatusOr<bool> Await(Condition& changed, Lock& lock, Deadline deadline,
-                           absl::FunctionRef<bool()> done,
-                           std::chrono::milliseconds period = Interrupt::kInterval) {
+// Waits on `changed`, and returns whether `done` has come true by the deadline. It calls `done`
+// with the mutex, which is held again on return.
+inline absl::StatusOr<bool> Await(std::condition_variable& changed, MutexLock& held,
+                                  Deadline deadline, absl::FunctionRef<bool()> done) {
+  std::unique_lock<std::mutex>& lock = held;
   while (!done()) {
     if (deadline.passed()) return false;
-    if (changed.wait_until(lock, std::min(deadline.NextLook(), Deadline::Clock::now() + period),
-                           done))
-      break;
+    const auto next_question = Deadline::Clock::now() + Interrupt::kInterval;
+    if (changed.wait_until(lock, std::min(deadline.NextLook(), next_question), done)) break;
     lock.unlock();
     const bool interrupted = Interrupt::Asked();
     lock.lock();
     if (interrupted) return absl::CancelledError("the wait was interrupted");
   }
   return true;
-}
-
-// Await() for the holder of a Mutex. `done` runs under the mutex, which is held again on return.
-inline absl::StatusOr<bool> Await(std::condition_variable& changed, MutexLock& lock,
-                                  Deadline deadline, absl::FunctionRef<bool()> done) {
-  return Await(changed, static_cast<std::unique_lock<std::mutex>&>(lock), deadline, done);
 }
 
 }  // namespace mori::io

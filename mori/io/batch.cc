@@ -1,20 +1,21 @@
 // Preparing and posting batches.
 #include "mori/io/agent_state.h"
+#include "mori/io/attachment.h"
 #include "mori/io/overlap.h"
 #include "mori/io/transfer_state.h"
 
 namespace mori {
 namespace {
 
-using transport::Op;
+using io::Op;
 
 absl::Status Outside(const char* side, size_t index, int64_t offset, int64_t bytes, int64_t size) {
   return InvalidArgument("piece ", index, " has ", bytes, " bytes at ", side, " offset ", offset,
                          ", but that region has ", size);
 }
 
-absl::Status AddPieces(const Pieces& pieces, transport::Plan& plan) {
-  transport::Part& part = plan.parts.back();
+absl::Status AddPieces(const Pieces& pieces, io::Plan& plan) {
+  io::Part& part = plan.parts.back();
   if (plan.op == Op::kWrite ? !part.remote->writable : !part.local->writable())
     return absl::PermissionDeniedError(
         absl::StrCat("the ", plan.op == Op::kWrite ? "remote" : "local", " region is read-only"));
@@ -26,8 +27,8 @@ absl::Status AddPieces(const Pieces& pieces, transport::Plan& plan) {
   }
   part.pieces.reserve(count);
   for (size_t i = 0; i < count; ++i) {
-    const transport::Piece piece{pieces.local_offsets[i], pieces.remote_offsets[i],
-                                 pieces.sizes[pieces.sizes.size() == 1 ? 0 : i]};
+    const io::Piece piece{pieces.local_offsets[i], pieces.remote_offsets[i],
+                          pieces.sizes[pieces.sizes.size() == 1 ? 0 : i]};
     if ((piece.bytes | piece.local) < 0 || piece.bytes > part.local->size() - piece.local)
       return Outside("local", i, piece.local, piece.bytes, part.local->size());
     if (piece.remote < 0 || piece.bytes > part.remote->size - piece.remote)
@@ -39,13 +40,12 @@ absl::Status AddPieces(const Pieces& pieces, transport::Plan& plan) {
   return absl::OkStatus();
 }
 
-absl::Status SetStart(const PostOptions& options, transport::Work& work) {
+absl::Status SetStart(const PostOptions& options, io::Work& work) {
   if (options.after_stream && options.after_event != nullptr)
     return InvalidArgument("it can start after a stream or after an event, but not both");
   if (!options.after_stream && options.after_event == nullptr) return absl::OkStatus();
   Device* gpu = options.device;
-  for (const transport::Part& part : work.plan->parts)
-    gpu = gpu != nullptr ? gpu : part.local->gpu();
+  for (const io::Part& part : work.plan->parts) gpu = gpu != nullptr ? gpu : part.local->gpu();
   if (gpu == nullptr && (options.after_stream.value_or(options.after_event) != nullptr))
     return InvalidArgument(
         "no local region is on a GPU, so give the device of the stream or event");
@@ -60,18 +60,18 @@ absl::Status SetStart(const PostOptions& options, transport::Work& work) {
 }
 
 // Runs `work`, then `next` if there is one, and then sends the notification.
-void Start(transport::Initiator& session, const std::shared_ptr<io::TransferState>& state,
-           const transport::WorkPtr& work, std::shared_ptr<const transport::Plan> next,
+void Start(io::Initiator& session, const std::shared_ptr<io::TransferState>& state,
+           const io::WorkPtr& work, std::shared_ptr<const io::Plan> next,
            std::optional<std::string> notify) {
   state->work = work;
   work->finished = [&session, state, next = std::move(next),
-                    notify = std::move(notify)](transport::Work& done) {
+                    notify = std::move(notify)](io::Work& done) {
     if (done.status.ok() && next != nullptr) {
-      Start(session, state, std::make_shared<transport::Work>(next), nullptr, notify);
+      Start(session, state, std::make_shared<io::Work>(next), nullptr, notify);
     } else if (done.status.ok() && notify) {
-      state->EndWithNotification(session, *notify);
+      state->EndWithNotification(*notify);
     } else {
-      state->End(state->peer->Blame(done.status));
+      state->End(session.Blame(done.status));
     }
   };
   session.Start(work);
@@ -84,15 +84,16 @@ absl::StatusOr<Batch> Agent::Prepare(Direction direction, std::span<const Pieces
   if (parts.empty()) return InvalidArgument("a batch needs a pair of regions");
   MORI_RETURN_IF_ERROR(state_->CheckOpen());
   Batch batch;
-  auto plan = std::make_shared<transport::Plan>();
+  auto plan = std::make_shared<io::Plan>();
   plan->op = direction == Direction::kWrite ? Op::kWrite : Op::kRead;
   for (const Pieces& pieces : parts) {
     absl::Status status = CheckOwn(pieces.local, pieces.remote);
-    if (status.ok() && pieces.remote->peer_ != parts[0].remote->peer_)
+    if (status.ok() &&
+        pieces.remote->attachment_->session() != parts[0].remote->attachment_->session())
       status = InvalidArgument(
           "its remote region is of another peer than the first, or of an earlier connection");
     if (status.ok()) {
-      plan->parts.push_back({pieces.local->buffer_, pieces.remote->buffer_});
+      plan->parts.push_back({pieces.local->buffer_, pieces.remote->attachment_->buffer()});
       batch.attachments_.push_back(pieces.remote->attachment_);
       status = AddPieces(pieces, *plan);
     }
@@ -101,24 +102,27 @@ absl::StatusOr<Batch> Agent::Prepare(Direction direction, std::span<const Pieces
                                : Annotate(status, absl::StrCat("part ", &pieces - parts.data()));
   }
   MORI_ASSIGN_OR_RETURN(batch.staged_, io::StagedPlan::Of(*plan));
-  batch.peer_ = parts[0].remote->peer_;
+  batch.session_ = parts[0].remote->attachment_->session();
+  MORI_RETURN_IF_ERROR(batch.session_->SetUp(*plan));
   batch.plan_ = std::move(plan);
   return batch;
 }
 
 absl::StatusOr<Transfer> Batch::Post(const PostOptions& options) const {
-  if (options.notify) MORI_RETURN_IF_ERROR(transport::CheckNotification(*options.notify));
+  if (options.notify) MORI_RETURN_IF_ERROR(io::CheckNotification(*options.notify));
   io::StagedPlan::Steps steps{plan_};
   if (staged_ != nullptr) {
     MORI_ASSIGN_OR_RETURN(steps, staged_->NewSteps());
+    MORI_RETURN_IF_ERROR(session_->CheckOrigin());
+    MORI_RETURN_IF_ERROR(session_->SetUp(*steps.first));
+    MORI_RETURN_IF_ERROR(session_->SetUp(*steps.second));
   }
-  const auto work = std::make_shared<transport::Work>(std::move(steps.first));
+  const auto work = std::make_shared<io::Work>(std::move(steps.first));
   MORI_RETURN_IF_ERROR(SetStart(options, *work));
   auto state = std::make_shared<io::TransferState>();
-  state->peer = peer_;
-  const absl::Status started = peer_->Drive([&](transport::Session& session) {
-    Start(static_cast<transport::Initiator&>(session), state, work, std::move(steps.second),
-          options.notify);
+  state->session = session_;
+  const absl::Status started = session_->Drive([&] {
+    Start(*session_, state, work, std::move(steps.second), options.notify);
     return absl::OkStatus();
   });
   if (!started.ok()) state->End(started);
@@ -129,7 +133,7 @@ int64_t Batch::bytes() const { return plan_->bytes; }
 
 int64_t Batch::pieces() const {
   int64_t count = 0;
-  for (const transport::Part& part : plan_->parts) count += std::ssize(part.pieces);
+  for (const io::Part& part : plan_->parts) count += std::ssize(part.pieces);
   return count;
 }
 

@@ -12,11 +12,6 @@
 namespace mori::io {
 namespace {
 
-using transport::Buffer;
-using transport::Initiator;
-using transport::Op;
-using transport::Session;
-
 // Null unless the bytes are all in one of `regions`.
 template <class Region, class SizeOf>
 std::shared_ptr<Region> Find(const std::vector<std::shared_ptr<Region>>& regions,
@@ -29,7 +24,7 @@ std::shared_ptr<Region> Find(const std::vector<std::shared_ptr<Region>>& regions
 }
 
 // It must arrive whole and after earlier bytes, so that a kernel can wait for it. A GPU that maps
-// the word writes it so. Otherwise it goes as an atomic, which its owner carries out.
+// the word writes it so. Otherwise it is a store of the session's connection.
 bool IsSignal(const QueueRequest& request) {
   return request.op == QueueOp::kWriteInline && request.bytes == 8 &&
          request.remote.address % 8 == 0;
@@ -52,8 +47,8 @@ QueueStatus StatusOf(const absl::Status& failure) {
 // GPU is copying, on the same stream.
 class AgentCarrier final : public queue::Carrier {
  public:
-  AgentCarrier(std::shared_ptr<Peer> peer, CarriedRegions regions, absl::Duration timeout)
-      : peer_(std::move(peer)), regions_(std::move(regions)), timeout_(timeout) {}
+  AgentCarrier(std::shared_ptr<Initiator> session, CarriedRegions regions, absl::Duration timeout)
+      : session_(std::move(session)), regions_(std::move(regions)), timeout_(timeout) {}
 
   // Does now what could later wait for the kernel that is waiting for it, such as mapping.
   absl::Status Prepare() {
@@ -61,17 +56,18 @@ class AgentCarrier final : public queue::Carrier {
     MORI_ASSIGN_OR_RETURN(inline_bytes_, Buffer::Allocate(kMaxInlineBytes, *cpu, false));
     std::map<Device*, std::shared_ptr<Buffer>> pages;
     for (const auto& local : regions_.local) {
-      if (local->gpu() == nullptr || streams_.contains(local->gpu())) continue;
-      MORI_ASSIGN_OR_RETURN(streams_[local->gpu()], local->gpu()->NewStream());
+      for (const auto& remote : regions_.remote)
+        MORI_RETURN_IF_ERROR(session_->SetUp({.parts = {{local, remote}}}));
+      if (local->gpu() == nullptr || pages.contains(local->gpu())) continue;
+      MORI_RETURN_IF_ERROR(session_->PrepareStaging(*local->gpu()));  // for what atomics fetch
       MORI_ASSIGN_OR_RETURN(pages[local->gpu()], Buffer::HostPageFor(*local->gpu()));
     }
-    return peer_->Drive([&](Session& session) -> absl::Status {
+    return session_->Drive([&]() -> absl::Status {
       for (const auto& local : regions_.local) {
         if (local->withdrawn())
           return absl::FailedPreconditionError("a local region has been deregistered");
         for (const auto& remote : regions_.remote) {
-          MORI_ASSIGN_OR_RETURN(const LinkKind kind,
-                                static_cast<Initiator&>(session).KindFor(*local, *remote));
+          MORI_ASSIGN_OR_RETURN(const LinkKind kind, session_->KindFor(*local, *remote));
           if (kind == LinkKind::kMapped && local->gpu() != nullptr)
             mapped_sources_[remote.get()] = pages[local->gpu()];
         }
@@ -84,7 +80,7 @@ class AgentCarrier final : public queue::Carrier {
   absl::Status Connect(absl::string_view /*peer*/) override {
     return absl::FailedPreconditionError("the agents are connected already");
   }
-  std::string peer() const override { return "agent " + Quoted(peer_->identity().name); }
+  std::string peer() const override { return "agent " + Quoted(session_->peer().name); }
 
   void Abort() override {
     const std::scoped_lock lock(mutex_);
@@ -107,8 +103,8 @@ class AgentCarrier final : public queue::Carrier {
       Begin(waiting_.front(), report);
       waiting_.pop_front();
     } else if (!running_.empty()) {
-      peer_->Help();
-    } else if (peer_->closed()) {
+      session_->Help();
+    } else if (session_->closed()) {
       report.Fail(QueueStatus::kPeerLost, "it has ended, or either agent has closed or revoked");
     }
     while (!running_.empty() && running_.front().state->ended) {
@@ -125,13 +121,13 @@ class AgentCarrier final : public queue::Carrier {
     Device* copying_gpu;  // if it is a write from one GPU's memory to what that maps
   };
 
-  Device* GpuThatMaps(const transport::RemoteBuffer* remote) const {
+  Device* GpuThatMaps(const RemoteBuffer* remote) const {
     const auto mapped = mapped_sources_.find(remote);
     return mapped == mapped_sources_.end() ? nullptr : mapped->second->gpu();
   }
-  std::shared_ptr<transport::RemoteBuffer> RemoteOf(const QueueRequest& request) const {
+  std::shared_ptr<RemoteBuffer> RemoteOf(const QueueRequest& request) const {
     return Find(regions_.remote, CarriedRegions::kFirstRemoteKey, request.remote, request.bytes,
-                &transport::RemoteBuffer::size);
+                &RemoteBuffer::size);
   }
 
   bool CanFollow(const QueueRequest& request) const {
@@ -141,8 +137,8 @@ class AgentCarrier final : public queue::Carrier {
     if (remote == nullptr || !remote->writable || GpuThatMaps(remote.get()) != write.copying_gpu)
       return false;
     bool launched = false;
-    const absl::Status status = peer_->Drive([&](Session& /*session*/) {
-      const transport::WorkPtr work = write.state->work.lock();
+    const absl::Status status = session_->Drive([&] {
+      const WorkPtr work = write.state->work.lock();
       launched = work != nullptr && work->status.ok() && work->cursor.part() == nullptr;
       return absl::OkStatus();
     });
@@ -159,12 +155,12 @@ class AgentCarrier final : public queue::Carrier {
     const bool is_inline = request.op == QueueOp::kWriteInline;
     const bool fetches = request.op == QueueOp::kRead || request.is_atomic();
     const auto remote = RemoteOf(request);
-    const transport::Part part{is_inline ? InlineSourceFor(remote.get())
-                                         : Find(regions_.local, CarriedRegions::kFirstLocalKey,
-                                                request.local, request.bytes, &Buffer::size),
-                               remote,
-                               {{is_inline ? 0 : static_cast<int64_t>(request.local.address),
-                                 static_cast<int64_t>(request.remote.address), request.bytes}}};
+    const Part part{is_inline ? InlineSourceFor(remote.get())
+                              : Find(regions_.local, CarriedRegions::kFirstLocalKey, request.local,
+                                     request.bytes, &Buffer::size),
+                    remote,
+                    {{is_inline ? 0 : static_cast<int64_t>(request.local.address),
+                      static_cast<int64_t>(request.remote.address), request.bytes}}};
     if (part.local == nullptr || part.local->withdrawn() || (fetches && !part.local->writable()))
       return report.Fail(QueueStatus::kLocalAccess, "");
     if (part.remote == nullptr || (request.op != QueueOp::kRead && !part.remote->writable))
@@ -176,69 +172,48 @@ class AgentCarrier final : public queue::Carrier {
     report.moved = true;
   }
 
-  std::shared_ptr<Buffer> InlineSourceFor(const transport::RemoteBuffer* remote) const {
+  std::shared_ptr<Buffer> InlineSourceFor(const RemoteBuffer* remote) const {
     const auto mapped = mapped_sources_.find(remote);
     return mapped == mapped_sources_.end() ? inline_bytes_ : mapped->second;
   }
 
-  static std::shared_ptr<transport::Plan> PlanOf(const QueueRequest& request,
-                                                 const transport::Part& part) {
-    auto plan = std::make_shared<transport::Plan>();
+  static std::shared_ptr<Plan> PlanOf(const QueueRequest& request, const Part& part) {
+    auto plan = std::make_shared<Plan>();
     plan->op = request.op == QueueOp::kRead ? Op::kRead : Op::kWrite;
     plan->parts = {part};
     plan->bytes = request.bytes;
     plan->signals = IsSignal(request);
     if (!request.is_atomic() && (!plan->signals || part.local->gpu() != nullptr)) return plan;
     plan->op = Op::kAtomic;
-    plan->parts[0].local = nullptr;
-    plan->atomic = request.op == QueueOp::kFetchAdd      ? AtomicOp::kAdd
-                   : request.op == QueueOp::kCompareSwap ? AtomicOp::kCompareSwap
-                                                         : AtomicOp::kSwap;
+    plan->atomic = request.op == QueueOp::kFetchAdd ? AtomicOp::kAdd : AtomicOp::kCompareSwap;
+    if (plan->signals) plan->parts[0].local = nullptr;
     plan->operand = request.operand;
     plan->expected = request.expected;
     return plan;
   }
 
-  void Run(const QueueRequest& request, const transport::Part& part) {
-    const auto work = std::make_shared<transport::Work>(PlanOf(request, part));
+  void Run(const QueueRequest& request, const Part& part) {
+    const auto work = std::make_shared<Work>(PlanOf(request, part));
     const auto state = std::make_shared<TransferState>();
     const bool copies =
         request.op == QueueOp::kWrite && part.local->gpu() == GpuThatMaps(part.remote.get());
     running_.push_back({state, copies ? part.local->gpu() : nullptr});
-    state->peer = peer_;
+    state->session = session_;
     state->work = work;
-    // It runs under the session's lock, which a deregistration takes after it has withdrawn.
-    work->finished = [state, fetches = request.is_atomic(), local = part.local,
-                      offset = part.pieces[0].local,
-                      stream = streams_[part.local->gpu()]](transport::Work& done) {
-      state->End(done.status.ok() && fetches ? Store(*local, offset, done.fetched, stream.get())
-                                             : done.status);
-    };
-    const absl::Status started = peer_->Drive([&](Session& session) {
-      static_cast<Initiator&>(session).Start(work);
+    work->finished = [state](Work& done) { state->End(done.status); };
+    const absl::Status started = session_->Drive([&] {
+      session_->Start(work);
       return absl::OkStatus();
     });
     if (!started.ok()) state->End(started);
   }
 
-  static absl::Status Store(const Buffer& local, int64_t offset, uint64_t word,
-                            StreamHandle stream) {
-    if (local.withdrawn()) return absl::CancelledError("the local region has been deregistered");
-    if (local.gpu() == nullptr) {
-      std::memcpy(local.data() + offset, &word, sizeof(word));
-      return absl::OkStatus();
-    }
-    MORI_RETURN_IF_ERROR(local.gpu()->Copy(local.data() + offset, &word, sizeof(word), stream));
-    return local.gpu()->Synchronize(stream);
-  }
-
-  const std::shared_ptr<Peer> peer_;
+  const std::shared_ptr<Initiator> session_;
   const CarriedRegions regions_;
   const absl::Duration timeout_;
   std::shared_ptr<Buffer> inline_bytes_;
   // In its place, for the regions that a GPU maps.
-  std::map<const transport::RemoteBuffer*, std::shared_ptr<Buffer>> mapped_sources_;
-  std::map<Device*, Stream> streams_;  // that no kernel holds up
+  std::map<const RemoteBuffer*, std::shared_ptr<Buffer>> mapped_sources_;
   std::deque<QueueRequest> waiting_;
 
   std::mutex mutex_;
@@ -248,10 +223,10 @@ class AgentCarrier final : public queue::Carrier {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<queue::Carrier>> NewCarrier(std::shared_ptr<Peer> peer,
+absl::StatusOr<std::unique_ptr<queue::Carrier>> NewCarrier(std::shared_ptr<Initiator> session,
                                                            CarriedRegions regions,
                                                            absl::Duration timeout) {
-  auto carrier = std::make_unique<AgentCarrier>(std::move(peer), std::move(regions), timeout);
+  auto carrier = std::make_unique<AgentCarrier>(std::move(session), std::move(regions), timeout);
   MORI_RETURN_IF_ERROR(carrier->Prepare());
   return carrier;
 }

@@ -15,14 +15,14 @@ struct CarriedRegions {
   static constexpr uint32_t kFirstLocalKey = 1;
   static constexpr uint32_t kFirstRemoteKey = uint32_t{1} << 31;
 
-  std::vector<std::shared_ptr<transport::Buffer>> local;
-  std::vector<std::shared_ptr<transport::RemoteBuffer>> remote;
+  std::vector<std::shared_ptr<Buffer>> local;
+  std::vector<std::shared_ptr<RemoteBuffer>> remote;
   std::vector<std::shared_ptr<const Attachment>> attachments;
 };
 
-// `peer` is outbound, and has attached the remote regions. An abort waits up to `timeout` for the
+// `session` has attached the remote regions. An abort waits up to `timeout` for the
 // transfer that it has cancelled.
-absl::StatusOr<std::unique_ptr<queue::Carrier>> NewCarrier(std::shared_ptr<Peer> peer,
+absl::StatusOr<std::unique_ptr<queue::Carrier>> NewCarrier(std::shared_ptr<Initiator> session,
                                                            CarriedRegions regions,
                                                            absl::Duration timeout);
 

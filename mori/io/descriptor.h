@@ -1,36 +1,37 @@
-// A region's descriptor: all that a peer needs to reach the region.
+// A region's descriptor: all that a peer needs to reach the region, and no other.
 #pragma once
 
 #include "mori/base/address.h"
 #include "mori/base/format.h"
+#include "mori/io/session/directory.h"
 
 namespace mori::io {
 
 struct Descriptor {
-  static constexpr Format kFormat{"mori.io", 1, "descriptor"};
+  static constexpr Format kFormat{"mori.io", 2, "descriptor"};
 
   std::string Serialize() const {
     WireWriter writer = kFormat.Start();
-    writer.String(address.ToString()).String(token).String(agent_id);
-    return writer.Int(static_cast<int64_t>(key)).Int(epoch).Take();
+    writer.String(address.ToString()).String(agent_id);
+    return writer.Int(static_cast<int64_t>(pass.key)).Int(pass.epoch).String(pass.secret).Take();
   }
 
   static absl::StatusOr<Descriptor> Parse(absl::string_view bytes) {
     WireReader reader(bytes);
     MORI_RETURN_IF_ERROR(kFormat.Expect(reader));
     const std::string address = reader.String();
-    Descriptor descriptor{
-        {}, reader.String(), reader.String(), static_cast<uint64_t>(reader.Int()), reader.Int()};
+    Descriptor descriptor{{},
+                          reader.String(),
+                          {static_cast<uint64_t>(reader.Int<int64_t>(0, Buffer::kMaxKey)),
+                           reader.Int(), reader.String()}};
     MORI_RETURN_IF_ERROR(reader.Finish("the descriptor"));
     MORI_ASSIGN_OR_RETURN(descriptor.address, Address::Parse(address));
     return descriptor;
   }
 
   Address address;
-  std::string token;
   std::string agent_id;
-  uint64_t key = 0;
-  int64_t epoch = 0;
+  Pass pass;
 };
 
 }  // namespace mori::io

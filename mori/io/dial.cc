@@ -1,68 +1,73 @@
 #include "mori/io/dial.h"
 
-#include "mori/base/gate.h"
 #include "mori/base/interfaces.h"
 #include "mori/base/socket.h"
 #include "mori/base/system.h"
+#include "mori/io/greeting.h"
 
 namespace mori::io {
 namespace {
 
-using transport::Direct;
-
 class Dialer {
  public:
-  Dialer(AgentContext& context, const Address& address, std::string token)
+  Dialer(AgentContext& context, const Address& address, Credential credential)
       : context_(context),
         address_(address),
-        token_(std::move(token)),
+        credential_(std::move(credential)),
         deadline_(context.timeout) {}
 
-  absl::StatusOr<Dialed> Run(const Listen& listen,
-                             absl::FunctionRef<bool(const Identity&)> is_wanted) {
+  absl::StatusOr<Dialed> Run(absl::FunctionRef<bool(const Identity&)> is_wanted) {
     MORI_ASSIGN_OR_RETURN(const Identity identity, Inquire());
     if (!is_wanted(identity)) return Dialed{identity};
     const bool local = !local_name_.empty();
     if (!local && context_.link == LinkChoice::kLocal)
       return absl::FailedPreconditionError(
           "the link must be local, but it is not this user's on this node, or takes none");
-    Hello hello{.identity = context_.identity, .token = local ? token_ : ""};
+    const bool wants_nics = !local && context_.transport() != Transport::kTcp;
+    const absl::StatusOr<net::Nics> nics = wants_nics ? context_.Nics() : net::Nics();
+    const bool has_nics = wants_nics && nics.ok();
+    Hello hello{.role = Hello::Role::kControl,
+                .identity = context_.identity,
+                .nics = has_nics ? nics->front()->info().transport : Transport::kTcp,
+                .needs_nics = has_nics && context_.needs_nics()};
     MORI_ASSIGN_OR_RETURN(hello.nonce, RandomToken());
-    const bool has_nics =
-        !local && context_.between_nodes != Transport::kTcp && context_.Nics().ok();
-    hello.between_nodes = has_nics ? context_.between_nodes : Transport::kTcp;
-    hello.role = Hello::Role::kControl;
     MORI_ASSIGN_OR_RETURN(MessageSocket control, Open(hello));
     hello.role = Hello::Role::kData;
     MORI_ASSIGN_OR_RETURN(MessageSocket data, Open(hello));
     MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(control));
-    if (welcome.direct == Direct::kNode ? !local : welcome.direct == Direct::kVerbs && !has_nics)
+    if (welcome.takes_nics ? !has_nics : hello.needs_nics)
       return InvalidArgument("it has chosen a link that was not offered");
-    MORI_ASSIGN_OR_RETURN(
-        auto session,
-        transport::MakeInitiator({std::move(control), std::move(data), local, welcome.identity.name,
-                                  context_.timeout, listen(welcome.identity)},
-                                 context_.LinkOptionsFor(welcome.direct)));
+
+    InitiatorOptions options{.observer = context_.TracerFor(welcome.identity.name)};
+    if (local) {
+      MORI_ASSIGN_OR_RETURN(options.greeting, control.Await(deadline_));
+    } else if (!is_on_this_node_) {
+      options.lack_of_nics = welcome.lack_of_nics.empty()
+                                 ? std::string(nics.status().message())
+                                 : absl::StrCat("a peer says ", Quoted(welcome.lack_of_nics));
+    }
+    MORI_ASSIGN_OR_RETURN(SessionSetup setup,
+                          context_.SetupFor(welcome.identity, std::move(control), std::move(data),
+                                            local, welcome.takes_nics ? *nics : net::Nics()));
+    setup.nonce = welcome.nonce;
+    MORI_ASSIGN_OR_RETURN(auto session, Initiator::Create(std::move(setup), std::move(options)));
     return Dialed{welcome.identity, std::move(session)};
   }
 
  private:
-  absl::StatusOr<MessageSocket> Greet(Fd socket, const std::string& token,
-                                      const Hello& hello) const {
+  absl::StatusOr<MessageSocket> Greet(Fd socket, const Hello& hello) const {
     MessageSocket connection(std::move(socket));
-    MORI_RETURN_IF_ERROR(Prove(connection, {token}, deadline_));
+    MORI_RETURN_IF_ERROR(Prove(connection, credential_, deadline_));
     connection.Send(hello.Serialize());
     return connection;
   }
 
   absl::StatusOr<MessageSocket> Open(const Hello& hello) const {
-    if (local_name_.empty()) {
-      MORI_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address_, deadline_));
-      return Greet(std::move(socket), token_, hello);
-    }
-    MORI_ASSIGN_OR_RETURN(Fd socket, ConnectLocal(local_name_));
-    if (!PeerIsThisUser(socket)) return absl::UnavailableError("it has just ended");
-    return Greet(std::move(socket), "", hello);
+    MORI_ASSIGN_OR_RETURN(Fd socket, local_name_.empty() ? ConnectTcp(address_, deadline_)
+                                                         : ConnectLocal(local_name_));
+    if (!local_name_.empty() && !PeerIsThisUser(socket))
+      return absl::UnavailableError("it has just ended");
+    return Greet(std::move(socket), hello);
   }
 
   absl::StatusOr<Welcome> AwaitWelcome(MessageSocket& connection) const {
@@ -70,8 +75,8 @@ class Dialer {
     return Welcome::Parse(message);
   }
 
-  // Asks who is there. An agent of this user's on this node also tells its token, and whether it
-  // takes a local link.
+  // Asks who is there. An agent of this user's on this node also tells whether it takes a local
+  // link, and a secret with which to connect if it does not.
   absl::StatusOr<Identity> Inquire() {
     MORI_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, Resolve(address_.host));
     for (const std::string& host : hosts) {
@@ -81,40 +86,40 @@ class Dialer {
         std::string name = context_.LocalName({bound, address_.port});
         absl::StatusOr<Fd> socket = ConnectLocal(name);
         if (absl::IsResourceExhausted(socket.status())) return socket.status();
-        // Any user can bind such a name, and another user must not be told the token.
+        // Any user can bind such a name.
         if (!socket.ok() || !PeerIsThisUser(*socket)) continue;
-        MORI_ASSIGN_OR_RETURN(MessageSocket connection,
-                              Greet(*std::move(socket), "", {.token = token_}));
+        MORI_ASSIGN_OR_RETURN(MessageSocket connection, Greet(*std::move(socket), {}));
         MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(connection));
-        token_ = welcome.token;
-        if (welcome.direct == Direct::kNode && context_.takes_local())
-          local_name_ = std::move(name);
+        credential_ = {welcome.user_secret, kUserSecret};
+        is_on_this_node_ = true;
+        if (welcome.takes_local && context_.takes_local()) local_name_ = std::move(name);
         return welcome.identity;
       }
     }
     MORI_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address_, deadline_));
-    if (token_.empty()) token_ = context_.given_token;
-    if (token_.empty())
+    if (credential_.name.empty())
+      credential_ = TokenCredential(context_.given_token, address_.port);
+    if (credential_.secret.empty())
       return absl::PermissionDeniedError(
           "it is not this user's on this node, so give its token, or set MORI_TOKEN");
-    MORI_ASSIGN_OR_RETURN(MessageSocket connection, Greet(std::move(socket), token_, {}));
+    MORI_ASSIGN_OR_RETURN(MessageSocket connection, Greet(std::move(socket), {}));
     MORI_ASSIGN_OR_RETURN(const Welcome welcome, AwaitWelcome(connection));
     return welcome.identity;
   }
 
   AgentContext& context_;
   const Address& address_;
-  std::string token_;
+  Credential credential_;
   Deadline deadline_;
+  bool is_on_this_node_ = false;
   std::string local_name_;
 };
 
 }  // namespace
 
-absl::StatusOr<Dialed> Dial(AgentContext& context, const Address& address, std::string token,
-                            const Listen& listen,
+absl::StatusOr<Dialed> Dial(AgentContext& context, const Address& address, Credential credential,
                             absl::FunctionRef<bool(const Identity&)> is_wanted) {
-  absl::StatusOr<Dialed> dialed = Dialer(context, address, std::move(token)).Run(listen, is_wanted);
+  absl::StatusOr<Dialed> dialed = Dialer(context, address, std::move(credential)).Run(is_wanted);
   if (dialed.ok()) return dialed;
   if (Interrupt::Asked()) return absl::CancelledError("connecting was interrupted");
   if (absl::IsResourceExhausted(dialed.status()))

@@ -1,6 +1,6 @@
 #include "mori/io/listener.h"
 
-#include <sys/eventfd.h>
+#include <mutex>
 
 #include "mori/base/interfaces.h"
 #include "mori/base/log.h"
@@ -8,95 +8,151 @@
 #include "mori/base/system.h"
 
 namespace mori::io {
+namespace {
 
-using transport::Direct;
+constexpr absl::Duration kLookInterval = absl::Milliseconds(10);
+constexpr absl::Duration kPause = absl::Milliseconds(500);
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(AgentContext& context,
-                                                          const std::string& address, Hooks hooks) {
-  std::unique_ptr<Listener> listener(new Listener(context, std::move(hooks)));
+// The NICs of the caller's session. If there are none, `lack` says why, unless TCP was asked for.
+absl::StatusOr<net::Nics> ChooseNics(AgentContext& context, const Caller& caller,
+                                     std::string& lack) {
+  if (caller.local && context.takes_local()) return net::Nics();
+  if (caller.local || context.link == LinkChoice::kLocal)
+    return absl::FailedPreconditionError(caller.local ? "it takes no local link"
+                                                      : "it takes only local links");
+  const Hello& hello = *caller.hello;
+  const auto only = [](Transport own, absl::string_view rest) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "it takes only ", own == Transport::kTcp ? "TCP" : net::TransportName(own), rest));
+  };
+  if (context.transport() == Transport::kTcp && hello.needs_nics)
+    return only(Transport::kTcp, absl::StrCat(", and not ", net::TransportName(hello.nics)));
+  if (!context.needs_nics() &&
+      (context.transport() == Transport::kTcp || hello.nics == Transport::kTcp)) {
+    return net::Nics();
+  }
+  absl::StatusOr<net::Nics> nics = context.Nics();
+  if (nics.ok() && nics->front()->info().transport != hello.nics)
+    nics = only(nics->front()->info().transport, ", which this side has not offered");
+  if (nics.ok() || context.needs_nics() || hello.needs_nics) return nics;
+  lack = nics.status().message();
+  return net::Nics();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Target>> Receive(AgentContext& context, Caller control,
+                                                Caller data) {
+  Welcome welcome{.identity = context.identity};
+  MORI_ASSIGN_OR_RETURN(welcome.nonce, RandomToken());
+  absl::StatusOr<net::Nics> nics = ChooseNics(context, control, welcome.lack_of_nics);
+  if (!nics.ok()) {
+    control.connection.Send(Welcome{nics.status()}.Serialize());
+    return nullptr;
+  }
+  welcome.takes_nics = !nics->empty();
+  MORI_ASSIGN_OR_RETURN(
+      SessionSetup setup,
+      context.SetupFor(control.hello->identity, std::move(control.connection),
+                       std::move(data.connection), control.local, *std::move(nics)));
+  setup.nonce = welcome.nonce;
+  setup.opening = {welcome.Serialize()};
+  return Target::Create(std::move(setup), context.directory);
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const AgentContext& context,
+                                                          const std::string& address,
+                                                          Arrived arrived) {
+  std::unique_ptr<Listener> listener(new Listener(context, std::move(arrived)));
   MORI_ASSIGN_OR_RETURN(const Address wanted, Address::Parse(address));
   MORI_ASSIGN_OR_RETURN(Fd tcp, ListenTcp(ListeningAddress(wanted)));
   MORI_ASSIGN_OR_RETURN(listener->address_, BoundAddress(tcp));
-  listener->gates_.emplace_back(std::move(tcp), context.token, context.timeout);
+  listener->AddGate(std::move(tcp), /*local=*/false);
   if (absl::StatusOr<Fd> local = ListenLocal(context.LocalName(listener->address_)); local.ok()) {
-    listener->gates_.emplace_back(*std::move(local), "", context.timeout);
+    listener->AddGate(*std::move(local), /*local=*/true);
   } else {
     Log(LogLevel::kWarning,
         absl::StrCat("peers on this node will use TCP: ", local.status().message()));
   }
   if (std::string& host = listener->address_.host; IsWildcard(host)) {
-    MORI_ASSIGN_OR_RETURN(host, HostForPeers(host, context.interfaces));
+    MORI_ASSIGN_OR_RETURN(host, HostForPeers(host, context.interfaces()));
   }
-  listener->wake_fd_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!listener->wake_fd_.valid()) return SystemError("making an event descriptor");
-  MORI_ASSIGN_OR_RETURN(listener->thread_,
-                        StartThread("mori-listener", [own = listener.get()] { own->Run(); }));
+  MORI_ASSIGN_OR_RETURN(listener->loop_, net::Loop::Shared());
+  const std::scoped_lock lock(*listener->loop_);
+  listener->loop_->Add(*listener);
   return listener;
 }
 
-Listener::~Listener() { Stop(); }
-
-void Listener::Wake() const { eventfd_write(wake_fd_.get(), 1); }
+void Listener::AddGate(Fd socket, bool local) {
+  const auto secrets = [this, local, token = TokenCredential(context_.token, address_.port)](
+                           const std::string& name) -> std::optional<std::string> {
+    if (name.empty()) return local ? std::optional("") : std::nullopt;
+    return name == token.name ? token.secret : context_.directory->SecretOf(name);
+  };
+  gates_.emplace_back(std::move(socket), secrets, context_.timeout);
+}
 
 void Listener::Stop() {
-  stopping_ = true;
-  Wake();
-  if (thread_.joinable()) thread_.join();
+  const std::shared_ptr<net::Loop> loop = std::move(loop_);
+  if (loop == nullptr) return;
+  const std::scoped_lock lock(*loop);
+  loop->Remove(*this);
   gates_.clear();
   callers_.clear();
 }
 
-int Listener::PollMilliseconds() const {
-  int least = callers_.empty() ? -1 : callers_.front().deadline.PollMilliseconds();
-  for (const Gate& gate : gates_) {
-    const std::optional<Deadline> deadline = gate.deadline();
-    if (!deadline) continue;
-    const int left = deadline->PollMilliseconds();
-    least = least < 0 ? left : std::min(least, left);
+void Listener::Watch(net::Poller& poller) {
+  if (!poller.thorough() || pause_) return;
+  entries_.clear();
+  for (const Gate& gate : gates_) gate.AddPollEntries(entries_);
+  for (const Caller& caller : callers_) {
+    if (!caller.hello) entries_.push_back(caller.connection.PollEntry());
   }
-  return least;
+  for (const pollfd& entry : entries_) poller.Add(entry, &is_ready_);
 }
 
-void Listener::Run() {
-  while (!stopping_) {
-    std::vector<pollfd> entries = {{.fd = wake_fd_.get(), .events = POLLIN}};
-    for (const Gate& gate : gates_) gate.AddPollEntries(entries);
-    for (const Caller& caller : callers_) {
-      if (!caller.hello) entries.push_back(caller.connection.PollEntry());
+Pace Listener::Progress(int64_t /*slice*/) {
+  if (pause_ && !pause_->passed()) return Pace::kWaiting;
+  if (!std::exchange(is_ready_, false) && !(next_look_ && next_look_->passed()))
+    return next_look_ ? Pace::kWaiting : Pace::kIdle;
+  pause_.reset();
+  bool waits = false;
+  for (Gate& gate : gates_) {
+    absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate.Admit();
+    waits |= gate.deadline().has_value();
+    if (!admitted.ok()) {
+      Log(LogLevel::kWarning, admitted.status().message());
+      pause_ = Deadline(kPause);
+      continue;
     }
-    poll(entries.data(), entries.size(), PollMilliseconds());
-    if (eventfd_t wakes = 0; eventfd_read(wake_fd_.get(), &wakes) == 0) hooks_.woken();
-    for (Gate& gate : gates_) {
-      absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate.Admit();
-      if (!admitted.ok()) {
-        Log(LogLevel::kWarning, admitted.status().message());
-        poll(entries.data(), 1, 500);  // waits for a descriptor to become free
-        continue;
-      }
-      for (Gate::Admitted& client : *admitted)
-        callers_.push_back(
-            {std::move(client.socket), &gate != gates_.data(), Deadline(context_.timeout)});
+    const bool local = &gate != gates_.data();
+    for (Gate::Admitted& client : *admitted) {
+      // Peers on one node trust each other fully, so a secret is not enough for that.
+      if (!local || PeerIsThisUser(client.socket.socket()))
+        callers_.push_back({std::move(client.socket), local, Deadline(context_.timeout)});
     }
-    callers_.remove_if([&](Caller& caller) { return !Hear(caller); });
-    MatchCallers();
   }
+  callers_.remove_if([&](Caller& caller) { return !Hear(caller); });
+  MatchCallers();
+  next_look_.reset();
+  if (!waits && !pause_ && callers_.empty()) return Pace::kIdle;
+  next_look_ = Deadline(kLookInterval);
+  return Pace::kWaiting;
 }
 
-bool Listener::Hear(Caller& caller) {
+bool Listener::Hear(Caller& caller) const {
   if (caller.hello || caller.deadline.passed()) return !caller.deadline.passed();
   const absl::StatusOr<std::optional<Message>> message = caller.connection.Receive(4096);
   if (!message.ok() || !*message) return message.ok();
   absl::StatusOr<Hello> hello = Hello::Parse(**message);
-  if (hello.ok() && !hello->token.empty() && hello->token != context_.token)
-    hello = absl::PermissionDeniedError("the token is wrong");
   if (hello.ok() && hello->role != Hello::Role::kInquiry) {
     caller.hello = *std::move(hello);
     return true;
   }
   const Welcome answer{{},
                        context_.identity,
-                       context_.token,
-                       context_.takes_local() ? Direct::kNode : Direct::kNone};
+                       context_.takes_local(),
+                       caller.local ? context_.directory->SecretOf(kUserSecret) : ""};
   caller.connection.Send((hello.ok() ? answer : Welcome{hello.status()}).Serialize());
   return false;
 }
@@ -112,41 +168,10 @@ void Listener::MatchCallers() {
       ++data;
       continue;
     }
-    Open(std::move(*control), std::move(*data));
+    arrived_(std::move(*control), std::move(*data));
     callers_.erase(control);
     data = callers_.erase(data);
   }
-}
-
-absl::StatusOr<Direct> Listener::Choose(const Caller& caller) {
-  if (caller.local && context_.takes_local()) return Direct::kNode;
-  if (caller.local || context_.link == LinkChoice::kLocal)
-    return absl::FailedPreconditionError(caller.local ? "it takes no local link"
-                                                      : "it takes only local links");
-  const Transport own = context_.between_nodes;
-  const Transport theirs = caller.hello->between_nodes;
-  if (own != Transport::kTcp && theirs != Transport::kTcp && context_.Nics().ok())
-    return Direct::kVerbs;
-  if (own == Transport::kVerbs)
-    return absl::FailedPreconditionError("it takes only verbs, which this side has not offered");
-  if (theirs != Transport::kVerbs) return Direct::kNone;
-  return own == Transport::kTcp ? absl::FailedPreconditionError("it takes only TCP, and not verbs")
-                                : context_.Nics().status();
-}
-
-void Listener::Open(Caller control, Caller data) {
-  const absl::StatusOr<Direct> direct = Choose(control);
-  control.connection.Send(
-      Welcome{direct.status(), context_.identity, "", direct.value_or(Direct::kNone)}.Serialize());
-  if (!direct.ok()) return;
-  const Identity& identity = control.hello->identity;
-  auto target = transport::MakeTarget(
-      {std::move(control.connection), std::move(data.connection), control.local, identity.name,
-       context_.timeout, hooks_.listen(identity)},
-      context_.directory, context_.LinkOptionsFor(*direct));
-  if (target.ok()) return hooks_.arrived(identity, *std::move(target));
-  Log(LogLevel::kWarning, absl::StrCat("peer ", Quoted(identity.name),
-                                       " was turned away: ", target.status().message()));
 }
 
 }  // namespace mori::io

@@ -1,58 +1,61 @@
-// Takes other agents' connections, on a thread of its own.
+// Takes other agents' connections, as a task of a shared loop.
 #pragma once
 
 #include <list>
 
-#include "mori/base/gate.h"
 #include "mori/io/agent_context.h"
+#include "mori/io/greeting.h"
+#include "mori/io/session/target.h"
 
 namespace mori::io {
 
-class Listener {
- public:
-  struct Hooks {
-    Listen listen;
-    std::function<void(Identity, std::unique_ptr<transport::Target>)> arrived;
-    // Called on the listener's thread after each Wake().
-    std::function<void()> woken;
-  };
+// A connection that has proved a secret, and is not yet part of a session.
+struct Caller {
+  MessageSocket connection;
+  bool local;
+  Deadline deadline;
+  std::optional<Hello> hello = {};
+};
 
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(AgentContext& context,
-                                                         const std::string& address, Hooks hooks);
-  ~Listener();
+// Welcomes the two connections of a session, or gives null if it refuses them. It can take long.
+absl::StatusOr<std::shared_ptr<Target>> Receive(AgentContext& context, Caller control, Caller data);
+
+class Listener final : private net::Task {
+ public:
+  // Called in a turn, with a session's two connections.
+  using Arrived = std::function<void(Caller control, Caller data)>;
+
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(const AgentContext& context,
+                                                         const std::string& address,
+                                                         Arrived arrived);
+  ~Listener() override { Stop(); }
 
   // Where peers reach the agent.
   const Address& address() const { return address_; }
-  void Wake() const;
-  // Ends the thread, so that no more connections are taken, and frees the address.
+  // Takes no more connections, and frees the address.
   void Stop();
 
  private:
-  // A connection that has shown the token, or is this user's, and is not yet part of a session.
-  struct Caller {
-    MessageSocket connection;
-    bool local;
-    Deadline deadline;
-    std::optional<Hello> hello;
-  };
+  Listener(const AgentContext& context, Arrived arrived)
+      : context_(context), arrived_(std::move(arrived)) {}
 
-  Listener(AgentContext& context, Hooks hooks) : context_(context), hooks_(std::move(hooks)) {}
-  int PollMilliseconds() const;
-  void Run();
+  void AddGate(Fd socket, bool local);
+  void Watch(net::Poller& poller) override;
+  Pace Progress(int64_t slice) override;
   // Reads the caller's Hello, and answers an inquiry. Returns whether to keep the caller.
-  bool Hear(Caller& caller);
+  bool Hear(Caller& caller) const;
   void MatchCallers();
-  absl::StatusOr<transport::Direct> Choose(const Caller& caller);
-  void Open(Caller control, Caller data);
 
-  AgentContext& context_;
-  Hooks hooks_;
+  const AgentContext& context_;
+  const Arrived arrived_;
   Address address_;
-  Fd wake_fd_;
+  std::shared_ptr<net::Loop> loop_;
   std::vector<Gate> gates_;  // TCP's, and then the Unix socket's
   std::list<Caller> callers_;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
+  std::vector<pollfd> entries_;
+  bool is_ready_ = true;
+  std::optional<Deadline> next_look_;  // set while a caller can time out
+  std::optional<Deadline> pause_;      // for a descriptor to become free
 };
 
 }  // namespace mori::io

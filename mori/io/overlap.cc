@@ -7,11 +7,6 @@
 namespace mori::io {
 namespace {
 
-using transport::Op;
-using transport::Part;
-using transport::Piece;
-using transport::Plan;
-
 uintptr_t LocalAddress(const Part& part) { return reinterpret_cast<uintptr_t>(part.local->data()); }
 
 // Addresses of this process that the remote side of a part has.
@@ -101,7 +96,7 @@ absl::StatusOr<std::shared_ptr<const StagedPlan>> StagedPlan::Of(const Plan& pla
       const uintptr_t begin = LocalAddress(part) + piece.local;
       int64_t done = 0;
       for (const AddressRange& range : Intersecting(remote, begin, piece.bytes)) {
-        const transport::RemoteBuffer& alias = *plan.parts[range.part].remote;
+        const RemoteBuffer& alias = *plan.parts[range.part].remote;
         if (!alias.writable) {
           return InvalidArgument(
               "it reads into bytes that it also reads from, through a region that is read-only; "
@@ -130,7 +125,7 @@ absl::StatusOr<std::shared_ptr<const StagedPlan>> StagedPlan::Of(const Plan& pla
 
 absl::StatusOr<StagedPlan::Steps> StagedPlan::NewSteps() const {
   MORI_ASSIGN_OR_RETURN(Device* const device, gpu_ != nullptr ? gpu_ : Device::Open("cpu"));
-  const auto temporary = transport::Buffer::Allocate(temporary_bytes_, *device, /*writable=*/true);
+  const auto temporary = Buffer::Allocate(temporary_bytes_, *device, /*writable=*/true);
   MORI_RETURN_IF_ERROR(Annotate(
       temporary.status(), "its source and destination overlap, which takes a temporary copy"));
   (*temporary)->CloseSegments();

@@ -2,7 +2,7 @@
 // through a temporary buffer, and the result is as if all had been read before any was written.
 #pragma once
 
-#include "mori/transport/work.h"
+#include "mori/io/session/work.h"
 
 namespace mori::io {
 
@@ -10,25 +10,25 @@ namespace mori::io {
 class StagedPlan {
  public:
   struct Steps {
-    std::shared_ptr<const transport::Plan> first;
-    std::shared_ptr<const transport::Plan> second;
+    std::shared_ptr<const Plan> first;
+    std::shared_ptr<const Plan> second;
   };
 
   // Null if no source of the plan overlaps a destination, as far as this process can see.
-  static absl::StatusOr<std::shared_ptr<const StagedPlan>> Of(const transport::Plan& plan);
+  static absl::StatusOr<std::shared_ptr<const StagedPlan>> Of(const Plan& plan);
 
   // Makes the steps for one transfer. The steps own their temporary buffer.
   absl::StatusOr<Steps> NewSteps() const;
 
  private:
   // A part without a local buffer stands for the temporary one.
-  transport::Plan read_;
-  transport::Plan write_;
+  Plan read_;
+  Plan write_;
   int64_t temporary_bytes_ = 0;
   Device* gpu_ = nullptr;
 };
 
 // Whether a piece of `part` reads bytes that the same piece writes.
-bool OverlapsItself(const transport::Part& part, const transport::Piece& piece);
+bool OverlapsItself(const Part& part, const Piece& piece);
 
 }  // namespace mori::io

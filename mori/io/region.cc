@@ -2,14 +2,13 @@
 
 #include "mori/base/log.h"
 #include "mori/io/agent_state.h"
-#include "mori/io/descriptor.h"
+#include "mori/io/attachment.h"
 
 namespace mori {
 
-LocalRegion::LocalRegion(std::shared_ptr<io::AgentState> agent,
-                         std::shared_ptr<transport::Buffer> buffer)
+LocalRegion::LocalRegion(std::shared_ptr<io::AgentState> agent, std::shared_ptr<io::Buffer> buffer)
     : agent_(std::move(agent)), buffer_(std::move(buffer)) {
-  agent_->context.directory.Add(buffer_);
+  agent_->context.directory->Add(buffer_);
 }
 
 LocalRegion& LocalRegion::operator=(LocalRegion other) noexcept {
@@ -29,8 +28,8 @@ int64_t LocalRegion::size() const { return buffer_->size(); }
 
 std::string LocalRegion::Descriptor() const {
   const io::AgentContext& context = agent_->context;
-  return io::Descriptor{agent_->address(), context.token, context.identity.id, buffer_->key(),
-                        context.directory.epoch()}
+  return io::Descriptor{agent_->address(), context.identity.id,
+                        context.directory->PassFor(*buffer_)}
       .Serialize();
 }
 
@@ -38,8 +37,8 @@ absl::Status LocalRegion::Deregister() const {
   return agent_->Withdraw(*buffer_, std::max(agent_->context.timeout, io::AgentState::kLastWait));
 }
 
-int64_t RemoteRegion::size() const { return buffer_->size; }
-bool RemoteRegion::writable() const { return buffer_->writable; }
-const std::string& RemoteRegion::peer() const { return peer_->identity().name; }
+int64_t RemoteRegion::size() const { return attachment_->buffer()->size; }
+bool RemoteRegion::writable() const { return attachment_->buffer()->writable; }
+const std::string& RemoteRegion::peer() const { return attachment_->session()->peer().name; }
 
 }  // namespace mori

@@ -13,12 +13,8 @@ class Device;
 namespace io {
 class AgentState;
 class Attachment;
-class Peer;
-}  // namespace io
-namespace transport {
 class Buffer;
-struct RemoteBuffer;
-}  // namespace transport
+}  // namespace io
 
 struct RegionOptions {
   Device* device = nullptr;  // the device that the memory is on; null is the host
@@ -38,8 +34,8 @@ class LocalRegion {
   void* data() const;
   int64_t size() const;
 
-  // The bytes that a peer passes to Agent::Attach(). They have the agent's token, so they are a
-  // secret.
+  // The bytes that a peer passes to Agent::Attach(). Whoever has them can use this region, and no
+  // other, so they are a secret.
   std::string Descriptor() const;
 
   // Ends all transfers from and to the region. Once it has succeeded, the memory is not touched
@@ -50,10 +46,10 @@ class LocalRegion {
  private:
   friend class Agent;
   friend class AgentQueue;
-  LocalRegion(std::shared_ptr<io::AgentState> agent, std::shared_ptr<transport::Buffer> buffer);
+  LocalRegion(std::shared_ptr<io::AgentState> agent, std::shared_ptr<io::Buffer> buffer);
 
   std::shared_ptr<io::AgentState> agent_;
-  std::shared_ptr<transport::Buffer> buffer_;
+  std::shared_ptr<io::Buffer> buffer_;
 };
 
 // A peer's region that this agent has attached. Copies share it, and it is unmapped once they, its
@@ -71,8 +67,6 @@ class RemoteRegion {
   RemoteRegion() = default;
 
   std::shared_ptr<io::AgentState> agent_;
-  std::shared_ptr<io::Peer> peer_;
-  std::shared_ptr<transport::RemoteBuffer> buffer_;
   std::shared_ptr<const io::Attachment> attachment_;
 };
 

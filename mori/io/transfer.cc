@@ -1,6 +1,7 @@
 #include "mori/io/transfer.h"
 
 #include "mori/base/mutex.h"
+#include "mori/io/await.h"
 #include "mori/io/transfer_state.h"
 
 namespace mori {
@@ -28,10 +29,10 @@ absl::StatusOr<bool> Await(absl::Duration timeout,
   do {
     state = pending();
     if (state == nullptr) return true;
-    MORI_RETURN_IF_ERROR(state->peer->CheckOrigin());
-    state->peer->Help();
+    MORI_RETURN_IF_ERROR(state->session->CheckOrigin());
+    state->session->Help();
   } while (!spin.passed());
-  if (timeout > kSpin) state->peer->HandBack();
+  if (timeout > kSpin) state->session->HandBack();
   MutexLock lock(TheCompletionSignal().mutex);
   return io::Await(TheCompletionSignal().changed, lock, deadline,
                    [&] { return pending() == nullptr; });
@@ -48,10 +49,9 @@ void io::TransferState::End(absl::Status result) {
   TheCompletionSignal().changed.notify_all();
 }
 
-void io::TransferState::EndWithNotification(transport::Session& session,
-                                            absl::string_view message) {
-  notification = session.Notify(message, [self = shared_from_this()](const absl::Status& answer) {
-    self->End(self->peer->Blame(answer));
+void io::TransferState::EndWithNotification(absl::string_view message) {
+  notification = session->Notify(message, [self = shared_from_this()](const absl::Status& answer) {
+    self->End(self->session->Blame(answer));
   });
 }
 
@@ -87,17 +87,14 @@ absl::StatusOr<std::optional<size_t>> Transfer::WaitAny(std::span<const Transfer
 
 void Transfer::Cancel() const {
   if (state_->ended) return;
-  state_->peer
-      ->Drive([&](transport::Session& session) {
-        if (state_->notification != 0) {
-          session.CancelNotification(state_->notification);
-        } else if (const transport::WorkPtr work = state_->work.lock()) {
-          static_cast<transport::Initiator&>(session).Stop(
-              work, absl::CancelledError("the transfer was cancelled"));
-        }
-        return absl::OkStatus();
-      })
-      .IgnoreError();  // a session that is gone has ended all its work
+  io::Session& session = *state_->session;
+  session.DriveIfRunning([&] {
+    if (state_->notification != 0) {
+      session.CancelNotification(state_->notification);
+    } else if (const io::WorkPtr work = state_->work.lock()) {
+      session.Stop(work, absl::CancelledError("the transfer was cancelled"));
+    }
+  });
 }
 
 }  // namespace mori

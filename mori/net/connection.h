@@ -90,6 +90,10 @@ class Connection {
   virtual void Release(uint64_t tag) = 0;
   virtual bool Uses(uint64_t /*tag*/) const { return false; }
 
+  // Whether Release(), Withdraw() and the destructor would find the GPUs that they wait for at
+  // work. If not, a long kernel may hold those up, and a later turn should ask again.
+  virtual bool CanLetGo() = 0;
+
   // Gives the peer's NICs their keys to a region of the table now, and not when they first ask.
   virtual void Offer(Region& /*region*/) {}
   // For a region that has left the table, or is this side's only: does Release() for its ops, and

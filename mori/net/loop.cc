@@ -103,7 +103,8 @@ void Loop::Add(Task& task) {
 void Loop::Remove(Task& task) {
   mutex_.AssumeHeld();
   std::ranges::replace(tasks_, &task, nullptr);
-  Nudge();  // a socket that the thread sleeps on does not close
+  Nudge();
+  while (holds_descriptors_) Relax();
 }
 
 absl::StatusOr<Staging*> Loop::StagingFor(Device* gpu) {
@@ -111,6 +112,16 @@ absl::StatusOr<Staging*> Loop::StagingFor(Device* gpu) {
   if (const auto found = stagings_.find(gpu); found != stagings_.end()) return found->second.get();
   MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(gpu));
   return (stagings_[gpu] = std::move(staging)).get();
+}
+
+absl::Status Loop::PrepareStaging(Device& gpu) {
+  if (const std::scoped_lock lock(*this); mutex_.AssumeHeld(), stagings_.contains(&gpu))
+    return absl::OkStatus();
+  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(&gpu));
+  const std::scoped_lock lock(*this);
+  mutex_.AssumeHeld();
+  stagings_.try_emplace(&gpu, std::move(staging));
+  return absl::OkStatus();
 }
 
 void Loop::Look(Clock::time_point now) {
@@ -237,8 +248,10 @@ void Loop::Sleep(std::optional<microseconds> time, MutexLock& lock) {
     if (task != nullptr) task->Watch(sleeping_);
   }
   next_thorough_look_ = {};
+  holds_descriptors_ = true;
   lock.Unlock();
   if (!sleeping_.stays_awake_ && parking_us_ == 0) PollFor(sleeping_.entries_, time);
+  holds_descriptors_ = false;
   state_ = State::kAwake;
   if (eventfd_t wakes = 0; sleeping_.entries_[0].revents != 0) eventfd_read(wake_fd_.get(), &wakes);
 }

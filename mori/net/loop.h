@@ -46,7 +46,8 @@ class Loop {
   bool try_lock() ABSL_NO_THREAD_SAFETY_ANALYSIS { return mutex_.TryLock(); }
   void unlock() ABSL_NO_THREAD_SAFETY_ANALYSIS { mutex_.Unlock(); }
 
-  // These need the lock. A task can add and remove tasks, itself included.
+  // These need the lock. A task can add and remove tasks, itself included. The thread does not keep
+  // the descriptors of a task open that has been removed.
   void Add(Task& task);
   void Remove(Task& task);
   // Takes a turn, and wakes the thread if there is more to do.
@@ -59,6 +60,8 @@ class Loop {
 
   // The rest needs no lock.
 
+  // Makes the staging for `gpu` without holding the lock meanwhile, so that no task waits for that.
+  absl::Status PrepareStaging(Device& gpu);
   // Says that the caller takes turns for now. The thread stands aside until it has not heard that
   // for `parking`, so that the two do not put each other to sleep on the lock.
   void NoteHelp(std::chrono::microseconds parking);
@@ -90,6 +93,7 @@ class Loop {
   std::atomic<State> state_ = State::kAwake;
   std::atomic<int64_t> parking_us_ = 0;  // nonzero if a caller has helped since the last look
   std::atomic<int> entering_ = 0;
+  std::atomic<bool> holds_descriptors_ = false;  // which it does while it sleeps on them
   Poller sleeping_;  // the thread's own
 
   Mutex mutex_;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kBlocks = 3;
 constexpr size_t kFewSlots = 12;
+constexpr absl::Duration kJustNow = absl::Microseconds(500);
 static_assert(kMaxOpBytes <= DeviceOpQueue::kLongestCopy);
 
 }  // namespace
@@ -57,11 +58,21 @@ void Staging::Copy(char* to, const char* from, int64_t bytes) {
 }
 
 Pace Staging::Poll() {
+  has_moved_ = false;
   if (seen_done_ == ticket() || !status_.ok()) return Pace::kIdle;
   const uint64_t before = std::exchange(seen_done_, ops_->done());
   status_ = ops_->Poll();
   // The tasks may not have seen what has just been done, or has just failed.
-  return seen_done_ != before || !status_.ok() ? Pace::kMoving : Pace::kPolling;
+  has_moved_ = seen_done_ != before;
+  if (has_moved_) just_moved_ = Deadline(kJustNow);
+  return has_moved_ || !status_.ok() ? Pace::kMoving : Pace::kPolling;
+}
+
+bool Staging::Responds(bool reads) {
+  if (!ops_ || has_moved_ || !just_moved_.passed() || !status_.ok()) return true;
+  if (!IsDone(ticket())) return false;
+  if (reads) Copy(reserve_, reserve_ + DeviceOpQueue::kAlignment, 1);
+  return !reads;
 }
 
 void Staging::Finish() {

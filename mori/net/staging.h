@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "mori/base/deadline.h"
 #include "mori/device/device_op_queue.h"
 #include "mori/net/poller.h"
 #include "mori/net/region.h"
@@ -49,6 +50,9 @@ class Staging {
   // Keeps the device ops going. The loop calls it in every turn.
   Pace Poll();
 
+  // Whether Finish(), and if `reads` also Read(), should return soon: nothing is left to wait for,
+  // or the GPU has just done a device op. If not, it sees to it that the GPU has one to do.
+  bool Responds(bool reads);
   // These wait for the GPU, and are for the rare time when memory is wanted back.
   void Finish();
   void Read(char* to, const char* from, int64_t bytes);
@@ -65,6 +69,8 @@ class Staging {
   char* reserve_ = nullptr;           // the slot of Read()
   std::optional<DeviceOpQueue> ops_;  // after the blocks, so that it ends before they go
   uint64_t seen_done_ = 0;
+  bool has_moved_ = false;                     // in the last Poll()
+  Deadline just_moved_{absl::ZeroDuration()};  // so that several GPUs can respond at one time
   absl::Status status_;
 };
 

@@ -1,8 +1,7 @@
-// What programs pass each other as bytes: descriptors, handles, agents' first messages, and a
-// queue's requests.
-#include "mori/io/agent_context.h"
+// What programs pass each other as bytes: descriptors, handles, and agents' first messages.
 #include "mori/io/descriptor.h"
-#include "mori/queue/proxy/tcp_protocol.h"
+#include "mori/io/greeting.h"
+#include "mori/queue/proxy/handle.h"
 #include "mori/verbs/handle.h"
 #include "mori/verbs/internal/address_map.h"
 #include "tests/fuzz/target.h"
@@ -46,33 +45,24 @@ Seeds Regions() {
               ->Serialize()};
 }
 
-Seeds QueueRequests() {
-  WireWriter message;
-  queue::Piece{{.op = QueueOp::kWrite, .remote = {64, 1}, .bytes = 3}, 0, "abc"}.AppendTo(message);
-  queue::Piece{{.op = QueueOp::kCompareSwap, .remote = {64, 1}, .bytes = 8}}.AppendTo(message);
-  return {queue::Piece::Finish(message)};
-}
-
 const bool kAdded = AddFuzzTargets(
     {{"descriptor",
       {ReadAndWrite<io::Descriptor>,
-       [] { return Seeds{io::Descriptor{{"::1", 9}, "token", "id", 1, 2}.Serialize()}; }}},
+       [] { return Seeds{io::Descriptor{{"::1", 9}, "id", {1, 2, "secret"}}.Serialize()}; }}},
      {"hello",
       {ReadMessage<io::Hello>,
-       [] { return Seeds{io::Hello{{}, "nonce", {"name", "id"}, "token"}.Serialize().bytes}; }}},
+       [] { return Seeds{io::Hello{{}, "nonce", {"name", "id"}}.Serialize().bytes}; }}},
      {"welcome",
       {ReadMessage<io::Welcome>,
-       [] { return Seeds{io::Welcome{{}, {"name", "id"}, "token"}.Serialize().bytes}; }}},
+       [] { return Seeds{io::Welcome{{}, {"name", "id"}, true, "a", "b"}.Serialize().bytes}; }}},
      {"rdma_handle",
       {ReadAndWrite<RdmaEndpointHandle>,
        [] { return Seeds{RdmaEndpointHandle{"name", 5, 6, 7, true, {RdmaGid{}}}.Serialize()}; }}},
      {"rdma_region", {ReadRegion, Regions}},
-     {"queue_request",
-      {[](const std::string& input) { return Accepted(queue::Piece::Parse(input)); },
-       QueueRequests}},
-     {"queue_answer", {ReadAndWrite<queue::Answer>, [] {
-                         return Seeds{queue::Answer{2, QueueStatus::kOk, "12345678"}.Serialize()};
-                       }}}});
+     {"queue_handle",
+      {ReadAndWrite<queue::NetHandle>, [] {
+         return Seeds{queue::NetHandle{"[::1]:9", "node", Transport::kTcp, "token"}.Serialize()};
+       }}}});
 
 }  // namespace
 }  // namespace mori::testing

@@ -17,12 +17,15 @@ using ::testing::ElementsAre;
 class AgentTest : public ::testing::TestWithParam<AgentCase> {
  protected:
   static Agents Make(int64_t bytes) { return Agents(bytes, GetParam().first, GetParam().second); }
-  // Soft-RoCE and sanitizers are slow.
+  static bool HasNics() {
+    return GetParam().kind == LinkKind::kVerbs || GetParam().kind == LinkKind::kLibfabric;
+  }
+  // NICs in software and sanitizers are slow.
   static int64_t Scaled(int64_t count) {
 #ifdef MORI_SANITIZER
     return count / 25;
 #else
-    return GetParam().kind == LinkKind::kVerbs ? count / 25 : count;
+    return HasNics() ? count / 25 : count;
 #endif
   }
 
@@ -34,7 +37,7 @@ class AgentTest : public ::testing::TestWithParam<AgentCase> {
     int count;
   };
   static Backlog LongBacklog() {
-    if (GetParam().kind == LinkKind::kVerbs) return {1 << 20, 2000};
+    if (HasNics()) return {1 << 20, 2000};
 #ifdef MORI_SANITIZER
     return {8 << 20, 250};
 #else

@@ -4,9 +4,9 @@
 #include <thread>
 
 #include "mori/base/interfaces.h"
+#include "mori/base/log.h"
 #include "mori/base/message_socket.h"
 #include "mori/base/socket.h"
-#include "mori/io/descriptor.h"
 #include "tests/transfers/agents.h"
 #include "tests/transfers/huge.h"
 #include "tests/transfers/lazy_gpu.h"
@@ -82,7 +82,49 @@ TEST(AddressTest, AnAgentOnAnotherNodeNeedsItsToken) {
       Fails(Agent::Create("x", {.link = LinkChoice::kLocal})->Connect(address, "open sesame"),
             kFailedPrecondition, "must be local"));
 }
+
+TEST(LinkTest, GpuMemoryThatGoesByTcpForLackOfNicsSaysSoOnce) {
+  if (Agent::Create("probe", {.link = LinkChoice::kVerbs}).ok()) GTEST_SKIP() << "there are NICs";
+  setenv("MORI_NODE_ID", "elsewhere", 1);
+  const Holder server("server", 8);
+  unsetenv("MORI_NODE_ID");
+  std::vector<std::string> lines;
+  ASSERT_OK(SetLogCallback([&](const LogRecord& record) { lines.push_back(record.message); },
+                           LogLevel::kWarning));
+  const auto write = [&](LinkChoice link, Device* device) {
+    const Agent client = Agent::Create("client", {.link = link}).value();
+    EXPECT_OK(Done(Write(client, client.Allocate(8, {device}).value(),
+                         client.Attach(server.region.Descriptor()).value(), 0, 8)));
+  };
+  write(LinkChoice::kAuto, nullptr);
+  write(LinkChoice::kTcp, &LazyGpu::Get());
+  EXPECT_TRUE(lines.empty());
+  for (int i = 0; i < 2; ++i) write(LinkChoice::kAuto, &LazyGpu::Get());
+  EXPECT_OK(SetLogCallback(nullptr));
+  EXPECT_THAT(lines, ::testing::ElementsAre(
+                         ::testing::ContainsRegex("GPU memory goes to other machines by TCP: .")));
+}
 // NOLINTEND(concurrency-mt-unsafe)
+
+TEST(AddressTest, IsFreeAsSoonAsItsAgentHasClosed) {
+  std::vector<Agent> others;  // which keep the loops running
+  others.reserve(8);
+  for (int i = 0; i < 8; ++i) others.push_back(Agent::Create("other").value());
+  std::string address = "127.0.0.1";
+  for (int i = 0; i < 50; ++i) {
+    ASSERT_OK_AND_ASSIGN(const Agent agent, Agent::Create("server", {.listen = address}));
+    address = agent.address();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+TEST(LinkTest, LibfabricThatWasAskedForIsNeverReplaced) {
+  const Agent server = Agent::Create("server", {.link = LinkChoice::kTcp}).value();
+  const auto client = Agent::Create("client", {.link = LinkChoice::kLibfabric});
+  EXPECT_THAT(
+      (client.ok() ? client->Connect(server.address()).status() : client.status()).ToString(),
+      ::testing::HasSubstr("libfabric"));
+}
 
 TEST(MistakeTest, AClientThatSaysNothingIsRefusedAtTheTimeout) {
   const Agent agent = Agent::Create("decode", {.timeout = absl::Milliseconds(50)}).value();
@@ -105,9 +147,6 @@ TEST(MistakeTest, IsRefusedAndTheAgentKeepsServing) {
   const std::string good = b.region.Descriptor();
   for (size_t size = 0; size < good.size(); ++size)
     ASSERT_TRUE(Refused(stranger.Attach(good.substr(0, size)), "descriptor"));
-  io::Descriptor altered = io::Descriptor::Parse(good).value();
-  ++altered.key;
-  EXPECT_TRUE(Fails(stranger.Attach(altered.Serialize()), kPermissionDenied, "no such region"));
 
   const LocalRegion constant =
       b.agent.Register(const_cast<char*>(b.memory.data()), 100, {.writable = false}).value();

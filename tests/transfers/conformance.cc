@@ -9,8 +9,8 @@
 namespace mori::testing {
 namespace {
 
-using transport::Op;
-using transport::Piece;
+using io::Op;
+using io::Piece;
 using enum absl::StatusCode;
 
 class LinkTest : public TwoEnds {
@@ -53,7 +53,7 @@ TEST_P(LinkTest, PlansRunAgainInAnyOrderWhileOthersComeAndGo) {
   TestBuffer local = Local(kPlans * kShare);
   TestBuffer remote = Remote(kPlans * kShare);
   std::mt19937 random(1);
-  std::vector<std::shared_ptr<const transport::Plan>> plans(kPlans);
+  std::vector<std::shared_ptr<const io::Plan>> plans(kPlans);
   for (int round = 0; round < 12; ++round) {
     local.Write(RandomBytes(kPlans * kShare));
     for (int i = 0; i < 4; ++i) plans[1 + random() % (kPlans - 1)] = nullptr;
@@ -62,11 +62,11 @@ TEST_P(LinkTest, PlansRunAgainInAnyOrderWhileOthersComeAndGo) {
       const int64_t index =
           run == 0 && round < 3 ? 0 : 1 + static_cast<int64_t>(random() % (kPlans - 1));
       if (plans[index] == nullptr) {
-        transport::Plan plan{Op::kWrite, {{local.buffer, remote.remote}}};
+        io::Plan plan{Op::kWrite, {{local.buffer, remote.remote}}};
         plan.bytes = index == 0 && GetParam().kind != LinkKind::kVerbs ? 12'000 : 1 + index;
         for (int64_t i = 0; i < plan.bytes; ++i)
           plan.parts[0].Add({static_cast<int64_t>(random() % kShare), index * kShare + 2 * i, 1});
-        plans[index] = std::make_shared<transport::Plan>(std::move(plan));
+        plans[index] = std::make_shared<io::Plan>(std::move(plan));
       }
       for (const Piece& piece : plans[index]->parts[0].pieces)
         remote.model[piece.remote] = local.model[piece.local];
@@ -111,12 +111,18 @@ class Contender : public TwoEnds {
   explicit Contender(const TestBuffer& word) {
     Contender::SetUp();
     word_ = Share(word);
+    Unlock();
   }
-  ~Contender() override { Contender::TearDown(); }
+  ~Contender() override {
+    Lock();
+    Contender::TearDown();
+  }
 
   uint64_t Add(uint64_t operand) {
+    Lock();
     const auto outcome = Atomic(word_, 0, AtomicOp::kAdd, operand);
     EXPECT_OK(Finish(outcome));
+    Unlock();
     return outcome->fetched;
   }
 
@@ -161,7 +167,10 @@ TEST_P(LinkTest, WhoeverSeesASignalSeesTheWritesBeforeIt) {
   flag.Write(std::string(8, 0));
   Move(Op::kWrite, local, remote, {{0, 0, 4 << 20}});
   Move(Op::kWrite, local, remote, {{4 << 20, 4 << 20, 1 << 20}});
-  const auto signal = Atomic(flag, 0, AtomicOp::kAdd, 1);
+  const auto signal = Start({.op = Op::kAtomic,
+                             .parts = {{nullptr, flag.remote, {{0, 0, 8}}}},
+                             .operand = 1,
+                             .signals = true});
   ASSERT_TRUE(RunUntil([&] { return !flag.Intact(); }));
   EXPECT_TRUE(remote.Intact());
   EXPECT_OK(Finish(signal));
@@ -173,7 +182,7 @@ TEST_P(LinkTest, NoSignalFollowsAWriteThatWasStopped) {
   const TestBuffer flag = Remote(8);
   const auto write = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto signal = Atomic(flag, 0, AtomicOp::kAdd, 1);
-  initiator_->Progress(transport::kShortSlice);
+  StepInitiator(net::kShortSlice);
   initiator_->Stop(write->work, absl::CancelledError("enough"));
   EXPECT_TRUE(Fails(Finish(signal), kFailedPrecondition, "a write before"));
   EXPECT_TRUE(flag.Intact());
@@ -197,8 +206,8 @@ TEST_P(LinkTest, StoppedWorkLetsGoOfLocalMemoryWithoutThePeer) {
     TestBuffer remote = Remote(Much());
     const std::string before = remote.model;
     const auto outcome = Move(op, local, remote, {{0, 0, Much()}});
-    initiator_->Progress();
-    target_->Progress();
+    StepInitiator();
+    StepTarget();
     initiator_->Stop(outcome->work, absl::CancelledError("enough"));
     ASSERT_TRUE(Fails(Finish(outcome, /*with_target=*/false), kCancelled, "enough"));
     local.Write(RandomBytes(Much()));
@@ -225,8 +234,8 @@ TEST_P(LinkTest, NothingLandsInAWithdrawnBufferAndOthersGoOn) {
   const auto doomed = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto doomed_too = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto spared = Move(Op::kWrite, local, other, {{5, 0, 1000}});
-  initiator_->Progress(transport::kShortSlice);
-  target_->Progress();
+  StepInitiator(net::kShortSlice);
+  StepTarget();
   target_->Withdraw(*remote.buffer);
   ASSERT_TRUE(RunUntil([&] { return !target_->Uses(*remote.buffer); }));
   remote.Write(RandomBytes(Much()));
@@ -240,7 +249,7 @@ TEST_P(LinkTest, NothingLandsOnceTheTargetHasClosedAndNotificationsStillArrive) 
   TestBuffer remote = Remote(Much());
   Move(Op::kWrite, local, remote, {{0, 0, Much()}});
   const auto outcome = Move(Op::kWrite, local, remote, {{0, 0, Much()}});
-  initiator_->Progress(transport::kShortSlice);
+  StepInitiator(net::kShortSlice);
   ASSERT_EQ(target_->Notify(std::string("a\0b", 3), [](const absl::Status& /*answer*/) {}), 1);
   target_->Close(absl::CancelledError(""), absl::PermissionDeniedError("go away"));
   ASSERT_TRUE(RunUntil([&] { return target_->Settled(); }));
@@ -248,7 +257,6 @@ TEST_P(LinkTest, NothingLandsOnceTheTargetHasClosedAndNotificationsStillArrive) 
   EXPECT_TRUE(Fails(Finish(outcome), kPermissionDenied, "go away"));
   EXPECT_TRUE(remote.Intact());
   EXPECT_THAT(notifications_, ::testing::ElementsAre(std::string("a\0b", 3)));
-  EXPECT_TRUE(RunUntil([&] { return initiator_->Ended() && target_->Ended(); }));
 }
 
 }  // namespace

@@ -25,7 +25,13 @@ class LazyGpu final : public CpuDevice {
     return Enqueue(stream, [=, this] { CpuDevice::Copy(to, from, bytes, nullptr).IgnoreError(); });
   }
 
+  absl::StatusOr<Memory> AllocateStaging() override {
+    busy.wait(true);
+    return CpuDevice::AllocateStaging();
+  }
+
   absl::Status Synchronize(StreamHandle stream) override {
+    busy.wait(true);
     const std::scoped_lock lock(mutex_);
     if (stream != nullptr) RunUpTo(*static_cast<Queue*>(stream), INT64_MAX);
     return absl::OkStatus();
@@ -40,7 +46,7 @@ class LazyGpu final : public CpuDevice {
   absl::StatusOr<bool> HasPassed(void* event) override {
     const std::scoped_lock lock(mutex_);
     Mark& mark = *static_cast<Mark*>(event);
-    if (std::exchange(mark.asked, true) && !paused) RunUpTo(*mark.queue, mark.position);
+    if (std::exchange(mark.asked, true) && !paused && !busy) RunUpTo(*mark.queue, mark.position);
     return mark.queue->done >= mark.position;
   }
 
@@ -64,6 +70,8 @@ class LazyGpu final : public CpuDevice {
   }
 
   std::atomic<bool> paused = false;  // then only Synchronize() runs anything
+  // Then nothing runs, and the calls that could wait for a long kernel do so until notify_all().
+  std::atomic<bool> busy = false;
   std::atomic<int> launches = 0;
 
  private:

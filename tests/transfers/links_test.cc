@@ -1,8 +1,7 @@
-// The links that need no RDMA, and what a stream's target makes of bad requests.
+// The links that need no hardware for RDMA, and what a target makes of bad requests.
 #include <unistd.h>
 
-#include "mori/transport/copier.h"
-#include "mori/transport/rails.h"
+#include "mori/io/node/copier.h"
 #include "tests/transfers/huge.h"
 #include "tests/transfers/lazy_gpu.h"
 #include "tests/transfers/two_ends.h"
@@ -22,6 +21,8 @@ std::vector<LinkCase> LinkCases() {
           {"lazy_segments", kMapped, "lazy", "lazy", true},
           {"lazy_tcp", kTcp, "lazy", "lazy"},
           {"lazy_to_host", kLocalSocket, "lazy", "cpu"},
+          {"soft_nics", kVerbs, "cpu", "cpu", false, SoftNetworkOptions()},
+          {"lazy_shuffled", kVerbs, "lazy", "lazy", false, SoftNetworkOptions{.shuffles = true}},
           {"cuda_kernel", kMapped, "cuda", "cuda"},
           {"cuda_segments", kMapped, "cuda", "cuda", true},
           {"cuda_tcp", kTcp, "cuda", "cuda"},
@@ -32,7 +33,7 @@ std::vector<LinkCase> LinkCases() {
 
 namespace {
 
-using transport::Op;
+using io::Op;
 using enum absl::StatusCode;
 
 class StreamTest : public TwoEnds {};
@@ -43,14 +44,17 @@ TEST_P(StreamTest, TheTargetChecksEveryRequestAndGoesOn) {
   TestBuffer local = Local(200);
   TestBuffer remote = Remote(100);
   const TestBuffer constant = Remote(100, /*writable=*/false);
-  const auto unknown = std::make_shared<transport::RemoteBuffer>();
+  // The target has this buffer, but has not granted it.
+  directory_->Add(local.buffer);
+  const auto unknown = std::make_shared<io::RemoteBuffer>();
+  unknown->key = local.buffer->key();
   const auto run = [&](Op op, const auto& to, int64_t offset, int64_t bytes) {
-    return Finish(Start({op, {{local.buffer, to, {{0, 0, 1}, {100, offset, bytes}}}}}));
+    return Finish(Start({op, {{local.buffer, to, {{100, offset, bytes}}}}}));
   };
   for (const Op op : {Op::kWrite, Op::kRead}) {
-    EXPECT_TRUE(Refused(run(op, remote.remote, 1, 100), "leaves the peer's region"));
-    EXPECT_TRUE(Refused(run(op, remote.remote, -1, 2), "leaves the peer's region"));
-    EXPECT_TRUE(Refused(run(op, remote.remote, INT64_MAX - 3, 2), "leaves the peer's region"));
+    EXPECT_TRUE(Fails(run(op, remote.remote, 1, 100), kPermissionDenied, ""));
+    EXPECT_TRUE(Fails(run(op, remote.remote, -1, 2), kPermissionDenied, ""));
+    EXPECT_TRUE(Fails(run(op, remote.remote, INT64_MAX - 3, 2), kPermissionDenied, ""));
     EXPECT_TRUE(Fails(run(op, unknown, 0, 1), kPermissionDenied, "deregistered"));
   }
   EXPECT_TRUE(Fails(run(Op::kWrite, constant.remote, 0, 1), kPermissionDenied, "read-only"));
@@ -59,15 +63,55 @@ TEST_P(StreamTest, TheTargetChecksEveryRequestAndGoesOn) {
   EXPECT_TRUE(remote.Intact());
 }
 
-TEST_P(StreamTest, ASizeThatWouldWrapEndsTheSession) {
+TEST_P(StreamTest, AMalformedFrameEndsTheSession) {
   const TestBuffer remote = Remote(100);
-  const std::string bytes = absl::StrCat(
-      transport::BytesIn(transport::Request{.op = 1, .extents = 1, .key = remote.buffer->key()}),
-      transport::BytesIn(transport::Extent{INT64_MAX, INT64_MAX}), "payload");
+  const std::string bytes(100, '\xff');
   ASSERT_EQ(write(data_socket_, bytes.data(), bytes.size()), bytes.size());
   ASSERT_TRUE(RunUntil([&] { return !initiator_->failure().ok(); }));
-  EXPECT_TRUE(Refused(target_->failure(), "a request's piece is"));
+  EXPECT_TRUE(Refused(target_->failure(), "a batch's head is"));
   EXPECT_TRUE(remote.Intact());
+}
+
+// Short puts are complete as soon as they are posted, and fill the connection.
+TEST_P(StreamTest, OneRefusedPieceFailsAWriteOfMany) {
+  const TestBuffer local = Local(1 << 20);
+  const TestBuffer remote = Remote(1 << 20);
+  io::Plan plan{Op::kWrite, {{local.buffer, remote.remote, {{0, 1 << 20, 1}}}}};
+  for (int64_t i = 0; i < 100'000; ++i) plan.parts[0].Add({0, i % 1000 * 256, 200});
+  const auto outcome = Start(plan);
+  for (int i = 0; i < 100; ++i) StepInitiator();
+  EXPECT_TRUE(Fails(Finish(outcome), kPermissionDenied, ""));
+}
+
+TEST(DirectoryTest, AProofHoldsOnlyInItsOwnSession) {
+  io::Directory directory("secret");
+  const auto buffer = io::Buffer::Wrap(nullptr, 0, nullptr, true).value();
+  directory.Add(buffer);
+  const io::Pass pass = directory.PassFor(*buffer);
+  const io::Directory::Request request{{pass.key, pass.epoch}, pass.ProofFor("one")};
+  EXPECT_EQ(directory.Find(request, "one", "peer").value(), buffer);
+  EXPECT_TRUE(
+      Fails(directory.Find(request, "two", "peer"), kPermissionDenied, "no such descriptor"));
+}
+
+// The GPU is nearest to the last of three NICs.
+class NearnessTest : public TwoEnds {};
+INSTANTIATE_TEST_SUITE_P(, NearnessTest,
+                         ::testing::Values(LinkCase{
+                             "lazy", LinkKind::kVerbs, "lazy", "lazy", false,
+                             SoftNetworkOptions{
+                                 .nics = 3, .distance = [](int /*machine*/, int nic, Device* gpu) {
+                                   return gpu != nullptr && nic != 2 ? 1 : 0;
+                                 }}}));
+
+TEST_P(NearnessTest, AGpusBytesTakeItsNearestNic) {
+  constexpr int64_t kBytes = 4 << 20;
+  TestBuffer local = Local(kBytes);
+  TestBuffer remote = Remote(kBytes);
+  ASSERT_OK(Finish(Move(Op::kWrite, local, remote, {{0, 0, kBytes}})));
+  EXPECT_TRUE(remote.Intact());
+  EXPECT_GE(network_->CountsOf(0, 2).bytes, kBytes);
+  EXPECT_LT(network_->CountsOf(0, 0).bytes + network_->CountsOf(0, 1).bytes, 100);
 }
 
 class HugeTest : public TwoEnds {};
@@ -81,9 +125,9 @@ TEST_P(HugeTest, APieceOfFourGibibytesAndOneByte) {
 #endif
   constexpr int64_t kBytes = HugeSides::kBytes;
   const HugeSides sides;
-  const auto from = transport::Buffer::Wrap(sides.from.get(), kBytes, nullptr, true).value();
+  const auto from = io::Buffer::Wrap(sides.from.get(), kBytes, nullptr, true).value();
   const TestBuffer to =
-      Share({.buffer = transport::Buffer::Wrap(sides.to.get(), kBytes, nullptr, true).value()});
+      Share({.buffer = io::Buffer::Wrap(sides.to.get(), kBytes, nullptr, true).value()});
   ASSERT_EQ(initiator_->KindFor(*from, *to.remote).value(), LinkKind::kCrossMemory);
   ASSERT_OK(Finish(Start({Op::kWrite, {{from, to.remote, {{0, 0, kBytes}}}}, kBytes})));
   EXPECT_TRUE(sides.Copied());
@@ -94,7 +138,7 @@ INSTANTIATE_TEST_SUITE_P(, KernelTest,
                          ::testing::Values(LinkCase{"lazy", LinkKind::kMapped, "lazy", "lazy"}));
 
 TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) {
-  transport::Plan plan;
+  io::Plan plan;
   std::vector<TestBuffer> remotes;
   for (int layer = 0; layer < 4; ++layer) {
     const TestBuffer local = Local(1 << 20);
@@ -108,9 +152,9 @@ TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) 
   const int before = LazyGpu::Get().launches;
   LazyGpu::Get().paused = true;
   const auto outcome = Start(plan);
-  initiator_->Progress();
+  StepInitiator();
   target_->Withdraw(*remotes[0].buffer);
-  for (int i = 0; i < 10; ++i) initiator_->Progress(), target_->Progress();
+  for (int i = 0; i < 10; ++i) StepInitiator(), StepTarget();
   EXPECT_TRUE(target_->Uses(*remotes[0].buffer) && !outcome->status);
   LazyGpu::Get().paused = false;
   ASSERT_TRUE(RunUntil([&] { return !target_->Uses(*remotes[0].buffer); }));
@@ -121,8 +165,8 @@ TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) 
 TEST_P(KernelTest, AKeptListDoesNotRunIntoAWithdrawnBuffer) {
   TestBuffer local = Local(100);
   TestBuffer remote = Remote(100);
-  const auto plan = std::make_shared<const transport::Plan>(
-      transport::Plan{Op::kWrite, {{local.buffer, remote.remote, {{0, 0, 100}}}}, 100});
+  const auto plan = std::make_shared<const io::Plan>(
+      io::Plan{Op::kWrite, {{local.buffer, remote.remote, {{0, 0, 100}}}}, 100});
   ASSERT_OK(Finish(Start(plan)));
   remote.model = local.model;
   local.Write(RandomBytes(100));
@@ -132,13 +176,13 @@ TEST_P(KernelTest, AKeptListDoesNotRunIntoAWithdrawnBuffer) {
 }
 
 TEST(CopierTest, APlanThatRunsAgainKeepsItsList) {
-  const auto copier = transport::Copier::Create(LazyGpu::Get()).value();
-  const auto plan = std::make_shared<const transport::Plan>(
-      transport::Plan{Op::kWrite, {{nullptr, nullptr, {{0, 0, 1}}}}, 1});
+  const auto copier = io::Copier::Create(LazyGpu::Get()).value();
+  const auto plan =
+      std::make_shared<const io::Plan>(io::Plan{Op::kWrite, {{nullptr, nullptr, {{0, 0, 1}}}}, 1});
   int lists = 0;
   char to = 0;
   for (char from = 1; from < 40; ++from) {
-    transport::Work work(plan);
+    io::Work work(plan);
     ASSERT_OK(copier->Launch(work, [&] {
       copier->Add(&to, &from, work.cursor.Take(1).bytes);
       ++lists;
@@ -147,28 +191,6 @@ TEST(CopierTest, APlanThatRunsAgainKeepsItsList) {
     EXPECT_TRUE(to == from && work.cursor.part() == nullptr);
   }
   EXPECT_EQ(lists, 1);
-}
-
-TEST(RailsTest, PortsPairByAddressAndThenByPlace) {
-  // Each port is a subnet and a host, or down with subnet 0.
-  const auto pair = [](const std::vector<int>& own, const std::vector<int>& peer) {
-    std::vector<std::optional<RdmaEndpointHandle>> ports[2];
-    for (int side : {0, 1}) {
-      for (const int address : side == 0 ? own : peer) {
-        RdmaGid gid{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0}};
-        gid.bytes[14] = address / 10;
-        gid.bytes[15] = address % 10;
-        ports[side].push_back(address == 0 ? std::nullopt
-                                           : std::optional(RdmaEndpointHandle{.gids = {gid}}));
-      }
-    }
-    return transport::PairPorts(ports[0], ports[1]);
-  };
-  using Pairs = std::vector<std::pair<int, int>>;
-  EXPECT_EQ(pair({11, 21}, {22, 12}), (Pairs{{0, 1}, {1, 0}}));
-  EXPECT_EQ(pair({11, 14}, {15, 10}), (Pairs{{0, 0}, {1, 1}}));
-  EXPECT_EQ(pair({11}, {12, 13, 22}), (Pairs{{0, 0}, {0, 1}}));
-  EXPECT_EQ(pair({0, 21}, {12, 22}), (Pairs{{1, 1}}));
 }
 
 }  // namespace

@@ -40,11 +40,14 @@ void SetSecondCable(bool up) {
   ASSERT_EQ(ioctl(any.get(), SIOCSIFFLAGS, &request), 0);
 }
 
+bool IsUp(const char* device) {
+  return net::OpenNics({.transport = Transport::kVerbs, .rdma_devices = device}).ok();
+}
+
 // Sets the cable, and returns when the ports at its ends show it.
 void SettleSecondCable(bool up) {
   SetSecondCable(up);
-  for (const Deadline deadline(kLong);
-       transport::OpenNics("rxe2").ok() != up || transport::OpenNics("rxe3").ok() != up;)
+  for (const Deadline deadline(kLong); IsUp("rxe2") != up || IsUp("rxe3") != up;)
     ASSERT_FALSE(deadline.passed());
 }
 

@@ -15,6 +15,10 @@ inline int64_t OpenDescriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
+inline int64_t Threads() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+}
+
 // Counts the mappings of the memory that agents allocate, and of the page of each link within the
 // node.
 inline int64_t SharedMappings() {

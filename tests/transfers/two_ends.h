@@ -1,8 +1,10 @@
-// Both sides of a session on one thread, which says when each of them runs.
+// Both sides of a session. The test has the locks of their loops, and says when each side runs.
 #pragma once
 
-#include "mori/transport/establish.h"
+#include "mori/io/session/initiator.h"
+#include "mori/io/session/target.h"
 #include "tests/support/matchers.h"
+#include "tests/support/soft_network.h"
 
 namespace mori::testing {
 
@@ -12,6 +14,7 @@ struct LinkCase {
   const char* local = "cpu";  // a device, or "lazy"
   const char* remote = "cpu";
   bool allocated = false;
+  std::optional<SoftNetworkOptions> soft_nics = {};  // in place of Soft-RoCE
 };
 
 // Each test program defines this function, with the links that its machine has.
@@ -25,15 +28,15 @@ struct TestBuffer {
 
   Device* device = nullptr;
   Memory memory;
-  std::shared_ptr<transport::Buffer> buffer;
-  std::shared_ptr<transport::RemoteBuffer> remote;  // if it is the target's
+  std::shared_ptr<io::Buffer> buffer;
+  std::shared_ptr<io::RemoteBuffer> remote;  // if it is the target's
   std::string model;
 };
 
 struct Outcome {
   std::optional<absl::Status> status;
   uint64_t fetched = 0;
-  transport::WorkPtr work;
+  io::WorkPtr work;
 };
 
 class TwoEnds : public ::testing::TestWithParam<LinkCase> {
@@ -46,30 +49,37 @@ class TwoEnds : public ::testing::TestWithParam<LinkCase> {
   // Makes the buffer the target's, and attaches it.
   TestBuffer Share(TestBuffer shared);
 
-  std::shared_ptr<Outcome> Start(std::shared_ptr<const transport::Plan> plan);
-  std::shared_ptr<Outcome> Start(transport::Plan plan) {
-    return Start(std::make_shared<const transport::Plan>(std::move(plan)));
+  std::shared_ptr<Outcome> Start(std::shared_ptr<const io::Plan> plan);
+  std::shared_ptr<Outcome> Start(io::Plan plan) {
+    return Start(std::make_shared<const io::Plan>(std::move(plan)));
   }
   // Starts a write or a read of `pieces`, and applies it to the buffers' models too.
-  std::shared_ptr<Outcome> Move(transport::Op op, TestBuffer& local, TestBuffer& remote,
-                                const std::vector<transport::Piece>& pieces);
+  std::shared_ptr<Outcome> Move(io::Op op, TestBuffer& local, TestBuffer& remote,
+                                const std::vector<io::Piece>& pieces);
   std::shared_ptr<Outcome> Atomic(const TestBuffer& remote, int64_t offset, AtomicOp op,
                                   uint64_t operand, uint64_t expected = 0);
 
+  void StepInitiator(int64_t slice = net::kLongSlice) { loops_[0]->Step(slice); }
+  void StepTarget() { loops_[1]->Step(net::kLongSlice); }
   // Runs both sides, or only the initiator, for at most a minute.
   bool RunUntil(absl::FunctionRef<bool()> done, bool with_target = true);
   absl::Status Finish(const std::shared_ptr<Outcome>& outcome, bool with_target = true);
 
-  std::vector<transport::Nic> nics_[2];
-  transport::Directory directory_;
+  void Lock(bool with_target = true);
+  void Unlock(bool with_target = true);
+
+  std::optional<SoftNetwork> network_;
+  std::shared_ptr<io::Directory> directory_ = std::make_shared<io::Directory>("secret");
   std::vector<std::string> notifications_;
-  std::unique_ptr<transport::Target> target_;
-  std::unique_ptr<transport::Initiator> initiator_;
+  std::shared_ptr<io::Target> target_;
+  std::shared_ptr<io::Initiator> initiator_;
   int data_socket_ = -1;  // the initiator's
 
  private:
   TestBuffer Make(const char* device, int64_t bytes, bool allocated, bool writable);
 
+  std::shared_ptr<net::Loop> loops_[2];
+  std::atomic<int> running_ = 0;  // sessions
   std::vector<TestBuffer> kept_;  // until the sessions have gone
 };
 

@@ -12,13 +12,15 @@ BenchTransferCommand::BenchTransferCommand(CLI::App& command)
   command.add_option("--piece-size", options_.piece_bytes, "Of each of those, such as 16KiB")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
       ->type_name("BYTES");
-  command.add_option("--link", link_, "auto, tcp or verbs");
+  command.add_option("--link", link_, "auto, tcp, verbs or libfabric");
   command.add_option("--memory", memory_, "allocated by the agents, or registered with them");
 }
 
 absl::Status BenchTransferCommand::Resolve() {
-  static constexpr Keyword<LinkChoice> kLinks[] = {
-      {"auto", LinkChoice::kAuto}, {"tcp", LinkChoice::kTcp}, {"verbs", LinkChoice::kVerbs}};
+  static constexpr Keyword<LinkChoice> kLinks[] = {{"auto", LinkChoice::kAuto},
+                                                   {"tcp", LinkChoice::kTcp},
+                                                   {"verbs", LinkChoice::kVerbs},
+                                                   {"libfabric", LinkChoice::kLibfabric}};
   MORI_ASSIGN_OR_RETURN(options_.link, ParseKeyword<LinkChoice>("--link", link_, kLinks));
   static constexpr Keyword<bool> kMemories[] = {{"allocated", true}, {"registered", false}};
   MORI_ASSIGN_OR_RETURN(options_.allocated, ParseKeyword<bool>("--memory", memory_, kMemories));

@@ -33,6 +33,7 @@ _LINK_CHOICES = {
     "local": c.MORI_LINK_CHOICE_LOCAL,
     "verbs": c.MORI_LINK_CHOICE_VERBS,
     "tcp": c.MORI_LINK_CHOICE_TCP,
+    "libfabric": c.MORI_LINK_CHOICE_LIBFABRIC,
 }
 _LINKS = {
     c.MORI_LINK_MAPPED: "mapped",
@@ -40,6 +41,7 @@ _LINKS = {
     c.MORI_LINK_VERBS: "verbs",
     c.MORI_LINK_TCP: "tcp",
     c.MORI_LINK_LOCAL_SOCKET: "local-socket",
+    c.MORI_LINK_LIBFABRIC: "libfabric",
 }
 
 
@@ -75,13 +77,13 @@ class Agent(Closing):
     """Reads and writes the memory of programs that come and go. It is thread-safe.
 
     Peers know it by `name`, so give each agent its own. For peers on other machines, `listen` on
-    one of this machine's addresses, or on 0.0.0.0 or [::] for all. Peers must present `token`: by
-    default MORI_TOKEN, or else a random one. Descriptors carry it.
+    one of this machine's addresses, or on 0.0.0.0 or [::] for all. Peers without a descriptor must
+    know `token`: by default MORI_TOKEN, or else a random one. It never leaves the process.
 
-    `link` is "auto", or the only kind of link to use: "local", "verbs" or "tcp". `timeout` is for a
-    peer that makes no progress, in seconds: by default MORI_TIMEOUT, or else 120. `rdma_devices`
-    selects NICs as MORI_RDMA_DEVICES does, and `queue_depth` is the depth of each RDMA connection,
-    by default 256.
+    `link` is "auto", or the only kind of link to use: "local", "verbs", "libfabric" or "tcp".
+    `timeout` is for a peer that makes no progress, in seconds: by default MORI_TIMEOUT, or else
+    120. `rdma_devices` selects NICs as MORI_RDMA_DEVICES does, and `queue_depth` is the depth of
+    each RDMA connection, by default 256.
     """
 
     def __init__(
@@ -168,7 +170,7 @@ class Agent(Closing):
     def link(self, local: Region, remote: RemoteRegion) -> str:
         """Names the link that a transfer between the two regions takes now.
 
-        That is "mapped", "cross-memory", "local-socket", "verbs" or "tcp".
+        That is "mapped", "cross-memory", "local-socket", "verbs", "libfabric" or "tcp".
         """
         ours, theirs = instance("local", local, Region), instance("remote", remote, RemoteRegion)
         return _LINKS[self._handle.link(ours._handle, theirs._handle)]

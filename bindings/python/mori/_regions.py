@@ -37,7 +37,7 @@ class Region(Closing):
         return self._nbytes
 
     def descriptor(self) -> bytes:
-        """Returns the secret bytes, with the agent's token, for a peer's `Agent.attach()`."""
+        """Returns the secret bytes that open this region, for a peer's `Agent.attach()`."""
         return self._handle.descriptor()
 
     def numpy(

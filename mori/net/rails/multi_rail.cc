@@ -187,6 +187,21 @@ absl::StatusOr<Pace> MultiRail::Progress(int64_t slice) {
                   waiting_.empty() && !keys_.is_recalling() ? Pace::kIdle : Pace::kWaiting);
 }
 
+bool MultiRail::CanLetGo() {
+  bool all = context_.socket.CanLetGo();
+  for (verbs::Fifo<Entry>* entries : {&issued_, &waiting_}) {
+    for (size_t i = 0; i < entries->size(); ++i) {
+      const Entry& entry = (*entries)[i];
+      const bool reads = entries == &waiting_ && entry.op.code == OpCode::kPut &&
+                         entry.op.gpu != nullptr && !entry.is_settled;
+      Staging* const staging =
+          reads ? loop_.StagingFor(entry.op.gpu).value_or(nullptr) : entry.staging;
+      if (staging != nullptr) all &= staging->Responds(reads);
+    }
+  }
+  return all;
+}
+
 void MultiRail::ReleaseThose(absl::FunctionRef<bool(const Entry&)> matches) {
   for (verbs::Fifo<Entry>* entries : {&issued_, &waiting_}) {
     for (size_t i = 0; i < entries->size(); ++i) {

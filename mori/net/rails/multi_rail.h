@@ -34,6 +34,7 @@ class MultiRail final : public Connection {
   absl::StatusOr<Pace> Progress(int64_t slice) override;
   void Release(uint64_t tag) override;
   bool Uses(uint64_t tag) const override;
+  bool CanLetGo() override;
   void Offer(Region& region) override { keys_.Offer(region); }
   void Withdraw(const Region& region) override;
   bool Uses(const Region& region) const override;

@@ -180,9 +180,9 @@ absl::StatusOr<Pace> TcpConnection::Progress(int64_t slice) {
 }
 
 bool TcpConnection::CanLetGo() {
-  return std::ranges::all_of(stagings_, [this](const auto& entry) {
-    return entry.second->Responds(outbox_.Needs(*entry.second));
-  });
+  bool all = true;
+  for (const auto& [gpu, staging] : stagings_) all &= staging->Responds(outbox_.Needs(*staging));
+  return all;
 }
 
 void TcpConnection::ReleaseThose(absl::FunctionRef<bool(const Payload&)> matches) {

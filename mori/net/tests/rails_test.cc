@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "mori/base/log.h"
+#include "mori/net/rails/pairing.h"
 #include "mori/net/tests/conformance.h"
 #include "tests/support/soft_network.h"
 
@@ -63,6 +64,44 @@ SoftNetworkOptions Near(int own, int peers, bool isolated = false) {
   return {.nics = 4, .isolated = isolated, .distance = [=](int machine, int nic, Device* /*gpu*/) {
             return ((machine == 0 ? own : peers) >> nic & 1) == 1 ? 0 : 1;
           }};
+}
+
+// A NIC that has only an address, which is its subnet's letter. It reaches no NIC that has none.
+class AddressedNic final : public net::Nic {
+ public:
+  explicit AddressedNic(std::string subnet) : Nic({std::move(subnet)}) {}
+
+  int DistanceFrom(Device* /*gpu*/) override { return 0; }
+  std::string Address() const override { return info().name; }
+  std::optional<int> DistanceTo(absl::string_view address) const override {
+    if (address.empty() || Address().empty()) return std::nullopt;
+    return address == Address() ? 0 : 1;
+  }
+  absl::StatusOr<std::unique_ptr<net::Registration>> Register(std::span<char> /*memory*/,
+                                                              Device* /*gpu*/,
+                                                              RdmaAccess /*access*/) override {
+    return nullptr;
+  }
+  absl::StatusOr<std::unique_ptr<net::RemoteKey>> ParseKey(absl::string_view /*key*/,
+                                                           int64_t /*bytes*/) const override {
+    return nullptr;
+  }
+  absl::StatusOr<std::unique_ptr<net::Rail>> NewRail(const net::RailOptions& /*options*/) override {
+    return nullptr;
+  }
+};
+
+TEST(RailsTest, NicsPairByAddressAndThenByPlace) {
+  const auto pair = [](const std::vector<std::string>& own, const std::vector<std::string>& peer) {
+    net::Nics nics;
+    for (const std::string& subnet : own) nics.push_back(std::make_shared<AddressedNic>(subnet));
+    return net::PairNics(nics, peer);
+  };
+  using Pairs = std::vector<std::pair<int, int>>;
+  EXPECT_EQ(pair({"a", "b"}, {"b", "a"}), (Pairs{{0, 1}, {1, 0}}));
+  EXPECT_EQ(pair({"a", "a"}, {"a", "a"}), (Pairs{{0, 0}, {1, 1}}));
+  EXPECT_EQ(pair({"a"}, {"a", "a", "b"}), (Pairs{{0, 0}, {0, 1}}));
+  EXPECT_EQ(pair({"", "b"}, {"a", "b"}), (Pairs{{1, 1}}));
 }
 
 TEST(RailsTest, TrafficTakesTheNearestNicAndNoOtherIsEvenRegisteredWith) {

@@ -11,13 +11,15 @@ pub enum Link {
     Mapped,
     /// A copy by the operating system, between two processes.
     CrossMemory,
-    /// RDMA.
+    /// RDMA through verbs.
     Verbs,
     /// TCP.
     Tcp,
     /// A socket within one node, where neither [`Mapped`](Self::Mapped) nor
     /// [`CrossMemory`](Self::CrossMemory) reaches.
     LocalSocket,
+    /// RDMA through libfabric.
+    Libfabric,
 }
 
 impl Agent {
@@ -33,6 +35,7 @@ impl Agent {
             sys::MORI_LINK_VERBS => Ok(Link::Verbs),
             sys::MORI_LINK_TCP => Ok(Link::Tcp),
             sys::MORI_LINK_LOCAL_SOCKET => Ok(Link::LocalSocket),
+            sys::MORI_LINK_LIBFABRIC => Ok(Link::Libfabric),
             _ => Err(Error::invalid("this link is newer than this crate")),
         }
     }

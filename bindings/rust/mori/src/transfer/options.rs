@@ -17,10 +17,12 @@ pub enum LinkChoice {
     Auto = sys::MORI_LINK_CHOICE_AUTO,
     /// Only the links within one node.
     Local = sys::MORI_LINK_CHOICE_LOCAL,
-    /// Only RDMA.
+    /// Only RDMA through verbs.
     Verbs = sys::MORI_LINK_CHOICE_VERBS,
     /// Only TCP.
     Tcp = sys::MORI_LINK_CHOICE_TCP,
+    /// Only RDMA through libfabric.
+    Libfabric = sys::MORI_LINK_CHOICE_LIBFABRIC,
 }
 
 /// How an [`Agent`](super::Agent) is made. `Debug` does not show the token.

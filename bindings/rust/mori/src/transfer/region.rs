@@ -108,8 +108,8 @@ impl Region {
         &self.0.buffer
     }
 
-    /// Makes a descriptor for a peer's [`Agent::attach`]. The descriptor has the agent's token, so
-    /// it is a secret.
+    /// Makes a descriptor for a peer's [`Agent::attach`]. It opens this region and no other, and is
+    /// a secret.
     pub fn descriptor(&self) -> Vec<u8> {
         // SAFETY: Both pointers are valid, and the bytes are copied before this thread makes more.
         unsafe {

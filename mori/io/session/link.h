@@ -1,0 +1,50 @@
+// What carries out an initiator's works: the link within a node, or the session's connection.
+// Neither has a thread or a lock, and neither blocks.
+#pragma once
+
+#include <deque>
+
+#include "mori/io/link_kind.h"
+#include "mori/io/session/work.h"
+#include "mori/net/poller.h"
+
+namespace mori::io {
+
+using net::Pace;
+
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // An error fails the session.
+  virtual absl::StatusOr<Pace> Progress(int64_t slice) = 0;
+
+  // Queues a work. Works start in order, but may overlap.
+  void Start(WorkPtr work);
+  // Starts no more of the work, and finishes it as soon as local memory is free, whatever the peer
+  // does. The work's status says why.
+  void Stop(const WorkPtr& work);
+
+  std::vector<WorkPtr> TakeFinished() { return std::exchange(finished_, {}); }
+  // Counts the signs of progress, which show that the peer is alive.
+  uint64_t steps() const { return steps_; }
+
+ protected:
+  // The oldest work that has pieces left to start, or null.
+  WorkPtr Next();
+  // Each hold keeps a work from finishing.
+  static void Hold(Work& work) { ++work.in_flight; }
+  void Release(const WorkPtr& work);
+  void Step() { ++steps_; }
+
+ private:
+  // Sees to it that the holds on the work are released without the peer.
+  virtual void Abandon(const WorkPtr& /*work*/) {}
+  void Dequeue(const WorkPtr& work);
+
+  std::deque<WorkPtr> queue_;
+  std::vector<WorkPtr> finished_;
+  uint64_t steps_ = 0;
+};
+
+}  // namespace mori::io
