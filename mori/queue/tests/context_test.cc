@@ -115,7 +115,9 @@ TEST(QueueContextTest, LibfabricIsNotTakenAsVerbsOrTcp) {
 
 TEST(QueueContextTest, AGpuThatReachesAnotherMachineByTcpSaysSoOnce) {
   CapturedLog log;
-  const auto factory = NewProxyFactory({.why_no_nic = "the cable is out"}, {});
+  static int runs = 0;  // a process gives each warning once, also with --gtest_repeat
+  const std::string why = absl::StrCat("cable ", ++runs, " is out");
+  const auto factory = NewProxyFactory({.why_no_nic = why}, {});
   const auto connect = [&](int side, Device& device, const char* node) {
     const QueueEndpointOptions options{.on_gpu = &device, .timeout = absl::Seconds(30)};
     ASSERT_OK_AND_ASSIGN(const QueueEndpoint one, factory->CreateEndpoint(side, options));
@@ -130,7 +132,7 @@ TEST(QueueContextTest, AGpuThatReachesAnotherMachineByTcpSaysSoOnce) {
   EXPECT_THAT(log.Take(), ::testing::IsEmpty());
   connect(0, LaneDevice(32), "far");
   connect(0, LaneDevice(32), "farther");
-  EXPECT_THAT(log.Take(), ::testing::ElementsAre(::testing::EndsWith("by TCP: the cable is out")));
+  EXPECT_THAT(log.Take(), ::testing::ElementsAre(::testing::EndsWith("by TCP: " + why)));
 }
 
 TEST(QueueContextTest, OverVerbsFewRequestsAreSignaled) {
