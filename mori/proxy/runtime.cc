@@ -46,6 +46,7 @@ absl::Status Runtime::OpenNics() {
   settings.transport = options_.transport;
   settings.rdma_devices = options_.rdma_devices;
   settings.rdma = options_.rdma;
+  settings.socket_interfaces = ReadSettings().value_or(Settings{}).socket_interfaces;
   const bool is_hooked = options_.hooks != nullptr && options_.hooks->open_nics;
   absl::StatusOr<net::Nics> nics =
       is_hooked ? options_.hooks->open_nics() : net::OpenNics(settings);

@@ -50,7 +50,8 @@ std::string DescribeMachine() {
   std::string text = DescribeDevice("cpu") + DescribeVendor(DeviceKind::kCuda, moe::kImages.cuda) +
                      DescribeVendor(DeviceKind::kHip, moe::kImages.hip);
   for (const auto& [heading, line] : DescribeRdma()) text += Line(heading, line);
-  text += Line("links", "mapped memory within a node, and verbs or TCP between nodes");
+  for (const auto& [heading, line] : DescribeLibfabric()) text += Line(heading, line);
+  text += Line("links", "mapped memory within a node, and verbs, libfabric or TCP between nodes");
   const absl::StatusOr<Settings> settings = ReadSettings();
   text += settings.ok() ? Line("timeout", absl::FormatDuration(settings->timeout))
                         : Line("problem", settings.status().message());

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "mori/device/device.h"
+#include "mori/net/fabric/nic.h"
 #include "mori/verbs/context.h"
 #include "mori/verbs/internal/path.h"
 
@@ -46,17 +47,24 @@ void AddDevice(const RdmaDevice& device, Lines& lines) {
   }
 }
 
-void AddChoices(const RdmaContext& context, Lines& lines) {
+std::vector<Device*> Gpus() {
+  std::vector<Device*> gpus;
   for (const DeviceKind kind : {DeviceKind::kCuda, DeviceKind::kHip}) {
     for (int ordinal = 0; ordinal < Device::Count(kind).value_or(0); ++ordinal) {
       const auto gpu = Device::Open(absl::StrCat(DeviceKindName(kind), ":", ordinal));
-      if (!gpu.ok()) continue;
-      const auto ports = context.GetActivePortsNear((*gpu)->info());
-      if (!ports.ok()) continue;
-      lines.emplace_back(
-          "", absl::StrCat((*gpu)->name(), " is nearest to ", ports->front().device.info().name,
-                           ":", ports->front().port.number));
+      if (gpu.ok()) gpus.push_back(*gpu);
     }
+  }
+  return gpus;
+}
+
+void AddChoices(const RdmaContext& context, Lines& lines) {
+  for (const Device* const gpu : Gpus()) {
+    const auto ports = context.GetActivePortsNear(gpu->info());
+    if (!ports.ok()) continue;
+    lines.emplace_back(
+        "", absl::StrCat(gpu->name(), " is nearest to ", ports->front().device.info().name, ":",
+                         ports->front().port.number));
   }
 }
 
@@ -76,6 +84,28 @@ Lines DescribeRdma() {
         "problem",
         absl::StrCat("the memlock limit is ", Size(static_cast<int64_t>(limit.rlim_cur)),
                      ", for all registered memory; raise it with `ulimit -l unlimited`"));
+  }
+  return lines;
+}
+
+Lines DescribeLibfabric() {
+  const absl::StatusOr<Settings> settings = ReadSettings();
+  if (!settings.ok()) return {};
+  Settings asked = *settings;
+  if (asked.transport != Transport::kLibfabric) asked.transport = Transport::kAuto;
+  const absl::StatusOr<net::Nics> nics = net::OpenFabricNics(asked, {});
+  if (!nics.ok())
+    return {{"libfabric", std::string(absl::StripPrefix(nics.status().message(), "libfabric "))}};
+  Lines lines;
+  for (const auto& nic : *nics)
+    lines.emplace_back("libfabric", absl::StrCat(nic->info().name, ": ", nic->info().details));
+  for (Device* const gpu : Gpus()) {
+    const net::NicSet nearest = net::Nearest(*nics, gpu);
+    std::string line = absl::StrCat(gpu->name(), " is nearest to");
+    for (size_t i = 0; i < nics->size(); ++i) {
+      if (nearest[i]) absl::StrAppend(&line, " ", (*nics)[i]->info().name);
+    }
+    lines.emplace_back("", line);
   }
   return lines;
 }
