@@ -20,8 +20,9 @@ static_assert(sizeof(DeviceOpRing) <= Device::kHostPageBytes);
 
 // A launch that has not ended after this long may be held up, and its ring counts as late.
 constexpr absl::Duration kLate = absl::Milliseconds(2);
-// The kernel waits this long for another device op.
-constexpr absl::Duration kPatience = absl::Microseconds(250);
+// The kernel waits this long for another device op, if it lingers and if it does not.
+constexpr absl::Duration kLongPatience = absl::Microseconds(250);
+constexpr absl::Duration kShortPatience = absl::Microseconds(2);
 // The kernel ends after this long even if device ops keep coming, since other work may be behind it
 // in a hardware queue, or waiting for the whole GPU.
 constexpr absl::Duration kLifetime = absl::Milliseconds(1);
@@ -106,8 +107,8 @@ void GiveBack(Device& device, RingResources* resources) {
 // the driver for as long as any kernel runs, so nobody waits for it.
 class DeviceOpQueue::Launching {
  public:
-  Launching(Device& device, RingResources& resources, uint64_t& late_ring)
-      : device_(device), resources_(resources), late_ring_(late_ring) {}
+  Launching(Device& device, RingResources& resources, uint64_t& late_ring, absl::Duration patience)
+      : device_(device), resources_(resources), late_ring_(late_ring), patience_(patience) {}
   Launching(const Launching&) = delete;
   Launching& operator=(const Launching&) = delete;
   ~Launching() {
@@ -161,7 +162,7 @@ class DeviceOpQueue::Launching {
   void Serve(uint64_t launched) {
     absl::Status status;
     while (status.ok() && AwaitRequest(launched, status)) {
-      const DeviceOpKernel::Args args{&ring(), ring().turn, ++launched, Ticks(kPatience),
+      const DeviceOpKernel::Args args{&ring(), ring().turn, ++launched, Ticks(patience_),
                                       Ticks(kLifetime)};
       // Half a block leaves room on its multiprocessor for another block.
       const Grid grid{.scratch_bytes = sizeof(DeviceOpRing::ops),
@@ -210,6 +211,7 @@ class DeviceOpQueue::Launching {
   Device& device_;
   RingResources& resources_;
   uint64_t& late_ring_;
+  const absl::Duration patience_;
   // Only the queue's owner uses `old_` and `late_`.
   Deadline old_{kLifetime};  // when to queue the next launch
   Deadline late_{kLate};     // when the ring counts as late
@@ -229,10 +231,11 @@ absl::StatusOr<const uint64_t*> DeviceOpQueue::LateRingOf(Device& device) {
   return LateRing(device);
 }
 
-absl::StatusOr<DeviceOpQueue> DeviceOpQueue::Create(Device& device) {
+absl::StatusOr<DeviceOpQueue> DeviceOpQueue::Create(Device& device, bool lingers) {
   MORI_ASSIGN_OR_RETURN(uint64_t* const late_ring, LateRing(device));
   MORI_ASSIGN_OR_RETURN(RingResources* const resources, TakeRing(device));
-  auto launching = std::make_shared<Launching>(device, *resources, *late_ring);
+  auto launching = std::make_shared<Launching>(device, *resources, *late_ring,
+                                               lingers ? kLongPatience : kShortPatience);
   MORI_ASSIGN_OR_RETURN(
       std::thread thread,
       StartThread("mori-device-ops",

@@ -27,7 +27,9 @@ class DeviceOpQueue {
   }
 
   // Making a queue can wait for the device's running kernels, so it belongs in set-up.
-  static absl::StatusOr<DeviceOpQueue> Create(Device& device);
+  // A kernel that `lingers` waits a while for more ops, which spares those a launch, but keeps
+  // other processes from the GPU meanwhile.
+  static absl::StatusOr<DeviceOpQueue> Create(Device& device, bool lingers = true);
   // The word that RunLateDeviceOps() takes, which points to a late ring if there is one. It lasts
   // as long as the process, and is null for the CPU. The first call for a device can wait for
   // running kernels, so it belongs in set-up.

@@ -23,6 +23,8 @@ constexpr milliseconds kSpinning(2);
 constexpr milliseconds kDozing(200);
 constexpr microseconds kShortNap(30);
 constexpr microseconds kLongNap(1000);
+// A yield is a system call, during which nothing is noticed.
+constexpr uint32_t kTurnsBetweenYields = 8;
 constexpr microseconds kTick(20'000);
 constexpr microseconds kThoroughLooks(100);
 constexpr int kMaxSharedLoops = 8;
@@ -77,6 +79,7 @@ absl::StatusOr<std::shared_ptr<Loop>> Loop::Shared(std::span<const int> near_cor
       return least;
   }
   MORI_ASSIGN_OR_RETURN(std::shared_ptr<Loop> loop, Start(near_cores));
+  loop->serves_kernels_ = false;
   loops.push_back(loop);
   return loop;
 }
@@ -110,14 +113,14 @@ void Loop::Remove(Task& task) {
 absl::StatusOr<Staging*> Loop::StagingFor(Device* gpu) {
   mutex_.AssumeHeld();
   if (const auto found = stagings_.find(gpu); found != stagings_.end()) return found->second.get();
-  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(gpu));
+  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(gpu, serves_kernels_));
   return (stagings_[gpu] = std::move(staging)).get();
 }
 
 absl::Status Loop::PrepareStaging(Device& gpu) {
   if (const std::scoped_lock lock(*this); mutex_.AssumeHeld(), stagings_.contains(&gpu))
     return absl::OkStatus();
-  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(&gpu));
+  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Staging> staging, Staging::Create(&gpu, serves_kernels_));
   const std::scoped_lock lock(*this);
   mutex_.AssumeHeld();
   stagings_.try_emplace(&gpu, std::move(staging));
@@ -179,7 +182,7 @@ absl::StatusOr<bool> Loop::Await(Deadline deadline, absl::FunctionRef<bool()> do
 void Loop::NoteHelp(microseconds parking) {
   parking_us_.store(parking.count(), std::memory_order_relaxed);
   // If the thread stayed asleep, all that comes would wake it, and it would miss new descriptors.
-  if (state_ == State::kAsleep) Wake();
+  if (presence_->state == Presence::kAsleep) Wake();
 }
 
 bool Loop::Help(microseconds parking, int64_t slice) {
@@ -187,7 +190,7 @@ bool Loop::Help(microseconds parking, int64_t slice) {
   if (!mutex_.TryLock()) return false;
   const MutexLock lock(mutex_, std::adopt_lock);
   const Pace pace = Turn(slice, Clock::now());
-  if (state_ == State::kAsleep) NoteHelp(parking);
+  if (presence_->state == Presence::kAsleep) NoteHelp(parking);
   return pace == Pace::kMoving;
 }
 
@@ -197,16 +200,17 @@ void Loop::HandBack() {
 }
 
 void Loop::Nudge() {
-  CpuLane::Fence();  // either the thread sees the caller's writes, or this sees it asleep
-  if (state_ == State::kAsleep) Wake();
+  if (presence_->NeedsNudge()) Wake();
 }
 
 void Loop::Wake() {
-  if (state_.exchange(State::kAwake) != State::kAwake) eventfd_write(wake_fd_.get(), 1);
+  if (presence_->state.exchange(Presence::kAwake) != Presence::kAwake)
+    eventfd_write(wake_fd_.get(), 1);
 }
 
 void Loop::Run() {
   prctl(PR_SET_TIMERSLACK, 1000);
+  uint32_t idle_turns = 0;
   for (auto moved = Clock::now(); !stopping_;) {
     if (parking_us_.load(std::memory_order_relaxed) != 0) {
       Park(microseconds(parking_us_.exchange(0)));
@@ -226,21 +230,21 @@ void Loop::Run() {
       Sleep(now - moved < kDozing ? kShortNap : kLongNap, lock);
     } else {
       lock.Unlock();
-      std::this_thread::yield();
+      if (++idle_turns % kTurnsBetweenYields == 0) std::this_thread::yield();
     }
   }
 }
 
 void Loop::Park(microseconds time) {
-  state_ = State::kParked;
+  presence_->state = Presence::kParked;
   pollfd wake{.fd = wake_fd_.get(), .events = POLLIN};
   PollFor({&wake, 1}, time);
-  state_ = State::kAwake;
+  presence_->state = Presence::kAwake;
   if (eventfd_t wakes = 0; wake.revents != 0) eventfd_read(wake.fd, &wakes);
 }
 
 void Loop::Sleep(std::optional<microseconds> time, MutexLock& lock) {
-  state_ = State::kAsleep;
+  presence_->state = Presence::kAsleep;
   CpuLane::Fence();  // either the tasks see a caller's writes, or Nudge() sees the thread asleep
   sleeping_.Reset(/*sleeps=*/true, /*thorough=*/true);
   sleeping_.Add({.fd = wake_fd_.get(), .events = POLLIN});
@@ -252,7 +256,7 @@ void Loop::Sleep(std::optional<microseconds> time, MutexLock& lock) {
   lock.Unlock();
   if (!sleeping_.stays_awake_ && parking_us_ == 0) PollFor(sleeping_.entries_, time);
   holds_descriptors_ = false;
-  state_ = State::kAwake;
+  presence_->state = Presence::kAwake;
   if (eventfd_t wakes = 0; sleeping_.entries_[0].revents != 0) eventfd_read(wake_fd_.get(), &wakes);
 }
 

@@ -13,6 +13,7 @@
 #include "mori/base/deadline.h"
 #include "mori/base/fd.h"
 #include "mori/base/mutex.h"
+#include "mori/kernels/cpu_lane.h"
 #include "mori/net/poller.h"
 #include "mori/net/staging.h"
 
@@ -35,6 +36,19 @@ class Task {
 // The last owner of a loop must not be one of its own turns.
 class Loop {
  public:
+  // Where the thread is: working, waiting for descriptors, or leaving the work to a caller.
+  struct Presence {
+    enum State : uint8_t { kAwake, kAsleep, kParked };
+
+    // Whether the thread needs a Nudge() to see what the caller has written.
+    bool NeedsNudge() const {
+      CpuLane::Fence();  // either the thread sees the caller's writes, or this sees it asleep
+      return state == kAsleep;
+    }
+
+    std::atomic<State> state = kAwake;
+  };
+
   // The thread runs on those of `near_cores` that it is allowed, if there are any.
   static absl::StatusOr<std::shared_ptr<Loop>> Start(std::span<const int> near_cores = {});
   // The least used of a few loops that the process shares. Their tasks may call a GPU's driver.
@@ -71,10 +85,10 @@ class Loop {
   void HandBack();
   // Makes the thread take a turn soon, which sees what the caller has written.
   void Nudge();
+  // For a caller that nudges often, and may outlive the loop.
+  std::shared_ptr<const Presence> presence() const { return presence_; }
 
  private:
-  // Where the thread is: working, waiting for descriptors, or leaving the work to a caller.
-  enum class State : uint8_t { kAwake, kAsleep, kParked };
   using Clock = Deadline::Clock;
 
   Loop() = default;
@@ -90,11 +104,12 @@ class Loop {
   Fd wake_fd_;
   std::thread thread_;
   std::atomic<bool> stopping_ = false;
-  std::atomic<State> state_ = State::kAwake;
+  const std::shared_ptr<Presence> presence_ = std::make_shared<Presence>();
+  bool serves_kernels_ = true;           // which wait for its staging, and so want that to linger
   std::atomic<int64_t> parking_us_ = 0;  // nonzero if a caller has helped since the last look
   std::atomic<int> entering_ = 0;
   std::atomic<bool> holds_descriptors_ = false;  // which it does while it sleeps on them
-  Poller sleeping_;  // the thread's own
+  Poller sleeping_;                              // the thread's own
 
   Mutex mutex_;
   std::condition_variable_any turned_;

@@ -15,7 +15,7 @@ static_assert(kMaxOpBytes <= DeviceOpQueue::kLongestCopy);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Staging>> Staging::Create(Device* gpu) {
+absl::StatusOr<std::unique_ptr<Staging>> Staging::Create(Device* gpu, bool lingers) {
   MORI_ASSIGN_OR_RETURN(Device* const device, gpu != nullptr ? gpu : Device::Open("cpu"));
   auto staging = std::make_unique<Staging>();
   for (int i = 0; i < kBlocks; ++i) {
@@ -29,7 +29,7 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Create(Device* gpu) {
   }
   staging->reserve_ = staging->Take();
   if (gpu == nullptr) return staging;
-  MORI_ASSIGN_OR_RETURN(DeviceOpQueue ops, DeviceOpQueue::Create(*gpu));
+  MORI_ASSIGN_OR_RETURN(DeviceOpQueue ops, DeviceOpQueue::Create(*gpu, lingers));
   staging->ops_.emplace(std::move(ops));
   return staging;
 }

@@ -20,7 +20,8 @@ class Staging {
   // A slot holds any op's bytes, at their PlaceFor().
   static constexpr int64_t kSlotBytes = kMaxOpBytes + 4096;
 
-  static absl::StatusOr<std::unique_ptr<Staging>> Create(Device* gpu);
+  // `lingers` is as for DeviceOpQueue::Create().
+  static absl::StatusOr<std::unique_ptr<Staging>> Create(Device* gpu, bool lingers);
 
   // The first place from `next` on from which a copy to or from `other` is fastest.
   static char* PlaceFor(char* next, const void* other) {

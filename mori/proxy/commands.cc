@@ -18,19 +18,30 @@ constexpr uint64_t kFreedTogether = 128;
 
 }  // namespace
 
-Engine::Route& Engine::RouteTo(int peer, int index) {
+[[gnu::noinline]] Engine::Route& Engine::AddRoute(int peer, int index) {
+  const auto shared = runtime_.manager().ConnectionTo(options_.ranks[peer].runtime, index);
+  return routes_.emplace_back(peer, index, options_.ranks[peer].key, shared,
+                              shared->connection->traffic());
+}
+
+inline Engine::Route& Engine::RouteTo(int peer, int index) {
   Route*& route = route_table_[peer * options_.connections + index];
-  if (route == nullptr) [[unlikely]] {
-    const auto shared = runtime_.manager().ConnectionTo(options_.ranks[peer].runtime, index);
-    route = &routes_.emplace_back(peer, index, shared, shared->connection->traffic());
-  }
+  if (route == nullptr) [[unlikely]]
+    route = &AddRoute(peer, index);
   return *route;
 }
 
 // The tag's low bit says that the memory is a registration, whose loss is an error.
-inline net::Op Engine::OpFor(const Route& route, uint64_t address) const {
-  return {.remote = {options_.ranks[route.peer].key, address & ~Network::kRegistered},
-          .tag = Runtime::TagOf(key()) + ((address & Network::kRegistered) != 0 ? 1 : 0)};
+inline void Engine::Aim(net::Op& op, const Route& route, uint64_t address) const {
+  op.remote.key = route.key;
+  op.remote.address = address & ~Network::kRegistered;
+  op.tag = Runtime::TagOf(key_) + ((address & Network::kRegistered) != 0 ? 1 : 0);
+}
+
+net::Op Engine::OpFor(const Route& route, uint64_t address) const {
+  net::Op op;
+  Aim(op, route, address);
+  return op;
 }
 
 // Gives the op's number. On a route with a problem, the op goes nowhere and never completes.
@@ -65,7 +76,7 @@ bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& ro
   const Unwatched unwatched;
   uint64_t last = 0;
   for (int64_t& done = ring.posted_bytes(); done < bytes; done += op.bytes) {
-    if (route.connection() != nullptr && route.connection()->full()) return false;
+    if (route.is_full()) return false;
     op.local = local + done;
     op.remote = remote + done;
     op.bytes = std::min(bytes - done, net::kMaxOpBytes);
@@ -77,17 +88,25 @@ bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& ro
   return true;
 }
 
+inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Route& route) {
+  ProxyCommand& command = ring.next();
+  Aim(inline_put_, route, command.address);
+  inline_put_.local = reinterpret_cast<char*>(command.words);
+  inline_put_.bytes = header.bytes;
+  Send(route, inline_put_);
+  route.quiet.is_due = route.flush.is_due = true;
+  ring.Take();
+}
+
 // Returns false if the command has to wait for room.
-inline bool Engine::PostCommand(RingReader& ring, queue::ProxyHeader header, Route& route) {
-  if (route.connection() != nullptr && route.connection()->full()) return false;
+[[gnu::noinline]] bool Engine::PostCommand(RingReader& ring, queue::ProxyHeader header,
+                                           Route& route) {
   ProxyCommand& command = ring.next();
   net::Op op = OpFor(route, command.address);
   op.local = reinterpret_cast<char*>(command.words);
   op.bytes = header.bytes;
   if (header.op == ProxyOp::kPutInline) {
-    op.code = OpCode::kPutInline;
-    Send(route, op);
-    ring.Take();
+    PostInline(ring, header, route);
   } else if (header.op == ProxyOp::kPut || header.op == ProxyOp::kGet) {
     if (!PostTransfer(ring, header, route, op)) return false;
     if (header.op == ProxyOp::kGet) return true;
@@ -120,7 +139,7 @@ inline bool Engine::PostCommand(RingReader& ring, queue::ProxyHeader header, Rou
 void Engine::PostBarrier(Route& route, OpCode code, Ticket ticket) {
   Barrier& barrier = code == OpCode::kQuiet ? route.quiet : route.flush;
   if (std::exchange(barrier.is_due, false))
-    barrier.op = Send(route, {.code = code, .tag = Runtime::TagOf(key())});
+    barrier.op = Send(route, {.code = code, .tag = Runtime::TagOf(key_)});
   if (barrier.op > route.shared->completed() && (ticket.ring != nullptr || route.holds.empty()))
     AddHold(route, {barrier.op, ticket, Hold::Kind::kWrite});
 }
@@ -135,7 +154,12 @@ bool Engine::PostFrom(RingReader& ring, int index) {
           PostBarrier(route, header.op == ProxyOp::kQuiet ? OpCode::kQuiet : OpCode::kFlush,
                       ticket);
       }
-    } else if (!PostCommand(ring, header, RouteTo(header.peer, index))) {
+    } else if (Route& route = RouteTo(header.peer, index); route.is_full()) {
+      ring.Blame(header.peer);
+      break;
+    } else if (header.op == ProxyOp::kPutInline && header.atomic == AtomicOp{}) {
+      PostInline(ring, header, route);
+    } else if (!PostCommand(ring, header, route)) {
       ring.Blame(header.peer);
       break;
     }
@@ -160,8 +184,7 @@ bool Engine::has_work() const {
     if (!ring.Peek(header)) return ring.has_released();
     const int index = static_cast<int>(&ring - rings_.data()) % options_.connections;
     const Route* const route = route_table_[header.peer * options_.connections + index];
-    return route == nullptr || route->connection() == nullptr || !route->connection()->full() ||
-           ring.has_released();
+    return route == nullptr || !route->is_full() || ring.has_released();
   });
 }
 

@@ -20,6 +20,7 @@ constexpr size_t kMaxNoted = size_t{4} * kMaxRings;
 Engine::Engine(Runtime& runtime, Options options)
     : runtime_(runtime),
       options_(std::move(options)),
+      key_(options_.ranks[options_.context.rank].key),
       route_table_(options_.ranks.size() * options_.connections),
       ended_(options_.ranks.size()) {
   rings_.reserve(options_.slots.size());
@@ -51,8 +52,8 @@ void Engine::GiveUp(Route& route, const absl::Status& problem) {
   if (!route.problem.ok()) return;
   if (net::Connection* const connection = route.shared->connection.get()) {
     const Unwatched unwatched;
-    connection->Release(Runtime::TagOf(key()));
-    connection->Release(Runtime::TagOf(key()) + 1);
+    connection->Release(Runtime::TagOf(key_));
+    connection->Release(Runtime::TagOf(key_) + 1);
   }
   route.problem = problem;
   route.grace = Deadline(kGrace);
@@ -87,10 +88,10 @@ bool Engine::Judge(Route& route) {
   SharedConnection& shared = *route.shared;
   const bool closed = CpuLane::LoadAcquire(&options_.context.health->closed[peer]) != 0;
   if (route.problem.ok() && shared.connection != nullptr) {
-    if (closed || shared.refused.contains(key())) {
+    if (closed || shared.refused.contains(key_)) {
       GiveUp(route, absl::UnavailableError("it has refused a connection"));
     } else {
-      runtime_.manager().Dial(shared, key(), [&] {
+      runtime_.manager().Dial(shared, key_, [&] {
         return Credential{Runtime::SecretFor(options_.secret, shared.peer->address.id),
                           absl::StrCat(options_.ranks[peer].key)};
       });

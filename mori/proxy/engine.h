@@ -95,9 +95,11 @@ class Engine final : public Runtime::Client {
     net::Connection* connection() const {
       return problem.ok() ? shared->connection.get() : nullptr;
     }
+    bool is_full() const { return connection() != nullptr && connection()->full(); }
 
     int peer;
     int index;
+    uint32_t key;  // of the peer's regions
     std::shared_ptr<SharedConnection> shared;
     net::Traffic before;  // the connection's, when the route was made
     int64_t bytes = 0;
@@ -109,11 +111,13 @@ class Engine final : public Runtime::Client {
     std::optional<Deadline> grace = {};
   };
 
-  uint32_t key() const { return options_.ranks[options_.context.rank].key; }
+  Route& AddRoute(int peer, int index);
   Route& RouteTo(int peer, int index);
   bool PostFrom(RingReader& ring, int index);
   bool PostCommand(RingReader& ring, queue::ProxyHeader header, Route& route);
   bool PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& route, net::Op& op);
+  void PostInline(RingReader& ring, queue::ProxyHeader header, Route& route);
+  void Aim(net::Op& op, const Route& route, uint64_t address) const;
   net::Op OpFor(const Route& route, uint64_t address) const;
   void PostWord(Route& route, net::Op op);
   static uint64_t Send(Route& route, const net::Op& op);
@@ -127,6 +131,8 @@ class Engine final : public Runtime::Client {
 
   Runtime& runtime_;
   const Options options_;
+  const uint32_t key_;
+  net::Op inline_put_{net::OpCode::kPutInline};  // kept, as there are tens of millions a second
   std::vector<RingReader> rings_;
   ExposedMemory memory_{runtime_, rings_};
   std::deque<Route> routes_;

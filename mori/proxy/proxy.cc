@@ -189,6 +189,7 @@ absl::Status Proxy::ReachGateways(std::span<const Introduction> all) {
 
 void Proxy::Join(const std::shared_ptr<Runtime>& runtime) {
   transport_ = runtime->address().transport;
+  presence_ = runtime->loop().presence();
   {
     const std::scoped_lock lock(runtime->loop());
     key_ = runtime->NewKey();
@@ -324,6 +325,7 @@ void Proxy::HandBack(bool at_once) {
 }
 
 void Proxy::Nudge() {
+  if (!presence_->NeedsNudge()) return;
   if (const std::shared_ptr<Runtime> runtime = this->runtime()) runtime->loop().Nudge();
 }
 

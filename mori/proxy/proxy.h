@@ -80,6 +80,7 @@ class Proxy final : public ProxyDriver {
   const Transport asked_for_;
   Transport transport_ = Transport::kTcp;
   uint32_t key_ = 0;
+  std::shared_ptr<const net::Loop::Presence> presence_;
   std::weak_ptr<Proxy> self_;
   Memory pinned_;
   SymmetricMemory tables_;

@@ -50,7 +50,7 @@ Payload TcpConnection::PayloadOf(const Op& op) {
   return {status_.ok() ? op.local : nullptr, bytes, staging, op.region, op.tag, /*is_own=*/true};
 }
 
-void TcpConnection::Post(const Op& op) {
+[[gnu::flatten]] void TcpConnection::Post(const Op& op) {
   const uint64_t before = outbox_.added();
   ++posted_;
   if (op.code == OpCode::kPutInline ||
@@ -63,7 +63,7 @@ void TcpConnection::Post(const Op& op) {
   full_ |= outbox_.copied_bytes() >= kFullCopiedBytes;
 }
 
-void TcpConnection::PostOther(const Op& op) {
+[[gnu::noinline]] void TcpConnection::PostOther(const Op& op) {
   using enum Frame::Kind;
   Frame frame{.key = op.remote.key, .address = op.remote.address, .extra = op.tag};
   const Payload payload = PayloadOf(op);

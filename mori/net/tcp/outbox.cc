@@ -18,6 +18,8 @@ constexpr int kMaxStagedSlots = 6;
 
 }  // namespace
 
+[[gnu::noinline]] void Outbox::Grow() { text_.resize(2 * text_end_ + kMaxInlineBytes); }
+
 // Appends `bytes` to the open batch's head, and returns their place. After them there is room for
 // kMaxInlineBytes.
 inline char* Outbox::Extend(size_t bytes) {
@@ -25,12 +27,13 @@ inline char* Outbox::Extend(size_t bytes) {
   if (opening > 0) head_ = text_end_;
   text_end_ += opening + bytes;
   added_ += opening + bytes;
-  if (text_end_ + kMaxInlineBytes > text_.size()) text_.resize(2 * text_end_ + kMaxInlineBytes);
+  if (text_end_ + kMaxInlineBytes > text_.size()) [[unlikely]]
+    Grow();
   return &text_[text_end_ - bytes];
 }
 
 // Lengthens the last frame, if that is a put which this one continues.
-inline bool Outbox::MergePut(RemoteAddress to, uint64_t tag, size_t bytes, bool is_long) {
+inline bool Outbox::MergePut(const RemoteAddress& to, uint64_t tag, size_t bytes, bool is_long) {
   const bool continues =
       last_put_ != kNone && next_place_ == to && last_tag_ == tag && last_is_long_ == is_long;
   next_place_ = to + static_cast<int64_t>(bytes);
@@ -62,11 +65,13 @@ void Outbox::AddPut(const Op& op, bool padded) {
     last_put_ = place - text_.data();
     // Word by word, since reading back a frame that was just written stalls the core.
     static_assert(offsetof(Frame, key) == 4 && sizeof(Frame) == 32);
-    for (const uint64_t word :
-         {static_cast<uint64_t>(Frame::Kind::kPut) | uint64_t{op.remote.key} << 32,
-          op.remote.address, uint64_t{bytes}, op.tag}) {
+    const auto write = [&place](uint64_t word) {
       std::memcpy(std::exchange(place, place + sizeof(word)), &word, sizeof(word));
-    }
+    };
+    write(static_cast<uint64_t>(Frame::Kind::kPut) | uint64_t{op.remote.key} << 32);
+    write(op.remote.address);
+    write(bytes);
+    write(op.tag);
   }
   padded ? std::memcpy(place, op.local, kMaxInlineBytes) : std::memcpy(place, op.local, bytes);
   if (text_end_ - head_ >= kFullHeadBytes) EndBatch();
@@ -91,7 +96,7 @@ void Outbox::AddLong(Frame frame, const Payload& payload, uint64_t number) {
   if (payload_bytes_ >= kFullPayloadBytes || payloads_.size() + 1 == kMaxSentParts) EndBatch();
 }
 
-void Outbox::EndBatch() {
+[[gnu::noinline]] void Outbox::EndBatch() {
   if (head_ == kNone) return;
   const auto size = static_cast<HeadSize>(text_end_ - head_ - sizeof(HeadSize));
   std::memcpy(&text_[head_], &size, sizeof(size));

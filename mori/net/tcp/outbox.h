@@ -63,8 +63,9 @@ class Outbox {
   };
   static constexpr size_t kNone = SIZE_MAX;
 
+  void Grow();
   char* Extend(size_t bytes);
-  bool MergePut(RemoteAddress to, uint64_t tag, size_t bytes, bool is_long);
+  bool MergePut(const RemoteAddress& to, uint64_t tag, size_t bytes, bool is_long);
   void EndBatch();
   void Stage();
   void Unstage();
