@@ -6,11 +6,14 @@
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <set>
 #include <sstream>
 #include <thread>
 
 #include "absl/strings/str_replace.h"
 #include "mori/base/deadline.h"
+#include "mori/device/device_op_kernel.h"
+#include "mori/kernels/cpu_worker.h"
 #include "mori/kernels/images.h"
 #include "tests/multi_gpu/standins/code_object.h"
 #include "tests/support/flags.h"
@@ -22,24 +25,57 @@ namespace {
 
 constexpr absl::Duration kTimeout = absl::Seconds(40);
 
-// Loads a code object that only declares the kernel, in place of the program's own.
+// Loads a code object that only declares the kernel, in place of the program's own. Staging
+// waits for what the kernel of device ops does, so the host runs that one, with the GPU's view.
 class MadeUpKernels final : public ForwardingDevice {
  public:
-  using ForwardingDevice::ForwardingDevice;
+  MadeUpKernels(Device& device, int gpu) : ForwardingDevice(device), gpu_(gpu) {}
 
-  static Device& For(Device& device) {
+  static Device& For(Device& device, int gpu) {
     static auto* const kDevices = new std::map<Device*, MadeUpKernels>;
     const auto lock = LockMachine();
-    return kDevices->try_emplace(&device, device).first->second;
+    return kDevices->try_emplace(&device, device, gpu).first->second;
   }
 
   absl::StatusOr<Kernel> Load(const KernelSource& source) override {
     const KernelImage image = ImageOf(DeclarationOf(source.name, source.args_bytes));
     const KernelImages images{image, image};
-    return ForwardingDevice::Load({source.name, &images, source.run_on_cpu, source.args_bytes});
+    MORI_ASSIGN_OR_RETURN(
+        const Kernel kernel,
+        ForwardingDevice::Load({source.name, &images, source.run_on_cpu, source.args_bytes}));
+    const auto lock = LockMachine();
+    if (absl::string_view(source.name) == DeviceOpKernel::kName) device_ops_.insert(kernel.entry);
+    return kernel;
+  }
+
+  absl::StatusOr<std::unique_ptr<Launcher>> NewLauncher(int max_blocks) override {
+    MORI_ASSIGN_OR_RETURN(auto inner, ForwardingDevice::NewLauncher(max_blocks));
+    return std::make_unique<RunsDeviceOps>(*this, std::move(inner));
   }
 
  private:
+  struct RunsDeviceOps final : Launcher {
+    RunsDeviceOps(const MadeUpKernels& its_device, std::unique_ptr<Launcher> its_inner)
+        : device(its_device), inner(std::move(its_inner)) {}
+
+    absl::Status Launch(Kernel kernel, const Grid& grid, const void* args,
+                        StreamHandle stream) override {
+      MORI_RETURN_IF_ERROR(inner->Launch(kernel, grid, args, stream));
+      const auto lock = LockMachine();
+      if (!device.device_ops_.contains(kernel.entry)) return absl::OkStatus();
+      std::vector<char> scratch(grid.scratch_bytes);
+      CpuWorker worker(0, 1, scratch.data(), false);
+      RunOnGpu(device.gpu_, [&] {
+        DeviceOpKernel::Run(worker, *static_cast<const DeviceOpKernel::Args*>(args));
+      });
+      return absl::OkStatus();
+    }
+    bool Idle() override { return inner->Idle(); }
+
+    const MadeUpKernels& device;
+    const std::unique_ptr<Launcher> inner;
+  };
+
   // A device knows its modules by their images' addresses, so the images stay.
   static KernelImage ImageOf(const std::string& source) {
     static auto* const kImages = new std::map<std::string, std::string>;
@@ -48,6 +84,9 @@ class MadeUpKernels final : public ForwardingDevice {
     const auto* const begin = reinterpret_cast<const unsigned char*>(image.data());
     return {begin, begin + image.size()};
   }
+
+  const int gpu_;
+  std::set<void*> device_ops_;  // each load may give another entry
 };
 
 // Returns the path of a copy of the HIP runtime, whose file and soname have names that mori cannot
@@ -171,7 +210,7 @@ void MachineTest::Start(const GpuJob& job, const std::function<void(Bootstrap&)>
 void MachineTest::Run(const GpuJob& job, const std::function<void(GpuRank&)>& body) {
   Start(job, [&](Bootstrap& bootstrap) {
     ASSERT_OK_AND_ASSIGN(Device* const device, Device::OpenForRank(BareName(), bootstrap.rank()));
-    GpuRank rank{bootstrap, MadeUpKernels::For(*device)};
+    GpuRank rank{bootstrap, MadeUpKernels::For(*device, bootstrap.rank())};
     rank.Connect();
     if (!rank.comm.has_value()) return;
     body(rank);

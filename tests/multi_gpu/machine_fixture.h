@@ -1,5 +1,6 @@
 // Runs a test's ranks on a made-up machine of eight GPUs: NVIDIA's behind a stand-in driver, or
-// AMD's behind the real HIP runtime and stand-ins for the libraries under it. No kernel runs.
+// AMD's behind the real HIP runtime and stand-ins for the libraries under it. No kernel runs,
+// but the host does a staging's copies.
 #pragma once
 
 #include <functional>

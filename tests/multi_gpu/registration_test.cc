@@ -117,7 +117,7 @@ class AgentsTest : public RegistrationTest {
                          rank.bootstrap.AllGather(local.Descriptor(), kTimeout));
     ASSERT_OK_AND_ASSIGN(const RemoteRegion remote, agent.Attach(descriptors[1 - rank.rank()]));
     EXPECT_STREQ(LinkName(agent.LinkBetween(local, remote).value()), LinkName(link));
-    // No kernel runs to move the bytes, but a host that touched them would crash.
+    // No kernel runs to move mapped bytes, but a host that touched them would crash.
     const Pieces pieces{&local, &remote, {&kOffset, 1}, {&kOffset, 1}, {&kBytes, 1}};
     for (const auto& transfer : {agent.Read(pieces), agent.Write(pieces)})
       EXPECT_EQ(transfer.value().Wait(kTimeout), absl::StatusOr<bool>(true));

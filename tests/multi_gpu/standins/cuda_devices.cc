@@ -93,6 +93,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return Answer(value, 9);
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
       return Answer(value, 1);
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
+      return Answer(value, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER);
     default:
       NotStoodIn("answer to that question about a GPU");
   }
