@@ -75,19 +75,24 @@ void Relay::Alarm(absl::string_view bytes) {
 }
 
 void Relay::Leave() {
+  peers_[rank_].gone = Type::kClosed;  // for a channel that opens after this
   for (const int peer : open_) SendBacklog(peer, /*now=*/true);
   SendOwn({Record(Type::kClosed, rank_)}, /*droppable=*/false);
 }
 
 void Relay::OnOpened(int peer) {
   Peer& state = peers_[peer];
-  if (state.link == Link::kOpen || state.link == Link::kBroken) return;
-  state.link = Link::kOpen;
+  if (state.link == Link::kOpen || state.link == Link::kBroken || state.is_relay) return;
+  // A peer that is no neighbour can leave before it knows of this channel, and then sends none of
+  // its records by it. So the link is still opening until the peer's first message.
+  state.link = state.is_neighbour ? Link::kOpen : Link::kOpening;
+  state.due.emplace(kSlowToOpen);
   open_.push_back(peer);
   if (!state.is_neighbour || overlay_.AreRelays(rank_, peer)) MakeRelay(peer);
 }
 
 void Relay::OnMessage(int peer, const Payload& payload) {
+  if (peers_[peer].link == Link::kOpening && peers_[peer].is_relay) peers_[peer].link = Link::kOpen;
   for (absl::string_view rest = payload.bytes; !rest.empty() && peers_[peer].link == Link::kOpen;) {
     Header header{};
     std::memcpy(&header, rest.data(), std::min(rest.size(), sizeof(header)));
@@ -150,6 +155,9 @@ void Relay::Take(int from, const Header& header, absl::string_view record, const
 
 void Relay::OnClosed(int peer, const absl::Status& why) {
   Peer& state = peers_[peer];
+  state.is_relay = false;
+  state.backlog.clear();
+  std::erase(open_, peer);
   if (state.link == Link::kOpening) {
     // This process's lack of descriptors says nothing about the peer.
     state.link = absl::IsResourceExhausted(why) ? Link::kNone : Link::kRefused;
@@ -157,8 +165,6 @@ void Relay::OnClosed(int peer, const absl::Status& why) {
   }
   if (state.link != Link::kOpen) return;
   state.link = Link::kBroken;
-  state.backlog.clear();
-  std::erase(open_, peer);
   MarkGone(rank_, peer, Type::kEnded);
   DeliverLeaving(peer, *state.gone, absl::IsUnavailable(why) ? absl::OkStatus() : why);
 }
@@ -180,7 +186,9 @@ void Relay::MakeRelay(int peer) {
   if (std::exchange(peers_[peer].is_relay, true)) return;
   std::list<std::string>& backlog = peers_[peer].backlog;
   if (!alarm_.empty()) AddToBatch(backlog, alarm_);  // first, so that the peer keeps all the rest
-  for (int rank = 0; rank < overlay_.size(); ++rank) {
+  // This rank's own records lead, in case it ends before the last batch has gone.
+  for (int i = 0; i < overlay_.size(); ++i) {
+    const int rank = (rank_ + i) % overlay_.size();
     if (rank == peer || (rank == rank_ && peers_[peer].is_neighbour)) continue;
     for (const std::string& record : peers_[rank].latest) AddToBatch(backlog, record);
   }
@@ -188,6 +196,7 @@ void Relay::MakeRelay(int peer) {
     if (const std::optional<Type> gone = peers_[rank].gone)
       AddToBatch(backlog, Record(*gone, rank));
   }
+  if (!peers_[peer].is_neighbour) AddToBatch(backlog, Record(Type::kBeMyRelay, rank_));
   SendBacklog(peer, /*now=*/true);
 }
 
@@ -221,8 +230,11 @@ void Relay::MendRing() {
     } else if (peer.link == Link::kRefused) {
       ++refused;
       if (!peer.due->passed()) continue;
-      MarkGone(rank_, rank, Type::kEnded);
-      DeliverLeaving(rank, Type::kEnded);
+      // Its word was lost with its relays. Ranks that all close at once must not seem to have died.
+      const auto has_ended = [](const Peer& one) { return one.gone == Type::kEnded; };
+      const Type how = std::ranges::any_of(peers_, has_ended) ? Type::kEnded : Type::kClosed;
+      MarkGone(rank_, rank, how);
+      DeliverLeaving(rank, how);
     } else if (peer.link == Link::kOpening) {
       ++(peer.due->passed() ? slow : opening);
     } else {

@@ -1,7 +1,13 @@
-// What ranks send to the hub and to each other's relays, once they have proved the token.
+// What ranks send to the hub, and to each other's control planes and relays, once they have proved
+// the token.
+#include <sys/socket.h>
+
 #include <string>
 #include <vector>
 
+#include "mori/base/socket.h"
+#include "mori/base/wire.h"
+#include "mori/bootstrap/control_plane.h"
 #include "mori/bootstrap/hub.h"
 #include "mori/bootstrap/relay.h"
 #include "tests/fuzz/target.h"
@@ -94,7 +100,62 @@ std::vector<std::string> Records() {
   return {near.sent};
 }
 
-const bool kAdded = AddFuzzTargets({{"hub_request", {ReadHubRequest, HubRequests}},
+constexpr char kGroupSecret[] = "the group's secret";
+
+// Rank 0 of four.
+class ServedRank final : public ControlPlane::Client {
+ public:
+  void Serve(std::vector<ControlPlane::Event> events, bool /*tick*/) override {
+    using Kind = ControlPlane::Event::Kind;
+    for (const ControlPlane::Event& event : events) {
+      Require(event.peer > 0 && event.peer < 4, "an event is about a peer");
+      Require(open[event.peer] == (event.kind != Kind::kOpened), "events are of open channels");
+      open[event.peer] = event.kind != Kind::kClosed;
+      has_message |= event.kind == Kind::kMessage;
+      is_refused |= !Accepted(event.why) && !absl::IsUnavailable(event.why);
+    }
+  }
+
+  std::vector<bool> open = std::vector<bool>(4);
+  bool has_message = false;
+  bool is_refused = false;
+};
+
+bool TakeFrames(const std::string& input) {
+  ServedRank rank;
+  const std::shared_ptr<ControlPlane> plane = ControlPlane::Get().value();
+  ControlPlane::Member* const member =
+      plane->Add(rank, kGroupSecret, 0, 4, kDefaultTimeout).value();
+  MessageSocket socket(ConnectLocal("mori-" + plane->id()).value());
+  const Deadline deadline(absl::Seconds(30));
+  const Credential credential{DeriveSecret(kGroupSecret, "control"),
+                              DeriveSecret(kGroupSecret, "control's name")};
+  Require(Prove(socket, credential, deadline).ok(), "a rank of the group gets in");
+  send(socket.socket().get(), input.data(), input.size(), MSG_NOSIGNAL);
+  shutdown(socket.socket().get(), SHUT_WR);
+  while (socket.Await(deadline).ok()) {
+  }
+  Require(!deadline.passed(), "a connection that has ended is closed");
+  plane->Remove(*member);
+  Require(rank.open == std::vector<bool>(4), "channels end with their connection");
+  return rank.has_message && !rank.is_refused;
+}
+
+std::vector<std::string> Frames() {
+  enum : uint8_t { kOpen, kAccept, kData, kClose };
+  const auto frame = [](const std::string& payload, int channel, int kind) {
+    const std::string bytes = payload + WireWriter().Int(channel).Int(kind).Take();
+    return absl::StrCat("mori", BytesOf(kWireVersion), BytesOf(std::ssize(bytes)), bytes);
+  };
+  const auto request = [](int peer) {
+    return WireWriter().String(DeriveSecret(kGroupSecret, "control's tag")).Int(peer).Int(0).Take();
+  };
+  return {absl::StrCat(frame(request(1), 0, kOpen), frame(request(3), 1, kOpen),
+                       frame("", 1, kAccept), frame("message", 0, kData), frame("", 0, kClose))};
+}
+
+const bool kAdded = AddFuzzTargets({{"control_frames", {TakeFrames, Frames}},
+                                    {"hub_request", {ReadHubRequest, HubRequests}},
                                     {"hub_reply", {ReadHubReply, HubReplies}},
                                     {"relay_records", {TakeRecords, Records}}});
 

@@ -210,6 +210,48 @@ TEST(RelayTest, AnAlarmIsHeardOnceAndBeforeItsRankCloses) {
   }
 }
 
+TEST(RelayTest, RanksThatCloseWithAllOfTheirRelaysAreNotSaidToHaveEnded) {
+  Network network(64);
+  std::map<int, std::string> wanted;
+  for (int rank = 1; rank < 64; ++rank) {
+    network.ranks[rank]->relay.Leave();
+    network.Kill(rank);
+    wanted[rank] = "C";
+  }
+  for (const Deadline deadline(absl::Seconds(30));
+       network.ranks[0]->heard.size() < wanted.size() && !deadline.passed();) {
+    if (!network.Step(/*tick=*/true)) absl::SleepFor(absl::Milliseconds(5));
+  }
+  EXPECT_EQ(network.ranks[0]->heard, wanted);
+}
+
+// A rank that is no neighbour of rank 0 sends a message and closes, while a channel between the two
+// is opening. It learns of that channel only after its goodbye, or never.
+void ExpectAGoodbyeDespiteANewChannel(bool learns) {
+  Network network(64);
+  int far = 1;
+  while (network.overlay.AreNeighbours(0, far)) ++far;
+  Network::Rank& leaving = *network.ranks[far];
+  network.ranks[0]->relay.OnOpened(far);
+  leaving.relay.Broadcast({"1"});
+  leaving.relay.Leave();
+  if (learns) leaving.relay.OnOpened(0);
+  for (const std::string& message : std::exchange(network.ranks[0]->inbox[far], {}))
+    network.ranks[0]->relay.OnMessage(far, {message});
+  network.ranks[0]->relay.OnClosed(far, absl::UnavailableError(""));
+  network.Kill(far);
+  network.Settle();
+  for (const std::unique_ptr<Network::Rank>& one : network.ranks)
+    EXPECT_EQ(one->heard[far], one->rank == far ? "" : "1C") << "rank " << one->rank;
+}
+
+TEST(RelayTest, AChannelThatARankNeverKnewOfSaysNothingOfItsEnd) {
+  ExpectAGoodbyeDespiteANewChannel(/*learns=*/false);
+}
+TEST(RelayTest, AChannelThatOpensAfterAGoodbyeGetsItToo) {
+  ExpectAGoodbyeDespiteANewChannel(/*learns=*/true);
+}
+
 // In the worst case for batching, the ranks' notices are spread evenly over their interval.
 TEST(RelayTest, BehindALateRankNoneOfTheLargestGroupSendsSeventyMessagesASecond) {
   Network network(kMaxRanks);
