@@ -101,6 +101,20 @@ TEST(FindingsTest, NamesTheRanksOfEachMisconfiguration) {
   EXPECT_EQ(After(0, 7, [](Facts& f) { f.cpus = "0-14"; }), "too-few-cores 0,1,2,3,4,5,6,7");
 }
 
+TEST(FindingsTest, AThousandFilesSufficeForTheLargestJobsGatewaysButNotForAllOfItsRanks) {
+  std::vector<Facts> ranks = Cluster(128).ranks;
+  const auto problem = [&](int64_t limit) {
+    ranks[0].max_open_files = limit;
+    const std::vector<Finding> findings = FindInSetUp(ranks);
+    const auto found = std::ranges::find(findings, "open-files-limit", &Finding::kind);
+    return found == findings.end() ? "" : found->problem;
+  };
+  EXPECT_THAT(problem(1024), HasSubstr("need 2201 for all-to-all or SHMEM, or 423 for MoE"));
+  EXPECT_EQ(problem(2201), "");
+  ranks[0].network = "tcp";
+  EXPECT_THAT(problem(1024), HasSubstr("need 1185 for all-to-all or SHMEM, or 296 for MoE"));
+}
+
 TEST(FindingsTest, MigInstancesOfOneGpuAreNotShared) {
   EXPECT_EQ(After(0, 7, [](Facts& f) { f.uuid = std::exchange(f.bus_id, "bus"); }), "");
 }

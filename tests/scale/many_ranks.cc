@@ -138,6 +138,9 @@ int main(int argc, char** argv) {
   const absl::Status status = absl::GetFlag(FLAGS_as_rank)
                                   ? mori::testing::RunRank()
                                   : mori::testing::RunJob(absl::GetFlag(FLAGS_ranks));
-  if (!status.ok()) std::printf("FAILED: %s\n", status.ToString().c_str());
+  const char* const rank = std::getenv("MORI_RANK");  // NOLINT(concurrency-mt-unsafe): none sets it
+  if (!status.ok())
+    std::printf("FAILED in %s: %s\n", rank == nullptr ? "the job" : rank,
+                status.ToString().c_str());
   return status.ok() ? 0 : 1;
 }

@@ -13,6 +13,10 @@ namespace {
 // A message names at most this many different values or causes.
 constexpr int kMostCauses = 4;
 constexpr int64_t kAmpleLockedBytes = int64_t{16} << 30;
+// The descriptors of the program, its GPU's driver, and what mori opens once.
+constexpr int64_t kOtherFiles = 128;
+// A rank has control connections to at most this many ranks of other nodes.
+constexpr int64_t kMostRelays = 20;
 
 using Describe = std::function<std::string(const Facts&)>;
 
@@ -190,13 +194,28 @@ class SetUpReview {
   }
 
   void Limits() {
+    std::map<std::pair<std::string, int64_t>, int64_t> node_sizes;
+    for (const Facts& facts : ranks_) ++node_sizes[{facts.machine, facts.node}];
     const auto files = [&](const Facts& facts) {
-      // A peer takes a socket, a descriptor that watches its process, and its connections for data.
-      const int64_t needed = 128 + (2 + facts.connections) * std::ssize(ranks_);
-      if (facts.max_open_files == Facts::kUnlimited || facts.max_open_files >= needed)
+      const int64_t local = node_sizes.at({facts.machine, facts.node});
+      const int64_t remote = std::ssize(ranks_) - local;
+      // A rank of the node takes a socket, a descriptor that watches its process, and one for its
+      // memory during an allocation.
+      const int64_t fixed = kOtherFiles + 3 * (local - 1) + std::min(remote, kMostRelays);
+      // A connection for data takes a socket, and over verbs a descriptor for each rail in use. A
+      // node's GPUs share its NICs out, and the CPU uses them all.
+      const int64_t sharers = facts.on_gpu() ? local : 1;
+      const bool has_rails = facts.network == "verbs" || facts.network == "direct";
+      const int64_t rails = has_rails ? (facts.rdma_devices + sharers - 1) / sharers : 0;
+      const int64_t each = facts.connections * (1 + rails);
+      const int64_t for_gateways = fixed + each * (std::ssize(node_sizes) - 1);
+      const int64_t for_all = fixed + each * remote;
+      if (facts.max_open_files == Facts::kUnlimited || facts.max_open_files >= for_all)
         return std::string();
-      return absl::StrCat("at most ", facts.max_open_files, " files can be open, and ",
-                          ranks_.size(), " ranks can need ", needed);
+      std::string text = absl::StrCat("at most ", facts.max_open_files,
+                                      " files can be open, and a rank can need ", for_all);
+      if (for_gateways == for_all) return text;
+      return absl::StrCat(text, " for all-to-all or SHMEM, or ", for_gateways, " for MoE");
     };
     Each(Severity::kWarning, "open-files-limit", files,
          "Raise `ulimit -n` where the ranks are started.");
