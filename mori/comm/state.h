@@ -58,8 +58,8 @@ class CommunicatorState final : private Group::Observer {
   // Gives `memory` its key, and lets other nodes reach it while it lives. All ranks add the same
   // sizes in the same order, and then meet before any of them uses it.
   void Add(const SymmetricMemory& memory);
-  // Says that the words which kernels store in an allocation are all flags with one writer, none of
-  // which announces another. Across nodes, those need less care for their order.
+  // Says that the words which kernels store in an allocation are all flags with one writer, which
+  // may be stored again after a rail has failed.
   void NoteOnlyFlags(const SymmetricMemory& memory);
   // Collective. To be called after an allocation has been added or, if `added` is empty, freed.
   absl::Status TellOtherNodes(const SymmetricMemory& added);

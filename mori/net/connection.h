@@ -97,7 +97,7 @@ class Connection {
   // Gives the peer's NICs their keys to a region of the table now, and not when they first ask.
   virtual void Offer(Region& /*region*/) {}
   // For a region that has left the table, or is this side's only: does Release() for its ops, and
-  // ends the peer's access. Until Uses() is false, which takes a few seconds at most, NICs may
+  // ends the peer's access. Until Uses() is false, at the latest after a NIC's retries, NICs may
   // reach the region. Region::LeaveNics() ends that at once, but can cost a rail a new start.
   virtual void Withdraw(const Region& region) = 0;
   virtual bool Uses(const Region& /*region*/) const { return false; }

@@ -133,11 +133,11 @@ void Loop::Look(Clock::time_point now) {
   for (Task* const task : tasks_) task->Watch(looking_);
   std::vector<pollfd>& entries = looking_.entries_;
   // To try the only descriptor costs no more than to ask about it.
-  const bool asks = entries.size() > 1;
-  if (asks) poll(entries.data(), entries.size(), 0);
-  for (size_t i = 0; i < entries.size(); ++i) {
-    if ((!asks || entries[i].revents != 0) && looking_.ready_[i] != nullptr)
-      *looking_.ready_[i] = true;
+  const bool tries_all =
+      looking_.watchers_.size() <= 1 || poll(entries.data(), entries.size(), 0) < 0;
+  for (const auto& [entry, events, ready] : looking_.watchers_) {
+    if (tries_all || (entries[entry].revents & (events | POLLERR | POLLHUP | POLLNVAL)) != 0)
+      *ready = true;
   }
 }
 

@@ -29,7 +29,8 @@ struct RemoteAddress {
 
 // The comments say when an op is complete. kStore, kAtomic, kFetch and kSend are *signals*: each
 // takes effect after all earlier puts and signals of its connection. Over rails, a put or a get may
-// overtake earlier ops.
+// overtake earlier ops, and unless the connection is strict, a store may overtake a store to
+// another word.
 enum class OpCode : uint8_t {
   kPut,  // when `local` has been read
   // Like kPut, but Post() copies the bytes. `local` must point to kMaxInlineBytes of host memory.
@@ -50,8 +51,8 @@ inline bool IsSignal(OpCode code) { return code >= OpCode::kStore && code <= OpC
 struct Op {
   OpCode code{};
   AtomicOp atomic{};
-  // For a kStore: nothing else writes the word, and no later signal announces it. Such a flag may
-  // be stored again after a rail has failed.
+  // For a kStore: nothing else writes the word. Such a flag may be stored again after a rail has
+  // failed.
   bool is_flag = false;
   RemoteAddress remote;
   char* local = nullptr;

@@ -31,8 +31,10 @@ class Poller {
   }
   // Like Add(), for a descriptor that carries data, and that every turn looks at.
   void AddUrgent(pollfd entry, bool* ready) {
-    entries_.push_back(entry);
-    ready_.push_back(ready);
+    // poll() refuses more entries than the process may have descriptors.
+    if (entries_.empty() || entries_.back().fd != entry.fd) entries_.push_back({.fd = entry.fd});
+    entries_.back().events = static_cast<int16_t>(entries_.back().events | entry.events);
+    if (ready != nullptr) watchers_.push_back({entries_.size() - 1, entry.events, ready});
   }
   // Whether `fd` has been added, for a descriptor that several tasks share.
   bool Has(int fd) const { return std::ranges::find(entries_, fd, &pollfd::fd) != entries_.end(); }
@@ -42,16 +44,22 @@ class Poller {
  private:
   friend class Loop;
 
+  struct Watcher {
+    size_t entry;
+    int events;
+    bool* ready;
+  };
+
   void Reset(bool sleeps, bool thorough) {
     entries_.clear();
-    ready_.clear();
+    watchers_.clear();
     sleeps_ = sleeps;
     thorough_ = thorough;
     stays_awake_ = false;
   }
 
   std::vector<pollfd> entries_;
-  std::vector<bool*> ready_;
+  std::vector<Watcher> watchers_;
   bool sleeps_ = false;
   bool thorough_ = false;
   bool stays_awake_ = false;

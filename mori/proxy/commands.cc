@@ -188,6 +188,21 @@ bool Engine::has_work() const {
   });
 }
 
+void Engine::FlushAnswers() {
+  for (int peer = 0; peer < std::ssize(options_.ranks) && !halted_; ++peer) {
+    for (int index = 0; index < options_.connections; ++index) {
+      const std::shared_ptr<SharedConnection> shared =
+          options_.ranks[peer].runtime->connections[index].lock();
+      if (shared == nullptr || shared->connection == nullptr || !shared->has_socket ||
+          !shared->connection->has_unsent()) {
+        continue;
+      }
+      Route& route = RouteTo(peer, index);
+      AddHold(route, {Send(route, {.code = net::OpCode::kFlush}), {}, Hold::Kind::kWrite});
+    }
+  }
+}
+
 void Engine::Probe(int peer) {
   for (int index = 0; index < options_.connections; ++index) {
     Route& route = RouteTo(peer, index);

@@ -144,7 +144,9 @@ void ConnectionManager::Watch(net::Poller& poller) {
 
 net::Pace ConnectionManager::Progress() {
   std::erase_if(connections_, [](const std::shared_ptr<SharedConnection>& shared) {
-    if (shared->connection != nullptr && !shared->has_socket && shared.use_count() == 1)
+    // A peer that has been told this side's name may already count on the connection.
+    const bool is_promised = shared->has_socket || (shared->dial && shared->dial->has_proved);
+    if (shared->connection != nullptr && !is_promised && shared.use_count() == 1)
       Break(*shared, absl::CancelledError("nobody needs the connection"));
     return shared->connection == nullptr;
   });
@@ -155,7 +157,8 @@ net::Pace ConnectionManager::Progress() {
   if (shortage_ends_.passed()) shortage_ = absl::OkStatus();
   const size_t callers = callers_.size();
   absl::StatusOr<std::vector<Gate::Admitted>> admitted = gate_.Admit();
-  IsShortage(admitted.status());
+  if (IsShortage(admitted.status()) && spares_.empty())
+    WarnOnce(absl::StrCat("a peer's connection has to wait: ", admitted.status().message()));
   if (admitted.ok()) {
     for (Gate::Admitted& caller : *admitted) callers_.push_back(std::move(caller.socket));
   }

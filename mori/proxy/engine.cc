@@ -122,18 +122,20 @@ void Engine::Publish() {
 
 net::Pace Engine::Complete(bool has_moved) {
   bool has_timer = false;
+  bool dials = false;
   for (Route& route : routes_) {
     if (halted_) return net::Pace::kIdle;
     if (route.problem.ok() && !route.holds.empty()) Release(route, route.shared->completed());
     if (!route.shared->has_socket || route.shared->connection == nullptr || !route.problem.ok())
       has_timer |= Judge(route);
+    dials |= route.problem.ok() && !route.shared->has_socket;
     // Several routes hold a quiet or a flush, and the blame goes to one that still does.
     for (size_t i = 0; !has_moved && i < std::min(route.holds.size(), kMaxNoted); ++i) {
       if (const Ticket ticket = route.holds[i].ticket; ticket.ring != nullptr)
         ticket.ring->NoteHolder(ticket.number, route.peer);
     }
   }
-  if (const absl::Status& shortage = runtime_.manager().shortage(); shortage.ok()) {
+  if (const absl::Status& shortage = runtime_.manager().shortage(); shortage.ok() || !dials) {
     shortage_.reset();
   } else if (!shortage_) {
     shortage_ = Deadline(options_.patience);
@@ -172,13 +174,6 @@ bool Engine::Settle() {
     if (!route.problem.ok()) continue;
     PostBarrier(route, net::OpCode::kQuiet, {});
     settled &= route.holds.empty();
-  }
-  for (const RankAddress& rank : options_.ranks) {
-    for (int index = 0; index < options_.connections && rank.runtime->unbroken > 0; ++index) {
-      const std::shared_ptr<SharedConnection> shared = rank.runtime->connections[index].lock();
-      settled &= shared == nullptr || shared->connection == nullptr || !shared->has_socket ||
-                 !shared->connection->has_unsent();
-    }
   }
   return settled;
 }
@@ -219,7 +214,10 @@ net::Traffic Engine::traffic(std::optional<int> peer) const {
 
 uint64_t Engine::CountCompleted() const {
   uint64_t count = 0;
-  for (const Route& route : routes_) count += route.shared->completed();
+  for (const Route& route : routes_) {
+    // Later ops are other communicators'.
+    if (!route.holds.empty()) count += std::min(route.shared->completed(), route.holds.back().op);
+  }
   return count;
 }
 

@@ -48,10 +48,11 @@ class Engine final : public Runtime::Client {
   void Expose(const KeptRegion& kept);
   ExposedMemory& memory() { return memory_; }
 
-  // Brings up the connections to `peer` and their rails, which is done when settled().
+  // Brings up the connections to `peer` and their rails, which Settle() waits for.
   void Probe(int peer);
-  // Asks the peers to confirm all that was posted, and returns whether they have, and have all
-  // their answers.
+  // Makes Settle() also wait until the answers to the peers' ops have left.
+  void FlushAnswers();
+  // Asks the peers to confirm all that was posted, and returns whether they have.
   bool Settle();
 
   // Stops for good. No connection touches the rank's memory any more, but for what a NIC has.
@@ -64,7 +65,7 @@ class Engine final : public Runtime::Client {
 
   // What was sent to `peer`, or without one to all peers.
   net::Traffic traffic(std::optional<int> peer) const;
-  // A number that grows while ops complete.
+  // A number that changes while this communicator's ops complete.
   uint64_t CountCompleted() const;
 
   // Any thread can call these.

@@ -344,11 +344,17 @@ void Proxy::Drain() {
     if (engine_->Settle()) return std::nullopt;
     return engine_->CountCompleted();
   };
+  {
+    const std::scoped_lock lock(runtime->loop());
+    engine_->FlushAnswers();
+  }
+  // A rail's first probe, or a failover, takes some seconds in which nothing completes.
+  const absl::Duration stall = absl::Seconds(transport_ == Transport::kTcp ? 1 : 10);
   std::optional<uint64_t> last = progress();
-  for (Deadline patience(absl::Seconds(1)); last && !patience.passed();) {
+  for (Deadline patience(stall); last && !patience.passed();) {
     if (!runtime->loop().Help(kParking)) std::this_thread::sleep_for(std::chrono::microseconds(50));
     if (const auto before = std::exchange(last, progress()); before != last)
-      patience = Deadline(absl::Seconds(1));
+      patience = Deadline(stall);
   }
   runtime->loop().HandBack();
 }

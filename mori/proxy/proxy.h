@@ -43,7 +43,7 @@ class Proxy final : public ProxyDriver {
   // ExposedMemory::NoteOnlyFlags().
   void NoteOnlyFlags(uint64_t address);
 
-  // Waits until the peers have all that was posted, or for a second in which nothing moves. Closing
+  // Waits until the peers have all that was posted, or for a while in which nothing moves. Closing
   // a socket could discard some of that.
   void Drain();
   void Close();

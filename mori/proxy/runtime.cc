@@ -3,6 +3,7 @@
 #include "absl/strings/numbers.h"
 #include "mori/base/fork.h"
 #include "mori/base/socket.h"
+#include "mori/base/status.h"
 #include "mori/base/system.h"
 #include "mori/device/retire.h"
 #include "mori/proxy/unwatched.h"
@@ -89,6 +90,7 @@ absl::Status Runtime::Start() {
 Runtime::~Runtime() {
   if (!manager_) return;
   const std::scoped_lock lock(*loop_);
+  loop_->Step(net::kLongSlice);  // answers an atomic that a GPU has just done
   loop_->Remove(*this);
   for (const std::shared_ptr<SharedConnection>& shared : manager_->connections())
     shared->connection = nullptr;

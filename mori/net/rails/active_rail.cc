@@ -5,6 +5,8 @@
 namespace mori::net {
 namespace {
 
+// A site may have its NICs retry for minutes, for which ops should not wait.
+constexpr absl::Duration kProbeTime = absl::Seconds(3);
 constexpr absl::Duration kLongestPause = absl::Seconds(8);
 
 }  // namespace
@@ -73,6 +75,7 @@ void ActiveRail::Resume() {
        .bytes = 8});
   PostChain();
   state_ = State::kProbing;
+  next_try_ = Deadline(kProbeTime);
 }
 
 uint64_t ActiveRail::Add(const RailRequest& request) {
@@ -93,7 +96,9 @@ void ActiveRail::PostChain() {
 bool ActiveRail::Poll() {
   if (chains_.empty()) return false;
   const uint64_t before = completed_;
-  const absl::Status status = rail_->Poll(completed_);
+  absl::Status status = rail_->Poll(completed_);
+  if (status.ok() && completed_ == before && state_ == State::kProbing && next_try_.passed())
+    status = absl::UnavailableError("the peer's NIC does not answer");
   for (; !chains_.empty() && chains_.front().first <= completed_; chains_.pop_front())
     bytes_in_flight_ -= chains_.front().second;
   if (status.ok() && completed_ == before) return false;

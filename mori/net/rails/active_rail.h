@@ -78,7 +78,7 @@ class ActiveRail {
   bool has_been_up_ = false;
   absl::Status problem_;
   absl::Duration pause_ = kFirstPause;
-  Deadline next_try_{absl::ZeroDuration()};
+  Deadline next_try_{absl::ZeroDuration()};  // or the end of a probe
   std::unique_ptr<RemoteKey> markers_;
   absl::Status connected_;  // what came of the last answer
   std::unique_ptr<Rail> rail_;

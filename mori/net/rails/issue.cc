@@ -106,19 +106,45 @@ uint64_t MultiRail::QuietSocket() {
   return last_quiet_;
 }
 
-bool MultiRail::MayStore(ActiveRail& rail, const OfferedRegion& region) {
+// Moves the puts before the stores, in the run of both that is next.
+void MultiRail::PutDataFirst() {
+  group_.clear();
+  for (size_t i = 0; i < waiting_.size(); ++i) {
+    const OpCode code = waiting_[i].op.code;
+    if (code != OpCode::kStore && code != OpCode::kPut && code != OpCode::kPutInline) break;
+    group_.push_back(waiting_[i]);
+  }
+  size_t next = 0;
+  for (const bool stores : {false, true}) {
+    for (Entry& entry : group_) {
+      if ((entry.op.code == OpCode::kStore) != stores) continue;
+      entry.is_grouped = true;
+      entry.counts = next + 1 == group_.size() ? group_.size() : 0;
+      waiting_[next++] = entry;
+    }
+  }
+}
+
+bool MultiRail::MayStore(const Op& store, ActiveRail& rail, const OfferedRegion& region) {
   const uint64_t quiet = QuietSocket();
   const bool elsewhere = SettleRails(&rail) && context_.socket.completed() >= quiet;
   const Order& order = OrderOf(rail);
   const OfferedRegion* const unflushed = order.unflushed.get();
-  if (unflushed != nullptr &&
-      (unflushed->memory != region.memory || (unflushed->needs_flush && order.has_data)) &&
-      !Flush(rail)) {
+  if (unflushed != nullptr && order.has_data &&
+      (unflushed->memory != region.memory || unflushed->needs_flush) && !Flush(rail)) {
     return false;
   }
   // The socket's refusals must have been heeded.
-  return elsewhere && !context_.socket.has_refusals() &&
-         rail.completed() >= (rail.nic()->info().ordered ? order.last_get : rail.added());
+  if (!elsewhere || context_.socket.has_refusals() || rail.completed() < order.last_get)
+    return false;
+  if (rail.nic()->info().ordered) return true;
+  for (size_t i = 0; i < issued_.size(); ++i) {
+    const Entry& entry = issued_[i];
+    const bool overlaps = entry.op.remote.key == store.remote.key &&
+                          entry.op.remote.address / 8 == store.remote.address / 8;
+    if (entry.rail == &rail && entry.on_rail > rail.completed() && overlaps) return false;
+  }
+  return rail.completed() >= order.last_data;
 }
 
 MultiRail::Route MultiRail::ChooseRail(const Op& op, std::shared_ptr<const OfferedRegion> region) {
@@ -212,10 +238,13 @@ bool MultiRail::IssueToRail(Entry& entry, const Route& route) {
     current_bytes_ = 0;  // another rail may have room
     return false;
   }
-  if (stores ? !MayStore(rail, region) : !Bounce(entry, rail)) return false;
+  if (stores ? !MayStore(entry.op, rail, region) : !Bounce(entry, rail)) {
+    stores_wait_ |= stores;
+    return false;
+  }
   // A get flushes only the memory that it reads.
-  if (!stores && Writes(entry.op) && order.unflushed != nullptr &&
-      order.unflushed->memory != region.memory && !Flush(rail)) {
+  if (Writes(entry.op) && order.unflushed != nullptr && order.unflushed->memory != region.memory &&
+      !Flush(rail)) {
     return false;
   }
   if (!stores || !entry.op.is_flag) Mark(rail, /*opens_run=*/stores);
@@ -238,10 +267,12 @@ bool MultiRail::IssueToRail(Entry& entry, const Route& route) {
   }
   const auto offset = static_cast<int64_t>(op.remote.address - region.start.address);
   Request(issued, rail, **region.keys.at(rail.peer_nic()), offset);
+  const bool is_data = Writes(op) && (!stores || context_.options.strictness != Strictness::kNone);
+  if (is_data) order.last_data = rail.added();
   if (Writes(op) && (rail.nic()->info().ordered || region.needs_flush)) {
     order.unflushed = route.region;
     order.unflushed_offset = offset;
-    order.has_data |= !op.is_flag;
+    order.has_data |= is_data;
   }
   current_bytes_ -= op.bytes;
   traffic_.nic_bytes += op.bytes;
@@ -290,7 +321,10 @@ void MultiRail::IssueAll() {
     Admit({{.remote = recalled.front()}, Entry::Role::kReturn});
     recalled.pop_front();
   }
-  while (!waiting_.empty() && has_cells() && Issue(waiting_[0])) {
+  const bool groups = stores_wait_ && context_.options.strictness == Strictness::kNone;
+  while (!waiting_.empty() && has_cells()) {
+    if (groups && waiting_[0].op.code == OpCode::kStore && !waiting_[0].is_grouped) PutDataFirst();
+    if (!Issue(waiting_[0])) break;
     waiting_bytes_ -= waiting_[0].op.bytes;
     waiting_.Drop(1);
   }

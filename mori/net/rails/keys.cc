@@ -5,8 +5,13 @@
 namespace mori::net {
 namespace {
 
-// How long a peer has to return a key, which is longer than its NIC's retries take by default.
-constexpr absl::Duration kRecallTime = absl::Seconds(3);
+// How long a peer has to return a key, which is longer than its NIC's retries take.
+absl::Duration RecallTime(const RdmaSettings& rdma) {
+  const absl::Duration retries = absl::Nanoseconds(4096) *
+                                 (int64_t{1} << rdma.ack_timeout.value_or(16)) *
+                                 (1 + rdma.retries.value_or(6));
+  return std::clamp(1.5 * retries, absl::Seconds(3), absl::Minutes(5));
+}
 
 WireWriter& Write(WireWriter& message, RemoteAddress at) {
   return message.Int(at.key).Int(static_cast<int64_t>(at.address));
@@ -91,7 +96,7 @@ void Keys::Recall(const Region& region) {
   if (region.access() == RdmaAccess::kLocal || offered_.erase(region.start()) == 0) return;
   WireWriter recall = RailContext::Compose(Topic::kRecall);
   context_.Send(Write(recall, region.start()));
-  recalled_.push_back({region.start(), &region, Deadline(kRecallTime)});
+  recalled_.push_back({region.start(), &region, Deadline(RecallTime(context_.options.rdma))});
 }
 
 bool Keys::IsRecalling(const Region& region) const {

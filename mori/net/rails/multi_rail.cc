@@ -144,7 +144,7 @@ bool MultiRail::Finish(Entry& entry) {
     --slots_;
   }
   if (entry.role == Entry::Role::kReturn) keys_.Return(entry.op.remote);
-  if (entry.role == Entry::Role::kOp) ++completed_;
+  if (entry.role == Entry::Role::kOp) completed_ += entry.counts;
   return true;
 }
 

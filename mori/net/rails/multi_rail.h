@@ -4,7 +4,8 @@
 //
 // *Order.* Ops are issued in order. A store goes right behind earlier puts only if those are on its
 // own rail, that rail is ordered, and their memory needs no flush. Otherwise it waits until they
-// have completed, and a get behind them has too.
+// have completed, and a get behind them has too. So that stores share
+// such waits, the puts that are queued behind them go first.
 //
 // *Failover.* When a rail fails, the peer destroys its end, and the ops that had not completed go
 // again by the socket. Those that the peer may have acted on must not, so each run of stores is
@@ -54,7 +55,9 @@ class MultiRail final : public Connection {
     Role role = Role::kOp;
     bool is_settled = false;   // it needs nothing more, or only what `on_socket` says
     bool is_released = false;  // its local memory must not be used again
-    uint64_t serial = 0;       // counts the entries as they are issued
+    bool is_grouped = false;
+    uint64_t counts = 1;  // how many of the client's ops are complete once it is
+    uint64_t serial = 0;  // counts the entries as they are issued
     // It is done once the rail has completed this request, and the socket this op.
     ActiveRail* rail = nullptr;
     uint64_t on_rail = 0;
@@ -78,6 +81,7 @@ class MultiRail final : public Connection {
     int64_t unflushed_offset = 0;
     bool has_data = false;
     uint64_t last_get = 0;
+    uint64_t last_data = 0;
     bool is_in_run = false;    // its last request is a store
     bool is_in_doubt = false;  // a marker has opened that run
   };
@@ -99,7 +103,8 @@ class MultiRail final : public Connection {
   Route RouteOf(const Op& op);
   Route ChooseRail(const Op& op, std::shared_ptr<const OfferedRegion> region);
   bool Bounce(Entry& entry, ActiveRail& rail);
-  bool MayStore(ActiveRail& rail, const OfferedRegion& region);
+  void PutDataFirst();
+  bool MayStore(const Op& store, ActiveRail& rail, const OfferedRegion& region);
   bool Flush(ActiveRail& rail);
   bool FlushAll();
   bool SettleRails(const ActiveRail* except);
@@ -134,6 +139,8 @@ class MultiRail final : public Connection {
   int slots_ = 0;
   bool has_moved_ = false;
   bool has_refused_ = false;
+  bool stores_wait_ = false;  // whether one has had to
+  std::vector<Entry> group_;
   bool has_warned_ = false;
   std::optional<Deadline> without_rails_;  // when the patience for rails ends
 

@@ -200,6 +200,28 @@ TEST(RailsTest, PutsAndTheirFlagsGoAsOneChain) {
   EXPECT_EQ(after.requests - before.requests, 31);  // with a marker
 }
 
+TEST(RailsTest, QueuedSignalsShareOneWaitForTheirData) {
+  for (const bool shuffles : {false, true}) {
+    Machines machines({.nics = 1, .shuffles = shuffles}, {}, PlayedGpu());
+    const auto put_and_signal = [&](int64_t count) {
+      const std::scoped_lock lock(machines.here.loop());
+      for (int64_t at = 0; at < 2000 * count; at += 2000) {
+        machines.here.connection().Post(
+            machines.local.Move(OpCode::kPut, at, machines.remote.At(at), 1000));
+        machines.here.connection().Post(StoreOf(machines.remote.At(at + 1000), count));
+      }
+    };
+    put_and_signal(1);
+    ASSERT_OK(machines.here.Quiet());
+    const int64_t before = machines.network.CountsOf(0, 0).chains;
+    put_and_signal(32);
+    ASSERT_OK(machines.here.Quiet());
+    EXPECT_LE(machines.network.CountsOf(0, 0).chains - before, 4);
+    EXPECT_EQ(machines.remote.Word(63'000), 32);
+    EXPECT_EQ(machines.remote.Bytes(62'000, 1000), machines.local.Bytes(62'000, 1000));
+  }
+}
+
 TEST(RailsTest, OpsTakeEffectOnceWhileRailsKeepFailing) {
   constexpr int64_t kRounds = 300;
   constexpr int64_t kStride = 2000;

@@ -1,4 +1,6 @@
 // Connections over Soft-RoCE, in the guest.
+#include <filesystem>
+
 #include "mori/net/tests/conformance.h"
 
 namespace mori::testing {
@@ -20,6 +22,20 @@ INSTANTIATE_TEST_SUITE_P(, Conformance,
                          ::testing::ValuesIn(WithAndWithoutGpu({Verbs(
                              "two_rails", "rxe0,rxe2", "rxe1,rxe3", /*relaxed_ordering=*/true)})),
                          CaseName);
+
+TEST(VerbsTest, ARailTakesNoDescriptor) {
+  const auto count = [] {
+    const std::filesystem::directory_iterator entries("/proc/self/fd");
+    return std::distance(begin(entries), end(entries));
+  };
+  ASSERT_OK_AND_ASSIGN(const net::Nics nics, net::OpenNics({.transport = Transport::kVerbs}));
+  const int64_t before = count();
+  std::vector<std::unique_ptr<net::Rail>> rails;
+  for (int i = 0; i < 10; ++i) {
+    ASSERT_OK_AND_ASSIGN(rails.emplace_back(), nics[0]->NewRail({.passive = i % 2 == 0}));
+  }
+  EXPECT_EQ(count(), before);
+}
 
 }  // namespace
 }  // namespace mori::testing

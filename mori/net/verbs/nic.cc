@@ -10,9 +10,12 @@
 #include "mori/device/device.h"
 #include "mori/verbs/context.h"
 #include "mori/verbs/internal/path.h"
+#include "mori/verbs/internal/poller.h"
 
 namespace mori::net {
 namespace {
+
+constexpr int kIdleEntries = 4096;
 
 // A word must follow earlier writes, so it takes the registration that PCIe keeps in order.
 template <class Kind>
@@ -113,24 +116,25 @@ class VerbsNic final : public Nic {
                                                    const RdmaActivePort& port,
                                                    const RdmaSettings& settings) {
     MORI_ASSIGN_OR_RETURN(RdmaDeviceContext context, port.device.CreateRdmaDeviceContext());
-    MORI_ASSIGN_OR_RETURN(RdmaCompletionQueue idle, context.CreateCompletionQueue());
+    MORI_ASSIGN_OR_RETURN(const auto idle, verbs::Poller::Create(context.domain(), kIdleEntries));
     const RdmaEndpointOptions passive{.port = port.port.number,
                                       .send_depth = 1,
                                       .receive_depth = 1,
                                       .pieces = 1,
                                       .inline_bytes = 0,
-                                      .completion_queue = idle};
+                                      .completion_queue = RdmaCompletionQueue(idle)};
     MORI_ASSIGN_OR_RETURN(const RdmaEndpoint endpoint, context.CreateRdmaEndpoint(passive));
     return std::make_shared<VerbsNic>(InfoOf(port, endpoint.handle(), settings), rdma, context,
-                                      passive, endpoint.handle(), settings.relaxed_ordering);
+                                      passive, idle, endpoint.handle(), settings.relaxed_ordering);
   }
 
   VerbsNic(NicInfo info, RdmaContext rdma, RdmaDeviceContext context, RdmaEndpointOptions passive,
-           RdmaEndpointHandle address, bool relaxes)
+           std::shared_ptr<verbs::Poller> idle, RdmaEndpointHandle address, bool relaxes)
       : Nic(std::move(info)),
         rdma_(std::move(rdma)),
         context_(std::move(context)),
         passive_(std::move(passive)),
+        idle_(std::move(idle)),
         address_(std::move(address)),
         relaxes_(relaxes) {}
 
@@ -186,20 +190,28 @@ class VerbsNic final : public Nic {
   }
 
   absl::StatusOr<std::unique_ptr<Rail>> NewRail(const RailOptions& options) override {
-    const RdmaEndpointOptions active{.port = passive_.port,
-                                     .send_depth = std::max(options.depth, Rail::kLeastDepth),
-                                     .receive_depth = 1,
-                                     .pieces = 2};
-    MORI_ASSIGN_OR_RETURN(RdmaEndpoint endpoint,
-                          context_.CreateRdmaEndpoint(options.passive ? passive_ : active));
+    RdmaEndpointOptions shape = passive_;
+    if (!options.passive) {
+      const int depth =
+          std::min(std::max(options.depth, Rail::kLeastDepth), context_.info().max_depth);
+      MORI_ASSIGN_OR_RETURN(auto own,
+                            verbs::Poller::Create(context_.domain(), 2 * depth + 2, idle_.get()));
+      shape = {.port = passive_.port,
+               .send_depth = depth,
+               .receive_depth = 1,
+               .pieces = 2,
+               .completion_queue = RdmaCompletionQueue(std::move(own))};
+    }
+    MORI_ASSIGN_OR_RETURN(RdmaEndpoint endpoint, context_.CreateRdmaEndpoint(shape));
     return std::make_unique<VerbsRail>(context_, std::move(endpoint));
   }
 
  private:
   const RdmaContext rdma_;
   const RdmaDeviceContext context_;
-  // Passive ends post nothing, and so share a completion queue and its descriptor.
+  // Passive ends post nothing, and so share a completion queue. All ends share its descriptor.
   const RdmaEndpointOptions passive_;
+  const std::shared_ptr<verbs::Poller> idle_;
   const RdmaEndpointHandle address_;
   const bool relaxes_;
 

@@ -15,15 +15,19 @@ constexpr Poller::Tag kTagUnit = uint64_t{1} << 32;
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Poller>> Poller::Create(std::shared_ptr<const Domain> domain,
-                                                       int entries) {
+                                                       int entries, const Poller* beside) {
   MORI_RETURN_IF_ERROR(domain->CheckOrigin());
   const Library& library = domain->library;
   ibv_context* const context = domain->context.get();
   auto poller = std::make_shared<Poller>();
-  MORI_ASSIGN_OR_RETURN(poller->channel_,
-                        Own(library.create_comp_channel(context), library.destroy_comp_channel,
-                            "making a completion channel", domain));
-  MORI_RETURN_IF_ERROR(MakeNonBlocking(poller->channel_->fd));
+  if (beside != nullptr) {
+    poller->channel_ = beside->channel_;
+  } else {
+    MORI_ASSIGN_OR_RETURN(poller->channel_,
+                          Own(library.create_comp_channel(context), library.destroy_comp_channel,
+                              "making a completion channel", domain));
+    MORI_RETURN_IF_ERROR(MakeNonBlocking(poller->channel_->fd));
+  }
   entries = std::min(entries, domain->limits.max_cqe);
   MORI_ASSIGN_OR_RETURN(poller->cq_,
                         Own(library.create_cq(context, entries, nullptr, poller->channel_.get(), 0),

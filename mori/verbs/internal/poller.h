@@ -47,8 +47,10 @@ class Poller {
   // queue pairs, no tag is used again soon, so an entry that outlives its client is dropped.
   using Tag = uint64_t;
 
+  // A queue that is only polled can be made `beside` another such, whose descriptor it then shares.
   static absl::StatusOr<std::shared_ptr<Poller>> Create(std::shared_ptr<const Domain> domain,
-                                                        int entries);
+                                                        int entries,
+                                                        const Poller* beside = nullptr);
 
   const Domain& domain() const { return *domain_; }
   ibv_cq* cq() const { return cq_.get(); }
