@@ -8,7 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "mori/base/log.h"
 #include "mori/base/system.h"
-#include "mori/device/device.h"
+#include "mori/device/gpu_driver.h"
 #include "mori/net/op.h"
 #include "mori/verbs/internal/library.h"
 
@@ -42,6 +42,23 @@ bool PrefersPeerMemory(const fi_info& info) {
   const fi_device_attr* const device = info.nic == nullptr ? nullptr : info.nic->device_attr;
   const absl::string_view id = device && device->device_id ? device->device_id : "";
   return id == "0xefa0" || id == "0xefa1" || id == "0xefa2";
+}
+
+// A provider asks CUDA about the memory that it registers, which fails unless a GPU is current.
+std::unique_ptr<gpu::Scope> MakeCurrent(const Device& device) {
+  if (device.info().kind != DeviceKind::kCuda) return nullptr;
+  gpu::Context context{gpu::DriverApi::Get(DeviceKind::kCuda).value_or(nullptr),
+                       device.info().ordinal};
+  if (context.driver == nullptr ||
+      context.driver->cuda_retain_context(&context.cuda_context, context.ordinal) != 0) {
+    return nullptr;
+  }
+  return std::make_unique<gpu::Scope>(context);
+}
+
+bool SpansSegments(Device& gpu, const Pinned& memory) {
+  const absl::StatusOr<SegmentList> first = gpu.ExportSegments(memory.data, 1);
+  return first.ok() && first->offset + memory.key.bytes > first->segment_bytes;
 }
 
 }  // namespace
@@ -150,8 +167,9 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint(bool& avoids_cuda)
   }));
   fid_ep* const made = endpoint->get();
   // A call to CUDA can wait for a kernel that waits for the network. Shared memory makes such
-  // calls.
-  avoids_cuda = (port_.info->caps & FI_HMEM) != 0 && Forbid(*endpoint, FI_OPT_CUDA_API_PERMITTED);
+  // calls. cxi makes them only for a put to a key under 100, and to forbid them it needs GDRCopy.
+  avoids_cuda = port_.provider == Provider::kCxi ||
+                ((port_.info->caps & FI_HMEM) != 0 && Forbid(*endpoint, FI_OPT_CUDA_API_PERMITTED));
   Forbid(*endpoint, FI_OPT_SHARED_MEMORY_PERMITTED);
   std::string name(FI_PATH_MAX, '\0');
   size_t bytes = name.size();
@@ -199,11 +217,18 @@ absl::Status Domain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pi
   const bool is_cuda = gpu.info().kind == DeviceKind::kCuda;
   if ((port_.info->caps & FI_HMEM) == 0)
     return refuse(absl::StrCat("this libfabric's ", port_.network, " takes no GPU's memory"));
-  if (is_cuda && !avoids_cuda_)
-    return refuse("libfabric lacks CUDA, GPUDirect RDMA, or on Slingshot GDRCopy");
+  if (is_cuda && !avoids_cuda_) return refuse("libfabric lacks CUDA or GPUDirect RDMA");
+  const std::unique_ptr<gpu::Scope> current = MakeCurrent(gpu);
   attributes.iface = is_cuda ? FI_HMEM_CUDA : FI_HMEM_ROCR;
   attributes.device.cuda = gpu.info().ordinal;
   const auto by_address = [&] { return Pin(attributes, 0, pinned); };
+  // cxi exports a dma-buf by itself, of the segment that has the first byte. Older versions ignore
+  // FI_MR_DMABUF, and take its struct for an iovec, which can register no bytes without an error.
+  if (port_.provider == Provider::kCxi) {
+    return SpansSegments(gpu, pinned)
+               ? refuse("it spans several segments, as with PyTorch's expandable_segments")
+               : by_address();
+  }
   const auto by_dma_buf = [&]() -> absl::Status {
     MORI_ASSIGN_OR_RETURN(const DmaBuf buffer, gpu.ExportDmaBuf(pinned.data, pinned.key.bytes));
     const fi_mr_dmabuf range{buffer.fd.get(), static_cast<uint64_t>(buffer.offset),

@@ -67,7 +67,7 @@ class Domain {
 
   absl::StatusOr<std::unique_ptr<Endpoint>> NewEndpoint() const;
   absl::StatusOr<uint64_t> RandomKey() const;
-  // A provider that chooses its keys ignores `key`.
+  // A provider that chooses its keys ignores `key`. If that is taken, the error is kAlreadyExists.
   absl::Status Register(std::span<char> memory, Device* gpu, RdmaAccess access, uint64_t key,
                         Pinned& pinned) const;
 

@@ -40,7 +40,7 @@ absl::StatusOr<Handle> Engine::Add(Flow& flow) {
   if (initiator_ == nullptr) {
     MORI_ASSIGN_OR_RETURN(initiator_, domain_->NewEndpoint());
   }
-  flows_.insert(&flow);
+  flows_[flow.ring.data()] = &flow;
   return initiator_->handle();
 }
 
@@ -54,6 +54,7 @@ absl::Status Engine::Address(Flow& flow, const std::string& peer) {
 absl::Status Engine::Connect(Flow& flow, const Handle& peer) {
   const MutexLock lock(mutex_);
   flow.salt = peer.salt;
+  flow.shares_peer = peer.is_shared;
   return Address(flow, peer.name);
 }
 
@@ -64,19 +65,19 @@ void Engine::Post(Flow& flow, std::span<const RailRequest> requests) {
     const auto& remote = static_cast<const Key&>(*request.remote);
     flow.At(flow.posted++) = {
         .context = {},
-        .flow = &flow,
         .local = &local,
         .bytes = {local.data + request.local_offset, static_cast<size_t>(request.bytes)},
         .remote_address = remote.start + request.remote_offset,
         .remote_key = remote.key ^ flow.salt,
         .reads = request.reads,
+        .is_in_flight = false,
         .is_done = false};
   }
   Issue(flow);
 }
 
-// FI_INJECT would only free the memory sooner, and cxi sends short puts inline without it. FI_MORE
-// can leave requests unsent when the next one is refused.
+// FI_INJECT would only free the memory sooner. FI_MORE can leave requests unsent when the next one
+// is refused.
 void Engine::Issue(Flow& flow) {
   if (flow.refusals >= kEagerTries && !flow.next_try.passed()) return;
   for (; flow.issued != flow.posted && flow.status.ok(); ++flow.issued) {
@@ -97,16 +98,24 @@ void Engine::Issue(Flow& flow) {
       flow.status = absl::UnavailableError(domain_->library().Check(result, "posting").message());
       return;
     }
+    request.is_in_flight = true;
     flow.refusals = 0;
     ++flow.in_flight;
     ++in_flight_;
   }
 }
 
+// When a packet of its own fails, EFA's provider can give any context, also an earlier request's.
 void Engine::End(void* context, absl::Status status) {
-  if (context == nullptr) return;  // an error that is about no request
-  auto& request = *static_cast<Request*>(context);
-  Flow& flow = *request.flow;
+  const auto after = flows_.upper_bound(context);
+  if (after == flows_.begin()) return;
+  Flow& flow = *std::prev(after)->second;
+  const size_t index =
+      (reinterpret_cast<uintptr_t>(context) - reinterpret_cast<uintptr_t>(flow.ring.data())) /
+      sizeof(Request);
+  if (index >= flow.ring.size() || &flow.ring[index] != context) return;
+  Request& request = flow.ring[index];
+  if (!std::exchange(request.is_in_flight, false)) return;
   request.is_done = status.ok();
   flow.status.Update(std::move(status));
   flow.patience.reset();
@@ -171,7 +180,8 @@ void Engine::Restart() {
   in_flight_ = 0;
   absl::StatusOr<std::unique_ptr<Endpoint>> opened = domain_->NewEndpoint();
   if (opened.ok()) initiator_ = *std::move(opened);
-  for (Flow* const flow : flows_) {
+  for (const auto& [start, flow] : flows_) {
+    for (Request& request : flow->ring) request.is_in_flight = false;
     if (std::exchange(flow->in_flight, 0) > 0)
       flow->status.Update(absl::UnavailableError("the peer's NIC does not answer"));
     flow->status.Update(opened.status());
@@ -184,14 +194,15 @@ void Engine::Remove(Flow& flow) {
   if (origin_.inherited()) return;
   const MutexLock lock(mutex_);
   Abandon(flow, "the rail is closed");
-  if (!flow.peer.empty()) initiator_->Forget(flow.peer);
-  flows_.erase(&flow);
+  // On EFA, an initiator that forgets an endpoint waits for a second handshake, which never comes.
+  if (!flow.peer.empty() && !flow.shares_peer) initiator_->Forget(flow.peer);
+  flows_.erase(flow.ring.data());
 }
 
 void Engine::Release(const Pinned& memory) {
   if (origin_.inherited()) return;
   const MutexLock lock(mutex_);
-  for (Flow* const flow : flows_) {
+  for (const auto& [start, flow] : flows_) {
     for (uint64_t i = flow->completed; i != flow->posted; ++i) {
       if (flow->At(i).local != &memory || flow->At(i).is_done) continue;
       Abandon(*flow, "memory that it used has been deregistered");

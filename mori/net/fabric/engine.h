@@ -6,8 +6,8 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <optional>
-#include <set>
 
 #include "mori/base/fd.h"
 #include "mori/base/mutex.h"
@@ -15,16 +15,14 @@
 
 namespace mori::net::fabric {
 
-struct Flow;
-
 struct Request {
   fi_context2 context;  // the provider's; a completion gives its address
-  Flow* flow;
   const Pinned* local;
   iovec bytes;
   uint64_t remote_address;
   uint64_t remote_key;
   bool reads;
+  bool is_in_flight;
   bool is_done;
 };
 
@@ -42,6 +40,7 @@ struct Flow {
   std::string peer;  // empty unless the initiator has met it
   fi_addr_t address = FI_ADDR_NOTAVAIL;
   uint64_t salt = 0;
+  bool shares_peer = false;  // Handle::is_shared
   absl::Status status;
   uint64_t reads_seen = 0;
   std::optional<Deadline> patience;  // set while none of its requests gets on
@@ -98,7 +97,7 @@ class Engine {
 
   Mutex mutex_;
   std::unique_ptr<Endpoint> initiator_ ABSL_GUARDED_BY(mutex_);
-  std::set<Flow*> flows_ ABSL_GUARDED_BY(mutex_);
+  std::map<const void*, Flow*> flows_ ABSL_GUARDED_BY(mutex_);  // by where their rings start
   int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

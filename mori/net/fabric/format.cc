@@ -24,7 +24,8 @@ std::string Key::Serialize() const {
 
 absl::StatusOr<Handle> Handle::Parse(absl::string_view text, const Handle& own) {
   WireReader reader(text);
-  Handle parsed{reader.String(), reader.String(), static_cast<uint64_t>(reader.Int())};
+  Handle parsed{reader.String(), reader.String(), static_cast<uint64_t>(reader.Int()),
+                reader.Int(0, 1) == 1};
   MORI_RETURN_IF_ERROR(reader.Finish("a handle"));
   if (parsed.network != own.network)
     return InvalidArgument("the peer uses ", Quoted(parsed.network), ", and not ", own.network);
@@ -34,7 +35,9 @@ absl::StatusOr<Handle> Handle::Parse(absl::string_view text, const Handle& own) 
 }
 
 std::string Handle::Serialize() const {
-  return WireWriter().String(network).String(name).Int(static_cast<int64_t>(salt)).Take();
+  WireWriter writer;
+  writer.String(network).String(name).Int(static_cast<int64_t>(salt)).Int(is_shared ? 1 : 0);
+  return writer.Take();
 }
 
 }  // namespace mori::net::fabric

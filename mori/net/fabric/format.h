@@ -24,9 +24,10 @@ struct Handle {
   static absl::StatusOr<Handle> Parse(absl::string_view text, const Handle& own);
   std::string Serialize() const;
 
-  std::string network;  // as in Port
-  std::string name;     // the endpoint's address
-  uint64_t salt = 0;    // of a passive end; see aliases.h
+  std::string network;     // as in Port
+  std::string name;        // the endpoint's address
+  uint64_t salt = 0;       // of a passive end; see aliases.h
+  bool is_shared = false;  // whether the endpoint outlives this passive end
 };
 
 }  // namespace mori::net::fabric

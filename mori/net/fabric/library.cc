@@ -41,7 +41,8 @@ absl::StatusOr<const Library*> Library::Get() {
 absl::Status Library::Check(ssize_t result, absl::string_view doing) const {
   if (result >= 0) return absl::OkStatus();
   if (result == -FI_ENOMEM) return verbs::VerbsError(doing, ENOMEM);  // which knows of memlock
-  return absl::InternalError(absl::StrCat(doing, ": ", strerror(static_cast<int>(-result))));
+  return {result == -FI_ENOKEY ? absl::StatusCode::kAlreadyExists : absl::StatusCode::kInternal,
+          absl::StrCat(doing, ": ", strerror(static_cast<int>(-result)))};
 }
 
 }  // namespace mori::net::fabric

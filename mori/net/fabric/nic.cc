@@ -9,6 +9,9 @@ namespace mori::net {
 namespace fabric {
 namespace {
 
+// cxi's keys have 32 bits, so among some thousands of random ones two can be equal.
+constexpr int kTriesOfKeys = 4;
+
 class FabricRegistration final : public Pinned {
  public:
   explicit FabricRegistration(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
@@ -62,7 +65,8 @@ class PassiveEnd final : public Rail {
   }
 
   std::string Handle() const override {
-    return fabric::Handle{endpoint_.handle().network, endpoint_.handle().name, salt_}.Serialize();
+    const fabric::Handle& place = endpoint_.handle();
+    return fabric::Handle{place.network, place.name, salt_, own_ == nullptr}.Serialize();
   }
   absl::Status Connect(absl::string_view peer_handle) override {
     MORI_ASSIGN_OR_RETURN(const auto peer, fabric::Handle::Parse(peer_handle, endpoint_.handle()));
@@ -144,11 +148,14 @@ class FabricNic final : public Nic {
   absl::StatusOr<std::unique_ptr<Registration>> Register(std::span<char> memory, Device* gpu,
                                                          RdmaAccess access) override {
     MORI_ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, Opened());
-    auto registration = std::make_unique<FabricRegistration>(engine);
-    MORI_ASSIGN_OR_RETURN(const uint64_t key, engine->domain().RandomKey());
-    MORI_RETURN_IF_ERROR(engine->domain().Register(memory, gpu, access, key, *registration));
-    MORI_RETURN_IF_ERROR(engine->aliases().Add(*registration, gpu, access));
-    return registration;
+    for (int tries = 1;; ++tries) {
+      auto registration = std::make_unique<FabricRegistration>(engine);
+      MORI_ASSIGN_OR_RETURN(const uint64_t key, engine->domain().RandomKey());
+      absl::Status status = engine->domain().Register(memory, gpu, access, key, *registration);
+      if (status.ok()) status = engine->aliases().Add(*registration, gpu, access);
+      if (status.ok()) return registration;
+      if (!absl::IsAlreadyExists(status) || tries == kTriesOfKeys) return status;
+    }
   }
 
   absl::StatusOr<std::unique_ptr<RemoteKey>> ParseKey(absl::string_view key,

@@ -240,6 +240,10 @@ struct FakeCalls {
 
   static int Register(fid* domain, const fi_mr_attr* attributes, uint64_t flags, fid_mr** made) {
     if ((flags & FI_MR_DMABUF) && !fake->takes_dma_buf) return -FI_EOPNOTSUPP;
+    if (fake->taken_keys > 0) {
+      --fake->taken_keys;
+      return -FI_ENOKEY;
+    }
     auto* const memory = fake->memories.emplace_back(Make<Memory>());
     memory->attributes = *attributes;
     if (flags & FI_MR_DMABUF) memory->dma_buf = *attributes->dmabuf;

@@ -52,6 +52,8 @@ class FakeFabric {
   const net::fabric::Library& library() const { return library_; }
   // Ends the operation `index` of those under way, with a libfabric error or zero.
   void End(size_t index, int error = 0);
+  // Reports an error of no operation's, as EFA's provider does for a packet of its own.
+  void Complain(void* context) { completions_.emplace_back(context, FI_EIO); }
 
   // What it is like.
   std::vector<Port> ports;
@@ -62,6 +64,7 @@ class FakeFabric {
   size_t max_bytes = 1 << 30;
   size_t max_operations = 1 << 20;
   int domain_error = 0;
+  int taken_keys = 0;  // how many of the next keys that are asked for
   std::function<void()> on_read = [] {};
 
   // What has been done to it.

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "mori/net/fabric/format.h"
 #include "mori/net/fabric/nic.h"
@@ -28,6 +29,12 @@ class ExportingGpu final : public ForwardingDevice {
   absl::StatusOr<DmaBuf> ExportDmaBuf(const void* /*data*/, int64_t /*bytes*/) override {
     return DmaBuf{Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)), 16};
   }
+  absl::StatusOr<SegmentList> ExportSegments(const void* data, int64_t bytes) override {
+    if (segment_bytes == 0) return ForwardingDevice::ExportSegments(data, bytes);
+    return SegmentList{.fds = {}, .segment_bytes = segment_bytes, .offset = 16};
+  }
+
+  int64_t segment_bytes = 0;
 };
 
 class ProvidersTest : public ::testing::Test {
@@ -244,6 +251,72 @@ TEST_F(ProvidersTest, GpuMemoryGoesAsADmaBufOrElseByItsAddress) {
   fabric_.has_gpus = false;
   EXPECT_TRUE(Fails(add(hip), StatusCode::kUnimplemented, "takes no GPU's memory"));
   EXPECT_THAT(Open().value()[0]->info().details, HasSubstr("host memory only"));
+}
+
+TEST_F(ProvidersTest, CxiGetsGpuMemoryByItsAddressAndNeedsNoGdrCopy) {
+  fabric_.ports = {{"cxi", "cxi0", 0, "cxi", "0x501"}};
+  ExportingGpu gpu(DeviceKind::kCuda);
+  for (const bool has_gdrcopy : {false, true}) {
+    fabric_.avoids_cuda = has_gdrcopy;
+    const auto registration = Open().value()[0]->Register(memory_, &gpu, RdmaAccess::kReadWrite);
+    ASSERT_OK(registration.status());
+    const FakeFabric::Memory& memory = *fabric_.memories.at(0);
+    EXPECT_EQ(memory.dma_buf.len, 0);
+    EXPECT_EQ(memory.attributes.iface, FI_HMEM_CUDA);
+    EXPECT_FALSE(memory.bound_to->options.contains(FI_OPT_CUDA_API_PERMITTED));
+  }
+}
+
+TEST_F(ProvidersTest, OnlyCxiIsRefusedGpuMemoryThatSpansSegments) {
+  ExportingGpu gpu(DeviceKind::kCuda);
+  const auto add = [&] { return Open().value()[0]->Register(memory_, &gpu, RdmaAccess::kLocal); };
+  gpu.segment_bytes = 16 + std::ssize(memory_) - 1;
+  EXPECT_OK(add().status());
+  fabric_.ports = {{"cxi", "cxi0"}};
+  EXPECT_TRUE(Fails(add(), StatusCode::kUnimplemented, "several segments"));
+  ++gpu.segment_bytes;
+  EXPECT_OK(add().status());
+}
+
+TEST_F(ProvidersTest, AKeyThatIsTakenIsDrawnAgain) {
+  fabric_.ports = {{"cxi", "cxi0"}};
+  Start();
+  fabric_.taken_keys = 2;
+  EXPECT_OK(nic_->Register(memory_, nullptr, RdmaAccess::kReadWrite).status());
+  fabric_.taken_keys = 100;
+  EXPECT_TRUE(Fails(nic_->Register(memory_, nullptr, RdmaAccess::kReadWrite),
+                    StatusCode::kAlreadyExists, "registering"));
+}
+
+TEST_F(ProvidersTest, TheInitiatorRemembersOnlyEndpointsThatItCanMeetAgain) {
+  Start();
+  for (const bool must_fence : {false, false, true}) {
+    const auto passive = nic_->NewRail({.passive = true, .must_fence = must_fence}).value();
+    auto active = nic_->NewRail({}).value();
+    ASSERT_OK(active->Connect(passive->Handle()));
+    EXPECT_EQ(fabric_.addresses, must_fence ? 2 : 1);
+    active.reset();
+    EXPECT_EQ(fabric_.addresses, 1);
+  }
+}
+
+TEST_F(ProvidersTest, AnErrorAboutNoRequestInFlightFailsNoRail) {
+  Start();
+  auto gone = RailTo("peer0001");
+  const auto rail = RailTo("peer0002");
+  Post(*gone, 1);
+  Post(*rail, 2);
+  std::vector<void*> contexts = {nullptr, memory_.data(), fabric_.operations[0].context,
+                                 fabric_.operations[1].context,
+                                 static_cast<char*>(fabric_.operations[2].context) + 8};
+  fabric_.End(0);
+  fabric_.End(0);
+  EXPECT_EQ(Completed(*rail).value(), 1);
+  gone.reset();
+  for (void* const context : contexts) fabric_.Complain(context);
+  EXPECT_EQ(Completed(*rail).value(), 0);
+  fabric_.End(0);
+  EXPECT_EQ(Completed(*rail).value(), 1);
 }
 
 TEST_F(ProvidersTest, CountsRequestsInOrderAndKeepsThoseThatAreRefused) {
