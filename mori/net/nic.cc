@@ -23,13 +23,14 @@ NicSet Nearest(const Nics& nics, Device* gpu) {
 absl::StatusOr<Nics> OpenNics(const Settings& settings, const Nics& known) {
   const Transport transport = known.empty() ? settings.transport : known[0]->info().transport;
   if (transport == Transport::kTcp) return absl::FailedPreconditionError("TCP was asked for");
-  if (transport == Transport::kLibfabric) return OpenFabricNics(settings, known);
-  absl::StatusOr<Nics> verbs = transport == Transport::kAuto && settings.rdma.avoid_verbs
+  if (transport == Transport::kVerbs) return OpenVerbsNics(settings, known);
+  // Beside EFA, a machine can have active InfiniBand ports that only manage its NVLink switches.
+  absl::StatusOr<Nics> fabric = OpenFabricNics(settings, known);
+  if (fabric.ok() || transport == Transport::kLibfabric) return fabric;
+  absl::StatusOr<Nics> verbs = settings.rdma.avoid_verbs
                                    ? absl::FailedPreconditionError("NCCL_IB_DISABLE is 1")
                                    : OpenVerbsNics(settings, known);
-  if (verbs.ok() || transport == Transport::kVerbs) return verbs;
-  absl::StatusOr<Nics> fabric = OpenFabricNics(settings, known);
-  if (fabric.ok()) return fabric;
+  if (verbs.ok()) return verbs;
   return absl::Status(verbs.status().code(),
                       absl::StrCat(verbs.status().message(), "; ", fabric.status().message()));
 }
