@@ -16,6 +16,10 @@ static_assert(ProxyCommand::kInlineBytes == net::kMaxInlineBytes);
 // emptied.
 constexpr uint64_t kFreedTogether = 128;
 
+bool IsBarePut(queue::ProxyHeader header) {
+  return header.op == ProxyOp::kPutInline && header.atomic == AtomicOp{};
+}
+
 }  // namespace
 
 [[gnu::noinline]] Engine::Route& Engine::AddRoute(int peer, int index) {
@@ -88,14 +92,31 @@ bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& ro
   return true;
 }
 
-inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Route& route) {
-  ProxyCommand& command = ring.next();
-  Aim(inline_put_, route, command.address);
-  inline_put_.local = reinterpret_cast<char*>(command.words);
-  inline_put_.bytes = header.bytes;
-  Send(route, inline_put_);
+// Posts the next command, an inline put, and if it has no signal those like it that follow it to
+// the same peer. Gives their number, which is at most `most`.
+inline uint64_t Engine::PostInline(RingReader& ring, const queue::ProxyHeader first, Route& route,
+                                   uint64_t most) {
   route.quiet.is_due = route.flush.is_due = true;
-  ring.Take();
+  net::Connection* const connection = route.connection();
+  if (connection == nullptr) {
+    ring.Take();
+    return 1;
+  }
+  const int64_t before = connection->traffic().bytes;
+  net::Op put{OpCode::kPutInline};
+  uint64_t count = 0;
+  queue::ProxyHeader header = first;
+  do {
+    ProxyCommand& command = ring.next();
+    Aim(put, route, command.address);
+    put.local = reinterpret_cast<char*>(command.words);
+    put.bytes = header.bytes;
+    connection->Post(put);
+    ring.Take();
+  } while (++count < most && !connection->full() && ring.Peek(header) && IsBarePut(header) &&
+           header.peer == first.peer);
+  route.bytes += connection->traffic().bytes - before;
+  return count;
 }
 
 // Returns false if the command has to wait for room.
@@ -106,7 +127,7 @@ inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Rout
   op.local = reinterpret_cast<char*>(command.words);
   op.bytes = header.bytes;
   if (header.op == ProxyOp::kPutInline) {
-    PostInline(ring, header, route);
+    PostInline(ring, header, route, 1);
   } else if (header.op == ProxyOp::kPut || header.op == ProxyOp::kGet) {
     if (!PostTransfer(ring, header, route, op)) return false;
     if (header.op == ProxyOp::kGet) return true;
@@ -157,8 +178,8 @@ bool Engine::PostFrom(RingReader& ring, int index) {
     } else if (Route& route = RouteTo(header.peer, index); route.is_full()) {
       ring.Blame(header.peer);
       break;
-    } else if (header.op == ProxyOp::kPutInline && header.atomic == AtomicOp{}) {
-      PostInline(ring, header, route);
+    } else if (IsBarePut(header)) {
+      taken += PostInline(ring, header, route, kFreedTogether - taken % kFreedTogether) - 1;
     } else if (!PostCommand(ring, header, route)) {
       ring.Blame(header.peer);
       break;

@@ -117,7 +117,7 @@ class Engine final : public Runtime::Client {
   bool PostFrom(RingReader& ring, int index);
   bool PostCommand(RingReader& ring, queue::ProxyHeader header, Route& route);
   bool PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& route, net::Op& op);
-  void PostInline(RingReader& ring, queue::ProxyHeader header, Route& route);
+  uint64_t PostInline(RingReader& ring, queue::ProxyHeader first, Route& route, uint64_t most);
   void Aim(net::Op& op, const Route& route, uint64_t address) const;
   net::Op OpFor(const Route& route, uint64_t address) const;
   void PostWord(Route& route, net::Op op);
@@ -133,7 +133,6 @@ class Engine final : public Runtime::Client {
   Runtime& runtime_;
   const Options options_;
   const uint32_t key_;
-  net::Op inline_put_{net::OpCode::kPutInline};  // kept, as there are tens of millions a second
   std::vector<RingReader> rings_;
   ExposedMemory memory_{runtime_, rings_};
   std::deque<Route> routes_;
