@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <sys/wait.h>
 
+#include <atomic>
 #include <filesystem>
 #include <thread>
 
@@ -27,7 +28,7 @@ net::Nics OpenLoopback(absl::Duration patience = absl::Seconds(60)) {
 }
 
 // Has stores go over the rails, as they do on EFA and Slingshot.
-class WithStores final : public net::Nic {
+class WithStores : public net::Nic {
  public:
   explicit WithStores(std::shared_ptr<net::Nic> inner)
       : Nic(Whole(inner->info())), inner_(std::move(inner)) {}
@@ -56,6 +57,46 @@ class WithStores final : public net::Nic {
   }
 
   const std::shared_ptr<net::Nic> inner_;
+};
+
+// Its rails fail on demand, and fence only if they must, as on EFA and Slingshot.
+class Breakable final : public WithStores {
+ public:
+  using WithStores::WithStores;
+
+  absl::StatusOr<std::unique_ptr<net::Rail>> NewRail(const net::RailOptions& options) override {
+    MORI_ASSIGN_OR_RETURN(std::unique_ptr<net::Rail> inner, WithStores::NewRail(options));
+    return std::make_unique<Rail>(std::move(inner), options.must_fence, breaks);
+  }
+
+  std::atomic<bool> breaks = false;  // whether the next poll fails
+
+ private:
+  class Rail final : public net::Rail {
+   public:
+    Rail(std::unique_ptr<net::Rail> inner, bool fences, std::atomic<bool>& breaks)
+        : inner_(std::move(inner)), fences_(fences), breaks_(breaks) {}
+
+    std::string Handle() const override { return inner_->Handle(); }
+    absl::Status Connect(absl::string_view peer) override { return inner_->Connect(peer); }
+    bool fences() const override { return fences_; }
+    int room() const override { return inner_->room(); }
+    void Post(std::span<const net::RailRequest> requests) override {
+      has_posted_ = true;
+      inner_->Post(requests);
+    }
+    absl::Status Poll(uint64_t& completed) override {
+      return has_posted_ && breaks_.exchange(false) ? absl::UnavailableError("it is cut")
+                                                    : inner_->Poll(completed);
+    }
+    void Watch(net::Poller& poller) override { inner_->Watch(poller); }
+
+   private:
+    const std::unique_ptr<net::Rail> inner_;
+    const bool fences_;
+    std::atomic<bool>& breaks_;
+    bool has_posted_ = false;
+  };
 };
 
 net::Nics TwoWithStores() {
@@ -222,6 +263,33 @@ TEST_F(FabricTest, AForkedChildLeavesItsParentsRailsAlone) {
   EXPECT_EQ(status, 0);
   ASSERT_OK(link->Complete());
   link->Greet();
+}
+
+TEST_F(FabricTest, AFailedRailsPutGoesAgainOnlyIfTheRailFences) {
+  for (const bool must_fence : {false, true}) {
+    SCOPED_TRACE(must_fence);
+    const auto nic = std::make_shared<Breakable>(here_);
+    net::ConnectionOptions options{.nics = {nic}, .patience_for_rails = absl::Seconds(30)};
+    options.rail.must_fence = must_fence;
+    End one(options);
+    options.nics = {std::make_shared<Breakable>(there_)};
+    End other(options);
+    Join(one, other);
+    TestMemory& local = one.NewMemory(3000);
+    TestMemory& remote = other.NewMemory(3000);
+    const auto move = [&](net::OpCode code, int64_t at) {
+      one.Post(local.Move(code, at, remote.At(at), 1000));
+      return one.Quiet().ok() && local.Bytes(at, 1000) == remote.Bytes(at, 1000);
+    };
+    ASSERT_TRUE(move(net::OpCode::kPut, 0));
+    nic->breaks = true;
+    const bool has_arrived = move(net::OpCode::kPut, 1000);
+    const std::vector<net::Refusal> refusals = one.TakeRefusals();
+    EXPECT_EQ(one.traffic().replays, must_fence ? 1 : 0);
+    ASSERT_EQ(refusals.size(), must_fence ? 0 : 1);
+    EXPECT_TRUE(must_fence ? has_arrived : refusals[0].verdict == net::Verdict::kInDoubt);
+    EXPECT_TRUE(move(net::OpCode::kGet, 2000));
+  }
 }
 
 // The ends share a NIC between their loops, as a process's connections do.
