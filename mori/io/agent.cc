@@ -12,19 +12,13 @@ namespace {
 absl::StatusOr<std::shared_ptr<const io::Attachment>> AskFor(
     const std::shared_ptr<io::Initiator>& peer, const io::Pass& pass, absl::Duration timeout) {
   std::shared_ptr<io::RemoteBuffer> buffer;
-  MORI_RETURN_IF_ERROR(peer->Drive([&] {
-    buffer = peer->Attach(pass);
-    return absl::OkStatus();
-  }));
+  MORI_RETURN_IF_ERROR(peer->Drive([&] { buffer = peer->Attach(pass); }));
   auto attachment = std::make_shared<const io::Attachment>(peer, buffer);
   MORI_ASSIGN_OR_RETURN(const bool answered,
                         peer->Await(Deadline(timeout), [&] { return buffer->answered; }));
   if (!answered) return peer->Blame(absl::DeadlineExceededError("it has not answered in time"));
   absl::Status status;
-  MORI_RETURN_IF_ERROR(peer->Drive([&] {
-    status = buffer->status;
-    return absl::OkStatus();
-  }));
+  MORI_RETURN_IF_ERROR(peer->Drive([&] { status = buffer->status; }));
   if (status.ok()) return attachment;
   // A lack of descriptors is this process's own.
   return absl::IsResourceExhausted(status) ? status : peer->Blame(status);
@@ -78,9 +72,12 @@ absl::StatusOr<RemoteRegion> Agent::Attach(absl::string_view descriptor) const {
   // An existing connection may be ending, as after the peer has revoked this agent. A peer that has
   // been silent gets no second timeout.
   for (const bool last : {false, true}) {
-    MORI_ASSIGN_OR_RETURN(const auto session, state_->Reach(parsed));
-    auto asked = AskFor(session, parsed.pass, state_->context.timeout);
-    if (!asked.ok() && !last && session->closed() && !absl::IsDeadlineExceeded(asked.status()))
+    MORI_ASSIGN_OR_RETURN(
+        const io::Dialed dialed,
+        state_->Reach(parsed.address, {parsed.pass.secret, parsed.pass.name()}, parsed.agent_id));
+    auto asked = AskFor(dialed.session, parsed.pass, state_->context.timeout);
+    if (!asked.ok() && !last && dialed.session->closed() &&
+        !absl::IsDeadlineExceeded(asked.status()))
       continue;
     MORI_ASSIGN_OR_RETURN(region.attachment_, std::move(asked));
     break;
@@ -92,7 +89,10 @@ absl::StatusOr<std::string> Agent::Connect(absl::string_view address,
                                            const std::string& token) const {
   MORI_ASSIGN_OR_RETURN(const Address parsed, Address::Parse(address));
   if (parsed.port == 0) return InvalidArgument(Quoted(address), " has no port");
-  return state_->Connect(parsed, token);
+  const Credential credential =
+      token.empty() ? Credential() : io::TokenCredential(token, parsed.port);
+  MORI_ASSIGN_OR_RETURN(const io::Dialed dialed, state_->Reach(parsed, credential, ""));
+  return dialed.identity.name;
 }
 
 absl::Status Agent::CheckOwn(const LocalRegion* local, const RemoteRegion* remote) const {
@@ -108,16 +108,7 @@ absl::Status Agent::CheckOwn(const LocalRegion* local, const RemoteRegion* remot
 absl::StatusOr<LinkKind> Agent::LinkBetween(const LocalRegion& local,
                                             const RemoteRegion& remote) const {
   MORI_RETURN_IF_ERROR(CheckOwn(&local, &remote));
-  io::Initiator& session = *remote.attachment_->session();
-  const io::Part part{local.buffer_, remote.attachment_->buffer()};
-  MORI_RETURN_IF_ERROR(session.CheckOrigin());
-  MORI_RETURN_IF_ERROR(session.SetUp({.parts = {part}}));
-  absl::StatusOr<LinkKind> kind;
-  MORI_RETURN_IF_ERROR(session.Drive([&] {
-    kind = session.KindFor(*part.local, *part.remote);
-    return kind.status();
-  }));
-  return kind;
+  return remote.attachment_->session()->LinkBetween({local.buffer_, remote.attachment_->buffer()});
 }
 
 absl::StatusOr<Transfer> Agent::Move(Direction direction, const Pieces& pieces,
@@ -138,10 +129,7 @@ absl::Status Agent::Notify(absl::string_view peer, absl::string_view message) co
   MORI_RETURN_IF_ERROR(io::CheckNotification(message));
   const auto state = std::make_shared<io::TransferState>();
   MORI_ASSIGN_OR_RETURN(state->session, state_->Find(peer));
-  MORI_RETURN_IF_ERROR(state->session->Drive([&] {
-    state->EndWithNotification(message);
-    return absl::OkStatus();
-  }));
+  MORI_RETURN_IF_ERROR(state->session->Drive([&] { state->EndWithNotification(message); }));
   // The session's timeout ends the wait.
   return Transfer(state).Wait(absl::InfiniteDuration()).status();
 }

@@ -98,23 +98,8 @@ void AgentState::NoteEnd(Session& session) {
   losses.Put({session.peer().name, session.Blame(failure)}, failure.message().size()).IgnoreError();
 }
 
-absl::StatusOr<std::string> AgentState::Connect(const Address& address, const std::string& token) {
-  MORI_ASSIGN_OR_RETURN(
-      const Dialed dialed,
-      DialOnce(address, token.empty() ? Credential() : TokenCredential(token, address.port), ""));
-  return dialed.identity.name;
-}
-
-absl::StatusOr<std::shared_ptr<Initiator>> AgentState::Reach(const Descriptor& descriptor) {
-  const Pass& pass = descriptor.pass;
-  MORI_ASSIGN_OR_RETURN(
-      const Dialed dialed,
-      DialOnce(descriptor.address, {pass.secret, pass.name()}, descriptor.agent_id));
-  return dialed.session;
-}
-
-absl::StatusOr<Dialed> AgentState::DialOnce(const Address& address, const Credential& credential,
-                                            const std::string& id) {
+absl::StatusOr<Dialed> AgentState::Reach(const Address& address, const Credential& credential,
+                                         const std::string& id) {
   MORI_RETURN_IF_ERROR(CheckOpen());
   const std::string place = address.ToString();
   MutexLock lock(mutex_);
@@ -250,10 +235,17 @@ absl::Status AgentState::WithdrawFrom(absl::FunctionRef<bool(const Member&)> mat
 absl::Status AgentState::Withdraw(Buffer& buffer, absl::Duration timeout) {
   if (forked()) return absl::OkStatus();
   buffer.Withdraw();
-  MORI_RETURN_IF_ERROR(
-      WithdrawFrom([](const Member& /*member*/) { return true; }, buffer, timeout));
-  buffer.LeaveNics();
-  return absl::OkStatus();
+  absl::Status status =
+      WithdrawFrom([](const Member& /*member*/) { return true; }, buffer, timeout);
+  // After a timeout too, a peer's NIC must lose its key, since a region's destructor cannot try
+  // again. Only this agent's own transfers need the registrations.
+  bool is_needed = false;
+  for (const Member& member : status.ok() ? std::vector<Member>() : Members()) {
+    if (Initiator* const session = member.initiator.get())
+      session->DriveIfRunning([&] { is_needed |= session->Uses(buffer); });
+  }
+  if (!is_needed) buffer.LeaveNics();
+  return status;
 }
 
 absl::Status AgentState::Release(Buffer& buffer) {

@@ -16,7 +16,7 @@ namespace mori::io {
 // What an Agent and its regions share. Thread-safe.
 class AgentState : public std::enable_shared_from_this<AgentState> {
  public:
-  // How long a destructor waits for a peer to let go of memory. Access by a NIC is cut off sooner.
+  // How long a destructor waits for a peer to let go of memory. Access by a NIC is cut off then.
   static constexpr absl::Duration kLastWait = absl::Seconds(5);
 
   static absl::StatusOr<std::shared_ptr<AgentState>> Create(const std::string& name,
@@ -25,10 +25,10 @@ class AgentState : public std::enable_shared_from_this<AgentState> {
   const Address& address() const { return listener_->address(); }
   absl::Status CheckOpen() const;
 
-  // Connects to the agent at `address`, and gives its name.
-  absl::StatusOr<std::string> Connect(const Address& address, const std::string& token);
-  // The session with the agent that has made the descriptor, which it makes if there is none.
-  absl::StatusOr<std::shared_ptr<Initiator>> Reach(const Descriptor& descriptor);
+  // Dials `address`, unless the agent with `id` has a session there. Without an id, any agent will
+  // do, and the result may have no session. Threads that dial one address take turns.
+  absl::StatusOr<Dialed> Reach(const Address& address, const Credential& credential,
+                               const std::string& id);
   absl::StatusOr<std::shared_ptr<Session>> Find(absl::string_view name);
 
   absl::StatusOr<PeerCounters> Counters(absl::string_view name);
@@ -67,9 +67,6 @@ class AgentState : public std::enable_shared_from_this<AgentState> {
   NotificationHandler HandlerFor(const Identity& peer);
   void Admit(Caller control, Caller data);
   absl::Status Add(const Member& member);
-  // Dials, unless another thread is dialling the address, or `id` has a session there.
-  absl::StatusOr<Dialed> DialOnce(const Address& address, const Credential& credential,
-                                  const std::string& id);
   absl::StatusOr<Dialed> DialAnew(const Address& address, const Credential& credential,
                                   const std::string& id);
   std::vector<Member> Members() const;

@@ -121,10 +121,8 @@ absl::StatusOr<Transfer> Batch::Post(const PostOptions& options) const {
   MORI_RETURN_IF_ERROR(SetStart(options, *work));
   auto state = std::make_shared<io::TransferState>();
   state->session = session_;
-  const absl::Status started = session_->Drive([&] {
-    Start(*session_, state, work, std::move(steps.second), options.notify);
-    return absl::OkStatus();
-  });
+  const absl::Status started = session_->Drive(
+      [&] { Start(*session_, state, work, std::move(steps.second), options.notify); });
   if (!started.ok()) state->End(started);
   return Transfer(std::move(state));
 }

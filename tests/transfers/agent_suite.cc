@@ -37,7 +37,7 @@ class AgentTest : public ::testing::TestWithParam<AgentCase> {
     int count;
   };
   static Backlog LongBacklog() {
-    if (HasNics()) return {1 << 20, 2000};
+    if (GetParam().kind == LinkKind::kVerbs) return {1 << 20, 2000};
 #ifdef MORI_SANITIZER
     return {8 << 20, 250};
 #else

@@ -87,19 +87,22 @@ TEST(LinkTest, GpuMemoryThatGoesByTcpForLackOfNicsSaysSoOnce) {
   if (Agent::Create("probe", {.link = LinkChoice::kVerbs}).ok()) GTEST_SKIP() << "there are NICs";
   setenv("MORI_NODE_ID", "elsewhere", 1);
   const Holder server("server", 8);
+  const LocalRegion on_gpu = server.agent.Allocate(8, {&LazyGpu::Get()}).value();
   unsetenv("MORI_NODE_ID");
   std::vector<std::string> lines;
   ASSERT_OK(SetLogCallback([&](const LogRecord& record) { lines.push_back(record.message); },
                            LogLevel::kWarning));
-  const auto write = [&](LinkChoice link, Device* device) {
+  const auto write = [&](LinkChoice link, Device* device, const LocalRegion& to) {
     const Agent client = Agent::Create("client", {.link = link}).value();
     EXPECT_OK(Done(Write(client, client.Allocate(8, {device}).value(),
-                         client.Attach(server.region.Descriptor()).value(), 0, 8)));
+                         client.Attach(to.Descriptor()).value(), 0, 8)));
   };
-  write(LinkChoice::kAuto, nullptr);
-  write(LinkChoice::kTcp, &LazyGpu::Get());
+  write(LinkChoice::kAuto, nullptr, server.region);
+  write(LinkChoice::kTcp, &LazyGpu::Get(), server.region);
   EXPECT_TRUE(lines.empty());
-  for (int i = 0; i < 2; ++i) write(LinkChoice::kAuto, &LazyGpu::Get());
+  write(LinkChoice::kAuto, nullptr, on_gpu);
+  EXPECT_EQ(lines.size(), 1);
+  write(LinkChoice::kAuto, &LazyGpu::Get(), server.region);
   EXPECT_OK(SetLogCallback(nullptr));
   EXPECT_THAT(lines, ::testing::ElementsAre(
                          ::testing::ContainsRegex("GPU memory goes to other machines by TCP: .")));

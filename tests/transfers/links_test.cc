@@ -1,7 +1,12 @@
 // The links that need no hardware for RDMA, and what a target makes of bad requests.
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include <thread>
+
+#include "mori/io/agent_state.h"
 #include "mori/io/node/copier.h"
+#include "tests/transfers/agents.h"
 #include "tests/transfers/huge.h"
 #include "tests/transfers/lazy_gpu.h"
 #include "tests/transfers/two_ends.h"
@@ -83,6 +88,57 @@ TEST_P(StreamTest, OneRefusedPieceFailsAWriteOfMany) {
   EXPECT_TRUE(Fails(Finish(outcome), kPermissionDenied, ""));
 }
 
+TEST_P(StreamTest, ABadPassDoesNotFailAGoodOneThatIsAskedWithMeanwhile) {
+  const TestBuffer buffer = Local(8);
+  directory_->Add(buffer.buffer);
+  const io::Pass pass = directory_->PassFor(*buffer.buffer);
+  const auto bad = initiator_->Attach({pass.key, pass.epoch, "wrong"});
+  const auto good = initiator_->Attach(pass);
+  ASSERT_TRUE(RunUntil([&] { return bad->answered && good->answered; }));
+  EXPECT_TRUE(Fails(bad->status, kPermissionDenied, "no such descriptor"));
+  EXPECT_OK(good->status);
+  EXPECT_EQ(initiator_->Attach(pass), good);
+}
+
+class SilenceTest : public TwoEnds {};
+INSTANTIATE_TEST_SUITE_P(
+    , SilenceTest,
+    ::testing::Values(
+        LinkCase{.name = "tcp", .kind = LinkKind::kTcp, .timeout = absl::Milliseconds(200)},
+        LinkCase{.name = "mapped", .kind = LinkKind::kMapped, .timeout = absl::Milliseconds(200)}));
+
+// An atomic needs the target on any link. Over TCP the writes wait too, and mapped ones succeed.
+TEST_P(SilenceTest, LaterWorksDoNotPutOffTheTimeout) {
+  TestBuffer local = Local(8);
+  TestBuffer remote = Remote(16);
+  const auto first = Atomic(remote, 8, AtomicOp::kAdd, 1);
+  for (int i = 0; i < 200 && !first->status; ++i) {
+    Move(Op::kWrite, local, remote, {{0, 0, 8}});
+    StepInitiator();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  EXPECT_TRUE(
+      Fails(first->status.value_or(absl::OkStatus()), kDeadlineExceeded, "no byte has moved"));
+}
+
+// An agent's user can find a session just before it runs.
+TEST(SessionTest, ANotificationDoesNotOvertakeTheOpening) {
+  int control[2];
+  int data[2];
+  for (int* ends : {control, data})
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends), 0);
+  MessageSocket peer{Fd(control[1])};
+  const Fd peers_data(data[1]);
+  const auto target = io::Target::Create({.loop = net::Loop::Start().value(),
+                                          .control = MessageSocket(Fd(control[0])),
+                                          .data = MessageSocket(Fd(data[0])),
+                                          .opening = {{"welcome"}}},
+                                         nullptr)
+                          .value();
+  ASSERT_OK(target->Drive([&] { target->Notify("early", [](const absl::Status& /*answer*/) {}); }));
+  EXPECT_EQ(peer.Receive().value().value().bytes, "welcome");
+}
+
 TEST(DirectoryTest, AProofHoldsOnlyInItsOwnSession) {
   io::Directory directory("secret");
   const auto buffer = io::Buffer::Wrap(nullptr, 0, nullptr, true).value();
@@ -162,6 +218,24 @@ TEST_P(KernelTest, SmallBlocksOfManyRegionsAreOneKernelThatAWithdrawalWaitsFor) 
   for (const TestBuffer& remote : remotes) EXPECT_TRUE(remote.Intact());
 }
 
+TEST_P(KernelTest, AWithdrawalWaitsForTheKernelsOfEveryPass) {
+  TestBuffer local = Local(100);
+  const TestBuffer idle = Remote(100);
+  directory_->Bar("another");
+  TestBuffer busy = Share(idle);
+  ASSERT_NE(busy.remote, idle.remote);
+  LazyGpu::Get().paused = true;
+  Move(Op::kWrite, local, busy, {{0, 0, 100}});
+  StepInitiator();
+  target_->Withdraw(*idle.buffer);
+  const Deadline soon(absl::Milliseconds(50));
+  EXPECT_TRUE(RunUntil([&] { return soon.passed(); }));
+  EXPECT_TRUE(target_->Uses(*idle.buffer));
+  LazyGpu::Get().paused = false;
+  ASSERT_TRUE(RunUntil([&] { return !target_->Uses(*idle.buffer); }));
+  EXPECT_TRUE(busy.Intact());
+}
+
 TEST_P(KernelTest, AKeptListDoesNotRunIntoAWithdrawnBuffer) {
   TestBuffer local = Local(100);
   TestBuffer remote = Remote(100);
@@ -173,6 +247,27 @@ TEST_P(KernelTest, AKeptListDoesNotRunIntoAWithdrawnBuffer) {
   target_->Withdraw(*remote.buffer);
   EXPECT_TRUE(Fails(Finish(Start(plan)), kPermissionDenied, "deregistered"));
   EXPECT_TRUE(remote.Intact());
+}
+
+TEST(WithdrawalTest, OneThatTimesOutStillEndsAccessByNics) {
+  LazyGpu& gpu = LazyGpu::Get();
+  const SoftNetwork network;
+  const std::shared_ptr<net::Nic> nic = network.Open(0)[0];
+  const auto owner = io::AgentState::Create("owner", {}).value();
+  const auto buffer = io::Buffer::Allocate(8, gpu, true).value();
+  owner->context.directory->Add(buffer);
+  ASSERT_OK(buffer->RegisteredWith(nic));
+  const io::Descriptor descriptor{owner->address(), owner->context.identity.id,
+                                  owner->context.directory->PassFor(*buffer)};
+  const Agent peer = Agent::Create("peer").value();
+  const LocalRegion local = peer.Allocate(8, {&gpu}).value();
+  gpu.paused = true;
+  EXPECT_OK(Write(peer, local, peer.Attach(descriptor.Serialize()).value(), 0, 8));
+  EXPECT_TRUE(Fails(owner->Withdraw(*buffer, absl::Milliseconds(20)), kDeadlineExceeded,
+                    "middle of a copy"));
+  EXPECT_TRUE(Fails(buffer->RegisteredWith(nic), kFailedPrecondition, "deregistered"));
+  gpu.paused = false;
+  EXPECT_OK(owner->Close());
 }
 
 TEST(CopierTest, APlanThatRunsAgainKeepsItsList) {

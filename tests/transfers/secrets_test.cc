@@ -42,6 +42,31 @@ TEST_P(SecretTest, ADescriptorOpensOnlyItsOwnRegion) {
   EXPECT_OK(guest_.agent.Attach(other.Descriptor()));
 }
 
+// A server attaches its clients' descriptors, and one client must not get at another's region.
+TEST_P(SecretTest, AnAlteredDescriptorDoesNotOpenARegionThatIsAttachedAlready) {
+  const LocalRegion other = owner_.agent.Allocate(8).value();
+  const RemoteRegion attached = guest_.agent.Attach(other.Descriptor()).value();
+  io::Descriptor altered = Parsed(owner_.region);
+  altered.pass.key = Parsed(other).pass.key;
+  EXPECT_TRUE(
+      Fails(guest_.agent.Attach(altered.Serialize()), kPermissionDenied, "no such descriptor"));
+  EXPECT_OK(Done(Write(guest_.agent, guest_.region, attached, 0, 8)));
+}
+
+TEST_P(SecretTest, DescriptorsOfTwoEpochsOpenOneRegionUntilItIsDeregistered) {
+  const RemoteRegion first = guest_.agent.Attach(owner_.region.Descriptor()).value();
+  ASSERT_OK(owner_.agent.Revoke("another"));
+  ASSERT_OK(Done(Write(guest_.agent, guest_.region,
+                       guest_.agent.Attach(owner_.region.Descriptor()).value(), 0, 4)));
+  ASSERT_OK(Done(Write(guest_.agent, guest_.region, first, 4, 4)));
+  EXPECT_EQ(owner_.memory, guest_.memory);
+  const RemoteRegion second = guest_.agent.Attach(owner_.region.Descriptor()).value();
+  ASSERT_OK(owner_.region.Deregister());
+  for (const RemoteRegion& remote : {first, second})
+    EXPECT_TRUE(Fails(Done(Write(guest_.agent, guest_.region, remote, 0, 8)), kPermissionDenied,
+                      "deregistered"));
+}
+
 TEST_P(SecretTest, TheTokenOpensNoRegion) {
   ASSERT_OK(guest_.agent.Connect(owner_.agent.address(), kToken));
   io::Descriptor forged = Parsed(owner_.region);

@@ -65,7 +65,7 @@ void TwoEnds::SetUp() {
                          local,
                          {"peer"},
                          "nonce",
-                         absl::Seconds(60)};
+                         GetParam().timeout};
     own.on_notification = [this](std::string bytes, absl::FunctionRef<void()> confirm) {
       notifications_.push_back(std::move(bytes));
       confirm();

@@ -15,6 +15,7 @@ struct LinkCase {
   const char* remote = "cpu";
   bool allocated = false;
   std::optional<SoftNetworkOptions> soft_nics = {};  // in place of Soft-RoCE
+  absl::Duration timeout = absl::Seconds(60);
 };
 
 // Each test program defines this function, with the links that its machine has.

@@ -1,17 +1,21 @@
 // How this process gets at a buffer of another on its node.
 #pragma once
 
-#include "mori/io/node/protocol.h"
 #include "mori/io/session/buffer.h"
 
 namespace mori::io {
 
 class NodeAccess {
  public:
-  // Takes what NodeTarget::OfferOf() has made for a buffer of `size` bytes.
-  static absl::StatusOr<std::shared_ptr<NodeAccess>> Parse(
-      absl::string_view offer, std::vector<std::shared_ptr<const Fd>> fds, int64_t size,
-      bool same_process);
+  // What a buffer's owner sends, so that a peer can map it: its segments, its handle, or neither.
+  struct Offer {
+    std::string bytes;
+    std::vector<std::shared_ptr<const Fd>> fds;
+  };
+  static Offer OfferOf(const Buffer& buffer);
+  // Takes the offer of a buffer that has `size` bytes at `address` in its owner.
+  static absl::StatusOr<std::shared_ptr<NodeAccess>> Parse(Offer offer, int64_t address,
+                                                           int64_t size, bool same_process);
 
   // Maps the buffer for a GPU's kernels, or for the host if `gpu` is null. Null if it cannot be
   // mapped. One thread at a time can call it, while others use the methods below.
@@ -31,7 +35,6 @@ class NodeAccess {
   bool same_process_ = false;
   int64_t size_ = 0;
   char* address_ = nullptr;
-  Sharing sharing_ = Sharing::kNone;
   DeviceKind kind_ = DeviceKind::kCpu;
   int ordinal_ = 0;
   SegmentList segments_;

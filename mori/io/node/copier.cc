@@ -24,21 +24,9 @@ absl::StatusOr<std::unique_ptr<Copier>> Copier::Create(Device& gpu) {
   return copier;
 }
 
-// The list that Add() fills: one that is of no more use, or else the one that ran longest ago,
-// whose launch has ended.
-Copier::List& Copier::NextList() {
-  if (next_ != nullptr) return *next_;
-  next_ = &*std::ranges::min_element(lists_, {}, [this](const List& list) {
-    return list.launch <= ended_ && list.plan.expired() ? 0 : list.launch;
-  });
-  next_->plan.reset();
-  return *next_;
-}
-
 void Copier::Add(char* to, const char* from, int64_t bytes) {
-  Move* const moves = NextList().moves;
   for (int64_t at = 0; at < bytes; at += kMoveBytes)
-    moves[count_++] = {to + at, from + at, std::min(kMoveBytes, bytes - at)};
+    next_->moves[next_->count++] = {to + at, from + at, std::min(kMoveBytes, bytes - at)};
 }
 
 absl::StatusOr<Copier::Ticket> Copier::Launch(Work& work, absl::FunctionRef<void()> add) {
@@ -47,14 +35,16 @@ absl::StatusOr<Copier::Ticket> Copier::Launch(Work& work, absl::FunctionRef<void
     work.cursor = *list.end;
     return Launch(list);
   }
-  List& list = NextList();
-  list.begin = work.cursor;
+  // A list that is of no more use, or else the one that ran longest ago, whose launch has ended.
+  next_ = &*std::ranges::min_element(lists_, {}, [this](const List& list) {
+    return list.launch <= ended_ && list.plan.expired() ? 0 : list.launch;
+  });
+  next_->count = 0;
+  next_->plan = work.plan;
+  next_->begin = work.cursor;
   add();
-  list.end = work.cursor;
-  list.plan = work.plan;
-  list.count = std::exchange(count_, 0);
-  next_ = nullptr;
-  return Launch(list);
+  next_->end = work.cursor;
+  return Launch(*next_);
 }
 
 absl::StatusOr<Copier::Ticket> Copier::Launch(List& list) {

@@ -25,7 +25,7 @@ class Copier {
   bool full() const { return events_.size() == kLaunches; }
 
   // How many more bytes the next list can take, if they are one range.
-  int64_t room() const { return (kMoves - count_) * kMoveBytes; }
+  int64_t room() const { return (kMoves - next_->count) * kMoveBytes; }
   // Adds a range of at most room() bytes to the next list.
   void Add(char* to, const char* from, int64_t bytes);
   // Launches a list of the work's next pieces, which `add` takes from its cursor and passes to
@@ -51,7 +51,6 @@ class Copier {
   };
 
   explicit Copier(Device& gpu) : gpu_(gpu) {}
-  List& NextList();
   absl::StatusOr<Ticket> Launch(List& list);
   absl::StatusOr<Ticket> Mark(const absl::Status& started);
 
@@ -61,8 +60,7 @@ class Copier {
   std::unique_ptr<Launcher> launcher_;
   Memory staging_;
   std::array<List, kLaunches> lists_;
-  List* next_ = nullptr;
-  int64_t count_ = 0;  // the moves in the next list
+  List* next_ = nullptr;  // the list that Add() fills
   Ticket ended_ = 0;
   std::deque<Event> events_;
 };

@@ -25,7 +25,24 @@ std::pair<char*, char*> EndsOf(Op op, const Part& part, char* remote, const Piec
   return op == Op::kWrite ? write : std::pair(write.second, write.first);
 }
 
+absl::StatusOr<std::shared_ptr<RevocationGuard>> MapGuard(int fd) {
+  Device& cpu = CpuDevice::Instance();
+  MORI_ASSIGN_OR_RETURN(const Memory page,
+                        cpu.MapSegments({&fd, 1}, cpu.info().segment_alignment, {}));
+  return std::reinterpret_pointer_cast<RevocationGuard>(page);
+}
+
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<RevocationGuard>> NodeLink::Greet(Message& greeting) {
+  Device& cpu = CpuDevice::Instance();
+  MORI_ASSIGN_OR_RETURN(const Segment segment, cpu.NewSegment(cpu.info().segment_alignment));
+  MORI_ASSIGN_OR_RETURN(auto guard, MapGuard(segment.fd->get()));
+  MORI_ASSIGN_OR_RETURN(const std::string process, ProcessId());
+  greeting = {WireWriter().String(process).Int(reinterpret_cast<intptr_t>(guard.get())).Take(),
+              segment.fd};
+  return guard;
+}
 
 absl::StatusOr<std::unique_ptr<NodeLink>> NodeLink::Create(const Message& greeting, pid_t process) {
   WireReader reader(greeting.bytes);
@@ -36,9 +53,7 @@ absl::StatusOr<std::unique_ptr<NodeLink>> NodeLink::Create(const Message& greeti
   MORI_RETURN_IF_ERROR(reader.Finish("a peer's greeting"));
   if (greeting.fd == nullptr)
     return absl::ResourceExhaustedError("no file descriptor is left (raise `ulimit -n`)");
-  const int fd = greeting.fd->get();
-  Device& cpu = CpuDevice::Instance();
-  MORI_ASSIGN_OR_RETURN(link->page_, cpu.MapSegments({&fd, 1}, cpu.info().segment_alignment, {}));
+  MORI_ASSIGN_OR_RETURN(link->guard_, MapGuard(greeting.fd->get()));
   link->across_ = std::make_unique<CrossCopier>(process);
   if (const absl::Status reached = link->across_->Probe(probe); !reached.ok()) {
     Log(LogLevel::kInfo, reached.message());
@@ -48,10 +63,10 @@ absl::StatusOr<std::unique_ptr<NodeLink>> NodeLink::Create(const Message& greeti
 }
 
 // Host memory is mapped at once, so that a region which waits for its first use has no descriptor.
-absl::Status NodeLink::NoteGrant(RemoteBuffer& remote, absl::string_view offer,
-                                 std::vector<std::shared_ptr<const Fd>> fds) const {
+absl::Status NodeLink::NoteGrant(RemoteBuffer& remote, int64_t address,
+                                 NodeAccess::Offer offer) const {
   MORI_ASSIGN_OR_RETURN(remote.access,
-                        NodeAccess::Parse(offer, std::move(fds), remote.size, same_process_));
+                        NodeAccess::Parse(std::move(offer), address, remote.size, same_process_));
   if (!remote.on_gpu) remote.access->Keep(nullptr, remote.access->Map(nullptr));
   return absl::OkStatus();
 }
@@ -131,6 +146,7 @@ absl::Status NodeLink::CollectLaunches() {
     if (!ended.ok()) launch.copier->Finish();
     status.Update(ended.status());
     launch.work->status.Update(status);
+    Step();
     Release(launch.work);
   }
   return status;
@@ -138,15 +154,15 @@ absl::Status NodeLink::CollectLaunches() {
 
 absl::StatusOr<Pace> NodeLink::Progress(int64_t slice) {
   const absl::Cleanup leave = [&] {
-    if (launches_.empty()) guard().Leave();
+    if (launches_.empty()) guard_->Leave();
   };
   MORI_RETURN_IF_ERROR(CollectLaunches());
   WorkPtr work = Next();
   if (work != nullptr) {
-    guard().busy = 1;
+    guard_->busy = 1;
     // If the counts differ, a message from the target is on its way, which stops some of the works
     // or all.
-    const bool may_copy = guard().withdrawals == withdrawals_;
+    const bool may_copy = guard_->withdrawals == withdrawals_;
     if (!may_copy) return launches_.empty() ? Pace::kIdle : Pace::kPolling;
     for (int64_t used = 0; work != nullptr && used < slice; work = Next()) {
       MORI_ASSIGN_OR_RETURN(const int64_t cost, Advance(work, slice - used));

@@ -6,17 +6,19 @@
 #include "mori/io/node/access.h"
 #include "mori/io/node/copier.h"
 #include "mori/io/node/cross_copier.h"
+#include "mori/io/node/protocol.h"
 #include "mori/io/session/link.h"
 
 namespace mori::io {
 
 class NodeLink final : public Link {
  public:
+  // The target's part: makes the guard, and the greeting that the initiator passes to Create().
+  static absl::StatusOr<std::shared_ptr<RevocationGuard>> Greet(Message& greeting);
   static absl::StatusOr<std::unique_ptr<NodeLink>> Create(const Message& greeting, pid_t process);
 
   // Called when the target has granted the buffer.
-  absl::Status NoteGrant(RemoteBuffer& remote, absl::string_view offer,
-                         std::vector<std::shared_ptr<const Fd>> fds) const;
+  absl::Status NoteGrant(RemoteBuffer& remote, int64_t address, NodeAccess::Offer offer) const;
   // Called for each buffer that the target says it has taken back.
   void NoteWithdrawal() { ++withdrawals_; }
 
@@ -45,9 +47,8 @@ class NodeLink final : public Link {
 
   absl::Status CollectLaunches();
   static NodeAccess& AccessOf(const Part& part) { return *part.remote->access; }
-  RevocationGuard& guard() const { return *reinterpret_cast<RevocationGuard*>(page_.get()); }
 
-  Memory page_;
+  std::shared_ptr<RevocationGuard> guard_;
   bool same_process_ = false;
   std::unique_ptr<CrossCopier> across_;  // null without the right to trace the peer
   uint64_t withdrawals_ = 0;

@@ -32,8 +32,4 @@ struct RevocationGuard {
   std::atomic<uint64_t> busy;
 };
 
-// How an offer lets the initiator map a buffer. Every offer also has the buffer's address, for use
-// in the same process or by cross-memory attach.
-enum class Sharing : uint8_t { kNone, kSegments, kHandle };
-
 }  // namespace mori::io

@@ -67,6 +67,7 @@ class Buffer : public net::Region {
 // A peer's buffer. Its session's loop guards it.
 struct RemoteBuffer {
   uint64_t key = 0;
+  std::string proof;  // of the pass with which it was asked for
   bool answered = false;
   absl::Status status;  // why it cannot be used
   int64_t size = 0;

@@ -32,6 +32,10 @@ absl::Status Initiator::SetUp(const Plan& plan) {
   for (const Part& part : plan.parts) {
     // Memory that a NIC refuses is staged.
     if (!nics().empty()) part.local->RegisterWithNearest(nics()).IgnoreError();
+    if (warns_of_tcp_ && (part.local->gpu() != nullptr || part.remote->on_gpu)) {
+      warns_of_tcp_ = false;
+      WarnOnce(absl::StrCat("GPU memory goes to other machines by TCP: ", options_.lack_of_nics));
+    }
     if (part.local->gpu() == nullptr) continue;
     MORI_ASSIGN_OR_RETURN(const bool mapped, SetUp(*part.local->gpu(), *part.remote));
     mapped_parts += mapped ? 1 : 0;
@@ -74,9 +78,15 @@ absl::StatusOr<bool> Initiator::SetUp(Device& gpu, RemoteBuffer& remote) {
     LetGo(remote);
   });
   MORI_RETURN_IF_ERROR(status);
-  if (!options_.lack_of_nics.empty())
-    WarnOnce(absl::StrCat("GPU memory goes to other machines by TCP: ", options_.lack_of_nics));
   return remote.is_mapped_by[&gpu] = mapped;
+}
+
+absl::StatusOr<LinkKind> Initiator::LinkBetween(const Part& part) {
+  MORI_RETURN_IF_ERROR(CheckOrigin());
+  MORI_RETURN_IF_ERROR(SetUp({.parts = {part}}));
+  absl::StatusOr<LinkKind> kind;
+  MORI_RETURN_IF_ERROR(Drive([&] { kind = KindFor(*part.local, *part.remote); }));
+  return kind.ok() ? kind : Blame(kind.status());
 }
 
 void Initiator::CheckRails() {
@@ -88,19 +98,23 @@ void Initiator::CheckRails() {
 
 std::shared_ptr<RemoteBuffer> Initiator::Attach(const Pass& pass) {
   const uint64_t key = pass.key;
-  if (const auto known = remotes_.find(key); known != remotes_.end()) {
+  const std::string proof = pass.ProofFor(setup_.nonce);
+  for (auto [known, end] = remotes_.equal_range(key); known != end; ++known) {
+    // Only the target can tell whether another pass for the same key is good.
+    if (known->second->proof != proof) continue;
     ++known->second->attachments;
     return known->second;
   }
   auto remote = std::make_shared<RemoteBuffer>();
   remote->attachments = 1;
   remote->key = key;
+  remote->proof = proof;
   remote->answered = !failure().ok();
   remote->status = failure();
   if (!remote->answered) {
-    remotes_[key] = remote;
+    remotes_.emplace(key, remote);
     WireWriter request = Compose(Topic::kAttach);
-    request.Int(static_cast<int64_t>(key)).Int(pass.epoch).String(pass.ProofFor(setup_.nonce));
+    request.Int(static_cast<int64_t>(key)).Int(pass.epoch).String(proof);
     Send(std::move(request));
   }
   return remote;
@@ -116,19 +130,25 @@ void Initiator::Detach(RemoteBuffer& remote) {
 void Initiator::ForgetIfUnused(RemoteBuffer& remote) {
   if (remote.attachments > 0 || remote.users > 0 || !remote.answered || !remote.status.ok()) return;
   remote.status = absl::FailedPreconditionError("the remote region has been detached");
-  Unmap(remote, /*confirms=*/false);
-  remotes_.erase(remote.key);
+  Unmap(remote);
+  auto entry = remotes_.lower_bound(remote.key);
+  while (entry->second.get() != &remote) ++entry;
+  remotes_.erase(entry);
+}
+
+void Initiator::Unmap(RemoteBuffer& remote) {
+  if (remote.on_gpu && remote.access != nullptr)
+    return Aside([access = std::move(remote.access)] {},
+                 [this, key = remote.key] { DropGrant(key); });
+  remote.access.reset();
+  DropGrant(remote.key);
 }
 
 // Within a node, the target waits for the confirmation of a withdrawal before it frees GPU memory.
-void Initiator::Unmap(RemoteBuffer& remote, bool confirms) {
-  const auto confirm = [this, confirms, key = static_cast<int64_t>(remote.key)] {
-    if (confirms && failure().ok()) Send(std::move(Compose(Topic::kWithdrawn).Int(key)));
-  };
-  if (remote.on_gpu && remote.access != nullptr)
-    return Aside([access = std::move(remote.access)] {}, confirm);
-  remote.access.reset();
-  confirm();
+void Initiator::DropGrant(uint64_t key) {
+  if (!failure().ok() || --grants_[key].held > 0) return;
+  if (grants_.extract(key).mapped().withdrawn)
+    Send(std::move(Compose(Topic::kWithdrawn).Int(static_cast<int64_t>(key))));
 }
 
 absl::Status Initiator::Take(Topic topic, WireReader& message, std::shared_ptr<const Fd> fd) {
@@ -141,9 +161,10 @@ absl::Status Initiator::Take(Topic topic, WireReader& message, std::shared_ptr<c
 }
 
 absl::Status Initiator::TakeGrant(WireReader& message) {
-  const auto found = remotes_.find(static_cast<uint64_t>(message.Int()));
-  if (found == remotes_.end() || found->second->answered)
-    return InvalidArgument("it has granted a region unasked");
+  const auto [first, end] = remotes_.equal_range(static_cast<uint64_t>(message.Int()));
+  const auto found =
+      std::find_if(first, end, [](const auto& each) { return !each.second->answered; });
+  if (found == end) return InvalidArgument("it has granted a region unasked");
   const std::shared_ptr<RemoteBuffer> kept = found->second;
   RemoteBuffer& remote = *kept;
   const RankError error = message.Error();
@@ -156,48 +177,48 @@ absl::Status Initiator::TakeGrant(WireReader& message) {
   const RankError nic_refusal = message.Error();
   remote.nic_refusal = {nic_refusal.code, absl::StrCat("the peer's NIC refuses its memory, saying ",
                                                        Quoted(nic_refusal.message))};
-  const std::string offer = message.String();
+  NodeAccess::Offer offer{message.String(), std::exchange(offered_fds_, {})};
   MORI_RETURN_IF_ERROR(message.Finish("a grant"));
-  std::vector<std::shared_ptr<const Fd>> fds = std::exchange(offered_fds_, {});
   remote.answered = true;
   if (error.code != absl::StatusCode::kOk) {
     remote.status =
         absl::PermissionDeniedError(absl::StrCat("it refuses, saying ", Quoted(error.message)));
-  } else if (std::ranges::count(fds, nullptr) > 0) {
+  } else if (std::ranges::count(offer.fds, nullptr) > 0) {
     remote.status = absl::ResourceExhaustedError(
         "this process has no file descriptor left to take the region with (raise `ulimit -n`)");
   }
   if (!remote.status.ok()) {
     remotes_.erase(found);
-  } else if (node_ != nullptr) {
-    MORI_RETURN_IF_ERROR(node_->NoteGrant(remote, offer, std::move(fds)));
+    return absl::OkStatus();
   }
+  ++grants_[remote.key].held;
+  if (node_ != nullptr) MORI_RETURN_IF_ERROR(node_->NoteGrant(remote, address, std::move(offer)));
   ForgetIfUnused(remote);
   return absl::OkStatus();
 }
 
 absl::Status Initiator::TakeWithdrawal(WireReader& message) {
-  const int64_t key = message.Int();
-  const auto found = remotes_.find(static_cast<uint64_t>(key));
-  // This side has forgotten the grant. If it has asked again since, a refusal follows.
-  if (found == remotes_.end() || !found->second->answered) {
-    if (node_ != nullptr) node_->NoteWithdrawal();
-    Send(std::move(Compose(Topic::kWithdrawn).Int(key)));
-    return CheckBacklog();
+  const auto key = static_cast<uint64_t>(message.Int());
+  const absl::Status why = absl::PermissionDeniedError("the peer has deregistered the region");
+  grants_[key] = {grants_[key].held + 1, /*withdrawn=*/true};
+  // A request that has no answer yet stays, for the refusal that follows.
+  std::vector<std::shared_ptr<RemoteBuffer>> gone;
+  for (auto [each, end] = remotes_.equal_range(key); each != end && each->second->answered;
+       each = remotes_.erase(each)) {
+    each->second->status = why;
+    ++each->second->users;
+    gone.push_back(each->second);
   }
-  const auto entry = remotes_.extract(found);
-  RemoteBuffer& remote = *entry.mapped();
-  remote.status = absl::PermissionDeniedError("the peer has deregistered the region");
-  ++remote.users;
-  StopThose([&](const Part& part) { return part.remote.get() == &remote; }, remote.status);
+  StopThose([&](const Part& part) { return part.remote->key == key; }, why);
   if (node_ != nullptr) node_->NoteWithdrawal();
-  LetGo(remote);
-  return absl::OkStatus();
+  for (const auto& remote : gone) LetGo(*remote);
+  DropGrant(key);
+  return CheckBacklog();
 }
 
 void Initiator::LetGo(RemoteBuffer& remote) {
   if (--remote.users > 0) return;
-  remote.status.ok() ? ForgetIfUnused(remote) : Unmap(remote, /*confirms=*/true);
+  remote.status.ok() ? ForgetIfUnused(remote) : Unmap(remote);
 }
 
 absl::StatusOr<LinkKind> Initiator::KindFor(const Buffer& local, const RemoteBuffer& remote) {
@@ -267,7 +288,7 @@ Pace Initiator::OpenGates() {
 // Whether an atomic has to wait for earlier work. Only work on the link within the node, or work
 // that waits for a GPU's event, can delay it. The connection, which carries the atomic, is ordered.
 bool Initiator::HoldsBack(const Work& atomic) const {
-  return on_node_link_ > 0 || std::ranges::any_of(gated_, [&](const auto& entry) {
+  return works_on_node() > 0 || std::ranges::any_of(gated_, [&](const auto& entry) {
            return entry.first->number != 0 && entry.first->number < atomic.number;
          });
 }
@@ -283,8 +304,6 @@ void Initiator::Dispatch() {
       Stop(work, link.status());
       continue;
     }
-    if (on_links_++ == 0) stall_ = Deadline(setup_.timeout);
-    if (*link != &net_) ++on_node_link_;
     work->started_ns = absl::GetCurrentTimeNanos();
     (*link)->Start(work);
   }
@@ -320,11 +339,8 @@ void Initiator::StopThose(absl::FunctionRef<bool(const Part&)> uses, const absl:
 
 void Initiator::Collect() {
   for (Link* link : {static_cast<Link*>(&net_), static_cast<Link*>(node_.get())}) {
-    for (const WorkPtr& work : link == nullptr ? std::vector<WorkPtr>() : link->TakeFinished()) {
-      if (link != &net_) --on_node_link_;
-      --on_links_;
+    for (const WorkPtr& work : link == nullptr ? std::vector<WorkPtr>() : link->TakeFinished())
       Finish(work);
-    }
   }
 }
 
@@ -349,10 +365,11 @@ void Initiator::Count(const Work& work) {
   if (options_.observer) options_.observer(work);
 }
 
-absl::Status Initiator::CheckProgress() {
-  const uint64_t steps = net_.steps() + (node_ == nullptr ? 0 : node_->steps());
-  if (std::exchange(steps_, steps) != steps) stall_ = Deadline(setup_.timeout);
-  if (!stall_.passed()) return absl::OkStatus();
+absl::StatusOr<Pace> Initiator::AdvanceLink(Link& link, int64_t slice) {
+  absl::StatusOr<Pace> pace = link.Progress(slice);
+  Collect();
+  if (!pace.ok() || link.works() == 0) return pace;
+  if (!link.IsStalled(setup_.timeout)) return std::max(*pace, Pace::kWaiting);
   const absl::Status problem = connection_->Ready().status();
   return absl::DeadlineExceededError(absl::StrCat("no byte has moved for ",
                                                   absl::FormatDuration(setup_.timeout),
@@ -365,19 +382,14 @@ absl::StatusOr<Pace> Initiator::Advance(int64_t slice) {
   Pace pace = OpenGates();
   Dispatch();
   if (node_ != nullptr) {
-    const absl::StatusOr<Pace> copying = node_->Progress(slice);
-    Collect();
-    MORI_RETURN_IF_ERROR(copying.status());
-    const int64_t before = on_node_link_;
+    MORI_ASSIGN_OR_RETURN(const Pace copying, AdvanceLink(*node_, slice));
+    const int64_t before = node_->works();
     Dispatch();  // of the works behind an atomic
-    pace = std::max(pace, on_node_link_ > before ? Pace::kMoving : *copying);
+    pace = std::max(pace, node_->works() > before ? Pace::kMoving : copying);
   }
-  const absl::StatusOr<Pace> sending = net_.Progress(slice);
-  Collect();
-  MORI_RETURN_IF_ERROR(sending.status());
-  if (on_links_ > 0) MORI_RETURN_IF_ERROR(CheckProgress());
-  if (last_number_ != last_before) return Pace::kMoving;  // one work has started another
-  return std::max({pace, *sending, on_links_ > 0 ? Pace::kWaiting : Pace::kIdle});
+  MORI_ASSIGN_OR_RETURN(const Pace sending, AdvanceLink(net_, slice));
+  // One work may have started another.
+  return last_number_ != last_before ? Pace::kMoving : std::max(pace, sending);
 }
 
 void Initiator::Salvage() {

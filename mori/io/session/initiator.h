@@ -27,7 +27,8 @@ class Initiator final : public Session {
   absl::Status SetUp(const Plan& plan);
   // Gives whether the GPU maps the buffer.
   absl::StatusOr<bool> SetUp(Device& gpu, RemoteBuffer& remote);
-  using Session::PrepareStaging;
+  // Sets up a pair of buffers, and gives the link that they take now.
+  absl::StatusOr<LinkKind> LinkBetween(const Part& part);
 
   // The rest needs the loop's lock.
 
@@ -35,13 +36,14 @@ class Initiator final : public Session {
   // must have one.
   absl::StatusOr<bool> Ready() const { return failure().ok() ? ready_ : failure(); }
 
-  // Asks the target for a buffer. The result is `answered` in a later turn. Its mappings and
-  // descriptors go once each Attach() has had its Detach(), and its works have finished.
+  // Asks the target for a buffer, unless this side has it by the same pass. The result is
+  // `answered` in a later turn. Its mappings and descriptors go once each Attach() has had its
+  // Detach(), and its works have finished.
   std::shared_ptr<RemoteBuffer> Attach(const Pass& pass);
   void Detach(RemoteBuffer& remote);
   absl::StatusOr<LinkKind> KindFor(const Buffer& local, const RemoteBuffer& remote);
 
-  // Starts a work, which may finish within the call. If the session then makes no progress for its
+  // Starts a work, which may finish within the call. If its link then makes no progress for the
   // timeout, the session fails. A work that succeeds can start another as it finishes.
   void Start(const WorkPtr& work);
   void Stop(const WorkPtr& work, const absl::Status& why) override;
@@ -54,6 +56,12 @@ class Initiator final : public Session {
   bool Uses(const Buffer& buffer) override;
 
  private:
+  // What this side has of the buffer with one key, by any passes.
+  struct Grants {
+    int64_t held = 0;  // granted, and not yet unmapped
+    bool withdrawn = false;
+  };
+
   Initiator(SessionSetup setup, InitiatorOptions options)
       : Session(std::move(setup)), options_(std::move(options)) {}
 
@@ -77,17 +85,22 @@ class Initiator final : public Session {
   void Count(const Work& work);
   void LetGo(RemoteBuffer& remote);
   void ForgetIfUnused(RemoteBuffer& remote);
-  void Unmap(RemoteBuffer& remote, bool confirms);
+  void Unmap(RemoteBuffer& remote);
+  void DropGrant(uint64_t key);
   void CheckRails();
-  absl::Status CheckProgress();
+  absl::StatusOr<Pace> AdvanceLink(Link& link, int64_t slice);
+  int64_t works_on_node() const { return node_ == nullptr ? 0 : node_->works(); }
   bool needs_rails() const { return setup_.connection.patience_for_rails.has_value(); }
 
   InitiatorOptions options_;
   NetLink net_{connection_};
   std::unique_ptr<NodeLink> node_;
   absl::StatusOr<bool> ready_ = false;
+  std::atomic<bool> warns_of_tcp_ = !options_.lack_of_nics.empty();
 
-  std::map<uint64_t, std::shared_ptr<RemoteBuffer>> remotes_;
+  // By key, and then in the order of the requests, which is that of their answers.
+  std::multimap<uint64_t, std::shared_ptr<RemoteBuffer>> remotes_;
+  std::map<uint64_t, Grants> grants_;
   // The descriptors that have come for the next grant. Null for one that this process had no room
   // for.
   std::vector<std::shared_ptr<const Fd>> offered_fds_;
@@ -97,14 +110,9 @@ class Initiator final : public Session {
   std::vector<std::pair<WorkPtr, Deadline>> gated_;
   std::deque<WorkPtr> waiting_;  // works that wait for a link; an atomic holds up those behind it
   int64_t atomics_ = 0;
-  int64_t on_links_ = 0;
-  int64_t on_node_link_ = 0;
   bool write_has_failed_ = false;
 
   PeerCounters counters_;
-
-  uint64_t steps_ = 0;
-  Deadline stall_{absl::ZeroDuration()};
 };
 
 }  // namespace mori::io

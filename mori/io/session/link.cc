@@ -3,6 +3,7 @@
 namespace mori::io {
 
 void Link::Start(WorkPtr work) {
+  has_moved_ |= works_++ == 0;
   work->link = this;
   work->queued = true;
   Hold(*work);  // until it leaves the queue
@@ -28,8 +29,14 @@ WorkPtr Link::Next() {
 }
 
 void Link::Release(const WorkPtr& work) {
-  Step();
-  if (--work->in_flight == 0) finished_.push_back(work);
+  if (--work->in_flight > 0) return;
+  --works_;
+  finished_.push_back(work);
+}
+
+bool Link::IsStalled(absl::Duration timeout) {
+  if (std::exchange(has_moved_, false)) stall_ = Deadline(timeout);
+  return stall_.passed();
 }
 
 }  // namespace mori::io

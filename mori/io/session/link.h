@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "mori/base/deadline.h"
 #include "mori/io/link_kind.h"
 #include "mori/io/session/work.h"
 #include "mori/net/poller.h"
@@ -26,8 +27,10 @@ class Link {
   void Stop(const WorkPtr& work);
 
   std::vector<WorkPtr> TakeFinished() { return std::exchange(finished_, {}); }
-  // Counts the signs of progress, which show that the peer is alive.
-  uint64_t steps() const { return steps_; }
+  // How many works have started and not finished.
+  int64_t works() const { return works_; }
+  // Whether it has had no sign of progress for `timeout`. Each turn asks while there are works.
+  bool IsStalled(absl::Duration timeout);
 
  protected:
   // The oldest work that has pieces left to start, or null.
@@ -35,7 +38,8 @@ class Link {
   // Each hold keeps a work from finishing.
   static void Hold(Work& work) { ++work.in_flight; }
   void Release(const WorkPtr& work);
-  void Step() { ++steps_; }
+  // Notes a sign of progress. That a work has been posted or stopped is none.
+  void Step() { has_moved_ = true; }
 
  private:
   // Sees to it that the holds on the work are released without the peer.
@@ -44,7 +48,9 @@ class Link {
 
   std::deque<WorkPtr> queue_;
   std::vector<WorkPtr> finished_;
-  uint64_t steps_ = 0;
+  int64_t works_ = 0;
+  bool has_moved_ = false;
+  Deadline stall_{absl::ZeroDuration()};
 };
 
 }  // namespace mori::io

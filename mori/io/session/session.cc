@@ -45,31 +45,28 @@ void Session::Run(std::function<void(Session&)> on_end) {
   const std::scoped_lock lock(*loop);
   self_ = shared_from_this();
   on_end_ = std::move(on_end);
-  for (const Message& message : std::exchange(setup_.opening, {})) setup_.control.Send(message);
+  SendOpening();
   loop->Add(*this);
+}
+
+void Session::SendOpening() {
+  for (const Message& message : std::exchange(setup_.opening, {})) setup_.control.Send(message);
 }
 
 absl::Status Session::Blame(const absl::Status& status) const {
   return status.ok() ? status : Annotate(status, absl::StrCat("peer ", Quoted(peer().name)));
 }
 
-absl::Status Session::Drive(absl::FunctionRef<absl::Status()> action) {
+absl::Status Session::Drive(absl::FunctionRef<void()> action) {
   MORI_RETURN_IF_ERROR(CheckOrigin());
   const std::shared_ptr<net::Loop> loop = loop_.lock();
   std::unique_lock<net::Loop> lock;
   if (loop != nullptr) lock = std::unique_lock(*loop);
   if (ended_ || loop == nullptr) return Blame(failure_);
   const InTurn in_turn;
-  const absl::Status status = action();
+  action();
   loop->Step();
-  return Blame(status);
-}
-
-void Session::DriveIfRunning(absl::FunctionRef<void()> action) {
-  Drive([&] {
-    action();
-    return absl::OkStatus();
-  }).IgnoreError();
+  return absl::OkStatus();
 }
 
 void Session::Help() {
@@ -108,6 +105,7 @@ absl::Status Session::PrepareStaging(Device& gpu) {
 }
 
 void Session::Send(WireWriter message, std::shared_ptr<const Fd> fd) {
+  SendOpening();
   std::string bytes = message.Take();
   unsent_bytes_ = (setup_.control.flushed() ? 0 : unsent_bytes_) + std::ssize(bytes) + 64;
   setup_.control.Send({std::move(bytes), std::move(fd)});

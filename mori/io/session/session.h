@@ -37,7 +37,8 @@ struct SessionSetup {
   std::string nonce = {};  // the target's, to which the proofs of passes are bound
   absl::Duration timeout = kDefaultTimeout;
   NotificationHandler on_notification = {};
-  // What Run() sends first, so that the peer hears of no session that this side's user cannot find.
+  // The first messages. They wait for Run() or a later message, so that the peer hears of no
+  // session that this side's user cannot find.
   std::vector<Message> opening = {};
   // Of these, the session sets `regions`, `strictness` and `peer_name`.
   net::ConnectionOptions connection = {};
@@ -52,9 +53,9 @@ class Session : public std::enable_shared_from_this<Session>, private net::Task 
   void Run(std::function<void(Session&)> on_end);
   // Calls `action` with the loop's lock, and takes a short turn. Once the session has ended, it
   // gives the session's failure instead.
-  absl::Status Drive(absl::FunctionRef<absl::Status()> action);
+  absl::Status Drive(absl::FunctionRef<void()> action);
   // Drive() for an action that is of no use once the session has ended.
-  void DriveIfRunning(absl::FunctionRef<void()> action);
+  void DriveIfRunning(absl::FunctionRef<void()> action) { Drive(action).IgnoreError(); }
   // Takes a short turn, unless another thread has the lock.
   void Help();
   // Wakes the loop's thread, for a caller that has helped and now goes to sleep.
@@ -69,6 +70,7 @@ class Session : public std::enable_shared_from_this<Session>, private net::Task 
   // Puts the peer's name in front of an error's message.
   absl::Status Blame(const absl::Status& status) const;
   absl::Status CheckOrigin() const { return origin_.Check("an agent"); }
+  absl::Status PrepareStaging(Device& gpu);
 
   // The rest needs the loop's lock, unless the session has ended.
 
@@ -131,7 +133,6 @@ class Session : public std::enable_shared_from_this<Session>, private net::Task 
   void Aside(std::function<void()> job, std::function<void()> then);
   // Thread-safe.
   const net::Nics& nics() const { return setup_.connection.nics; }
-  absl::Status PrepareStaging(Device& gpu);
 
   SessionSetup setup_;
   std::unique_ptr<net::Connection> connection_;  // null soon after the session has closed
@@ -152,6 +153,7 @@ class Session : public std::enable_shared_from_this<Session>, private net::Task 
 
   void Watch(net::Poller& poller) override;
   Pace Progress(int64_t slice) override;
+  void SendOpening();
   Pace Finish();
   void End();
 

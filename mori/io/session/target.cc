@@ -18,7 +18,7 @@ absl::StatusOr<std::shared_ptr<Target>> Target::Create(SessionSetup setup,
   MORI_RETURN_IF_ERROR(target->Connect(&target->granted_));
   if (target->same_node()) {
     Message& greeting = target->setup_.opening.emplace_back();
-    MORI_ASSIGN_OR_RETURN(target->node_, NodeTarget::Create(greeting));
+    MORI_ASSIGN_OR_RETURN(target->guard_, NodeLink::Greet(greeting));
   }
   return target;
 }
@@ -64,7 +64,7 @@ void Target::Serve() {
 Target::Preparation Target::Prepare(Buffer& buffer) {
   return {buffer.gpu() == nullptr ? absl::OkStatus() : PrepareStaging(*buffer.gpu()),
           buffer.RegisterWithNearest(nics()),
-          same_node() ? NodeTarget::OfferOf(buffer) : NodeTarget::Offer()};
+          same_node() ? NodeAccess::OfferOf(buffer) : NodeAccess::Offer()};
 }
 
 void Target::Answer(const Preparation& preparation) {
@@ -93,10 +93,12 @@ void Target::Withdraw(Buffer& buffer) {
   leaving_.push_back(found->second);
   granted_.Remove(buffer);
   WithdrawFromConnection();
+  if (guard_ != nullptr) {
+    // An initiator that was told first would wait for a second message.
+    ++guard_->withdrawals;
+    withdrawn_.emplace(buffer.start(), Deadline(kGrace));
+  }
   Send(std::move(Compose(Topic::kWithdraw).Int(static_cast<int64_t>(buffer.key()))));
-  if (node_ == nullptr) return;
-  node_->CountWithdrawal();
-  withdrawn_.emplace(buffer.start(), Deadline(kGrace));
 }
 
 void Target::WithdrawFromConnection() {
@@ -132,7 +134,7 @@ void Target::StopAll() {
   }
   granted_ = {};
   // The initiator is never told of this withdrawal.
-  if (node_ != nullptr) node_->CountWithdrawal();
+  if (guard_ != nullptr) ++guard_->withdrawals;
 }
 
 Pace Target::WindDown() {

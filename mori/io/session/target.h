@@ -1,7 +1,7 @@
 // The side of a session whose buffers are read and written.
 #pragma once
 
-#include "mori/io/node/target.h"
+#include "mori/io/node/link.h"
 #include "mori/io/session/directory.h"
 #include "mori/io/session/session.h"
 
@@ -21,7 +21,7 @@ class Target final : public Session {
   struct Preparation {
     absl::Status status;
     absl::Status nic_refusal;
-    NodeTarget::Offer offer;
+    NodeAccess::Offer offer;
   };
 
   Target(SessionSetup setup, std::shared_ptr<const Directory> directory)
@@ -31,8 +31,8 @@ class Target final : public Session {
   absl::StatusOr<Pace> Advance(int64_t slice) override;
   void StopAll() override;
   Pace WindDown() override;
-  bool Stopped() override { return node_ == nullptr || node_->Fenced() || peer_has_stopped(); }
-  void Free() override { node_.reset(); }
+  bool Stopped() override { return guard_ == nullptr || guard_->idle() || peer_has_stopped(); }
+  void Free() override { guard_.reset(); }
 
   // These are for the oldest request.
   absl::StatusOr<std::shared_ptr<Buffer>> FindAsked() const;
@@ -42,7 +42,7 @@ class Target final : public Session {
   void WithdrawFromConnection();
 
   const std::shared_ptr<const Directory> directory_;
-  std::unique_ptr<NodeTarget> node_;
+  std::shared_ptr<RevocationGuard> guard_;  // within a node
   std::deque<Directory::Request> requests_;
   net::RegionTable granted_;
   // What is no longer granted, and the connection has yet to let go of.
