@@ -1489,7 +1489,7 @@ typedef struct mori_queue_endpoint mori_queue_endpoint;
 /* A queue context's flag: its endpoints use TCP, and reach only other endpoints that use TCP. */
 #define MORI_QUEUE_CONTEXT_WITHOUT_NIC 1
 
-/* Opens a queue context for the kernels of `device`, on a NIC of verbs or else of libfabric. Where
+/* Opens a queue context for the kernels of `device`, on a NIC of verbs or of libfabric. Where
  * there is none, or MORI_TRANSPORT is tcp, the context is as with MORI_QUEUE_CONTEXT_WITHOUT_NIC.
  * But if MORI_RDMA_DEVICES or MORI_TRANSPORT asks for a NIC and there is none, the call fails.
  * [creates; thread-safe; local; not capturable] */

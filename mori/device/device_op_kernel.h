@@ -1,5 +1,6 @@
 // The kernel that runs device ops: one block, with scratch memory for a whole DeviceOpRing. It
-// keeps running while more ops come, since a launch takes longer than most device ops do.
+// keeps running while more ops come, since a launch takes longer than most device ops do. One
+// multiprocessor cannot fill the bus, so a *wide* launch before it can do a run of copies.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +21,12 @@ struct DeviceOpKernel {
     uint64_t patience;
     // How long the kernel runs in all, in the device's ticks.
     uint64_t lifetime;
+    // The launch runs no device op from this one on.
+    uint64_t end = UINT64_MAX;
+    // A wide launch does the copies from `begin` on, in any order, and nothing else. The launch
+    // after it has those before `begin` to count as done.
+    uint64_t begin = 0;
+    bool is_wide = false;
   };
   static constexpr char kName[] = "mori_device_ops";
 
@@ -28,15 +35,16 @@ struct DeviceOpKernel {
     using Lane = typename W::Lane;
     using Scope = BlockScopeOf<W>;
     constexpr uint64_t kTaken = UINT64_MAX;
+    if (args.is_wide) return CopyShare(worker, args);
     const uint64_t start = Lane::Now();
     uint64_t done = kTaken;
-    if (Scope::Id() == 0) TryTurn<Lane>(args.turn, done);
+    if (Scope::Id() == 0 && TryTurn<Lane>(args.turn, done)) done = Max(done, args.begin);
     done = Scope::Share(done);
     MORI_NO_UNROLL
     for (bool first = true; done != kTaken; first = false) {
       uint64_t count = 0;
-      if (Scope::Id() == 0 && (first || Lane::Now() - start < args.lifetime))
-        count = AwaitOps<Lane>(args, done);
+      if (Scope::Id() == 0 && done < args.end && (first || Lane::Now() - start < args.lifetime))
+        count = Min(AwaitOps<Lane>(args, done), args.end - done);
       count = Scope::Share(count);
       if (count == 0) break;
       RunOps(worker, *args.ring, done, count);
@@ -49,6 +57,13 @@ struct DeviceOpKernel {
   }
 
  private:
+  template <Worker W>
+  static MORI_DEVICE void CopyShare(W& worker, const Args& args) {
+    const auto count = static_cast<int64_t>(args.end - args.begin);
+    const Range own = Part(count, DivideUp<int64_t>(count, worker.blocks()), worker.block());
+    if (own.size() > 0) RunOps(worker, *args.ring, args.begin + own.begin, own.size());
+  }
+
   // Returns how many device ops are posted after the first `done`, or zero if none comes in time.
   template <class Lane>
   static MORI_DEVICE uint64_t AwaitOps(const Args& args, uint64_t done) {

@@ -1,5 +1,6 @@
 #include "mori/device/device_op_queue.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <map>
@@ -20,9 +21,11 @@ static_assert(sizeof(DeviceOpRing) <= Device::kHostPageBytes);
 
 // A launch that has not ended after this long may be held up, and its ring counts as late.
 constexpr absl::Duration kLate = absl::Milliseconds(2);
-// The kernel waits this long for another device op, if it lingers and if it does not.
-constexpr absl::Duration kLongPatience = absl::Microseconds(250);
-constexpr absl::Duration kShortPatience = absl::Microseconds(2);
+// A kernel that lingers waits this long for another device op.
+constexpr absl::Duration kPatience = absl::Microseconds(250);
+// A wide launch has so many blocks at most, and is worth its cost from so many bytes.
+constexpr int kWideBlocks = 16;
+constexpr uint64_t kLeastWideBytes = 128 << 10;
 // The kernel ends after this long even if device ops keep coming, since other work may be behind it
 // in a hardware queue, or waiting for the whole GPU.
 constexpr absl::Duration kLifetime = absl::Milliseconds(1);
@@ -37,6 +40,8 @@ struct RingResources {
   Stream stream;
   std::unique_ptr<Launcher> launcher;
   Kernel kernel;
+  // It never changes, so no lane comes to a ring that has wide launches.
+  bool lingers;
 };
 
 // What a process has for each device.
@@ -66,12 +71,13 @@ absl::StatusOr<uint64_t*> LateRing(Device& device) {
   return reinterpret_cast<uint64_t*>(late_ring.get());
 }
 
-absl::StatusOr<RingResources*> TakeRing(Device& device) {
+absl::StatusOr<RingResources*> TakeRing(Device& device, bool lingers) {
   const MutexLock lock(All().mutex);
   DeviceState& state = All().by_device[&device];
-  if (!state.spares.empty()) {
-    RingResources* const spare = state.spares.back();
-    state.spares.pop_back();
+  if (const auto found = std::ranges::find(state.spares, lingers, &RingResources::lingers);
+      found != state.spares.end()) {
+    RingResources* const spare = *found;
+    state.spares.erase(found);
     return spare;
   }
   if (std::ssize(state.rings) == kMaxRings) {
@@ -79,10 +85,11 @@ absl::StatusOr<RingResources*> TakeRing(Device& device) {
         absl::StrCat("more than ", kMaxRings, " proxies use ", device.name()));
   }
   auto resources = std::make_unique<RingResources>();
+  resources->lingers = lingers;
   MORI_ASSIGN_OR_RETURN(resources->kernel, device.Load(SourceOf<DeviceOpKernel>(kDeviceOpImages)));
   MORI_ASSIGN_OR_RETURN(resources->page, device.AllocateHostPage());
   MORI_ASSIGN_OR_RETURN(resources->stream, device.NewStream());
-  MORI_ASSIGN_OR_RETURN(resources->launcher, device.NewLauncher(1));
+  MORI_ASSIGN_OR_RETURN(resources->launcher, device.NewLauncher(lingers ? 1 : kWideBlocks));
   if (state.turns == nullptr) {
     const std::vector<uint64_t> zeros(kMaxRings);
     constexpr int64_t kBytes = kMaxRings * sizeof(uint64_t);
@@ -101,14 +108,42 @@ void GiveBack(Device& device, RingResources* resources) {
   All().by_device[&device].spares.push_back(resources);
 }
 
+// Whether the ops are all copies, long enough together, of which none writes what another uses.
+bool SuitsAWideLaunch(const DeviceOpRing& ring, uint64_t begin, uint64_t end) {
+  struct Access {
+    uintptr_t start;
+    uint64_t bytes;
+    bool writes;
+  };
+  std::vector<Access> accesses;
+  uint64_t bytes = 0;
+  for (uint64_t number = begin; number < end; ++number) {
+    const DeviceOp& op = ring.ops[number % DeviceOpRing::kDepth];
+    if (op.kind != DeviceOp::Kind::kCopy) return false;
+    accesses.push_back({reinterpret_cast<uintptr_t>(op.to), op.value, true});
+    accesses.push_back({reinterpret_cast<uintptr_t>(op.other), op.value, false});
+    bytes += op.value;
+  }
+  if (end - begin < 2 || bytes < kLeastWideBytes) return false;
+  std::ranges::sort(accesses, {}, &Access::start);
+  uintptr_t used_to = 0;
+  uintptr_t written_to = 0;
+  for (const Access& access : accesses) {
+    if (access.start < (access.writes ? used_to : written_to)) return false;
+    used_to = std::max(used_to, access.start + access.bytes);
+    if (access.writes) written_to = std::max(written_to, access.start + access.bytes);
+  }
+  return true;
+}
+
 }  // namespace
 
 // What a DeviceOpQueue shares with the thread that launches its kernels. That thread can be held in
 // the driver for as long as any kernel runs, so nobody waits for it.
 class DeviceOpQueue::Launching {
  public:
-  Launching(Device& device, RingResources& resources, uint64_t& late_ring, absl::Duration patience)
-      : device_(device), resources_(resources), late_ring_(late_ring), patience_(patience) {}
+  Launching(Device& device, RingResources& resources, uint64_t& late_ring)
+      : device_(device), resources_(resources), late_ring_(late_ring) {}
   Launching(const Launching&) = delete;
   Launching& operator=(const Launching&) = delete;
   ~Launching() {
@@ -120,12 +155,12 @@ class DeviceOpQueue::Launching {
   uint64_t undone() const { return ring().posted - CpuLane::LoadAcquire(&ring().done); }
   absl::Status status() const { return failed_ ? failure_ : absl::OkStatus(); }
 
-  // Asks the thread for a launch, if one is needed. A launch runs all device ops that are posted
-  // while it lasts. Once it nears the end of its lifetime, the next launch is queued behind it.
+  // Asks the thread for a launch, if one is needed. A launch that lingers runs all device ops that
+  // are posted while it lasts. Once it nears the end of its lifetime, the next is queued behind it.
   void Request() {
     if (undone() == 0) return;
     const uint64_t running = requested_ - CpuLane::Load(&ring().launches_ended);
-    if (running > 1 || (running == 1 && !old_.passed())) return;
+    if (running > 1 || (running == 1 && (!lingers_ || !old_.passed()))) return;
     // A queued launch begins only when the running one has ended, so it gets old later.
     old_ = Deadline(running == 0 ? kLifetime * 0.75 : kLifetime);
     late_ = Deadline(kLate);
@@ -145,7 +180,7 @@ class DeviceOpQueue::Launching {
     const bool pending = undone() > 0 && !failed_;
     if (pending) Request();
     // Rings that are late together overwrite each other as the late ring, and so take turns.
-    if (pending && late_.passed()) {
+    if (pending && lingers_ && late_.passed()) {
       CpuLane::StoreRelease(&late_ring_, own);
     } else if (CpuLane::Load(&late_ring_) == own) {
       CpuLane::Atomic<uint64_t>(AtomicOp::kCompareSwap, &late_ring_, 0, own);
@@ -161,14 +196,7 @@ class DeviceOpQueue::Launching {
   // The body of the launching thread.
   void Serve(uint64_t launched) {
     absl::Status status;
-    while (status.ok() && AwaitRequest(launched, status)) {
-      const DeviceOpKernel::Args args{&ring(), ring().turn, ++launched, Ticks(patience_),
-                                      Ticks(kLifetime)};
-      // Half a block leaves room on its multiprocessor for another block.
-      const Grid grid{.scratch_bytes = sizeof(DeviceOpRing::ops),
-                      .workers = DivideUp(device_.info().workers_per_block, 2)};
-      status = resources_.launcher->Launch(resources_.kernel, grid, &args, resources_.stream.get());
-    }
+    while (status.ok() && AwaitRequest(launched, status)) status = Launch(++launched);
     failure_ = status;
     failed_ = !status.ok();
   }
@@ -184,6 +212,27 @@ class DeviceOpQueue::Launching {
 
   uint64_t Ticks(absl::Duration time) const {
     return absl::ToInt64Microseconds(time * device_.info().ticks_per_second) / 1'000'000;
+  }
+
+  absl::Status Launch(uint64_t number) {
+    DeviceOpKernel::Args args{&ring(), ring().turn, number, Ticks(kPatience), Ticks(kLifetime)};
+    // Half a block leaves room on its multiprocessor for another block.
+    Grid grid{.scratch_bytes = sizeof(DeviceOpRing::ops),
+              .workers = DivideUp(device_.info().workers_per_block, 2)};
+    const auto launch = [&] {
+      return resources_.launcher->Launch(resources_.kernel, grid, &args, resources_.stream.get());
+    };
+    if (lingers_) return launch();
+    args.end = CpuLane::LoadAcquire(&ring().posted);
+    args.begin = std::exchange(launched_ops_, args.end);
+    if (!SuitsAWideLaunch(ring(), args.begin, args.end)) return launch();
+    args.is_wide = true;
+    grid.blocks = static_cast<int>(std::min<uint64_t>(kWideBlocks, args.end - args.begin));
+    MORI_RETURN_IF_ERROR(launch());
+    args.is_wide = false;
+    args.begin = args.end;
+    grid.blocks = 1;
+    return launch();
   }
 
   bool AwaitRequest(uint64_t launched, absl::Status& status) {
@@ -211,7 +260,8 @@ class DeviceOpQueue::Launching {
   Device& device_;
   RingResources& resources_;
   uint64_t& late_ring_;
-  const absl::Duration patience_;
+  const bool lingers_ = resources_.lingers;
+  uint64_t launched_ops_ = ring().posted;  // without lingering, and for the launching thread only
   // Only the queue's owner uses `old_` and `late_`.
   Deadline old_{kLifetime};  // when to queue the next launch
   Deadline late_{kLate};     // when the ring counts as late
@@ -233,9 +283,8 @@ absl::StatusOr<const uint64_t*> DeviceOpQueue::LateRingOf(Device& device) {
 
 absl::StatusOr<DeviceOpQueue> DeviceOpQueue::Create(Device& device, bool lingers) {
   MORI_ASSIGN_OR_RETURN(uint64_t* const late_ring, LateRing(device));
-  MORI_ASSIGN_OR_RETURN(RingResources* const resources, TakeRing(device));
-  auto launching = std::make_shared<Launching>(device, *resources, *late_ring,
-                                               lingers ? kLongPatience : kShortPatience);
+  MORI_ASSIGN_OR_RETURN(RingResources* const resources, TakeRing(device, lingers));
+  auto launching = std::make_shared<Launching>(device, *resources, *late_ring);
   MORI_ASSIGN_OR_RETURN(
       std::thread thread,
       StartThread("mori-device-ops",

@@ -28,7 +28,7 @@ class DeviceOpQueue {
 
   // Making a queue can wait for the device's running kernels, so it belongs in set-up.
   // A kernel that `lingers` waits a while for more ops, which spares those a launch, but keeps
-  // other processes from the GPU meanwhile.
+  // other processes from the GPU meanwhile. Only such a queue's ops can be run by a waiting lane.
   static absl::StatusOr<DeviceOpQueue> Create(Device& device, bool lingers = true);
   // The word that RunLateDeviceOps() takes, which points to a late ring if there is one. It lasts
   // as long as the process, and is null for the CPU. The first call for a device can wait for

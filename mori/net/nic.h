@@ -120,8 +120,8 @@ using NicSet = std::bitset<kMaxNics>;            // by index in a Nics
 NicSet Nearest(const Nics& nics, Device* gpu);
 
 // Opens the active ports that the settings allow, but takes those that are `known` as they are.
-// With MORI_TRANSPORT=auto those are verbs', or else libfabric's. If there is none, the error says
-// why.
+// With MORI_TRANSPORT=auto those are libfabric's on a machine with EFA or Slingshot, and otherwise
+// verbs'. If there is none, the error says why.
 absl::StatusOr<Nics> OpenNics(const Settings& settings, const Nics& known = {});
 
 absl::string_view TransportName(Transport transport);

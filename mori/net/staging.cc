@@ -28,6 +28,7 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Create(Device* gpu, bool linge
       staging->free_.push_back({block.get() + at, 0});
   }
   staging->reserve_ = staging->Take();
+  staging->lingers_ = lingers;
   if (gpu == nullptr) return staging;
   MORI_ASSIGN_OR_RETURN(DeviceOpQueue ops, DeviceOpQueue::Create(*gpu, lingers));
   staging->ops_.emplace(std::move(ops));

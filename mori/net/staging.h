@@ -34,6 +34,9 @@ class Staging {
   void GiveBack(char* slot) { free_.push_back({slot, ticket()}); }
   // Whether so few slots are left that a connection whose peer is slow should keep none.
   bool scarce() const;
+  // How many slots the GPU fills for one socket ahead of it. They hide a launch where there is one
+  // for each batch, and otherwise would only hold up other peers' flags.
+  int slots_ahead() const { return lingers_ ? 6 : 16; }
   // The region that holds a slot, for NICs.
   Region& RegionOf(const char* slot) const;
 
@@ -69,6 +72,7 @@ class Staging {
   std::vector<Free> free_;
   char* reserve_ = nullptr;           // the slot of Read()
   std::optional<DeviceOpQueue> ops_;  // after the blocks, so that it ends before they go
+  bool lingers_ = false;
   uint64_t seen_done_ = 0;
   bool has_moved_ = false;                     // in the last Poll()
   Deadline just_moved_{absl::ZeroDuration()};  // so that several GPUs can respond at one time

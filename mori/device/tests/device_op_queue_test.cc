@@ -19,9 +19,10 @@ TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
     Bytes model(kBytes);
     char* const memory = rank.Upload(model);
     auto* const old = reinterpret_cast<uint64_t*>(pinned.get() + 4 * kBytes);
-    // Each later queue takes over the ring of an earlier one.
-    for (int owner = 0; owner < 3; ++owner) {
-      ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops, DeviceOpQueue::Create(rank.device()));
+    // The last two queues take over the rings of the first two.
+    for (int owner = 0; owner < 4; ++owner) {
+      ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops,
+                           DeviceOpQueue::Create(rank.device(), /*lingers=*/owner % 2 == 0));
       for (int i = 0; i < 700; ++i) {
         const uint64_t value = random();
         const int word_bytes = value % 2 == 0 ? 4 : 8;
@@ -55,6 +56,36 @@ TEST_P(DeviceOpQueueTest, RandomOpsTakeEffectInOrder) {
       ASSERT_EQ(std::memcmp(pinned.get() + kBytes + 1, model.data(), kBytes), 0);
     }
     EXPECT_TRUE(rank.Read(memory, kBytes) == model);
+  });
+}
+
+// In even rounds no two copies share a byte, so they take a wide launch.
+TEST_P(DeviceOpQueueTest, RunsOfCopiesTakeEffectInOrderWithoutLingering) {
+  constexpr size_t kPiece = 20'000;
+  constexpr size_t kBytes = 40 * kPiece;
+  Run({1}, [](Rank& rank) {
+    std::mt19937_64 random(6);
+    ASSERT_OK_AND_ASSIGN(const Memory pinned, rank.device().AllocateStaging());
+    for (size_t i = 0; i < kBytes; ++i) pinned.get()[i] = static_cast<char>(random());
+    char* const back = pinned.get() + kBytes;
+    Bytes model(kBytes);
+    char* const memory = rank.Upload(model);
+    ASSERT_OK_AND_ASSIGN(DeviceOpQueue ops, DeviceOpQueue::Create(rank.device(), false));
+    for (size_t round = 0; round < 8; ++round) {
+      for (size_t piece = 0; piece < 12 + 4 * round; ++piece) {
+        const size_t to = round % 2 == 0 ? piece * kPiece : random() % kPiece;
+        const char* const from = pinned.get() + random() % (kBytes - kPiece);
+        ops.Copy(memory + to, from, kPiece);
+        std::memcpy(&model[to], from, kPiece);
+      }
+      // In every other even round, only the read behind the writes keeps them in order.
+      if (round % 4 != 2) {
+        ASSERT_OK(ops.Finish());
+      }
+      ops.Copy(back, memory, kBytes);
+      ASSERT_OK(ops.Finish());
+      ASSERT_EQ(std::memcmp(back, model.data(), kBytes), 0) << "round " << round;
+    }
   });
 }
 

@@ -13,8 +13,6 @@ constexpr size_t kFullHeadBytes = 16 << 10;
 constexpr size_t kFullPayloadBytes = 1 << 20;
 // The most parts of one send, and so the most long payloads of a batch.
 constexpr size_t kMaxSentParts = 512;
-// The GPU fills some slots while the socket takes the others.
-constexpr int kMaxStagedSlots = 6;
 
 }  // namespace
 
@@ -121,7 +119,8 @@ void Outbox::Stage() {
         Staging::PlaceFor(next, payload.data) + payload.bytes <= last->slot + Staging::kSlotBytes) {
       fragment.slot = std::exchange(last->slot, nullptr);
     } else {
-      next = fragment.slot = slots_ < kMaxStagedSlots ? payload.staging->Take() : nullptr;
+      next = fragment.slot =
+          slots_ < payload.staging->slots_ahead() ? payload.staging->Take() : nullptr;
       if (next == nullptr) return;
       ++slots_;
     }
