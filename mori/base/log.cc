@@ -58,7 +58,7 @@ std::string Printable(absl::string_view text) {
     if (bytes == 0) {
       absl::StrAppend(&printable, "\\x", absl::Hex(static_cast<uint8_t>(text[0]), absl::kZeroPad2));
     } else {
-      printable.append(text.data(), bytes);
+      absl::StrAppend(&printable, text.substr(0, bytes));
     }
     text.remove_prefix(bytes == 0 ? 1 : bytes);
   }

@@ -142,9 +142,9 @@ void Group::FailSoon(const RankError& error) {
   MutexLock lock(mutex_);
   if (!Claim(error)) return;
   absl::StatusOr<std::thread> thread = StartThread("mori-fail", [this, error] { Stop(error); });
-  if (thread.ok()) stopper_ = *std::move(thread);
+  if (thread.ok()) return stopper_.swap(*thread);
   lock.Unlock();
-  if (!thread.ok()) Stop(error);
+  Stop(error);
 }
 
 bool Group::Claim(const RankError& error) {

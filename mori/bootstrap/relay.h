@@ -75,6 +75,7 @@ class Relay {
   std::vector<Delivery> Flush();
 
  private:
+  // NOLINTNEXTLINE(performance-enum-size): a Header has no padding.
   enum class Type : uint16_t { kMessage, kOnNode, kNotice, kAlarm, kClosed, kEnded, kBeMyRelay };
   // Precedes the bytes of each record. A channel's message is one or more records.
   struct Header {

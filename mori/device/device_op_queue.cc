@@ -17,7 +17,11 @@
 namespace mori {
 namespace {
 
-static_assert(sizeof(DeviceOpRing) <= Device::kHostPageBytes);
+struct Page {
+  DeviceOpRing ring;
+  alignas(128) DeviceOpPreview preview;
+};
+static_assert(sizeof(Page) <= Device::kHostPageBytes);
 
 // A launch that has not ended after this long may be held up, and its ring counts as late.
 constexpr absl::Duration kLate = absl::Milliseconds(2);
@@ -98,7 +102,7 @@ absl::StatusOr<RingResources*> TakeRing(Device& device, bool lingers) {
     MORI_RETURN_IF_ERROR(device.Synchronize(resources->stream.get()));
     state.turns = std::move(turns);
   }
-  reinterpret_cast<DeviceOpRing*>(resources->page.get())->turn =
+  reinterpret_cast<Page*>(resources->page.get())->ring.turn =
       reinterpret_cast<uint64_t*>(state.turns.get()) + state.rings.size();
   return state.rings.emplace_back(std::move(resources)).get();
 }
@@ -151,7 +155,8 @@ class DeviceOpQueue::Launching {
     if (!failed_) GiveBack(device_, &resources_);
   }
 
-  DeviceOpRing& ring() const { return *reinterpret_cast<DeviceOpRing*>(resources_.page.get()); }
+  Page& page() const { return *reinterpret_cast<Page*>(resources_.page.get()); }
+  DeviceOpRing& ring() const { return page().ring; }
   uint64_t undone() const { return ring().posted - CpuLane::LoadAcquire(&ring().done); }
   absl::Status status() const { return failed_ ? failure_ : absl::OkStatus(); }
 
@@ -215,15 +220,16 @@ class DeviceOpQueue::Launching {
   }
 
   absl::Status Launch(uint64_t number) {
-    DeviceOpKernel::Args args{&ring(), ring().turn, number, Ticks(kPatience), Ticks(kLifetime)};
+    DeviceOpKernel::Args args{&ring(), &page().preview,  ring().turn,
+                              number,  Ticks(kPatience), Ticks(kLifetime)};
     // Half a block leaves room on its multiprocessor for another block.
-    Grid grid{.scratch_bytes = sizeof(DeviceOpRing::ops),
+    Grid grid{.scratch_bytes = sizeof(DeviceOpKernel::Scratch),
               .workers = DivideUp(device_.info().workers_per_block, 2)};
     const auto launch = [&] {
       return resources_.launcher->Launch(resources_.kernel, grid, &args, resources_.stream.get());
     };
     if (lingers_) return launch();
-    args.end = CpuLane::LoadAcquire(&ring().posted);
+    args.end = CpuLane::LoadAcquire(&page().preview.words[0]);
     args.begin = std::exchange(launched_ops_, args.end);
     if (!SuitsAWideLaunch(ring(), args.begin, args.end)) return launch();
     args.is_wide = true;
@@ -306,6 +312,7 @@ void DeviceOpQueue::Post(const DeviceOp& op) {
   ring.ops[ring.posted % DeviceOpRing::kDepth] = op;
   CpuLane::FlushWrites();  // the bytes to copy may have come by streaming stores
   CpuLane::StoreRelease(&ring.posted, ring.posted + 1);
+  launching_->page().preview.Post<CpuLane>(ring.posted - 1, op);
 }
 
 void DeviceOpQueue::Copy(void* to, const void* from, int64_t bytes) {

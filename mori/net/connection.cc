@@ -5,9 +5,9 @@
 
 namespace mori::net {
 
-std::unique_ptr<Connection> Connection::Create(Loop& loop, ConnectionOptions options) {
+std::unique_ptr<Connection> Connection::Create(Loop& loop, const ConnectionOptions& options) {
   if (options.nics.empty()) return std::make_unique<TcpConnection>(loop, options);
-  return std::make_unique<MultiRail>(loop, std::move(options));
+  return std::make_unique<MultiRail>(loop, options);
 }
 
 }  // namespace mori::net

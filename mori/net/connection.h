@@ -57,7 +57,7 @@ struct Traffic {
 // Progress() on. Once it is destroyed it touches no memory, and nothing of the peer's lands.
 class Connection {
  public:
-  static std::unique_ptr<Connection> Create(Loop& loop, ConnectionOptions options);
+  static std::unique_ptr<Connection> Create(Loop& loop, const ConnectionOptions& options);
   virtual ~Connection() = default;
 
   // Gives the connection its socket, whose ends have proved who they are. Ops can be posted before.

@@ -51,6 +51,8 @@ class Staging {
   bool IsDone(uint64_t ticket) const { return ticket == 0 || ops_->done() >= ticket; }
   // The GPU's first error, after which no device op is ever done.
   const absl::Status& status() const { return status_; }
+  // Starts the device ops so far, for a caller that is about to take long.
+  void Start() { status_.Update(ops_->Poll()); }
   // Keeps the device ops going. The loop calls it in every turn.
   Pace Poll();
 

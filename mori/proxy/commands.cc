@@ -175,12 +175,9 @@ bool Engine::PostFrom(RingReader& ring, int index) {
           PostBarrier(route, header.op == ProxyOp::kQuiet ? OpCode::kQuiet : OpCode::kFlush,
                       ticket);
       }
-    } else if (Route& route = RouteTo(header.peer, index); route.is_full()) {
-      ring.Blame(header.peer);
-      break;
-    } else if (IsBarePut(header)) {
+    } else if (Route& route = RouteTo(header.peer, index); IsBarePut(header) && !route.is_full()) {
       taken += PostInline(ring, header, route, kFreedTogether - taken % kFreedTogether) - 1;
-    } else if (!PostCommand(ring, header, route)) {
+    } else if (route.is_full() || !PostCommand(ring, header, route)) {
       ring.Blame(header.peer);
       break;
     }

@@ -29,7 +29,7 @@ absl::StatusOr<uint64_t> Aliases::AddSalt() {
   }
   salts_.push_back(salt);
   for (auto& [memory, original] : originals_) {
-    const absl::Status status = Register(*memory, original, salt);
+    absl::Status status = Register(*memory, original, salt);
     if (status.ok()) continue;
     Forget(salt);
     return status;

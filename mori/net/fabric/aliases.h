@@ -12,7 +12,7 @@ namespace mori::net::fabric {
 // Thread-safe.
 class Aliases {
  public:
-  explicit Aliases(const Domain& domain) : domain_(domain) {}
+  explicit Aliases(const SharedDomain& domain) : domain_(domain) {}
 
   // After an error too, the caller removes `memory` before it is destroyed.
   absl::Status Add(const Pinned& memory, Device* gpu, RdmaAccess access);
@@ -32,7 +32,7 @@ class Aliases {
   absl::Status Register(const Pinned& memory, Original& original, uint64_t salt) const;
   void Forget(uint64_t salt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const Domain& domain_;
+  const SharedDomain& domain_;
   const Origin origin_;
 
   Mutex mutex_;

@@ -81,19 +81,19 @@ void Endpoint::Forget(const std::string& name) {
   peers_.erase(peer);
 }
 
-absl::StatusOr<std::unique_ptr<Domain>> Domain::Open(Port port) {
+absl::StatusOr<std::unique_ptr<SharedDomain>> SharedDomain::Open(Port port) {
   if (port.provider == Provider::kEfa) {
     // Without that, the provider aborts a process that forks under an older kernel.
     if (const auto rdma_core = verbs::Library::Get(); rdma_core.ok())
       verbs::PrepareForFork(**rdma_core);
   }
-  std::unique_ptr<Domain> domain(new Domain(std::move(port)));
+  std::unique_ptr<SharedDomain> domain(new SharedDomain(std::move(port)));
   MORI_RETURN_IF_ERROR(domain->OpenQueues());
   MORI_RETURN_IF_ERROR(domain->Examine());
   return domain;
 }
 
-absl::Status Domain::OpenQueues() {
+absl::Status SharedDomain::OpenQueues() {
   fi_info* const info = port_.info.get();
   MORI_RETURN_IF_ERROR(library().Make(fabric_, "opening a fabric", [&](fid_fabric** made) {
     return library().fabric(info->fabric_attr, made, nullptr);
@@ -123,7 +123,7 @@ absl::Status Domain::OpenQueues() {
   return absl::OkStatus();
 }
 
-absl::Status Domain::Examine() {
+absl::Status SharedDomain::Examine() {
   MORI_ASSIGN_OR_RETURN(target_, NewEndpoint(avoids_cuda_));
   const size_t most = OptionOf(*target_, FI_OPT_MAX_RMA_SIZE, port_.info->ep_attr->max_msg_size);
   if (most < size_t{kMaxOpBytes})
@@ -135,12 +135,12 @@ absl::Status Domain::Examine() {
   return absl::OkStatus();
 }
 
-bool Domain::MaySleep() const {
+bool SharedDomain::MaySleep() const {
   fid* queue = &queue_->fid;
   return fi_trywait(fabric_.get(), &queue, 1) != -FI_EAGAIN;
 }
 
-void Domain::LogEvents() const {
+void SharedDomain::LogEvents() const {
   for (fi_eq_err_entry event{}; events_ && fi_eq_readerr(events_.get(), &event, 0) > 0;
        event = {}) {
     Log(LogLevel::kInfo,
@@ -149,12 +149,12 @@ void Domain::LogEvents() const {
   }
 }
 
-absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint() const {
+absl::StatusOr<std::unique_ptr<Endpoint>> SharedDomain::NewEndpoint() const {
   bool avoids_cuda = false;
   return NewEndpoint(avoids_cuda);
 }
 
-absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint(bool& avoids_cuda) const {
+absl::StatusOr<std::unique_ptr<Endpoint>> SharedDomain::NewEndpoint(bool& avoids_cuda) const {
   constexpr absl::string_view kDoing = "opening an endpoint";
   std::unique_ptr<Endpoint> endpoint(new Endpoint);
   MORI_RETURN_IF_ERROR(library().Make(endpoint->addresses_, kDoing, [&](fid_av** made) {
@@ -183,7 +183,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Domain::NewEndpoint(bool& avoids_cuda)
   return endpoint;
 }
 
-absl::StatusOr<uint64_t> Domain::RandomKey() const {
+absl::StatusOr<uint64_t> SharedDomain::RandomKey() const {
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
   uint64_t key = 0;
   std::memcpy(&key, absl::HexStringToBytes(token).data(),
@@ -191,7 +191,7 @@ absl::StatusOr<uint64_t> Domain::RandomKey() const {
   return key;
 }
 
-absl::Status Domain::Pin(const fi_mr_attr& attributes, uint64_t flags, Pinned& pinned) const {
+absl::Status SharedDomain::Pin(const fi_mr_attr& attributes, uint64_t flags, Pinned& pinned) const {
   const fi_domain_attr& domain = *port_.info->domain_attr;
   const std::string doing =
       absl::StrCat("registering ", pinned.key.bytes, " bytes with ", port_.place.device);
@@ -209,7 +209,7 @@ absl::Status Domain::Pin(const fi_mr_attr& attributes, uint64_t flags, Pinned& p
   return absl::OkStatus();
 }
 
-absl::Status Domain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pinned) const {
+absl::Status SharedDomain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pinned) const {
   const auto refuse = [&](absl::string_view why) {
     return absl::UnimplementedError(
         absl::StrCat(port_.place.device, " cannot reach the memory of ", gpu.name(), ": ", why));
@@ -245,8 +245,8 @@ absl::Status Domain::PinGpuMemory(fi_mr_attr attributes, Device& gpu, Pinned& pi
   return refuse(absl::StrCat(first.message(), "; ", second.message()));
 }
 
-absl::Status Domain::Register(std::span<char> memory, Device* gpu, RdmaAccess access, uint64_t key,
-                              Pinned& pinned) const {
+absl::Status SharedDomain::Register(std::span<char> memory, Device* gpu, RdmaAccess access,
+                                    uint64_t key, Pinned& pinned) const {
   pinned.data = memory.data();
   pinned.key.bytes = std::ssize(memory);
   const iovec range{memory.data(), memory.size()};

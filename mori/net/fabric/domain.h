@@ -22,7 +22,7 @@ class Endpoint {
   void Forget(const std::string& name);
 
  private:
-  friend class Domain;
+  friend class SharedDomain;
   struct Peer {
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     int uses = 0;
@@ -45,9 +45,9 @@ struct Pinned : Registration {
 };
 
 // Thread-safe. It must outlive what it has made.
-class Domain {
+class SharedDomain {
  public:
-  static absl::StatusOr<std::unique_ptr<Domain>> Open(Port port);
+  static absl::StatusOr<std::unique_ptr<SharedDomain>> Open(Port port);
 
   const Library& library() const { return *port_.library; }
   fid_cq* queue() const { return queue_.get(); }
@@ -72,7 +72,7 @@ class Domain {
                         Pinned& pinned) const;
 
  private:
-  explicit Domain(Port port) : port_(std::move(port)) {}
+  explicit SharedDomain(Port port) : port_(std::move(port)) {}
 
   absl::Status OpenQueues();
   absl::Status Examine();

@@ -27,7 +27,7 @@ static_assert(std::is_standard_layout_v<Request> && offsetof(Request, context) =
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Open(Port port, absl::Duration patience) {
-  MORI_ASSIGN_OR_RETURN(std::unique_ptr<Domain> domain, Domain::Open(std::move(port)));
+  MORI_ASSIGN_OR_RETURN(std::unique_ptr<SharedDomain> domain, SharedDomain::Open(std::move(port)));
   std::shared_ptr<Engine> engine(new Engine(std::move(domain), patience));
   if (engine->domain().wait_fd() >= 0) return engine;
   engine->timer_ = Fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
@@ -179,7 +179,7 @@ void Engine::Restart() {
   }
   in_flight_ = 0;
   absl::StatusOr<std::unique_ptr<Endpoint>> opened = domain_->NewEndpoint();
-  if (opened.ok()) initiator_ = *std::move(opened);
+  if (opened.ok()) initiator_.swap(*opened);
   for (const auto& [start, flow] : flows_) {
     for (Request& request : flow->ring) request.is_in_flight = false;
     if (std::exchange(flow->in_flight, 0) > 0)

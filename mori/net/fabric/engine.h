@@ -54,7 +54,7 @@ class Engine {
   // A rail fails when none of its requests has completed for `patience`.
   static absl::StatusOr<std::shared_ptr<Engine>> Open(Port port, absl::Duration patience);
 
-  const Domain& domain() const { return *domain_; }
+  const SharedDomain& domain() const { return *domain_; }
   Aliases& aliases() { return aliases_; }
 
   // For active ends. Add() gives the initiator's handle. After Remove(), the provider has let go of
@@ -77,7 +77,7 @@ class Engine {
   void Watch(Poller& poller);
 
  private:
-  Engine(std::unique_ptr<Domain> domain, absl::Duration patience)
+  Engine(std::unique_ptr<SharedDomain> domain, absl::Duration patience)
       : domain_(std::move(domain)), patience_(patience) {}
 
   void Issue(Flow& flow) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -88,7 +88,7 @@ class Engine {
   void Restart() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Address(Flow& flow, const std::string& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const std::unique_ptr<Domain> domain_;
+  const std::unique_ptr<SharedDomain> domain_;
   Aliases aliases_{*domain_};
   const absl::Duration patience_;
   const Origin origin_;

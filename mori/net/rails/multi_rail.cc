@@ -12,7 +12,7 @@ constexpr int64_t kFullWaitingBytes = 2 << 20;
 
 }  // namespace
 
-MultiRail::MultiRail(Loop& loop, ConnectionOptions options)
+MultiRail::MultiRail(Loop& loop, const ConnectionOptions& options)
     : loop_(loop),
       context_{options,
                TcpConnection(loop, options, std::bind_front(&MultiRail::TakeMessage, this))} {}

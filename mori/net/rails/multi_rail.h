@@ -24,7 +24,7 @@ namespace mori::net {
 
 class MultiRail final : public Connection {
  public:
-  MultiRail(Loop& loop, ConnectionOptions options);
+  MultiRail(Loop& loop, const ConnectionOptions& options);
   ~MultiRail() override;
 
   void Start(std::unique_ptr<Socket> socket) override { context_.socket.Start(std::move(socket)); }

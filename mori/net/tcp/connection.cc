@@ -99,6 +99,7 @@ Payload TcpConnection::PayloadOf(const Op& op) {
 }
 
 void TcpConnection::SendMessage(absl::string_view message) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the frame has the size.
   outbox_.Add({.kind = Frame::Kind::kMessage, .value = message.size()}, message.data());
 }
 

@@ -170,6 +170,9 @@ absl::StatusOr<Pace> Outbox::Flush(Socket& socket, size_t most) {
     total += parts[count].iov_len;
   }
   if (count == 0) return Pace::kPolling;
+  // The GPU fills the next slots while the socket takes these.
+  if (looked_ > count && fragments_[looked_ - 1].payload.staging != nullptr)
+    fragments_[looked_ - 1].payload.staging->Start();
   MORI_ASSIGN_OR_RETURN(const size_t sent, socket.Send({parts, count}));
   Advance(sent);
   if (sent < total && crowds) {

@@ -26,7 +26,7 @@ void Conformance::Connect(net::ConnectionOptions options, net::Receives* receive
 
 std::vector<TransportCase> WithAndWithoutGpu(std::vector<TransportCase> cases) {
   for (size_t i = 0, count = cases.size(); i < count && PlayedGpu() != nullptr; ++i)
-    cases.emplace_back(TransportCase(cases[i])).on_gpu = true;
+    cases.emplace_back(cases[i]).on_gpu = true;
   return cases;
 }
 

@@ -25,7 +25,7 @@ struct Entry : fi_info {
   fi_link_attr link;
 };
 
-struct Domain : fid_domain {
+struct SharedDomain : fid_domain {
   int mr_mode;
 };
 
@@ -136,7 +136,7 @@ struct FakeCalls {
                         void* /*context*/) {
     if (fake->domain_error != 0) return -fake->domain_error;
     ++fake->domains;
-    auto* const domain = Make<Domain>();
+    auto* const domain = Make<SharedDomain>();
     domain->mr_mode = info->domain_attr->mr_mode;
     domain->ops = TableOf<fi_ops_domain>([](fi_ops_domain& calls) {
       calls.av_open = OpenAddresses;
@@ -248,7 +248,7 @@ struct FakeCalls {
     memory->attributes = *attributes;
     if (flags & FI_MR_DMABUF) memory->dma_buf = *attributes->dmabuf;
     memory->mem_desc = memory;
-    memory->key = reinterpret_cast<Domain*>(domain)->mr_mode & FI_MR_PROV_KEY
+    memory->key = reinterpret_cast<SharedDomain*>(domain)->mr_mode & FI_MR_PROV_KEY
                       ? 1000 + fake->memories.size()
                       : attributes->requested_key;
     memory->fid.ops->bind = [](fid* self, fid* bound, uint64_t) {

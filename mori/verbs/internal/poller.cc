@@ -157,7 +157,7 @@ absl::StatusOr<int> Poller::Poll(std::span<RdmaCompletion> completions) {
   // Places are left only if no earlier completion is.
   taker_ = completions.data() + Take(completions);
   takers_end_ = completions.data() + completions.size();
-  const absl::Status status = Drain();
+  absl::Status status = Drain();
   if (status.ok() && taker_ == completions.data() && !has_completions()) InspectIfDue();
   const auto count = static_cast<int>(taker_ - completions.data());
   taker_ = takers_end_ = nullptr;
