@@ -45,8 +45,8 @@ std::shared_ptr<SharedConnection> ConnectionManager::NewConnection(
   if (peer->address.transport != own_.transport || peer->address.id == own_.id)
     options.nics.clear();
   ++peer->unbroken;
-  return connections_.emplace_back(std::make_shared<SharedConnection>(
-      peer, index, net::Connection::Create(loop_, std::move(options))));
+  return connections_.emplace_back(
+      std::make_shared<SharedConnection>(peer, index, net::Connection::Create(loop_, options)));
 }
 
 std::shared_ptr<SharedConnection> ConnectionManager::ConnectionTo(

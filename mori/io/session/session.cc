@@ -35,7 +35,7 @@ absl::Status Session::Connect(const net::RegionTable* regions) {
   options.strictness = net::Strictness::kSignals;
   options.peer_name = absl::StrCat("peer ", Quoted(peer().name));
   options.rail.must_fence = true;
-  connection_ = net::Connection::Create(*setup_.loop, std::move(options));
+  connection_ = net::Connection::Create(*setup_.loop, options);
   connection_->Start(std::make_unique<net::Socket>(std::move(data)));
   return absl::OkStatus();
 }

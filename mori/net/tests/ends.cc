@@ -30,7 +30,7 @@ End::End(net::ConnectionOptions options, std::shared_ptr<net::Loop> loop)
     : loop_(loop != nullptr ? std::move(loop) : net::Loop::Start().value()) {
   options.regions = &regions_;
   const std::scoped_lock lock(*loop_);
-  connection_ = net::Connection::Create(*loop_, std::move(options));
+  connection_ = net::Connection::Create(*loop_, options);
   loop_->Add(*this);
 }
 

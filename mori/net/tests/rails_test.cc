@@ -42,8 +42,8 @@ struct Machines {
   // Puts new bytes, and returns the percentage of them that each of four NICs has sent.
   std::vector<int64_t> Shares() {
     for (uint64_t& word : local.words) ++word;
-    std::vector<int64_t> shares;
-    for (int nic = 0; nic < 4; ++nic) shares.push_back(network.CountsOf(0, nic).bytes);
+    std::vector<int64_t> shares(4);
+    for (int nic = 0; nic < 4; ++nic) shares[nic] = network.CountsOf(0, nic).bytes;
     here.Post(local.Move(OpCode::kPut, 0, remote.At(0), kBytes));
     EXPECT_OK(here.Quiet());
     EXPECT_TRUE(remote.words == local.words);

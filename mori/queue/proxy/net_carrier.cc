@@ -171,7 +171,7 @@ class NetCarrier final : public Carrier, net::Receives, Network::User {
         net::ConnectionOptions options = options_;
         options.regions = &network_->regions();
         options.receives = this;
-        incoming_ = net::Connection::Create(loop_, std::move(options));
+        incoming_ = net::Connection::Create(loop_, options);
         incoming_->Start(TakeOver(admitted.front().socket));
         gate_.reset();
         loop_.Nudge();

@@ -43,11 +43,11 @@ bool OverwritesItsSource(const QueueRequest& request) {
 }  // namespace
 
 Requester::Requester(net::Loop& loop, const net::RegionTable& regions,
-                     net::ConnectionOptions options)
+                     const net::ConnectionOptions& options)
     : loop_(loop),
       regions_(regions),
       has_nics_(!options.nics.empty()),
-      connection_(net::Connection::Create(loop, std::move(options))) {}
+      connection_(net::Connection::Create(loop, options)) {}
 
 Requester::~Requester() {
   if (!word_) return;

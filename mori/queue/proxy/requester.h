@@ -14,7 +14,8 @@ namespace mori::queue {
 class Requester {
  public:
   // The local bytes of requests are in `regions`.
-  Requester(net::Loop& loop, const net::RegionTable& regions, net::ConnectionOptions options);
+  Requester(net::Loop& loop, const net::RegionTable& regions,
+            const net::ConnectionOptions& options);
   Requester(const Requester&) = delete;
   Requester& operator=(const Requester&) = delete;
   ~Requester();
