@@ -16,8 +16,8 @@ absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> 
 // `--cpus-per-task`.
 bool HasOneCore();
 
-// Lets other threads run, for a thread that polls. With one core it sleeps briefly, since a yield to
-// a thread that spins would last a whole time slice.
+// Lets other threads run, for a thread that polls. With one core it sleeps briefly, since a yield
+// to a thread that spins would last a whole time slice.
 void Relax();
 
 // 128 secret random bits as 32 hexadecimal digits.
