@@ -29,7 +29,9 @@ absl::Status Session::Connect(const net::RegionTable* regions) {
   // The socket outlasts the connection, so that the peer hears the goodbye before it sees the end.
   const ForkGuard guard;
   Fd data(fcntl(setup_.data.socket().get(), F_DUPFD_CLOEXEC, 0));
-  if (!data.valid()) return SystemError("copying a socket's descriptor");
+  // ThreadSanitizer follows the order that a socket gives through dup3(), but not through fcntl().
+  if (!data.valid() || dup3(setup_.data.socket().get(), data.get(), O_CLOEXEC) < 0)
+    return SystemError("copying a socket's descriptor");
   net::ConnectionOptions options = setup_.connection;
   options.regions = regions;
   options.strictness = net::Strictness::kSignals;
