@@ -50,7 +50,7 @@ inline uint64_t Engine::Send(Route& route, const net::Op& op) {
   if (connection == nullptr) return UINT64_MAX;
   const int64_t before = connection->traffic().bytes;
   connection->Post(op);
-  route.bytes += connection->traffic().bytes - before;
+  route.sent.wire_bytes += connection->traffic().bytes - before;
   return connection->posted();
 }
 
@@ -62,6 +62,7 @@ void Engine::AddHold(Route& route, Hold hold) {
 void Engine::PostWord(Route& route, net::Op op) {
   op.is_flag = op.code == OpCode::kStore && memory_.HasOnlyFlags(op.remote.address);
   Send(route, op);
+  ++route.sent.flag_words;
 }
 
 // A long transfer may take several turns. Returns whether all of it has been posted.
@@ -83,6 +84,8 @@ bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& ro
     last = Send(route, op);
     if (op.code == OpCode::kPut) route.quiet.is_due = route.flush.is_due = true;
   }
+  ++(op.code == OpCode::kPut ? route.sent.puts : route.sent.gets);
+  (op.code == OpCode::kPut ? route.sent.put_bytes : route.sent.get_bytes) += bytes;
   AddHold(route,
           {last, ring.Take(), op.code == OpCode::kPut ? Hold::Kind::kWrite : Hold::Kind::kRead});
   return true;
@@ -94,6 +97,8 @@ inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Rout
   inline_put_.local = reinterpret_cast<char*>(command.words);
   inline_put_.bytes = header.bytes;
   Send(route, inline_put_);
+  ++route.sent.puts;
+  route.sent.put_bytes += header.bytes;
   route.quiet.is_due = route.flush.is_due = true;
   ring.Take();
 }
@@ -117,6 +122,8 @@ inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Rout
     if (header.op == ProxyOp::kFetch || header.op == ProxyOp::kGetInline) {
       op.code = header.op == ProxyOp::kFetch ? OpCode::kFetch : OpCode::kGet;
       AddHold(route, {Send(route, op), ring.Take(), Hold::Kind::kAnswer});
+      ++route.sent.gets;
+      route.sent.get_bytes += header.bytes;
       return true;
     }
     op.code = header.op == ProxyOp::kStore ? OpCode::kStore : OpCode::kAtomic;
@@ -138,8 +145,10 @@ inline void Engine::PostInline(RingReader& ring, queue::ProxyHeader header, Rout
 // Holds `ticket` until a kQuiet or a kFlush behind the route's writes has completed.
 void Engine::PostBarrier(Route& route, OpCode code, Ticket ticket) {
   Barrier& barrier = code == OpCode::kQuiet ? route.quiet : route.flush;
-  if (std::exchange(barrier.is_due, false))
+  if (std::exchange(barrier.is_due, false)) {
     barrier.op = Send(route, {.code = code, .tag = Runtime::TagOf(key_)});
+    if (code == OpCode::kQuiet) ++route.sent.quiets;
+  }
   if (barrier.op > route.shared->completed() && (ticket.ring != nullptr || route.holds.empty()))
     AddHold(route, {barrier.op, ticket, Hold::Kind::kWrite});
 }
@@ -211,7 +220,7 @@ void Engine::Probe(int peer) {
     get.local = reinterpret_cast<char*>(&probed_);
     get.bytes = sizeof(probed_);
     AddHold(route, {Send(route, get), {}, Hold::Kind::kRead});
-    route.bytes = 0;
+    route.sent.wire_bytes = 0;
   }
 }
 

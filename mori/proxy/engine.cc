@@ -169,7 +169,7 @@ bool Engine::has_unsent() const {
 bool Engine::Settle() {
   Post();
   if (halted_) return true;
-  bool settled = std::ranges::none_of(rings_, &RingReader::has_next);
+  bool settled = !has_commands();
   for (Route& route : routes_) {
     if (!route.problem.ok()) continue;
     PostBarrier(route, net::OpCode::kQuiet, {});
@@ -202,7 +202,7 @@ net::Traffic Engine::traffic(std::optional<int> peer) const {
   net::Traffic all;
   for (const Route& route : routes_) {
     if (peer.value_or(route.peer) != route.peer) continue;
-    all.bytes += route.bytes;
+    all.bytes += route.sent.wire_bytes;
     if (route.shared->connection == nullptr) continue;
     const net::Traffic& now = route.shared->connection->traffic();
     all.nic_bytes += now.nic_bytes - route.before.nic_bytes;
@@ -210,6 +210,16 @@ net::Traffic Engine::traffic(std::optional<int> peer) const {
     all.replays += now.replays - route.before.replays;
   }
   return all;
+}
+
+Sent Engine::CountSent() const {
+  Sent sent{std::vector<SentCounts>(options_.ranks.size())};
+  for (const Route& route : routes_) sent.to[route.peer].Add(route.sent);
+  return sent;
+}
+
+bool Engine::has_commands() const {
+  return !halted_ && std::ranges::any_of(rings_, &RingReader::has_next);
 }
 
 uint64_t Engine::CountCompleted() const {

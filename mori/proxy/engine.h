@@ -8,6 +8,7 @@
 #include "mori/base/status.h"
 #include "mori/channel/context.h"
 #include "mori/proxy/exposed_memory.h"
+#include "mori/proxy/sent.h"
 
 namespace mori::proxy {
 
@@ -65,6 +66,9 @@ class Engine final : public Runtime::Client {
 
   // What was sent to `peer`, or without one to all peers.
   net::Traffic traffic(std::optional<int> peer) const;
+  Sent CountSent() const;
+  // Whether a ring has a command that is still to be posted.
+  bool has_commands() const;
   // A number that changes while this communicator's ops complete.
   uint64_t CountCompleted() const;
 
@@ -103,7 +107,7 @@ class Engine final : public Runtime::Client {
     uint32_t key;  // of the peer's regions
     std::shared_ptr<SharedConnection> shared;
     net::Traffic before;  // the connection's, when the route was made
-    int64_t bytes = 0;
+    SentCounts sent = {};
     std::deque<Hold> holds = {};
     Barrier quiet = {};
     Barrier flush = {};

@@ -371,6 +371,19 @@ void Proxy::Close() {
   runtime_ = nullptr;
 }
 
+Sent Proxy::CountSent() const {
+  const std::shared_ptr<Runtime> runtime = this->runtime();
+  if (runtime == nullptr) return {std::vector<SentCounts>(group_.size())};
+  net::Loop& loop = runtime->loop();
+  const std::scoped_lock lock(loop);
+  if (engine_->has_commands()) {
+    loop.HandBack();
+    loop.Await(Deadline(group_.timeout()), [this] { return !engine_->has_commands(); })
+        .IgnoreError();
+  }
+  return engine_->CountSent();
+}
+
 net::Traffic Proxy::traffic(std::optional<int> peer) const {
   const std::shared_ptr<Runtime> runtime = this->runtime();
   if (runtime == nullptr) return {};

@@ -54,6 +54,10 @@ class Proxy final : public ProxyDriver {
   void Nudge() override;
   void Halt() override;
 
+  // What the rank has sent since the start. It first waits for the commands in the rings to be
+  // posted, so that it has all of the kernels that have ended.
+  Sent CountSent() const;
+
   // These are the Engine's.
   net::Traffic traffic(std::optional<int> peer = {}) const;
   int64_t connections() const { return engine_->CountConnections(); }
