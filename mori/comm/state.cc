@@ -108,6 +108,7 @@ absl::StatusOr<std::shared_ptr<CommunicatorState>> CommunicatorState::Create(
                             {options.connections.value_or(1), direct, options.hooks,
                              options.node_id.value_or("") + state->options_.island}));
     state->context_.network = state->proxy_->network();
+    if (direct != nullptr) MORI_RETURN_IF_ERROR(state->direct_->ConnectRails(state->topology()));
   }
   group.Observe(state.get());
   Log(LogLevel::kInfo, {group.rank(), device.name()},
@@ -175,6 +176,10 @@ absl::Status CommunicatorState::TellOtherNodes(const SymmetricMemory& added) {
   if (all_mapped()) return absl::OkStatus();
   const absl::Status status = direct_ == nullptr ? absl::OkStatus() : direct_->Update(added);
   return group_->AllGather("telling other nodes of symmetric memory", {}, status).status();
+}
+
+absl::Status CommunicatorState::ConnectAllDirectQueues() {
+  return direct_ == nullptr ? absl::OkStatus() : direct_->ConnectAll();
 }
 
 Regrouping& CommunicatorState::regrouping() {

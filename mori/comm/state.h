@@ -63,6 +63,9 @@ class CommunicatorState final : private Group::Observer {
   void NoteOnlyFlags(const SymmetricMemory& memory);
   // Collective. To be called after an allocation has been added or, if `added` is empty, freed.
   absl::Status TellOtherNodes(const SymmetricMemory& added);
+  // Collective. Direct queues, if there are any, start out only along the rails. This adds one to
+  // each other rank on another node, for a client whose kernels may reach any.
+  absl::Status ConnectAllDirectQueues();
 
   // How many blocks this rank can have running while the ranks that share its GPU have as many.
   int resident_blocks() const { return resident_blocks_; }

@@ -22,7 +22,7 @@ namespace {
 constexpr absl::string_view kConnectingQueues = "connecting direct queues";
 constexpr int kMaxAreas = DirectNetwork::kMaxAreas;
 
-// The tables start with two words for probes. Then come a DirectNetwork, its peers and its remotes.
+// The tables start with two words for probes. Then come a DirectNetwork and its three arrays.
 constexpr int64_t kProbeBytes = 128;
 constexpr int64_t kPeersAt = kProbeBytes + sizeof(DirectNetwork);
 
@@ -60,63 +60,113 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
           .status());
   if (!direct) return nullptr;
   std::unique_ptr<DirectLinks> links(new DirectLinks(group, device, context));
-  constexpr int64_t kRankBytes = sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress);
+  constexpr int64_t kRankBytes =
+      sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress) + sizeof(uint32_t);
   MORI_ASSIGN_OR_RETURN(links->tables_,
                         AllocateSymmetric(group, device, kPeersAt + group.size() * kRankBytes));
-  const absl::StatusOr<std::string> endpoint_list = links->Open(open_nic);
-  MORI_ASSIGN_OR_RETURN(
-      const std::vector<Payload> endpoint_lists,
-      group.AllGather(kConnectingQueues, {}, endpoint_list.status(), {endpoint_list.value_or("")}));
-  MORI_RETURN_IF_ERROR(
-      group.AllGather(kConnectingQueues, {}, links->Connect(endpoint_lists)).status());
+  MORI_RETURN_IF_ERROR(group.AllGather(kConnectingQueues, {}, links->Open(open_nic)).status());
   return links;
 }
 
-// Opens the NIC and the endpoints. Returns this rank's endpoint list, for Connect(): the address
-// for probes, and a handle for each rank.
-absl::StatusOr<std::string> DirectLinks::Open(DirectNic (*open_nic)()) {
+absl::Status DirectLinks::Open(DirectNic (*open_nic)()) {
   MORI_ASSIGN_OR_RETURN(nic_, open_nic != nullptr ? open_nic() : OpenNearestNic(device_));
   MORI_ASSIGN_OR_RETURN(probes_, nic_.add(tables_.data(), kProbeBytes, {.device = &device_}));
-  WireWriter endpoint_list = WriterOf(probes_.remote);
+  MORI_ASSIGN_OR_RETURN(stream_, device_.NewStream());
+  MORI_ASSIGN_OR_RETURN(settle_, device_.Load(SourceOf<SettleKernel>(kImages)));
+  MORI_ASSIGN_OR_RETURN(launcher_, device_.NewLauncher(1));
+  char* const tables = static_cast<char*>(tables_.data());
+  network_ = reinterpret_cast<DirectNetwork*>(tables + kProbeBytes);
+  peers_ = reinterpret_cast<DirectPeer*>(tables + kPeersAt);
+  remotes_ = reinterpret_cast<QueueAddress*>(peers_ + group_.size());
+  connected_ = reinterpret_cast<uint32_t*>(remotes_ + int64_t{kMaxAreas} * group_.size());
+  const DirectNetwork network{
+      .remotes = remotes_,
+      .peers = peers_,
+      .connected = connected_,
+      .scratch = probes_.local.At(kProbeBytes / 2),
+      .grace_ticks = static_cast<uint64_t>(device_.info().ticks_per_second)};
+  return Write(network_, &network, sizeof(network));
+}
+
+absl::Status DirectLinks::ConnectRails(const Topology& topology) {
+  const int rank = group_.rank();
+  return Connect([&](int peer) {
+    return topology.Gateway(rank, topology.NodeOf(peer)) == peer ||
+           topology.LocalGateway(peer) == rank;
+  });
+}
+
+absl::Status DirectLinks::ConnectAll() {
+  if (has_all_) return absl::OkStatus();
+  MORI_RETURN_IF_ERROR(Connect([](int /*peer*/) { return true; }));
+  has_all_ = true;
+  return absl::OkStatus();
+}
+
+// Returns what each new endpoint's peer needs: the address for probes, and the handle.
+absl::StatusOr<BytesByPeer> DirectLinks::OpenEndpoints(absl::FunctionRef<bool(int peer)> wanted,
+                                                       Endpoints& opened) const {
+  const auto has_queue = [this](int peer) {
+    const MutexLock lock(mutex_);
+    return endpoints_.contains(peer);
+  };
+  BytesByPeer offers;
   for (int peer = 0; peer < group_.size(); ++peer) {
-    if (group_.OnThisNode(peer)) {
-      endpoint_list.String("");
-      continue;
-    }
+    if (group_.OnThisNode(peer) || !wanted(peer) || has_queue(peer)) continue;
     MORI_ASSIGN_OR_RETURN(
         const QueueEndpoint endpoint,
         nic_.open(
             {.on_gpu = &device_, .receive_depth = 1, .timeout = group_.timeout(), .direct = true}));
-    endpoint_list.String(endpoint.Handle());
-    endpoints_.emplace(peer, endpoint);
+    offers[peer] = WriterOf(probes_.remote).String(endpoint.Handle()).Take();
+    opened.emplace(peer, endpoint);
   }
-  MORI_ASSIGN_OR_RETURN(stream_, device_.NewStream());
-  MORI_ASSIGN_OR_RETURN(settle_, device_.Load(SourceOf<SettleKernel>(kImages)));
-  MORI_ASSIGN_OR_RETURN(launcher_, device_.NewLauncher(1));
-  return endpoint_list.Take();
+  return offers;
 }
 
-absl::Status DirectLinks::Connect(const std::vector<Payload>& endpoint_lists) {
-  std::vector<DirectPeer> peers(endpoint_lists.size());
-  for (const auto& [peer, endpoint] : endpoints_) {
-    WireReader in(endpoint_lists[peer].bytes);
+absl::Status DirectLinks::Connect(absl::FunctionRef<bool(int peer)> wanted) {
+  Endpoints opened;
+  MORI_ASSIGN_OR_RETURN(const BytesByPeer offers,
+                        SwapWithPeers(group_, kConnectingQueues, OpenEndpoints(wanted, opened)));
+  std::map<int, DirectPeer> peers;
+  absl::Status status;
+  for (auto it = opened.begin(); it != opened.end() && status.ok(); ++it) {
+    const auto& [peer, endpoint] = *it;
+    WireReader in(offers.at(peer));
     peers[peer] = {endpoint.view(), ReadAddress(in)};
-    std::vector<std::string> handles(endpoint_lists.size());
-    for (std::string& handle : handles) handle = in.String();
-    MORI_RETURN_IF_ERROR(in.Finish("a rank's endpoints"));
-    MORI_RETURN_IF_ERROR(endpoint.Connect(handles[group_.rank()]));
+    const std::string handle = in.String();
+    status = in.Finish("a rank's endpoint");
+    if (status.ok()) status = endpoint.Connect(handle);
   }
-  char* const tables = static_cast<char*>(tables_.data());
-  network_ = reinterpret_cast<DirectNetwork*>(tables + kProbeBytes);
-  auto* const own_peers = reinterpret_cast<DirectPeer*>(tables + kPeersAt);
-  remotes_ = reinterpret_cast<QueueAddress*>(own_peers + peers.size());
-  const DirectNetwork network{
-      .remotes = remotes_,
-      .peers = own_peers,
-      .scratch = probes_.local.At(kProbeBytes / 2),
-      .grace_ticks = static_cast<uint64_t>(device_.info().ticks_per_second)};
-  MORI_RETURN_IF_ERROR(Write(own_peers, peers.data(), peers.size() * sizeof(DirectPeer)));
-  return Write(network_, &network, sizeof(network));
+  // No kernel may post before the other end of its queue is ready.
+  MORI_RETURN_IF_ERROR(group_.AllGather(kConnectingQueues, {}, status).status());
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [peer, endpoint] : opened) {
+      if (aborted_) endpoint.Abort();
+      endpoints_.emplace(peer, endpoint);
+    }
+  }
+  return group_.AllGather(kConnectingQueues, {}, PublishQueues(peers)).status();
+}
+
+// A queue is counted before a kernel can post to it, so that every quiet covers it.
+absl::Status DirectLinks::PublishQueues(const std::map<int, DirectPeer>& peers) {
+  if (peers.empty()) return absl::OkStatus();
+  std::vector<uint32_t> ranks;
+  for (const auto& [peer, entry] : peers) {
+    ranks.push_back(peer);
+    MORI_RETURN_IF_ERROR(Write(peers_ + peer, &entry, sizeof(entry)));
+  }
+  uint64_t number = connected_count_;
+  MORI_RETURN_IF_ERROR(Write(connected_ + number, ranks.data(), ranks.size() * sizeof(ranks[0])));
+  connected_count_ += ranks.size();
+  MORI_RETURN_IF_ERROR(
+      Write(&network_->connected_count, &connected_count_, sizeof(connected_count_)));
+  for (const uint32_t peer : ranks) {
+    ++number;
+    MORI_RETURN_IF_ERROR(Write(&peers_[peer].number, &number, sizeof(number)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status DirectLinks::Write(void* to, const void* from, size_t bytes) const {
@@ -196,10 +246,15 @@ void DirectLinks::Drain() {
   timer->join();
 }
 
-void DirectLinks::Abort() const {
+void DirectLinks::Abort() {
+  const MutexLock lock(mutex_);
+  aborted_ = true;
   for (const auto& [peer, endpoint] : endpoints_) endpoint.Abort();
 }
 
-absl::Status DirectLinks::StatusOf(int peer) const { return endpoints_.at(peer).status(); }
+absl::Status DirectLinks::StatusOf(int peer) const {
+  const MutexLock lock(mutex_);
+  return endpoints_.at(peer).status();
+}
 
 }  // namespace mori::proxy

@@ -11,8 +11,7 @@ struct SettleKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& context) {
-    worker.ForEach(
-        1, [&](int) { DirectChannel<typename W::Lane>(context).Settle({0, context.size}); });
+    worker.ForEach(1, [&](int) { DirectChannel<typename W::Lane>(context).SettleAll(); });
   }
 };
 

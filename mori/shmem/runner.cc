@@ -43,6 +43,7 @@ absl::StatusOr<std::shared_ptr<Runner>> Runner::Create(Communicator& communicato
   MORI_ASSIGN_OR_RETURN(
       const std::vector<Payload> lacks,
       group.AllGather("creating a Shmem", {}, runner->Prepare(), {has_atomics ? "" : "atomics"}));
+  MORI_RETURN_IF_ERROR(communicator.state()->ConnectAllDirectQueues());
   MORI_ASSIGN_OR_RETURN(runner->barriers_,
                         communicator.Allocate(BytesOf<uint64_t>(communicator.size())));
   runner->context_ = {communicator.state()->context(), runner->barriers_.At<uint64_t>(),

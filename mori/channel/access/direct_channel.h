@@ -1,5 +1,6 @@
 // One lane's access to other nodes through the queues of its NIC, for memory that lies in symmetric
-// allocations. A rank has one queue to each peer, whose writes land in the order of their tickets.
+// allocations. A rank has at most one queue to a peer, whose writes land in the order of their
+// tickets. A method that takes a peer requires Reaches().
 #pragma once
 
 #include <cstdint>
@@ -15,6 +16,17 @@ class DirectChannel {
  public:
   explicit MORI_DEVICE DirectChannel(const ChannelContext& context)
       : context_(context), direct_(*context.network->direct) {}
+
+  // Both acquire what the host has written of the queues.
+  MORI_DEVICE bool Reaches(int peer) const {
+    return Lane::LoadAcquire(&direct_.peers[peer].number) != 0;
+  }
+  MORI_DEVICE int CountQueues() const {
+    return static_cast<int>(Lane::LoadAcquire(&direct_.connected_count));
+  }
+  MORI_DEVICE int PeerOfQueue(int index) const {
+    return static_cast<int>(Lane::Load(&direct_.connected[index]));
+  }
 
   // The NIC's address of some bytes. They are `found` only if all lie in one DirectArea.
   struct Located {
@@ -67,27 +79,34 @@ class DirectChannel {
     if (last != completed) Await(peer, last);
   }
 
-  // Returns when all earlier writes to the `ranks` are in their memory.
-  MORI_DEVICE_COLD bool Settle(Range ranks) const {
+  // Returns when all earlier writes to `peer`, or to all peers, are in their memory.
+  MORI_DEVICE bool Settle(int peer) const {
+    const auto number = static_cast<int>(Lane::Load(&direct_.peers[peer].number));
+    return SettleQueues(number - 1, number);
+  }
+  MORI_DEVICE bool SettleAll() const { return SettleQueues(0, CountQueues()); }
+
+ private:
+  using Thread = ThreadOf<Lane>;
+
+  MORI_DEVICE_COLD bool SettleQueues(int begin, int end) const {
     constexpr int kTogether = 8;
     MORI_NO_UNROLL
-    for (auto first = static_cast<int>(ranks.begin); first < ranks.end; first += kTogether) {
-      const int count = Min(kTogether, static_cast<int>(ranks.end) - first);
+    for (int first = begin; first < end; first += kTogether) {
+      const int count = Min(kTogether, end - first);
       uint64_t probes[kTogether] = {};
       MORI_NO_UNROLL
-      for (int i = 0; i < count; ++i) probes[i] = Probe(first + i);
+      for (int i = 0; i < count; ++i) probes[i] = Probe(PeerOfQueue(first + i));
       MORI_NO_UNROLL
       for (int i = 0; i < count; ++i) {
-        if (!Await(first + i, probes[i])) return false;
+        const int peer = PeerOfQueue(first + i);
+        if (!Await(peer, probes[i])) return false;
         // An older ticket may overwrite a newer one, which only costs a later call a probe.
-        if (probes[i] != 0) Lane::StoreRelease(&direct_.peers[first + i].settled, probes[i]);
+        if (probes[i] != 0) Lane::StoreRelease(&direct_.peers[peer].settled, probes[i]);
       }
     }
     return true;
   }
-
- private:
-  using Thread = ThreadOf<Lane>;
 
   template <class Body>
   static MORI_DEVICE auto WithNic(const QueueView& queue, Body body) {
@@ -118,7 +137,6 @@ class DirectChannel {
   // no read is needed.
   MORI_DEVICE uint64_t Probe(int peer) const {
     const DirectPeer& entry = direct_.peers[peer];
-    if (context_.network->topology.IsIntranode(peer)) return 0;
     const uint64_t settled = Lane::LoadAcquire(&entry.settled);
     if (queue::LastTicket<Lane>(entry.queue.sends, settled) == settled) return 0;
     return Post(peer, {QueueOp::kRead, direct_.scratch, entry.probe, 8});

@@ -16,10 +16,14 @@ struct DirectArea {
   QueueAddress local;
 };
 
+// The host may give a peer its queue while kernels run, and never takes it back.
 struct DirectPeer {
   QueueView queue;
   QueueAddress probe;    // a word on the peer, whose read follows all earlier writes into memory
   uint64_t settled = 0;  // the ticket of a read of `probe` that has completed
+  // 1 + the peer's index in DirectNetwork::connected, or zero while it has no queue. The host
+  // writes it last.
+  uint64_t number = 0;
 };
 
 struct DirectNetwork {
@@ -28,9 +32,11 @@ struct DirectNetwork {
   uint64_t area_count = 0;  // no entry of `areas` from this index on has ever been used
   DirectArea areas[kMaxAreas];
   QueueAddress* remotes = nullptr;  // an address for each area, and in it for each rank
-  DirectPeer* peers = nullptr;      // an entry for each rank, unused for this node's ranks
-  QueueAddress scratch;             // where probes land
-  uint64_t grace_ticks = 0;         // how long to wait for word that an unreachable peer has closed
+  DirectPeer* peers = nullptr;      // an entry for each rank
+  uint32_t* connected = nullptr;    // the ranks that have a queue
+  uint64_t connected_count = 0;
+  QueueAddress scratch;      // where probes land
+  uint64_t grace_ticks = 0;  // how long to wait for word that an unreachable peer has closed
 };
 
 }  // namespace mori

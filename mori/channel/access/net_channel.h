@@ -2,8 +2,8 @@
 // commands reach each peer in the order of their tickets, but see Network::reorders_puts. Nothing
 // here is inlined, so that kernels pay little for it where it is not used.
 //
-// With direct queues, what the NIC can do goes to those queues instead. A store that may be a
-// signal then first waits for whatever took the other of the two paths.
+// For a peer that has a direct queue, what the NIC can do goes to that queue instead. A store that
+// may be a signal then first waits for whatever took the other of the two paths.
 #pragma once
 
 #include <cstdint>
@@ -113,7 +113,7 @@ class NetChannel {
       Post({Op::kStore, bytes}, word, value);
   }
   MORI_DEVICE void Change(AtomicOp op, NetAddress word, uint8_t bytes, uint64_t value) const {
-    if (IsDirect(word.peer) && !direct().Settle({word.peer, word.peer + 1})) return;
+    if (IsDirect(word.peer) && !direct().Settle(word.peer)) return;
     Post({.op = Op::kChange, .bytes = bytes, .atomic = op}, word, value);
   }
   MORI_DEVICE_COLD uint64_t Fetch(AtomicOp op, NetAddress word, uint8_t bytes, uint64_t value,
@@ -153,6 +153,14 @@ class NetChannel {
   MORI_DEVICE void FlushDirect(int peer) const {
     if (IsDirect(peer)) direct().Flush(peer);
   }
+  // For a loop over the direct queues, which are often far fewer than the ranks.
+  static MORI_DEVICE int CountDirectQueues(const ChannelContext& context) {
+    if (!kDrivesNics || context.network->direct == nullptr) return 0;
+    return DirectChannel<Lane>(context).CountQueues();
+  }
+  MORI_DEVICE void FlushDirectQueue(int index) const {
+    if constexpr (kDrivesNics) direct().Flush(direct().PeerOfQueue(index));
+  }
 
   // Push() and Nudge() tell a CPU rank's proxy of new commands: see ProxyDriver. A GPU's proxy
   // finds them by itself.
@@ -177,13 +185,12 @@ class NetChannel {
   static constexpr int kTicketBits = 52;
 
   MORI_DEVICE bool IsDirect(int peer) const {
-    return kDrivesNics && context_.network->direct != nullptr &&
-           !context_.network->topology.IsIntranode(peer);
+    return kDrivesNics && context_.network->direct != nullptr && direct().Reaches(peer);
   }
   MORI_DEVICE DirectChannel<Lane> direct() const { return DirectChannel<Lane>(context_); }
   static MORI_DEVICE bool SettleDirect(const ChannelContext& context) {
     return !kDrivesNics || context.network->direct == nullptr ||
-           DirectChannel<Lane>(context).Settle({0, context.size});
+           DirectChannel<Lane>(context).SettleAll();
   }
 
   // PutDirectly(), GetDirectly() and StoreDirectly() return false if the proxy must do the access.
@@ -215,8 +222,7 @@ class NetChannel {
   MORI_DEVICE_COLD bool StoreDirectly(NetAddress word, uint8_t bytes, uint64_t value) const {
     const auto remote = direct().Locate(word, bytes);
     // The owner's proxy refuses a word that is not aligned.
-    if (!remote.found || remote.at.address % bytes != 0)
-      return !direct().Settle({word.peer, word.peer + 1});
+    if (!remote.found || remote.at.address % bytes != 0) return !direct().Settle(word.peer);
     if (EndQuiet(StartQuiet()) && !HasFailed<Lane>(context_))
       direct().Post(word.peer, {QueueOp::kWriteInline, {}, remote.at, bytes, value});
     return true;

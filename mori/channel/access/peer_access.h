@@ -27,11 +27,10 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   const int rings = context.network->rings;
   const int first = worker.block() & (rings - 1);
   const int own = DivideUp(rings - first, worker.blocks());
-  const int direct = context.network->direct == nullptr ? 0 : context.size;
-  worker.ForEach(own + direct, [&](int i) {
+  worker.ForEach(own + Net::CountDirectQueues(context), [&](int i) {
     if (HasFailed<typename W::Lane>(context)) return;
     i < own ? Net(context, first + i * worker.blocks()).Flush()
-            : Net(context, 0).FlushDirect(i - own);
+            : Net(context, 0).FlushDirectQueue(i - own);
   });
 }
 
@@ -39,10 +38,12 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
 // their last post.
 template <Worker W>
 MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
+  using Net = NetChannel<typename W::Lane>;
   if (context.network == nullptr) return;
-  worker.BlockForEach(1 + (context.network->direct == nullptr ? 0 : context.size), [&](int i) {
-    const NetChannel<typename W::Lane> net(context, worker.block());
-    if (!HasFailed<typename W::Lane>(context)) i == 0 ? net.AwaitFlushes() : net.FlushDirect(i - 1);
+  worker.BlockForEach(1 + Net::CountDirectQueues(context), [&](int i) {
+    if (HasFailed<typename W::Lane>(context)) return;
+    const Net net(context, worker.block());
+    i == 0 ? net.AwaitFlushes() : net.FlushDirectQueue(i - 1);
   });
 }
 
