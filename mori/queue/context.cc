@@ -1,7 +1,7 @@
 #include "mori/queue/context.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "mori/base/mutex.h"
 #include "mori/base/settings.h"
@@ -9,6 +9,7 @@
 #include "mori/queue/bnxt/backend.h"
 #include "mori/queue/host/self_test.h"
 #include "mori/queue/mlx5/backend.h"
+#include "mori/queue/mlx5/devx_backend.h"
 #include "mori/queue/proxy/net_carrier.h"
 #include "mori/queue/proxy/proxy.h"
 #include "mori/queue/proxy/verbs_carrier.h"
@@ -69,7 +70,7 @@ absl::StatusOr<QueueEndpointOptions> Settle(QueueEndpointOptions options) {
 // `network` is null for direct queues.
 absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(
     const RdmaDeviceContext& nic, int port, const QueueEndpointOptions& options,
-    const std::shared_ptr<queue::Network>& network) {
+    const std::shared_ptr<queue::Network>& network, queue::GpuRings* rings) {
   const RdmaEndpointOptions shape{.port = port,
                                   .send_depth = options.send_depth,
                                   .receive_depth = options.receive_depth,
@@ -79,8 +80,11 @@ absl::StatusOr<std::unique_ptr<queue::Backend>> OpenOnNic(
                                   .gid_index = options.gid_index,
                                   .traffic_class = options.traffic_class,
                                   .service_level = options.service_level};
-  if (*options.direct)
-    return (queue::IsBnxt(nic) ? queue::OpenBnxt : queue::OpenMlx5)(*options.on_gpu, nic, shape);
+  if (*options.direct) {
+    if (queue::IsBnxt(nic)) return queue::OpenBnxt(*options.on_gpu, nic, shape, rings);
+    return rings == nullptr ? queue::OpenMlx5(*options.on_gpu, nic, shape)
+                            : queue::OpenMlx5OnGpu(*options.on_gpu, nic, shape, *rings);
+  }
   MORI_ASSIGN_OR_RETURN(RdmaEndpoint endpoint, nic.CreateRdmaEndpoint(shape));
   // The depth is at most the endpoint's, so that the proxy never waits for room.
   const int send_depth = std::min(options.send_depth, endpoint.room());
@@ -114,7 +118,8 @@ struct QueueContext::State {
   Mutex starting;
   std::shared_ptr<queue::Network> network ABSL_GUARDED_BY(starting);
   Mutex mutex;
-  std::set<const Device*> tested ABSL_GUARDED_BY(mutex);  // the devices that have passed SelfTest()
+  // The devices that have passed SelfTest() with direct queues, and with which rings.
+  std::map<const Device*, std::unique_ptr<queue::GpuRings>> tested ABSL_GUARDED_BY(mutex);
   Origin origin;
 };
 
@@ -181,28 +186,43 @@ absl::StatusOr<QueueEndpoint> QueueContext::CreateEndpoint(
     const QueueEndpointOptions& options) const {
   MORI_RETURN_IF_ERROR(state_->origin.Check("a queue context"));
   MORI_ASSIGN_OR_RETURN(const QueueEndpointOptions settled, Settle(options));
+  queue::GpuRings* rings = nullptr;
   if (*settled.direct) {
     const MutexLock lock(state_->mutex);
-    const absl::Status status =
-        state_->tested.contains(settled.on_gpu) ? absl::OkStatus() : SelfTest(settled);
-    if (!status.ok()) return absl::Status(status.code(), absl::StrCat(status.message(), kUseProxy));
-    state_->tested.insert(settled.on_gpu);
+    if (!state_->tested.contains(settled.on_gpu)) {
+      auto chosen = ChooseRings(settled);
+      if (const absl::Status& status = chosen.status(); !status.ok())
+        return absl::Status(status.code(), absl::StrCat(status.message(), kUseProxy));
+      state_->tested[settled.on_gpu] = *std::move(chosen);
+    }
+    rings = state_->tested[settled.on_gpu].get();
   }
-  return CreateUntested(settled);
+  return CreateUntested(settled, rings);
 }
 
 absl::Status QueueContext::SelfTest(const QueueEndpointOptions& options) const {
+  MORI_ASSIGN_OR_RETURN(const QueueEndpointOptions settled, Settle(options));
+  return *settled.direct ? ChooseRings(settled).status() : SelfTestWith(settled, nullptr);
+}
+
+absl::StatusOr<std::unique_ptr<queue::GpuRings>> QueueContext::ChooseRings(
+    const QueueEndpointOptions& options) const {
+  MORI_RETURN_IF_ERROR(CheckDrivable(nic()));
+  return queue::GpuRings::Choose(
+      *options.on_gpu, [&](queue::GpuRings* rings) { return SelfTestWith(options, rings); });
+}
+
+absl::Status QueueContext::SelfTestWith(QueueEndpointOptions options,
+                                        queue::GpuRings* rings) const {
   using Kernel = queue::SelfTestKernel;
-  MORI_ASSIGN_OR_RETURN(QueueEndpointOptions small, Settle(options));
-  if (*small.direct) MORI_RETURN_IF_ERROR(CheckDrivable(nic()));
-  small.send_depth = small.receive_depth = Kernel::kDepth;
-  small.timeout = std::min(*small.timeout, kSelfTestTimeout);
-  Device& device = *small.on_gpu;
+  options.send_depth = options.receive_depth = Kernel::kDepth;
+  options.timeout = std::min(*options.timeout, kSelfTestTimeout);
+  Device& device = *options.on_gpu;
   MORI_ASSIGN_OR_RETURN(const Memory words, device.Allocate(sizeof(Kernel::Words)));
   MORI_ASSIGN_OR_RETURN(const QueueRegion region,
                         Register(words.get(), sizeof(Kernel::Words), {.device = &device}));
-  MORI_ASSIGN_OR_RETURN(const QueueEndpoint one, CreateUntested(small));
-  MORI_ASSIGN_OR_RETURN(const QueueEndpoint other, CreateUntested(small));
+  MORI_ASSIGN_OR_RETURN(const QueueEndpoint one, CreateUntested(options, rings));
+  MORI_ASSIGN_OR_RETURN(const QueueEndpoint other, CreateUntested(options, rings));
   MORI_RETURN_IF_ERROR(one.Connect(other.Handle()));
   MORI_RETURN_IF_ERROR(other.Connect(one.Handle()));
   const absl::Status result = queue::RunSelfTest(
@@ -215,14 +235,15 @@ absl::Status QueueContext::SelfTest(const QueueEndpointOptions& options) const {
   return Annotate(status, absl::StrCat("the self-test of ", device.name(), " on ", link()));
 }
 
-absl::StatusOr<QueueEndpoint> QueueContext::CreateUntested(
-    const QueueEndpointOptions& options) const {
+absl::StatusOr<QueueEndpoint> QueueContext::CreateUntested(const QueueEndpointOptions& options,
+                                                           queue::GpuRings* rings) const {
   std::shared_ptr<queue::Network> network;
   if (!*options.direct) {
     MORI_ASSIGN_OR_RETURN(network, state_->Network());
   }
-  MORI_ASSIGN_OR_RETURN(auto backend, nic() ? OpenOnNic(*nic(), state_->port, options, network)
-                                            : OpenOnNet(network, options));
+  MORI_ASSIGN_OR_RETURN(auto backend, nic()
+                                          ? OpenOnNic(*nic(), state_->port, options, network, rings)
+                                          : OpenOnNet(network, options));
   return QueueEndpoint(std::move(backend));
 }
 

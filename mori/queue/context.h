@@ -15,6 +15,10 @@
 
 namespace mori {
 
+namespace queue {
+class GpuRings;
+}
+
 // Depths are at most 16384, and are lowered to what the NIC has.
 struct QueueEndpointOptions {
   // The device whose kernels use the endpoint. Null is the CPU.
@@ -58,7 +62,8 @@ class QueueContext {
   absl::Status Deregister(QueueRegion& region) const;
 
   // The first direct endpoint for each device runs SelfTest(). If that fails, or mori cannot drive
-  // the NIC, this call fails and does not fall back to the proxy.
+  // the NIC, this call fails and does not fall back to the proxy. A GPU's rings are in its own
+  // memory if the test passes so, and otherwise in the host's.
   absl::StatusOr<QueueEndpoint> CreateEndpoint(const QueueEndpointOptions& options = {}) const;
 
   // Has a kernel try each operation between two endpoints with `options`, until their rings have
@@ -75,8 +80,12 @@ class QueueContext {
 
   explicit QueueContext(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-  // `options` has nothing unset.
-  absl::StatusOr<QueueEndpoint> CreateUntested(const QueueEndpointOptions& options) const;
+  // For these, `options` has nothing unset, and null `rings` stand for host memory.
+  absl::StatusOr<std::unique_ptr<queue::GpuRings>> ChooseRings(
+      const QueueEndpointOptions& options) const;
+  absl::Status SelfTestWith(QueueEndpointOptions options, queue::GpuRings* rings) const;
+  absl::StatusOr<QueueEndpoint> CreateUntested(const QueueEndpointOptions& options,
+                                               queue::GpuRings* rings) const;
 
   std::shared_ptr<State> state_;
 };

@@ -1,6 +1,5 @@
 #include "mori/queue/bnxt/backend.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include "mori/queue/bnxt/format.h"
 #include "mori/queue/bnxt/library.h"
 #include "mori/queue/host/direct_backend.h"
+#include "mori/verbs/internal/registration.h"
 
 namespace mori::queue {
 namespace {
@@ -28,6 +28,7 @@ constexpr uint32_t kSmallestSendRing = 256;
 struct Pages {
   char* data;
   int64_t bytes;
+  bool on_gpu;
   std::shared_ptr<void> registration;
 };
 
@@ -94,23 +95,22 @@ class Builder {
         "bnxt makes queues of a shape that mori does not know; they must be in the variable mode");
   }
 
-  absl::StatusOr<Pages> NewPages(int64_t least) const {
-    const int64_t bytes = RoundUp<int64_t>(least, getpagesize());
-    void* const data =
-        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) return SystemError("allocating a ring");
-    const std::shared_ptr<void> mapping(data, [bytes](void* owned) { munmap(owned, bytes); });
-    BnxtLibrary::Pages pages{data, static_cast<size_t>(bytes), IBV_ACCESS_LOCAL_WRITE};
+  // Without `gpu_rings`, the pages are the host's.
+  absl::StatusOr<Pages> NewPages(int64_t least, GpuRings* gpu_rings) const {
+    const auto bytes = RoundUp<int64_t>(least, getpagesize());
+    MORI_ASSIGN_OR_RETURN(const Memory memory, gpu_rings != nullptr ? gpu_rings->Take(bytes)
+                                                                    : verbs::AllocatePages(bytes));
+    BnxtLibrary::Pages pages{memory.get(), static_cast<size_t>(bytes), IBV_ACCESS_LOCAL_WRITE};
     MORI_ASSIGN_OR_RETURN(auto registration, verbs::Own(library_.register_pages(context(), &pages),
                                                         library_.deregister_pages,
-                                                        "registering a ring", mapping, domain_));
-    return Pages{static_cast<char*>(data), bytes, std::move(registration)};
+                                                        "registering a ring", memory, domain_));
+    return Pages{memory.get(), bytes, gpu_rings != nullptr, std::move(registration)};
   }
 
-  absl::StatusOr<Completions> NewCompletions(uint32_t depth) const {
+  absl::StatusOr<Completions> NewCompletions(uint32_t depth, GpuRings* gpu_rings) const {
     const uint32_t size = std::bit_ceil(depth + 1);
     MORI_ASSIGN_OR_RETURN(const Pages pages,
-                          NewPages(int64_t{size} * BnxtFormat::kCompletionBytes));
+                          NewPages(int64_t{size} * BnxtFormat::kCompletionBytes, gpu_rings));
     BnxtLibrary::CompletionSizes sizes;
     // This call maps entries of its own and never unmaps them, so it is asked for only one. The
     // queue gets the entries of `shape`.
@@ -180,9 +180,11 @@ class Builder {
 absl::StatusOr<Rings> MapRings(DirectBackend& backend, EntryRing work, const Pages& pages,
                                const Completions& completions) {
   work.number = backend.pair().handle().number;
-  MORI_ASSIGN_OR_RETURN(work.entries, backend.Map<char>(pages.data, pages.bytes));
-  MORI_ASSIGN_OR_RETURN(char* const entries,
-                        backend.Map<char>(completions.pages.data, completions.pages.bytes));
+  const auto reach = [&](const Pages& ring) -> absl::StatusOr<char*> {
+    return ring.on_gpu ? ring.data : backend.Map<char>(ring.data, ring.bytes);
+  };
+  MORI_ASSIGN_OR_RETURN(work.entries, reach(pages));
+  MORI_ASSIGN_OR_RETURN(char* const entries, reach(completions.pages));
   return Rings{.work = work,
                .completions = {entries, completions.size, BnxtFormat::kCompletionBytes,
                                completions.number, nullptr, work.doorbell}};
@@ -201,7 +203,10 @@ RetransmissionTable TableAfter(const EntryRing& sends, const PairSizes& sizes,
 bool IsBnxt(const RdmaDeviceContext& nic) { return nic.info().vendor == kBroadcom; }
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBnxt(Device& device, const RdmaDeviceContext& nic,
-                                                  const RdmaEndpointOptions& options) {
+                                                  const RdmaEndpointOptions& options,
+                                                  GpuRings* gpu_rings) {
+  if (gpu_rings != nullptr && gpu_rings->way() == GpuRings::Way::kDmaBuf)
+    return absl::UnimplementedError("bnxt takes rings only by their addresses");
   MORI_ASSIGN_OR_RETURN(const BnxtLibrary library, BnxtLibrary::Of(*nic.domain()));
   const Builder builder(library, nic.domain());
   MORI_ASSIGN_OR_RETURN(PairLayout layout,
@@ -211,12 +216,18 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBnxt(Device& device, const RdmaDevi
       .sends = {.depth = std::min<uint32_t>(options.send_depth, layout.attributes.cap.max_send_wr)},
       .receives = {.depth = std::min<uint32_t>(options.receive_depth, layout.receives() - 1)}};
 
-  MORI_ASSIGN_OR_RETURN(const Completions sent, builder.NewCompletions(view.sends.depth));
-  MORI_ASSIGN_OR_RETURN(const Completions received, builder.NewCompletions(view.receives.depth));
+  MORI_ASSIGN_OR_RETURN(const Pages sends, builder.NewPages(layout.sizes.send_bytes, gpu_rings));
+  MORI_ASSIGN_OR_RETURN(const Pages receives,
+                        builder.NewPages(layout.sizes.receive_bytes, gpu_rings));
+  // When it destroys a pair, the library reads and writes the completions with the host's
+  // processor.
+  GpuRings* const for_completions = HostReaches(sends.data) ? gpu_rings : nullptr;
+  MORI_ASSIGN_OR_RETURN(const Completions sent,
+                        builder.NewCompletions(view.sends.depth, for_completions));
+  MORI_ASSIGN_OR_RETURN(const Completions received,
+                        builder.NewCompletions(view.receives.depth, for_completions));
   layout.attributes.send_cq = sent.cq.get();
   layout.attributes.recv_cq = received.cq.get();
-  MORI_ASSIGN_OR_RETURN(const Pages sends, builder.NewPages(layout.sizes.send_bytes));
-  MORI_ASSIGN_OR_RETURN(const Pages receives, builder.NewPages(layout.sizes.receive_bytes));
   MORI_ASSIGN_OR_RETURN(verbs::QueuePair pair, builder.NewPair(layout, sends, receives, options));
   auto backend = std::make_unique<DirectBackend>(device, std::move(pair),
                                                  DirectBackend::Parents{sent.cq, received.cq});

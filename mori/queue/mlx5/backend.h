@@ -1,4 +1,4 @@
-// Hands the rings and doorbells of an mlx5 queue pair to a device's kernels.
+// Hands the rings and doorbells of an mlx5 queue pair in host memory to a device's kernels.
 #pragma once
 
 #include <memory>

@@ -2,6 +2,7 @@
 // fields by their offsets in that library's header, and so checks our structs.
 #include "mori/queue/bnxt/backend.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <bit>
@@ -10,6 +11,7 @@
 
 #include "mori/queue/context.h"
 #include "mori/queue/device.h"
+#include "mori/queue/tests/pretend_gpu.h"
 #include "mori/verbs/tests/fake_nic.h"
 #include "tests/support/matchers.h"
 
@@ -201,7 +203,10 @@ class FakeBnxt {
       return Breaks() ? ENOSPC : 0;
     });
     Add("destroy_qp", [](Pair* ended) {
-      ended->sends[0] = ended->receives[0] = 0;  // the pair's pages are still there
+      // The pair's pages are still there, and the library cleans its completions.
+      EXPECT_EQ(msync(ended->sends, 1, MS_ASYNC) | msync(ended->receives, 1, MS_ASYNC), 0);
+      for (ibv_cq* const cq : {ended->send_cq, ended->recv_cq})
+        static_cast<Completions*>(cq)->entries[0] = 0;
       self->pair = nullptr;
       return Destroy(ended);
     });
@@ -256,6 +261,27 @@ TEST(BnxtBackendTest, KernelsReachTheRingsThatTheLibraryWasGiven) {
   EXPECT_EQ(bnxt.modifications.back().qp_state, IBV_QPS_ERR);
   backend.reset();
   EXPECT_EQ(bnxt.nic.objects, 0);
+}
+
+TEST(BnxtBackendTest, CompletionsJoinTheRingsOnAGpuOnlyIfTheHostReachesThem) {
+  for (const bool host_reaches : {true, false}) {
+    FakeBnxt bnxt;
+    PretendGpu gpu(host_reaches);
+    queue::GpuRings rings(gpu, queue::GpuRings::Way::kPeerMemory);
+    ASSERT_OK_AND_ASSIGN(
+        auto backend, queue::OpenBnxt(gpu, bnxt.OpenNic(), {.timeout = absl::Seconds(5)}, &rings));
+    const QueueView& view = backend->view();
+    EXPECT_EQ(view.sends.rings.work.entries, bnxt.pair->sends);
+    EXPECT_EQ(view.receives.rings.work.entries, bnxt.pair->receives);
+    for (const queue::Rings& side : {view.sends.rings, view.receives.rings}) {
+      EXPECT_TRUE(gpu.Holds(side.work.entries));
+      EXPECT_EQ(gpu.Holds(side.completions.entries), host_reaches);
+    }
+    EXPECT_EQ(gpu.host_mappings, host_reaches ? 1 : 3);  // one is the doorbell
+    backend.reset();
+    EXPECT_EQ(bnxt.nic.objects, 0);
+    EXPECT_EQ(gpu.CountSegments(), 0);
+  }
 }
 
 TEST(BnxtBackendTest, EveryChipGetsRingsThatWrapWhereKernelsDo) {
