@@ -7,6 +7,7 @@
 #include "mori/base/signature.h"
 #include "mori/base/status.h"
 #include "mori/kernels/reduction.h"
+#include "tools/benchmarks/network_meter.h"
 
 namespace mori::bench {
 namespace {
@@ -106,6 +107,8 @@ absl::StatusOr<Report> RunAllReduceBench(Communicator& communicator, AllReduceBe
                         Collectives::Create(communicator, options.collectives));
   const int blocks = collectives.options().blocks;
   MORI_ASSIGN_OR_RETURN(Harness harness, Harness::Create(communicator));
+  NetworkMeter meter(harness);
+  MORI_RETURN_IF_ERROR(meter.Prepare(timing));
   Buffers buffers(harness, options);
   MORI_RETURN_IF_ERROR(buffers.Prepare());
 
@@ -134,23 +137,29 @@ absl::StatusOr<Report> RunAllReduceBench(Communicator& communicator, AllReduceBe
     for (const Step& step : kinds) MORI_RETURN_IF_ERROR(buffers.RunChecked(step, bytes));
     kinds.push_back(floor);
     const int steps = timing.StepsFor(bytes, on_cpu);
-    MORI_ASSIGN_OR_RETURN(const std::vector<double> us, harness.Time(kinds, steps, timing.repeats));
+    // Each element comes from each node but one to be summed, and its sum goes back.
+    const std::vector<int64_t> least(options.algorithms.size(), 2 * bytes * (report.nodes - 1));
+    MORI_ASSIGN_OR_RETURN(const NetworkMeter::Times times,
+                          meter.Time(kinds, least, steps, timing.repeats));
+    const std::vector<double>& us = times.us;
     // In place, each call sums the last one's results.
     MORI_RETURN_IF_ERROR(options.in_place ? buffers.RunChecked(kinds[0], bytes)
                                           : buffers.CheckOutput(bytes));
-    for (size_t i = 0; const AllReduceAlgorithm algorithm : options.algorithms) {
+    for (size_t i = 0; i < options.algorithms.size(); ++i) {
+      const AllReduceAlgorithm algorithm = options.algorithms[i];
       const bool chosen = algorithm == AllReduceAlgorithm::kAuto;
       report.measurements.push_back(
           {.op = "allreduce",
            .bytes = 2 * bytes * communicator.size(),
-           .median_us = us[i++],
+           .median_us = us[i],
            .floor_us = us.back(),
            .peer_us = mpi != nullptr ? us[us.size() - 2] : 0,
            .message_bytes = bytes,
            .steps = steps,
            .algorithm =
                absl::StrCat(chosen ? "auto: " : "",
-                            AlgorithmName(chosen ? collectives.AlgorithmFor(bytes) : algorithm))});
+                            AlgorithmName(chosen ? collectives.AlgorithmFor(bytes) : algorithm)),
+           .network = times.network[i]});
     }
   }
   MORI_RETURN_IF_ERROR(communicator.HostBarrier());  // every rank's results were right

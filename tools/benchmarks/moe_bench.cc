@@ -3,7 +3,7 @@
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
 #include "tools/benchmarks/mpi_moe.h"
-#include "tools/benchmarks/network_floor.h"
+#include "tools/benchmarks/network_meter.h"
 
 namespace mori::bench {
 namespace {
@@ -127,10 +127,14 @@ class MoeBench {
   int64_t CombineBytes() const {
     return (workload_.sent() + shape_.max_tokens) * CombineRowBytes();
   }
-  // A row out and a row back, for each token and each other node that it goes to.
-  int64_t LeastNetworkBytes() const {
-    return workload_.crossings() * (workload_.ArrivingRowBytes(Array::kTokens) +
-                                    workload_.ArrivingRowBytes(Array::kScales) + CombineRowBytes());
+  // Collective. What must cross in a round trip, a dispatch and a combine: a row out and a row
+  // back, for each token and each other node that it goes to.
+  absl::StatusOr<std::vector<int64_t>> LeastNetworkBytes() const {
+    MORI_ASSIGN_OR_RETURN(const int64_t rows, harness_.Total(workload_.crossings()));
+    const int64_t out = rows * (workload_.ArrivingRowBytes(Array::kTokens) +
+                                workload_.ArrivingRowBytes(Array::kScales));
+    const int64_t back = rows * CombineRowBytes();
+    return std::vector{out + back, out, back};
   }
 
  private:
@@ -186,9 +190,9 @@ int DefaultSteps(const MoeOptions& shape, DeviceKind kind) {
   return kind == DeviceKind::kCpu ? 3 : 10;
 }
 
-absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, MoeBench& bench,
-                                                 const MoeOptions& shape, int steps, int repeats,
-                                                 const OpenMpi* mpi) {
+absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, NetworkMeter& meter,
+                                                 MoeBench& bench, const MoeOptions& shape,
+                                                 int steps, int repeats, const OpenMpi* mpi) {
   const Step dispatch = [&](StreamHandle stream) { return bench.Dispatch(stream); };
   const Step combine = [&](StreamHandle stream) { return bench.Combine(false, stream); };
   const Step ordinary = [&](StreamHandle stream) { return bench.Combine(true, stream); };
@@ -210,27 +214,23 @@ absl::StatusOr<std::vector<Measurement>> Measure(Harness& harness, MoeBench& ben
     MORI_ASSIGN_OR_RETURN(kinds.emplace_back(), bench.ThroughMpi(*mpi, bypass));
   }
   MORI_RETURN_IF_ERROR(bench.RunChecked());
-  std::optional<NetworkFloor> network;
-  std::vector<Step> on_host;
-  if (NetworkFloor::Suits(harness.nodes())) {
-    MORI_ASSIGN_OR_RETURN(network, NetworkFloor::Connect(harness));
-    MORI_ASSIGN_OR_RETURN(const int64_t sent, network->SentBy(round_trip));
-    MORI_ASSIGN_OR_RETURN(on_host.emplace_back(), network->Swapping(sent));
-    MORI_ASSIGN_OR_RETURN(totals.emplace_back(), harness.Total(sent));
-  }
-  MORI_ASSIGN_OR_RETURN(const std::vector<double> us, harness.Time(kinds, steps, repeats, on_host));
+  MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> least, bench.LeastNetworkBytes());
+  MORI_ASSIGN_OR_RETURN(const NetworkMeter::Times times, meter.Time(kinds, least, steps, repeats));
+  const std::vector<double>& us = times.us;
   MORI_RETURN_IF_ERROR(bench.CheckReceived());
   MORI_RETURN_IF_ERROR(mpi == nullptr ? bench.CheckCombined() : bench.CheckCombinedAgain());
   std::vector<Measurement> measurements{{"moe", totals[0], us[0], us[4]},
                                         {"dispatch", totals[1], us[1], us[5]},
                                         {"combine", totals[2], us[2], us[6]},
                                         {"combine_ordinary", totals[2], us[3], us[6]}};
+  for (size_t i = 0; i < least.size(); ++i) measurements[i].network = times.network[i];
   if (shape.split) measurements.push_back({"moe_split", totals[0], us[7], us[4]});
   if (mpi != nullptr) {
     measurements[0].peer_us = us[kinds.size() - 2];
     measurements.push_back({"moe_beside_bypass", totals[0], us[0], us[4], us[kinds.size() - 1]});
   }
-  if (network) measurements.push_back({"moe_network", totals[3], us[0], us.back()});
+  if (const std::optional<NetworkFigures>& network = times.network[0])
+    measurements.push_back({"moe_network", network->wire_bytes, us[0], network->sockets_us});
   return measurements;
 }
 
@@ -260,13 +260,15 @@ absl::StatusOr<Report> RunMoeBench(Communicator& communicator, const MoeBenchOpt
   MORI_ASSIGN_OR_RETURN(Harness harness, Harness::Create(communicator));
   MoeBench bench(harness, plan, options.wire);
   MORI_RETURN_IF_ERROR(bench.Prepare());
+  NetworkMeter meter(harness);
+  MORI_RETURN_IF_ERROR(meter.Prepare(timing));
 
   const MoeOptions& shape = plan.options();
   const DeviceInfo& device = communicator.device().info();
   const int steps = timing.steps > 0 ? timing.steps : DefaultSteps(shape, device.kind);
   Report report = harness.NewReport();
   MORI_ASSIGN_OR_RETURN(report.measurements,
-                        Measure(harness, bench, shape, steps, timing.repeats, mpi));
+                        Measure(harness, meter, bench, shape, steps, timing.repeats, mpi));
   MORI_RETURN_IF_ERROR(communicator.HostBarrier());  // every rank's results were right
   if (mpi != nullptr) report.peer = mpi->version();
   report.numbers = {
@@ -276,8 +278,8 @@ absl::StatusOr<Report> RunMoeBench(Communicator& communicator, const MoeBenchOpt
       {"alignment", shape.alignment},       {"expert_capacity", shape.expert_capacity},
       {"max_received", shape.max_received}, {"slot_bytes", slot_bytes}};
   if (report.nodes > 1) {
-    MORI_ASSIGN_OR_RETURN(const int64_t least, harness.Total(bench.LeastNetworkBytes()));
-    report.numbers.emplace_back("least_network_bytes", least);
+    MORI_ASSIGN_OR_RETURN(const std::vector<int64_t> least, bench.LeastNetworkBytes());
+    report.numbers.emplace_back("least_network_bytes", least[0]);
   }
   report.words = {
       {"layout", shape.layout == MoeLayout::kExpert ? "expert" : "token"},

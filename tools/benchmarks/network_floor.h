@@ -1,6 +1,7 @@
-// What a benchmark on several nodes puts on the network, and plain sockets that move as much.
+// Plain sockets between the ranks of a benchmark on several nodes, which move as much as mori does.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "tools/benchmarks/harness.h"
@@ -8,29 +9,23 @@
 
 namespace mori::bench {
 
-// All calls are collective.
+// Its steps run on the host, and it must outlive them.
 class NetworkFloor {
  public:
-  // Whether each rank has a partner on another node, which the floor needs.
-  static bool Suits(const Nodes& nodes);
-  // Makes as many connections to the partner as the communicator may have.
-  static absl::StatusOr<NetworkFloor> Connect(Harness& harness);
+  explicit NetworkFloor(Harness& harness) : harness_(harness) {}
 
-  // The bytes that this rank's proxy sends for one `step`, with their frames.
-  absl::StatusOr<int64_t> SentBy(const Step& step) const;
-
-  // A step that sends the partner `sent_bytes`, and receives the partner's bytes. It runs on the
-  // host, and this object must outlive it.
-  absl::StatusOr<Step> Swapping(int64_t sent_bytes) const;
-  // A step of `laps` round trips of 8 bytes. It runs on the host, and this object must outlive it.
-  Step RoundTrips(int laps) const;
+  // Collective. A step that sends each peer its bytes, and receives what the peers have for this
+  // rank. A pair of ranks has as many connections as the communicator may have.
+  absl::StatusOr<Step> Carrying(const std::map<int, int64_t>& bytes_by_peer);
+  // Collective. A step of `laps` round trips of 8 bytes with `peer`, which must name this rank.
+  absl::StatusOr<Step> RoundTrips(int peer, int laps);
 
  private:
-  NetworkFloor(Harness& harness, int partner) : harness_(&harness), partner_(partner) {}
+  absl::StatusOr<std::map<int, int64_t>> BytesFromPeers(const std::map<int, int64_t>& to_peers);
+  absl::Status Connect(std::vector<int> peers);
 
-  Harness* harness_;
-  int partner_;
-  std::vector<SocketStream> streams_;
+  Harness& harness_;
+  std::map<int, std::vector<SocketStream>> streams_;  // by peer
 };
 
 }  // namespace mori::bench

@@ -20,6 +20,12 @@ extern const KernelImages kPutImages;
 
 namespace {
 
+absl::Status CheckLaps(Harness& harness, const SymmetricMemory& words) {
+  PutWords end{};
+  MORI_RETURN_IF_ERROR(harness.Copy(&end, words.data(), sizeof(end)));
+  return end.laps != 0 && end.right == end.laps ? absl::OkStatus() : harness.Wrong("payloads");
+}
+
 class PutBench {
  public:
   PutBench(Harness& harness, const Shmem& shmem, const PutBenchOptions& options, Timing timing,
@@ -28,24 +34,20 @@ class PutBench {
         context_(shmem.context()),
         options_(options),
         timing_(timing),
-        blocks_(blocks) {}
-
-  absl::Status Prepare() {
-    if (harness_.nodes().count() == 1) return absl::OkStatus();
-    MORI_ASSIGN_OR_RETURN(network_, NetworkFloor::Connect(harness_));
-    return absl::OkStatus();
+        blocks_(blocks) {
+    if (harness.nodes().count() > 1) network_.emplace(harness);
   }
 
   absl::Status TimeRoundTrips(Report& report) {
     MORI_ASSIGN_OR_RETURN(const SymmetricMemory words, communicator().Allocate(sizeof(PutWords)));
-    const LapArgs fenced{context_, words.At<PutWords>(), options_.laps, true};
+    const LapArgs fenced{context_, words.At<PutWords>(), options_.laps, true, peer()};
     LapArgs unfenced = fenced;
     unfenced.fenced = false;
     std::vector<Step> kinds(network_ ? 1 : 3);
     std::vector<Step> on_host;
     MORI_ASSIGN_OR_RETURN(kinds[0], StepOf<SignalLapsKernel>(fenced, {.workers = 1}));
     if (network_) {
-      on_host.push_back(network_->RoundTrips(options_.laps));
+      MORI_ASSIGN_OR_RETURN(on_host.emplace_back(), network_->RoundTrips(peer(), options_.laps));
     } else {
       MORI_ASSIGN_OR_RETURN(kinds[1], StepOf<FlagLapsKernel>(fenced, {.workers = 1}));
       MORI_ASSIGN_OR_RETURN(kinds[2], StepOf<FlagLapsKernel>(unfenced, {.workers = 1}));
@@ -53,9 +55,7 @@ class PutBench {
     const int steps = timing_.steps > 0 ? timing_.steps : 3;
     MORI_ASSIGN_OR_RETURN(const std::vector<double> us,
                           harness_.Time(kinds, steps, timing_.repeats, on_host));
-    PutWords end{};
-    MORI_RETURN_IF_ERROR(harness_.Copy(&end, words.data(), sizeof(end)));
-    if (end.laps == 0 || end.right != end.laps) return harness_.Wrong("payloads");
+    MORI_RETURN_IF_ERROR(CheckLaps(harness_, words));
     const double laps = options_.laps;
     report.measurements.push_back({.op = "put_signal",
                                    .bytes = 32,
@@ -83,7 +83,7 @@ class PutBench {
       MORI_ASSIGN_OR_RETURN(
           const Step put, StepOf<BulkPutKernel>({context_, inbox.At(), source, bytes, block_bytes},
                                                 {static_cast<int>(DivideUp(bytes, block_bytes))}));
-      MORI_ASSIGN_OR_RETURN(const Step floor, network_ ? network_->Swapping(bytes)
+      MORI_ASSIGN_OR_RETURN(const Step floor, network_ ? network_->Carrying({{peer(), bytes}})
                                                        : harness_.Floor(2 * bytes, blocks_));
       const int steps =
           timing_.StepsFor(bytes, network_ || device().info().kind == DeviceKind::kCpu);
@@ -92,7 +92,7 @@ class PutBench {
                                      : harness_.Time({put, floor}, steps, timing_.repeats));
       std::vector<char> found(bytes);
       MORI_RETURN_IF_ERROR(harness_.Copy(found.data(), inbox.data(), bytes));
-      if (found != Noise(SignatureOf(1 - rank, bytes), bytes)) return harness_.Wrong("bytes");
+      if (found != Noise(SignatureOf(peer(), bytes), bytes)) return harness_.Wrong("bytes");
       report.measurements.push_back({.op = "put",
                                      .bytes = 4 * bytes,
                                      .median_us = us[0],
@@ -106,6 +106,7 @@ class PutBench {
  private:
   Communicator& communicator() const { return harness_.communicator(); }
   Device& device() const { return communicator().device(); }
+  int peer() const { return 1 - communicator().rank(); }
 
   template <class K>
   absl::StatusOr<Step> StepOf(const typename K::Args& args, Grid grid) const {
@@ -185,13 +186,31 @@ absl::StatusOr<Report> RunPutBench(Communicator& communicator, const PutBenchOpt
   Report report = harness.NewReport();
   report.numbers = {{"blocks", blocks}, {"laps", options.laps}};
   PutBench bench(harness, shmem, options, timing, blocks);
-  MORI_RETURN_IF_ERROR(bench.Prepare());
   MORI_RETURN_IF_ERROR(bench.TimeRoundTrips(report));
   MORI_RETURN_IF_ERROR(bench.TimeLongPuts(report));
   if (report.nodes > 1)
     MORI_RETURN_IF_ERROR(TimeDiscardedPuts(communicator, blocks, timing, report));
   MORI_RETURN_IF_ERROR(communicator.HostBarrier());  // every rank's results were right
   return report;
+}
+
+absl::StatusOr<double> TimeRoundTripBetweenNodes(Harness& harness, Timing timing) {
+  constexpr int kLaps = 100;
+  constexpr int kMostSteps = 10;
+  Communicator& communicator = harness.communicator();
+  const int other = harness.nodes().RanksOf(1).front();
+  const int peer = communicator.rank() == 0 ? other : communicator.rank() == other ? 0 : -1;
+  MORI_ASSIGN_OR_RETURN(const Shmem shmem, Shmem::Create(communicator));
+  MORI_ASSIGN_OR_RETURN(SymmetricMemory words, communicator.Allocate(sizeof(PutWords)));
+  const LapArgs args{
+      .context = shmem.context(), .words = words.At<PutWords>(), .laps = kLaps, .peer = peer};
+  MORI_ASSIGN_OR_RETURN(const Step laps, harness.StepOf(SourceOf<SignalLapsKernel>(kPutImages),
+                                                        args, {.workers = 1}));
+  const int steps = timing.steps > 0 ? std::min(timing.steps, kMostSteps) : kMostSteps;
+  MORI_ASSIGN_OR_RETURN(const std::vector<double> us, harness.Time({laps}, steps, timing.repeats));
+  if (peer >= 0) MORI_RETURN_IF_ERROR(CheckLaps(harness, words));
+  MORI_RETURN_IF_ERROR(communicator.Free(words));
+  return us[0] / kLaps;
 }
 
 }  // namespace mori::bench

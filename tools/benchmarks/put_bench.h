@@ -21,4 +21,8 @@ struct PutBenchOptions {
 absl::StatusOr<Report> RunPutBench(Communicator& communicator, const PutBenchOptions& options,
                                    Timing timing);
 
+// Collective, on several nodes. The microseconds in which a put of 8 bytes with a signal goes from
+// the first rank of one node to that of the next, and its answer comes back. The other ranks rest.
+absl::StatusOr<double> TimeRoundTripBetweenNodes(Harness& harness, Timing timing);
+
 }  // namespace mori::bench

@@ -1,4 +1,5 @@
-// The kernels of `mori bench put`, which use SHMEM as a user's would. Ranks 0 and 1 run them.
+// The kernels of `mori bench put`, which use SHMEM as a user's would. Ranks 0 and 1 run them,
+// unless the arguments name a peer.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +26,7 @@ struct LapArgs {
   SymmetricPtr<PutWords> words;
   int laps;
   bool fenced;  // whether a fence comes before the bare flag
+  int peer;     // for the signalled puts. A rank that has none, which is negative, sits out.
 };
 
 // One thread puts 8 bytes with a signal, and its peer answers in the same way.
@@ -34,10 +36,12 @@ struct SignalLapsKernel {
 
   template <Worker W>
   static MORI_DEVICE void Run(W& /*worker*/, const Args& args) {
-    if (BlockScopeOf<W>::Id() != 0) return;
+    if (BlockScopeOf<W>::Id() != 0 || args.peer < 0) return;
     using Thread = ThreadOf<typename W::Lane>;
     const ShmemContext& context = args.context;
     const int rank = ShmemRank(context);
+    const int peer = args.peer;
+    const bool serves = rank < peer;
     PutWords& own = *args.words.local();
     const SymmetricPtr<void> bytes = args.words;
     const auto signal = (bytes + offsetof(PutWords, signal)).As<uint64_t>();
@@ -46,19 +50,19 @@ struct SignalLapsKernel {
     uint64_t right = 0;
     // Two payloads take turns, so that one can be checked while the answer is on its way.
     const auto check = [&](uint64_t lap) {
-      right += own.payloads[lap % 2] == SignatureOf(1 - rank, lap) ? 1 : 0;
+      right += own.payloads[lap % 2] == SignatureOf(peer, lap) ? 1 : 0;
     };
     MORI_NO_UNROLL
     for (uint64_t lap = first; lap < first + args.laps; ++lap) {
       const uint64_t payload = SignatureOf(rank, lap);
-      if (rank == 1 && !ShmemWaitUntil<Thread>(context, signal, Compare::kGe, lap, 0)) return;
+      if (!serves && !ShmemWaitUntil<Thread>(context, signal, Compare::kGe, lap, peer)) return;
       ShmemPutSignal<Thread>(context, payloads + static_cast<int64_t>(lap % 2), &payload, 1, signal,
-                             lap, SignalOp::kSet, 1 - rank);
-      if (rank == 1 || lap > first) check(rank == 1 ? lap : lap - 1);
-      if (rank == 0 && !ShmemWaitUntil<Thread>(context, signal, Compare::kGe, lap, 1)) return;
+                             lap, SignalOp::kSet, peer);
+      if (!serves || lap > first) check(serves ? lap - 1 : lap);
+      if (serves && !ShmemWaitUntil<Thread>(context, signal, Compare::kGe, lap, peer)) return;
     }
     own.laps += args.laps;
-    if (rank == 0) check(own.laps);
+    if (serves) check(own.laps);
     own.right += right;
   }
 };

@@ -10,6 +10,7 @@
 #include "mori/base/socket.h"
 #include "mori/base/status.h"
 #include "mori/base/system.h"
+#include "mori/base/wire.h"
 #include "mori/comm/state.h"
 
 namespace mori::bench {
@@ -30,11 +31,6 @@ absl::Status MoveSome(const Fd& socket, std::span<Byte>& data, int flags = 0) {
   return is_fine ? absl::OkStatus() : SystemError("using the floor's socket");
 }
 
-template <class Byte>
-std::span<Byte> ShareOf(std::span<Byte> all, size_t index, size_t count) {
-  return all.first(all.size() * (index + 1) / count).subspan(all.size() * index / count);
-}
-
 absl::Status MakeBlocking(const Fd& socket) {
   const timeval limit = absl::ToTimeval(kDefaultTimeout);
   if (fcntl(socket.get(), F_SETFL, 0) != 0 ||
@@ -48,6 +44,12 @@ absl::Status MakeBlocking(const Fd& socket) {
 }  // namespace
 
 absl::StatusOr<SocketStream> SocketStream::Connect(Harness& harness, int peer) {
+  MORI_ASSIGN_OR_RETURN(auto streams, ConnectAll(harness, {&peer, 1}));
+  return std::move(streams.at(peer));
+}
+
+absl::StatusOr<std::map<int, SocketStream>> SocketStream::ConnectAll(Harness& harness,
+                                                                     std::span<const int> peers) {
   const Group& group = harness.communicator().state()->group();
   Address own{group.nodes().count() > 1 ? group.host() : "127.0.0.1"};
   MORI_ASSIGN_OR_RETURN(const Fd listener, ListenTcp(own));
@@ -56,19 +58,33 @@ absl::StatusOr<SocketStream> SocketStream::Connect(Harness& harness, int peer) {
   MORI_ASSIGN_OR_RETURN(const std::vector<std::string> tokens, harness.GatherBytes(token));
   MORI_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                         harness.GatherBytes(own.ToString()));
-  MORI_ASSIGN_OR_RETURN(const Address theirs, Address::Parse(addresses[peer]));
-  const bool dials = group.rank() < peer;
   const Deadline deadline(kDefaultTimeout);
-  if (!dials && !WaitFor(listener, POLLIN, deadline))
-    return absl::DeadlineExceededError("the peer has not connected to the floor's socket");
-  MORI_ASSIGN_OR_RETURN(Fd socket, dials ? ConnectTcp(theirs, deadline) : Accept(listener));
-  MORI_RETURN_IF_ERROR(MakeBlocking(socket));
-  SocketStream stream(std::move(socket));
-  std::string shown = tokens[peer];
-  MORI_RETURN_IF_ERROR(dials ? stream.Send(shown) : stream.Receive(shown));
-  if (!dials && shown != token)
-    return absl::PermissionDeniedError("another program has connected to the floor's socket");
-  return stream;
+  // A rank calls the higher ones, whose backlogs hold the calls, and then answers the lower ones. A
+  // caller shows the listener's token, and names itself.
+  std::map<int, SocketStream> streams;
+  for (const int peer : peers) {
+    if (peer < group.rank()) continue;
+    MORI_ASSIGN_OR_RETURN(const Address theirs, Address::Parse(addresses[peer]));
+    MORI_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(theirs, deadline));
+    MORI_RETURN_IF_ERROR(MakeBlocking(socket));
+    SocketStream stream(std::move(socket));
+    MORI_RETURN_IF_ERROR(stream.Send(WireWriter().String(tokens[peer]).Int(group.rank()).Take()));
+    streams.emplace(peer, std::move(stream));
+  }
+  while (streams.size() < peers.size()) {
+    if (!WaitFor(listener, POLLIN, deadline))
+      return absl::DeadlineExceededError("a peer has not connected to the floor's socket");
+    MORI_ASSIGN_OR_RETURN(Fd socket, Accept(listener));
+    MORI_RETURN_IF_ERROR(MakeBlocking(socket));
+    SocketStream stream(std::move(socket));
+    std::string hello = WireWriter().String(token).Int(0).Take();
+    MORI_RETURN_IF_ERROR(stream.Receive(hello));
+    WireReader in(hello);
+    if (in.String() != token)
+      return absl::PermissionDeniedError("another program has connected to the floor's socket");
+    streams.emplace(in.Int(0, group.size() - 1), std::move(stream));
+  }
+  return streams;
 }
 
 absl::Status SocketStream::Send(std::span<const char> data) const {
@@ -81,16 +97,13 @@ absl::Status SocketStream::Receive(std::span<char> data) const {
   return absl::OkStatus();
 }
 
-absl::Status SocketStream::Swap(std::span<const SocketStream> streams, std::span<const char> out,
-                                std::span<char> in) {
-  const size_t count = streams.size();
-  std::vector<std::pair<std::span<const char>, std::span<char>>> left(count);
-  for (size_t i = 0; i < count; ++i) left[i] = {ShareOf(out, i, count), ShareOf(in, i, count)};
+absl::Status SocketStream::Swap(std::vector<Share> shares) {
+  const size_t count = shares.size();
   std::vector<pollfd> entries(count);
   while (true) {
     for (size_t i = 0; i < count; ++i) {
-      auto& [unsent, unreceived] = left[i];
-      const Fd& socket = streams[i].socket_;
+      auto& [stream, unsent, unreceived] = shares[i];
+      const Fd& socket = stream->socket_;
       if (!unsent.empty()) MORI_RETURN_IF_ERROR(MoveSome(socket, unsent, MSG_DONTWAIT));
       if (!unreceived.empty()) MORI_RETURN_IF_ERROR(MoveSome(socket, unreceived, MSG_DONTWAIT));
       const int events = (unsent.empty() ? 0 : POLLOUT) | (unreceived.empty() ? 0 : POLLIN);

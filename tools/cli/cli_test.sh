@@ -79,6 +79,9 @@ expect 0 'measurement 1 has done [0-9]+ of 1001 runs.*Results checked' \
   "$mori" bench allreduce --sizes 8 --steps 1 --repeats 1000
 expect 0 'ranks 3' "$mori" run -n 3 -- "${bench[@]}"
 expect 0 'ranks 4, nodes 2.*Results checked.*moe_network' "${bench[@]}" --ranks 4 --nodes 2 --connections 2
+# Nodes of two ranks and of one. A dispatch and a combine cross with at least their rows.
+counts='"flag_words_to_a_peer": [1-9][^}]*"mean_put_bytes": [1-9][^}]*"wire_over_least": [1-9][^}]*"round_trip_us": [1-9][^}]*"sockets_us"'
+expect 0 "\"moe\",[^}]*$counts.*\"dispatch\",[^}]*$counts.*\"combine\",[^}]*$counts" "${bench[@]}" --ranks 3 --nodes 2 --json
 expect 1 'connections is 9' "${bench[@]}" --nodes 2 --connections 9
 expect 1 'top_k is 8, but must be from 1 to 4' "${bench[@]}" --experts 4
 expect 1 'must be one of: auto, threads, processes' "${bench[@]}" --launch mpi
@@ -105,9 +108,20 @@ expect 1 'no whole number of float32' "${bench[@]}" --sizes 6
 expect 1 'no whole number of float32' "${bench[@]}" --sizes 0
 expect 2 'sizes' "${bench[@]}" --sizes lots
 expect 0 'nodes 2.*Results checked' "${bench[@]}" --ranks 3 --nodes 2 --dtype bf16 --sizes 12,1M
+expect 0 '"peers": 1, [^}]*"least_wire_bytes": 2097152, "wire_over_least": 1\.0' "${bench[@]}" --nodes 2 --sizes 1M --json
 expect 1 'cannot sum uint8' "${bench[@]}" --dtype uint8
 expect 1 'must be one of: auto, one-shot' "${bench[@]}" --algorithm tree
 expect 1 "Open MPI's mpirun" "${bench[@]}" --mpi
+
+bench=("$mori" bench collectives --steps 2 --repeats 1)
+expect 0 'Results checked.*reduce_scatter 12 B .*all_gather 12 B .*broadcast 12 B .*all_to_all 5004 B .*barrier ' \
+  "${bench[@]}" --ranks 3 --sizes 1,5001
+expect 0 'Results checked.*Across nodes.*reduce_scatter.*barrier ' "${bench[@]}" --ranks 4 --nodes 2 --sizes 64k
+# Four of the nine pairs of ranks are on different nodes.
+expect 0 '^\{"op": "all_to_all", [^}]*"least_wire_bytes": 4000,[^}]*\}$' \
+  "${bench[@]}" --ranks 3 --nodes 2 --op All-To-All --sizes 3000 --json
+expect 1 'must be one of: reduce_scatter, all_gather' "${bench[@]}" --ops gather
+expect 1 'a size is 0' "${bench[@]}" --sizes 0
 
 bench=("$mori" bench put --steps 1 --repeats 1 --laps 10)
 expect 0 'Results checked.*put_signal 8 B .*put 5001 B ' "${bench[@]}" --sizes 5001 --blocks 2

@@ -10,6 +10,7 @@
 #include "mori/base/status.h"
 #include "mori/bootstrap/local_job.h"
 #include "tools/cli/bench_allreduce.h"
+#include "tools/cli/bench_collectives.h"
 #include "tools/cli/bench_moe.h"
 #include "tools/cli/bench_put.h"
 #include "tools/cli/bench_transfer.h"
@@ -54,6 +55,8 @@ absl::StatusOr<int> Main(int argc, char** argv) {
   bench->require_subcommand(1);
   BenchMoeCommand moe(*bench->add_subcommand("moe", "MoE dispatch and combine"));
   BenchAllReduceCommand all_reduce(*bench->add_subcommand("allreduce", "A sum over all ranks"));
+  BenchCollectivesCommand collectives(
+      *bench->add_subcommand("collectives", "The other collectives"));
   BenchPutCommand put(*bench->add_subcommand("put", "Puts from a kernel, between two ranks"));
   BenchTransferCommand transfer(
       *bench->add_subcommand("transfer", "Writes and reads between two agents"));
@@ -75,7 +78,7 @@ absl::StatusOr<int> Main(int argc, char** argv) {
   }
   if (check.parsed()) return check.Run({argv + 1, argv + argc});
   for (BenchCommand* command :
-       std::initializer_list<BenchCommand*>{&moe, &all_reduce, &put, &transfer}) {
+       std::initializer_list<BenchCommand*>{&moe, &all_reduce, &collectives, &put, &transfer}) {
     if (command->parsed()) return command->Run({argv + 1, argv + argc});
   }
   program = run->remaining();
