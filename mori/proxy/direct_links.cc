@@ -22,7 +22,7 @@ namespace {
 constexpr absl::string_view kConnectingQueues = "connecting direct queues";
 constexpr int kMaxAreas = DirectNetwork::kMaxAreas;
 
-// The tables start with two words for probes. Then come a DirectNetwork and its three arrays.
+// The tables start with two words for probes. Then come a DirectNetwork and its four arrays.
 constexpr int64_t kProbeBytes = 128;
 constexpr int64_t kPeersAt = kProbeBytes + sizeof(DirectNetwork);
 
@@ -61,7 +61,7 @@ absl::StatusOr<std::unique_ptr<DirectLinks>> DirectLinks::Start(Group& group, De
   if (!direct) return nullptr;
   std::unique_ptr<DirectLinks> links(new DirectLinks(group, device, context));
   constexpr int64_t kRankBytes =
-      sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress) + sizeof(uint32_t);
+      sizeof(DirectPeer) + kMaxAreas * sizeof(QueueAddress) + 2 * sizeof(uint32_t);
   MORI_ASSIGN_OR_RETURN(links->tables_,
                         AllocateSymmetric(group, device, kPeersAt + group.size() * kRankBytes));
   MORI_RETURN_IF_ERROR(group.AllGather(kConnectingQueues, {}, links->Open(open_nic)).status());
@@ -79,12 +79,13 @@ absl::Status DirectLinks::Open(DirectNic (*open_nic)()) {
   peers_ = reinterpret_cast<DirectPeer*>(tables + kPeersAt);
   remotes_ = reinterpret_cast<QueueAddress*>(peers_ + group_.size());
   connected_ = reinterpret_cast<uint32_t*>(remotes_ + int64_t{kMaxAreas} * group_.size());
-  const DirectNetwork network{
-      .remotes = remotes_,
-      .peers = peers_,
-      .connected = connected_,
-      .scratch = probes_.local.At(kProbeBytes / 2),
-      .grace_ticks = static_cast<uint64_t>(device_.info().ticks_per_second)};
+  numbers_ = connected_ + group_.size();
+  const DirectNetwork network{.remotes = remotes_,
+                              .peers = peers_,
+                              .scratch = probes_.local.At(kProbeBytes / 2),
+                              .grace_ticks = static_cast<uint64_t>(device_.info().ticks_per_second),
+                              .connected = connected_,
+                              .numbers = numbers_};
   return Write(network_, &network, sizeof(network));
 }
 
@@ -157,14 +158,14 @@ absl::Status DirectLinks::PublishQueues(const std::map<int, DirectPeer>& peers) 
     ranks.push_back(peer);
     MORI_RETURN_IF_ERROR(Write(peers_ + peer, &entry, sizeof(entry)));
   }
-  uint64_t number = connected_count_;
+  auto number = static_cast<uint32_t>(connected_count_);
   MORI_RETURN_IF_ERROR(Write(connected_ + number, ranks.data(), ranks.size() * sizeof(ranks[0])));
   connected_count_ += ranks.size();
   MORI_RETURN_IF_ERROR(
       Write(&network_->connected_count, &connected_count_, sizeof(connected_count_)));
   for (const uint32_t peer : ranks) {
     ++number;
-    MORI_RETURN_IF_ERROR(Write(&peers_[peer].number, &number, sizeof(number)));
+    MORI_RETURN_IF_ERROR(Write(numbers_ + peer, &number, sizeof(number)));
   }
   return absl::OkStatus();
 }

@@ -80,6 +80,7 @@ class DirectLinks {
   DirectPeer* peers_ = nullptr;
   QueueAddress* remotes_ = nullptr;
   uint32_t* connected_ = nullptr;
+  uint32_t* numbers_ = nullptr;
   uint64_t connected_count_ = 0;
   bool has_all_ = false;
   QueueRegion probes_;

@@ -19,7 +19,7 @@ class DirectChannel {
 
   // Both acquire what the host has written of the queues.
   MORI_DEVICE bool Reaches(int peer) const {
-    return Lane::LoadAcquire(&direct_.peers[peer].number) != 0;
+    return Lane::LoadAcquire(&direct_.numbers[peer]) != 0;
   }
   MORI_DEVICE int CountQueues() const {
     return static_cast<int>(Lane::LoadAcquire(&direct_.connected_count));
@@ -81,7 +81,7 @@ class DirectChannel {
 
   // Returns when all earlier writes to `peer`, or to all peers, are in their memory.
   MORI_DEVICE bool Settle(int peer) const {
-    const auto number = static_cast<int>(Lane::Load(&direct_.peers[peer].number));
+    const auto number = static_cast<int>(Lane::Load(&direct_.numbers[peer]));
     return SettleQueues(number - 1, number);
   }
   MORI_DEVICE bool SettleAll() const { return SettleQueues(0, CountQueues()); }

@@ -16,14 +16,10 @@ struct DirectArea {
   QueueAddress local;
 };
 
-// The host may give a peer its queue while kernels run, and never takes it back.
 struct DirectPeer {
   QueueView queue;
   QueueAddress probe;    // a word on the peer, whose read follows all earlier writes into memory
   uint64_t settled = 0;  // the ticket of a read of `probe` that has completed
-  // 1 + the peer's index in DirectNetwork::connected, or zero while it has no queue. The host
-  // writes it last.
-  uint64_t number = 0;
 };
 
 struct DirectNetwork {
@@ -33,10 +29,16 @@ struct DirectNetwork {
   DirectArea areas[kMaxAreas];
   QueueAddress* remotes = nullptr;  // an address for each area, and in it for each rank
   DirectPeer* peers = nullptr;      // an entry for each rank
-  uint32_t* connected = nullptr;    // the ranks that have a queue
+  QueueAddress scratch;             // where probes land
+  uint64_t grace_ticks = 0;         // how long to wait for word that an unreachable peer has closed
+
+  // The host may give a peer its queue while kernels run, and never takes it back. Kernels of
+  // layout version 1 know none of this, but have a Shmem, and so a queue to every rank on another
+  // node.
   uint64_t connected_count = 0;
-  QueueAddress scratch;      // where probes land
-  uint64_t grace_ticks = 0;  // how long to wait for word that an unreachable peer has closed
+  uint32_t* connected = nullptr;  // the ranks that have a queue
+  // For each rank, 1 + its index in `connected`, or zero. The host writes it last.
+  uint32_t* numbers = nullptr;
 };
 
 }  // namespace mori
