@@ -21,7 +21,7 @@ std::string ProgressText(Operation operation, Step step, int rounds) {
     case Step::kReceive:
       return "had not received what was last sent";
     case Step::kReturnSums:
-      return "had begun it but not returned that node's sums";
+      return "had not returned its node's sums";
     case Step::kEnterBarrier:
       return "had not entered the barrier";
     case Step::kAnswer:

@@ -255,9 +255,10 @@ absl::StatusOr<Report> RunMoeBench(Communicator& communicator, const MoeBenchOpt
   MORI_RETURN_IF_ERROR(CheckMoeBench(options, communicator.size()));
   if (mpi != nullptr) MORI_RETURN_IF_ERROR(MpiMoe::CheckShape(options.plan, options.wire));
   MORI_ASSIGN_OR_RETURN(MoePlan plan, MoePlan::Create(communicator, options.plan));
-  MORI_ASSIGN_OR_RETURN(const int64_t slot_bytes,
-                        MoePlan::SlotBytes(options.plan, communicator.size()));
   MORI_ASSIGN_OR_RETURN(Harness harness, Harness::Create(communicator));
+  const auto per_node = static_cast<int>(harness.nodes().RanksOf(0).size());
+  MORI_ASSIGN_OR_RETURN(const int64_t slot_bytes,
+                        MoePlan::SlotBytes(options.plan, communicator.size(), per_node));
   MoeBench bench(harness, plan, options.wire);
   MORI_RETURN_IF_ERROR(bench.Prepare());
   NetworkMeter meter(harness);

@@ -5,11 +5,7 @@
 //           That grants its buffers: all that its stream did before the call has ended.
 //   Close   Each block tells every rank that it has finished with that rank's buffers.
 //
-// Every word has one writer and carries the call's number.
-//
-// A rank sends the same words to all ranks. So it reaches another node only through its gateway
-// there, in whose memory that node's ranks read the words. Whoever sees a word there also sees what
-// the word's block has put to the gateway.
+// Every word has one writer and carries the call's number. All ranks are on one node.
 #pragma once
 
 #include <cstdint>
@@ -61,7 +57,6 @@ class HandshakeSteps {
   template <class Value>
   MORI_DEVICE void Open(uint32_t signature, int values, Value value, bool closes) const {
     access_.BlockSignalEach(size() * layout_.words().value(), [&](int i) {
-      if (!WritesTo(i / layout_.words())) return;
       const int word = i % layout_.words();
       uint64_t payload = word == Layout::kSignature ? signature : 0;
       if (word == Layout::kBlocks && closes) payload = worker().blocks();
@@ -108,7 +103,6 @@ class HandshakeSteps {
     worker().BlockSync();
     access_.Enter(Phase::kSignal);
     access_.BlockSignalEach(size(), [&](int peer) {
-      if (!WritesTo(peer)) return;
       const PeerAddress word{peer, layout_.Closing(rank(), worker().block())};
       if (kind == AccessKind::kWrote) return access_.SignalInLane(word, state().call);
       access_.GrantInLane(word, state().call);
@@ -124,12 +118,6 @@ class HandshakeSteps {
       const int block = i / layout_.ranks();
       return block >= static_cast<int>(blocks_of(peer)) || AwaitClosingInLane(peer, block);
     });
-  }
-  // Waits for all blocks of one rank to close. It follows AwaitOpen().
-  MORI_DEVICE bool AwaitCloseOf(int peer) const {
-    access_.Enter(Phase::kAwaitFinish);
-    return worker().BlockAll(static_cast<int>(blocks_of(peer)),
-                             [&](int block) { return AwaitClosingInLane(peer, block); });
   }
 
   // Sets this block's word at `peer`, by grants. The blocks stand in for those that were not
@@ -156,20 +144,10 @@ class HandshakeSteps {
   // A word with no payload, and with the call's number where an opening has it.
   MORI_DEVICE uint64_t Tagged() const { return state().call << Layout::kPayloadBits; }
 
-  // Whether this rank's words go to `peer`: it is on this node, or is this rank's gateway on
-  // another.
-  MORI_DEVICE bool WritesTo(int peer) const {
-    return access_.Maps(peer) ||
-           peer == access_.topology().Gateway(rank(), access_.topology().NodeOf(peer));
-  }
-
-  // Wakes the CPU ranks of this node, and if `internode`, sends what is posted for the others.
-  MORI_DEVICE void WakeAll([[maybe_unused]] bool internode) const {
-    if constexpr (Lane::kSleeps) {
-      worker().BlockForEach(size(), [&](int peer) {
-        if (internode ? WritesTo(peer) : access_.Maps(peer)) access_.WakeInLane(peer);
-      });
-    }
+  // Wakes the ranks, if they are a CPU's.
+  MORI_DEVICE void WakeAll() const {
+    if constexpr (Lane::kSleeps)
+      worker().BlockForEach(size(), [&](int peer) { access_.WakeInLane(peer); });
   }
 
  private:
@@ -219,8 +197,7 @@ class HandshakeSteps {
     return KeepWaiting<Lane>(context, awaited, word, wanted);
   }
   MORI_DEVICE const uint64_t* WordOf(int from, int index) const {
-    const int holder = access_.Maps(from) ? rank() : access_.topology().LocalGateway(from);
-    return access_.template PeerPointer<uint64_t>({holder, layout_.Opening(from, index)});
+    return access_.template Local<uint64_t>(layout_.Opening(from, index));
   }
 
   // Calls body(i, its first bit) for each of the first `values` numbers that `word` holds.

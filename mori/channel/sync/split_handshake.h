@@ -19,8 +19,8 @@
 namespace mori {
 namespace handshake_internal {
 
-// Follows each wait of a send or a receive, and passes its result on. On one node the kernel waits
-// for nothing after it, so the stream's next kernel may start.
+// Follows each wait of a send or a receive, and passes its result on. The kernel waits for nothing
+// after it, so the stream's next kernel may start, unless this one is timed for a trace.
 template <Worker W>
 MORI_DEVICE bool AfterWait(const HandshakeSteps<W>& steps, Phase next, bool came) {
   if constexpr (!kUsesNetwork<W>) W::Lane::LetLaterKernelStart();
@@ -81,8 +81,7 @@ class SendHandshake {
     steps_.access().Enter(Phase::kMove);
     if (worker().block() != 0) return;
     steps_.Open(signature, values, value, closes);
-    // Another node hears of the opening with the rest of the send, which saves a message.
-    steps_.WakeAll(/*internode=*/false);
+    steps_.WakeAll();
     if (worker().index() != 0) return;
     worker().ForEach(1, [&](int) {
       Lane::Store(steps_.access().template Local<uint64_t>(layout().LastSend()),
@@ -152,26 +151,13 @@ class ReceiveHandshake {
 
   // Waits until every rank's send has filled its buffer.
   MORI_DEVICE bool AwaitClose() const { return AfterWait(steps_.AwaitClose()); }
-  // Waits until the send of `peer` has filled its buffer.
-  MORI_DEVICE bool AwaitCloseOf(int peer) const { return AfterWait(steps_.AwaitCloseOf(peer)); }
 
   // Tells every rank that this block has finished reading that rank's buffer.
   MORI_DEVICE void Acknowledge() const {
     worker().BlockSync();
-    steps_.access().BlockSignalEach(steps_.size(), [&](int peer) {
-      if (steps_.WritesTo(peer)) steps_.SetBlockWordsInLane(peer, call());
-    });
-    steps_.WakeAll(/*internode=*/true);
-  }
-
-  // After Acknowledge(): waits until this node's ranks have received this call.
-  MORI_DEVICE bool AwaitIntranodeAcks() const {
-    steps_.access().Enter(Phase::kAwaitFinish);
-    return AfterWait(worker().BlockAll(steps_.size() * layout().block_words(), [&](int i) {
-      const int peer = i % layout().ranks();
-      return !steps_.access().Maps(peer) ||
-             steps_.AwaitBlockWordInLane(peer, i / layout().ranks(), call());
-    }));
+    steps_.access().BlockSignalEach(steps_.size(),
+                                    [&](int peer) { steps_.SetBlockWordsInLane(peer, call()); });
+    steps_.WakeAll();
   }
 
   MORI_DEVICE void End() const { steps_.Advance(layout().Calls()); }

@@ -57,7 +57,7 @@ class WholeHandshake {
     }
     if (worker().block() != 0) return;
     steps_.Open(signature, values, value, /*closes=*/true);
-    steps_.WakeAll(/*internode=*/true);
+    steps_.WakeAll();
   }
 
   // Waits for every rank's Open(), and calls take(rank, i, value) for its `values` numbers. Fails

@@ -38,21 +38,6 @@ struct RowAreas {
   int64_t scales = 0;
   int64_t tokens = 0;
 };
-// The buffers of a plan with several nodes. A gateway keeps a copy of each rail peer's outbox. In a
-// combine it gets each rail peer's *combine index*, which names that peer's rows, and returns this
-// node's *sums* of those rows.
-struct InternodeAreas {
-  int32_t max_tokens = 0;
-  int64_t peer_outboxes = 0;  // an outbox for each rail index
-  int64_t outbox_bytes = 0;
-  int64_t combine_index = 0;  // this rank's, and then one for each rail index
-  int64_t combine_index_bytes = 0;
-  int64_t sums = 0;        // the sums for each rail index, and then those from each other node
-  int64_t sums_bytes = 0;  // the size of one set of sums, whose weight gradients come first
-  int64_t gradients_bytes = 0;
-  // A word for each other node and block: the last combine whose sums that block has returned.
-  int64_t returned = 0;
-};
 // What a slot remembers of the rows that it holds.
 struct Holding {
   int32_t count;
@@ -78,8 +63,6 @@ struct Areas {
 
   int64_t weight_gradients = 0;
   int64_t expert_output = 0;
-
-  InternodeAreas internode;
 };
 
 // What every kernel of a plan is given.

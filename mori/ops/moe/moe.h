@@ -27,8 +27,10 @@ class MoePlan {
   // Collective.
   static absl::StatusOr<MoePlan> Create(Communicator& communicator, const MoeOptions& options);
 
-  // The device memory that each slot takes on each rank, before rounding up to a page.
-  static absl::StatusOr<int64_t> SlotBytes(const MoeOptions& options, int ranks);
+  // The device memory that each slot takes on each rank, before rounding up to a page. Each node
+  // has `ranks_per_node` ranks, and the last has the rest. Zero means one node.
+  static absl::StatusOr<int64_t> SlotBytes(const MoeOptions& options, int ranks,
+                                           int ranks_per_node = 0);
 
   MoePlan(MoePlan&&) = default;
   MoePlan& operator=(MoePlan other) noexcept {

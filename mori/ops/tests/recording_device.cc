@@ -10,6 +10,8 @@
 #include "mori/ops/collectives/all_to_all.h"
 #include "mori/ops/collectives/fast_sum.h"
 #include "mori/ops/collectives/internode_kernels.h"
+#include "mori/ops/moe/combine/combine.h"
+#include "mori/ops/moe/dispatch/dispatch.h"
 #include "mori/ops/moe/internode/kernels.h"
 
 namespace mori::testing {
@@ -127,7 +129,7 @@ class Recorder final : public CpuDevice {
   absl::StatusOr<Kernel> Load(const KernelSource& source) override {
     const Entry entry =
         Find<DeviceOpKernel, moe::FastDispatchKernel, moe::FastSendKernel, moe::FastReceiveKernel,
-             moe::FastCombineKernel, moe::InternodeSendKernel, moe::InternodeReceiveKernel,
+             moe::FastCombineKernel, moe::InternodeDispatchKernel,
              collectives::AllPairsReduceKernel, collectives::AllPairsCopyKernel,
              collectives::FastSumKernel, collectives::AllToAllKernel,
              collectives::InternodeHierarchicalReduceKernel,

@@ -1,7 +1,5 @@
-// The combine kernels: when all experts are done, each rank reads its tokens' rows and sums them.
-// One is a whole call, and one is the receive after the send in combine_stage.h. Across nodes a
-// combine is always a receive, and one row, their sum, stands for all of a token's rows on another
-// node.
+// The combine kernels of one node: when all experts are done, each rank reads its tokens' rows and
+// sums them. One is a whole call, and one is the receive after the send in combine_stage.h.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +8,6 @@
 #include "mori/channel/sync/whole_handshake.h"
 #include "mori/kernels/row_lists.h"
 #include "mori/ops/moe/combine/combine_args.h"
-#include "mori/ops/moe/internode/gateway.h"
 #include "mori/ops/moe/routing/hop_cache.h"
 
 namespace mori::moe {
@@ -49,11 +46,9 @@ class Combiner {
     PrepareSums();
     if (!handshake.AwaitOpen(signature, 0, [](int, int, int32_t) {}) || !handshake.AwaitClose())
       return;
-    if (!access_.MapsAll() && !ExchangeNodeSums(handshake.call())) return;
     SumRows();
     handshake.Acknowledge();
-    const bool holds_rows = kUsesNetwork<W> && args_.holds_rows && worker_.block() == 0;
-    if (!holds_rows || handshake.AwaitIntranodeAcks()) handshake.End();
+    handshake.End();
   }
 
  private:
@@ -69,15 +64,6 @@ class Combiner {
   }
   MORI_DEVICE int32_t* first_rows() const {
     return reinterpret_cast<int32_t*>(Words() + slot_.handshake.scratch_words());
-  }
-
-  // Sums this node's rows for the rank's rail peers, and waits for the other nodes' sums for it.
-  MORI_DEVICE bool ExchangeNodeSums(uint64_t call) {
-    const Gateway<W> gateway(access_, args_, call);
-    gateway.Serve();
-    // Only the sums must have left when the call ends, since the acks serve later calls.
-    FlushToOtherNodes(worker_, slot_.context);
-    return gateway.AwaitSums();
   }
 
   // Checks the route, copies its first rows to scratch memory, and gives the call's signature.
@@ -107,12 +93,12 @@ class Combiner {
       const Range piece = split.Piece(task % split.tasks);
       if (kFastPath || args_.weights == nullptr) {
         return Sum<const void*>(token, piece,
-                                [&](int cell) { return Source(hops()[cell], cell, piece.begin); });
+                                [&](int cell) { return Source(hops()[cell], piece.begin); });
       }
       // Slots that share a row each add it, with their own weight.
       Sum<WeightedRow>(token, piece, [&](int cell) {
-        const float weight = IsInternode(hops()[cell]) ? 1.0F : args_.weights[cell];
-        return WeightedRow{Source(hops()[cell].Maker(), cell, piece.begin), weight};
+        const float weight = args_.weights[cell];
+        return WeightedRow{Source(hops()[cell].Maker(), piece.begin), weight};
       });
     });
   }
@@ -129,39 +115,14 @@ class Combiner {
 
   // Where to read the row of `hop`, from `offset` on, or null if the hop adds none. This rank's own
   // rows are read where the caller has them.
-  MORI_DEVICE const void* Source(Hop hop, int cell, int64_t offset) const {
+  MORI_DEVICE const void* Source(Hop hop, int64_t offset) const {
     const int64_t row = hop.makes_row() ? RowOf(hop) : -1;
     if (row < 0) return nullptr;
-    if (IsInternode(hop)) return InternodeSource(cell, offset);
     const int rank = hop.bin / slot_.bins.per_rank;
     const char* rows = rank == slot_.context.rank
                            ? args_.output.rows
                            : access_.PeerPointer({rank, slot_.areas.expert_output});
     return rows + row * args_.split.row_bytes + offset;
-  }
-
-  MORI_DEVICE int NodeOf(Hop hop) const {
-    return access_.topology().NodeOf(hop.bin / slot_.bins.per_rank);
-  }
-  MORI_DEVICE bool IsInternode(Hop hop) const {
-    return !access_.MapsAll() && hop.bin >= 0 && hop.bin < slot_.bins.count &&
-           NodeOf(hop) != access_.topology().node;
-  }
-  MORI_DEVICE const char* SumsFrom(int node) const {
-    const Topology& topology = access_.topology();
-    return slot_.Local(InternodeOffsets{slot_.areas.internode, topology}.Sums(topology.node, node));
-  }
-  // Where to read another node's sum, which takes the place of the token's first row on that node.
-  // Null for the token's later rows there.
-  MORI_DEVICE const void* InternodeSource(int cell, int64_t offset) const {
-    const int token = cell / slot_.by_top_k;
-    const int node = NodeOf(hops()[cell]);
-    MORI_NO_UNROLL
-    for (int earlier = token * slot_.top_k; earlier < cell; ++earlier) {
-      if (IsInternode(hops()[earlier]) && NodeOf(hops()[earlier]) == node) return nullptr;
-    }
-    return SumsFrom(node) + slot_.areas.internode.gradients_bytes + token * args_.split.row_bytes +
-           offset;
   }
 
   // Reads each top-k slot's weight gradient from the rank that served the slot.
@@ -170,9 +131,7 @@ class Combiner {
       const Hop hop = hops()[token * slot_.top_k + k];
       const int64_t row = hop.bin == -1 ? -1 : RowOf(hop.Maker());
       float gradient = 0;
-      if (IsInternode(hop)) {
-        gradient = reinterpret_cast<const float*>(SumsFrom(NodeOf(hop)))[token * slot_.top_k + k];
-      } else if (row >= 0) {
+      if (row >= 0) {
         const float* all = access_.template PeerPointer<float>(
             {hop.bin / slot_.bins.per_rank, slot_.areas.weight_gradients});
         gradient = all[slot_.bins.by_expert ? row : row * slot_.top_k + k];

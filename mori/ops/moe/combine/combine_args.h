@@ -25,10 +25,21 @@ struct ExpertOutput {
   }
 };
 
+// What a combine copies to where peers can read it.
+struct StagedRows {
+  MORI_HOST_DEVICE bool copies() const {
+    return row_bytes > 0 || views || weight_gradients != nullptr;
+  }
+
+  bool lends_own = false;  // whether the rows of this rank's own tokens must be copied too
+  bool views = false;      // whether the rows are in the slot's views, which a dispatch overwrites
+  int64_t row_bytes = 0;   // zero if the rows are in place
+  const float* weight_gradients = nullptr;
+};
+
 struct CombineArgs {
   Slot slot;
   CallPart part{};
-  bool holds_rows = false;  // whether a receive ends only when its node has read this rank's rows
   ExpertOutput output;
   RowSplit split;  // with one more task if there are weight gradients
   const float* weights = nullptr;

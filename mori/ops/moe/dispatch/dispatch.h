@@ -1,9 +1,8 @@
-// The dispatch kernels, which send each token to the ranks of its experts.
+// The dispatch kernels of one node, which send each token to the ranks of its experts.
 //
 // A whole dispatch routes, exchanges counts, and writes each row to its final place on the peers. A
 // send has no counts to place rows by, so it leaves them in this rank's outbox, from which each
-// rank's receive fetches its own. Across nodes every dispatch is a send and a receive, and a node's
-// ranks fetch from the copy of the outbox that the sender's gateway has.
+// rank's receive fetches its own.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +12,6 @@
 #include "mori/ops/moe/dispatch/recv_epilogue.h"
 #include "mori/ops/moe/dispatch/recv_offsets.h"
 #include "mori/ops/moe/dispatch/token_writer.h"
-#include "mori/ops/moe/internode/forwarder.h"
 #include "mori/ops/moe/routing/hop_cache.h"
 #include "mori/ops/moe/routing/route_builder.h"
 
@@ -46,7 +44,7 @@ class Dispatcher {
       TokenBatch batch = args_.batch;
       batch.hops = hop_cache().hops();
       ForTasks(own(), [&](int token, int task) {
-        TokenWriter<W>(access_, args_, features_).Deliver(batch, token, task, [&](Hop hop) {
+        TokenWriter<W>(access_, args_, features_).Deliver(batch, token, token, task, [&](Hop hop) {
           return RowAddress{features_.RankOf(slot_, hop.bin),
                             offsets_.first_rows()[hop.bin] + hop.index};
         });
@@ -72,21 +70,9 @@ class Dispatcher {
     };
     if (!handshake_.AwaitAcks() || !BuildRoute(open)) return;
     Count();
-    const auto post = [&](Range tokens) {
-      ForTasks(tokens, [&](int token, int task) {
-        TokenWriter<W>(access_, args_, features_).Post(args_.batch, token, task);
-      });
-    };
-    if (access_.MapsAll()) {
-      post(own());
-    } else {
-      const Forwarder<W> forwarder(access_, args_, features_);
-      ForChunks(access_, own(), args_.row_bytes, [&](Range chunk) {
-        post(chunk);
-        forwarder.SendRows(chunk);
-      });
-      forwarder.SendLabels(own());
-    }
+    ForTasks(own(), [&](int token, int task) {
+      TokenWriter<W>(access_, args_, features_).Post(args_.batch, token, task);
+    });
     if (worker_.block() == 0) RecordCounts();
     handshake_.Close();
     handshake_.End();
@@ -96,7 +82,8 @@ class Dispatcher {
     const auto counters = handshake_.LoadCounters();
     offsets_.Clear();
     epilogue_.Prepare();
-    if (handshake_.Begin(counters, slot_.pair) && AwaitSends() && Fetch()) {
+    if (handshake_.Begin(counters, slot_.pair) && AwaitSends()) {
+      Fetch();
       epilogue_.ProbeOldIds();
       handshake_.Acknowledge();
       epilogue_.ZeroPadding();
@@ -122,7 +109,7 @@ class Dispatcher {
   template <class Open>
   MORI_DEVICE bool BuildRoute(Open open) {
     offsets_.Clear();
-    return RouteBuilder<W>(worker_, args_, features_).Run(open);
+    return RouteBuilder<W>(worker_, args_, args_.split, features_).Run(open);
   }
 
   static MORI_DEVICE_COLD void Fail(W& worker, const DispatchArgs& args, Features features) {
@@ -166,7 +153,7 @@ class Dispatcher {
         row += rows;
       }
     });
-    return !access_.MapsAll() || handshake_.AwaitClose();
+    return handshake_.AwaitClose();
   }
 
   MORI_DEVICE Range own() const { return args_.split.TokensOf(worker_.block()); }
@@ -183,46 +170,19 @@ class Dispatcher {
     });
   }
 
-  // Copies this rank's rows from every outbox, a node's at once: they lie with different ranks of
-  // this node. This node comes first, as the others' rows may still be on their way.
-  MORI_DEVICE bool Fetch() {
-    ListTurns<W> turns(worker_, args_.list_steps);
-    const bool one_node = access_.MapsAll();
+  // Copies this rank's rows from all outboxes at once.
+  MORI_DEVICE void Fetch() {
+    const int ranks = slot_.context.size;
+    const int rank = slot_.context.rank;
     const int tasks = args_.split.tasks.value();
-    MORI_NO_UNROLL
-    for (int later = 0; later < (one_node ? 1 : access_.topology().nodes); ++later) {
-      int node = 0;
-      int ranks = slot_.context.size;
-      int own_index = slot_.context.rank;
-      if (!one_node) {
-        const Topology& topology = access_.topology();
-        node = (topology.node + later) % topology.nodes;
-        ranks = topology.SizeOf(node);
-        own_index = topology.IndexOf(slot_.context.rank) % ranks;
-        if (!AwaitNode(node)) return false;
-      }
-      // Each rank starts at its own index, so that they do not all read one outbox first.
-      const auto rank_at = [&](int i) {
-        const int index = own_index + i < ranks ? own_index + i : own_index + i - ranks;
-        return one_node ? index : access_.topology().RankAt(node, index);
-      };
-      const auto tasks_of = [&](int from) { return tokens_of()[from] * tasks; };
-      // For AMD, clang would otherwise call one copy of this from the general and the fast kernel.
-      const auto fetch = [&](int from, int task)
-                             __attribute__((always_inline)) { FetchFrom(from, task); };
-      turns.Share(ranks, *long_lists() == 0, rank_at, tasks_of, fetch);
-    }
-    return true;
-  }
-
-  // Waits until the ranks of `node` have filled their outboxes.
-  MORI_DEVICE bool AwaitNode(int node) {
-    const Topology& topology = access_.topology();
-    MORI_NO_UNROLL
-    for (int i = 0; i < topology.SizeOf(node); ++i) {
-      if (!handshake_.AwaitCloseOf(topology.RankAt(node, i))) return false;
-    }
-    return true;
+    // Each rank starts at itself, so that they do not all read one outbox first.
+    const auto rank_at = [&](int i) { return rank + i < ranks ? rank + i : rank + i - ranks; };
+    const auto tasks_of = [&](int from) { return tokens_of()[from] * tasks; };
+    // For AMD, clang would otherwise call one copy of this from the general and the fast kernel.
+    const auto fetch = [&](int from, int task)
+                           __attribute__((always_inline)) { FetchFrom(from, task); };
+    ListTurns<W>(worker_, args_.list_steps)
+        .Share(ranks, *long_lists() == 0, rank_at, tasks_of, fetch);
   }
 
   MORI_DEVICE void FetchFrom(int from, int task) {
@@ -235,15 +195,12 @@ class Dispatcher {
       return RowAddress{slot_.context.rank, Inflow(from, local) + hop.index};
     };
     TokenWriter<W>(access_, args_, features_)
-        .Deliver(OutboxOf(from), task / tasks, task % tasks, address_of);
+        .Deliver(OutboxOf(from), task / tasks, task / tasks, task % tasks, address_of);
   }
 
   MORI_DEVICE TokenBatch OutboxOf(int rank) const {
     const RowAreas& outbox = slot_.areas.outbox;
-    // For a gateway's copy of an outbox, `base` is shifted so that the slot's offsets apply to it.
-    const char* const base = access_.PeerPointer(
-        access_.Maps(rank) ? PeerAddress{rank, 0}
-                           : MirrorOf(slot_, access_.topology(), rank, access_.topology().node, 0));
+    const char* const base = access_.PeerPointer({rank, 0});
     return {.rank = rank,
             .tokens = base + outbox.tokens,
             .scales = base + outbox.scales,

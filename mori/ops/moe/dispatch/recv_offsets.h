@@ -32,15 +32,24 @@ class RecvOffsets {
 
   // Gives each bin its room. Fails the communicator if any rank has too little.
   MORI_DEVICE bool Settle() {
-    if (!features_.capped) return true;
-    ShareTasks(worker_, slot_.context.size, [&](int rank) { LayOut(rank); });
+    if (!features_.capped || LayOut({0, slot_.context.size})) return true;
+    return worker_.block() == 0 && RefuseOverflow();
+  }
+  // Gives the bins of `ranks` their room, and returns whether those ranks have enough.
+  MORI_DEVICE bool LayOut(Range ranks) {
+    ShareTasks(worker_, static_cast<int>(ranks.size()),
+               [&](int i) { LayOutRank(static_cast<int>(ranks.begin) + i); });
     worker_.BlockSync();
-    if (*overflow() == 0) return true;
-    worker_.BlockForEach(worker_.block() == 0 ? 1 : 0,
-                         [&](int) { ReportOverflow(slot_, totals()); });
+    return *overflow() == 0;
+  }
+  // Fails the communicator because of the totals, and returns false.
+  MORI_DEVICE bool RefuseOverflow() {
+    worker_.BlockForEach(1, [&](int) { ReportOverflow(slot_, totals()); });
     return false;
   }
 
+  // For each bin, the rows that all ranks send to it.
+  MORI_DEVICE int32_t* totals() const { return ScratchAt(worker_, scratch_.totals); }
   // For each bin, where this rank's rows start. It is known after Settle().
   MORI_DEVICE int32_t* first_rows() const { return ScratchAt(worker_, scratch_.first_rows); }
 
@@ -55,12 +64,11 @@ class RecvOffsets {
   }
 
  private:
-  MORI_DEVICE int32_t* totals() const { return ScratchAt(worker_, scratch_.totals); }
   MORI_DEVICE int32_t* bin_starts() const { return ScratchAt(worker_, scratch_.bin_starts); }
 
   MORI_DEVICE uint32_t* overflow() const { return ScratchAt<uint32_t>(worker_, scratch_.overflow); }
 
-  MORI_DEVICE void LayOut(int rank) const {
+  MORI_DEVICE void LayOutRank(int rank) const {
     const Bins& bins = slot_.bins;
     const int count = features_.own_bins(slot_);
     const bool own = rank == slot_.context.rank;

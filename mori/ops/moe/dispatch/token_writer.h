@@ -35,16 +35,17 @@ class TokenWriter {
       : access_(access), args_(args), slot_(args.slot), features_(features) {}
 
   // Does task `task` for `token`, which is received at address_of(hop) for each hop that makes a
-  // row.
+  // row. `source_index` is its number among all tokens of its rank.
   template <class AddressOf>
-  MORI_DEVICE void Deliver(const TokenBatch& batch, int token, int task, AddressOf address_of) {
+  MORI_DEVICE void Deliver(const TokenBatch& batch, int token, int source_index, int task,
+                           AddressOf address_of) {
     const auto address = [&](int k) {
       const Hop hop = batch.hops[token * slot_.top_k + k];
       return hop.makes_row() ? address_of(hop) : RowAddress{};
     };
     if (task <= args_.split.pieces)
       return Move(batch, token, task, slot_.areas.received, slot_.top_k, address);
-    if (!features_.replay) Label(batch, token, address);
+    if (!features_.replay) Label(batch, token, source_index, address);
   }
 
   // Does task `task` for `token`, writing it to this rank's outbox.
@@ -150,7 +151,7 @@ class TokenWriter {
 
   // Gives each of a token's rows its ids and weights, and says where it came from.
   template <class AddressOf>
-  MORI_DEVICE void Label(const TokenBatch& batch, int token, AddressOf address) {
+  MORI_DEVICE void Label(const TokenBatch& batch, int token, int source_index, AddressOf address) {
     const Areas& areas = slot_.areas;
     const auto write = [&](RowAddress at, int column, int cell, Labels labels) {
       // A rank that has a replica must not also run a slot that went to another one.
@@ -164,7 +165,7 @@ class TokenWriter {
       access_.PutInLane({at.rank, areas.received.weights + offset}, labels.weight);
       if (column != 0) return;
       access_.PutInLane({at.rank, areas.source_ranks + int64_t{4} * at.row}, batch.rank);
-      access_.PutInLane({at.rank, areas.source_indices + int64_t{4} * at.row}, token);
+      access_.PutInLane({at.rank, areas.source_indices + int64_t{4} * at.row}, source_index);
     };
     const int columns = slot_.labels.value();
     if constexpr (W::Lane::kWidth == 1) {

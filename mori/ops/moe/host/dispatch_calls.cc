@@ -99,6 +99,23 @@ absl::Status Launch(SlotState& state, Kernel kernel, const DispatchArgs& args, i
   return state.launcher->Launch(kernel, grid, &args, call.stream);
 }
 
+// Launches `part` of a call across nodes, given the arguments that it would have on one node.
+absl::Status LaunchAcrossNodes(PlanState& plan, const DispatchArgs& whole, CallPart part,
+                               const MoeCall& call) {
+  const InternodePlan sizes = plan.across_nodes();
+  InternodeDispatchArgs args = AcrossNodes(sizes, whole);
+  args.internode.part = part;
+  if (part != CallPart::kWhole)
+    args.slot.Rename(part == CallPart::kSend ? Operation::kDispatchSend
+                                             : Operation::kDispatchReceive);
+  Grid grid = GridOf(sizes, args);
+  grid.written_bytes =
+      (part == CallPart::kSend ? args.tokens : plan.Copies(args.tokens)) * args.row_bytes;
+  plan.Chose(Operation::kDispatch, /*fast=*/false);
+  return plan.slots[call.slot].launcher->Launch(plan.kernels.internode_dispatch, grid, &args,
+                                                call.stream);
+}
+
 // `all`, without the arrays that this dispatch does not fill.
 Received Filled(Received all, const DispatchArgs& args) {
   if (!args.slot.bins.by_expert) all.expert_counts = all.expert_offsets = nullptr;
@@ -142,12 +159,19 @@ CopyOutArgs CopyOutArgsOf(const DispatchArgs& args, const Received& out) {
           .capacity = out.capacity};
 }
 
-// Runs a kernel that receives. It does so even on a failed communicator, to set the count to zero.
-absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchArgs& args,
+// Runs a whole call or a receive. It does so even on a failed communicator, to set the count to
+// zero.
+absl::StatusOr<Received> Receive(PlanState& plan, CallPart part, const DispatchArgs& args,
                                  const MoeCall& call, const Received* out) {
   SlotState& state = plan.slots[call.slot];
   const int64_t rows = plan.Copies(args.tokens);
-  MORI_RETURN_IF_ERROR(Launch(state, kernel, args, rows, call));
+  if (plan.internode()) {
+    MORI_RETURN_IF_ERROR(LaunchAcrossNodes(plan, args, part, call));
+  } else {
+    const DispatchKernels& kernels = KernelsFor(plan, args);
+    MORI_RETURN_IF_ERROR(Launch(state, part == CallPart::kWhole ? kernels.whole : kernels.receive,
+                                args, rows, call));
+  }
   state.pending = {};
   state.buffer_lent = false;  // every peer has sent this dispatch, after its last combine
   const Received result = Filled(out != nullptr ? *out : ViewsOf(args.slot), args);
@@ -166,6 +190,10 @@ absl::StatusOr<Received> Receive(PlanState& plan, Kernel kernel, const DispatchA
 absl::StatusOr<DispatchArgs> Send(PlanState& plan, DispatchArgs args, const MoeCall& call) {
   SlotState& state = plan.slots[call.slot];
   args.slot.pair = ++state.slot.pair;
+  if (plan.internode()) {
+    MORI_RETURN_IF_ERROR(LaunchAcrossNodes(plan, args, CallPart::kSend, call));
+    return args;
+  }
   args.slot.handshake = plan.layout.split_dispatches;
   MORI_RETURN_IF_ERROR(
       Launch(state, KernelsFor(plan, args).send, SendArgsOf(args), args.tokens, call));
@@ -182,10 +210,7 @@ absl::StatusOr<Received> MoePlan::Dispatch(const DispatchInput& input, Route rou
   MORI_RETURN_IF_ERROR(moe::CheckDispatch(plan, state->slot, input, route));
   const moe::DispatchArgs args = moe::ArgsOf(plan, state->slot, input, route);
   MORI_RETURN_IF_ERROR(moe::CheckCopyOut(plan, args, out));
-  if (!plan.internode())
-    return moe::Receive(plan, moe::KernelsFor(plan, args).whole, args, call, out);
-  MORI_ASSIGN_OR_RETURN(const moe::DispatchArgs rest, moe::Send(plan, args, call));
-  return moe::Receive(plan, plan.kernels.general.receive, rest, call, out);
+  return moe::Receive(plan, CallPart::kWhole, args, call, out);
 }
 
 Received MoePlan::Views(int slot) const {
@@ -207,7 +232,7 @@ absl::StatusOr<Received> MoePlan::DispatchReceive(const MoeCall& call, const Rec
   MORI_ASSIGN_OR_RETURN(const moe::SlotState* state, plan.Resume<moe::DispatchArgs>(call));
   const moe::DispatchArgs args = std::get<moe::DispatchArgs>(state->pending);
   MORI_RETURN_IF_ERROR(moe::CheckCopyOut(plan, args, out));
-  return moe::Receive(plan, moe::KernelsFor(plan, args).receive, args, call, out);
+  return moe::Receive(plan, CallPart::kReceive, args, call, out);
 }
 
 }  // namespace mori

@@ -15,9 +15,11 @@ absl::StatusOr<MoePlan> MoePlan::Create(Communicator& communicator, const MoeOpt
   return MoePlan(std::move(state));
 }
 
-absl::StatusOr<int64_t> MoePlan::SlotBytes(const MoeOptions& options, int ranks) {
+absl::StatusOr<int64_t> MoePlan::SlotBytes(const MoeOptions& options, int ranks,
+                                           int ranks_per_node) {
   MORI_ASSIGN_OR_RETURN(const MoeOptions complete, moe::CompleteOptions(options, ranks));
-  return moe::LayOutSlot(complete, ranks).bytes;
+  MORI_RETURN_IF_ERROR(CheckRange("ranks_per_node", ranks_per_node, 0, kMaxRanks));
+  return moe::LayOutSlot(complete, ranks, moe::NodeShape::Filled(ranks, ranks_per_node)).bytes;
 }
 
 MoePlan::~MoePlan() {

@@ -5,11 +5,10 @@
 #include "mori/base/wire.h"
 #include "mori/channel/call_text.h"
 #include "mori/device/kernel_source.h"
-#include "mori/ops/moe/combine/combine_stage.h"
 #include "mori/ops/moe/dispatch/copy_out.h"
-#include "mori/ops/moe/dispatch/dispatch.h"
 #include "mori/ops/moe/host/images.h"
 #include "mori/ops/moe/internode/kernels.h"
+#include "mori/ops/moe/traced_kernels.h"
 
 namespace mori::moe {
 namespace {
@@ -36,43 +35,50 @@ std::vector<Group::Field> SharedFields(const MoeOptions& options) {
           {"max_received", options.max_received}};
 }
 
-template <class IntranodeKernel, class InternodeKernel>
-KernelSource SourceFor(bool internode) {
-  return internode ? SourceOf<InternodeKernel>(kInternodeImages)
-                   : SourceOf<IntranodeKernel>(kImages);
+template <class UsualKernel, class TracedKernel>
+KernelSource SourceFor(bool traced) {
+  return traced ? SourceOf<TracedKernel>(kTracedImages) : SourceOf<UsualKernel>(kImages);
 }
 
 }  // namespace
+
+absl::Status PlanState::LoadKernels() {
+  using Sources = std::vector<std::pair<Kernel*, KernelSource>>;
+  const bool traced = communicator->needs_internode_kernels();
+  const Sources across_nodes = {
+      {&kernels.internode_dispatch, SourceOf<InternodeDispatchKernel>(kInternodeImages)},
+      {&kernels.internode_combine, SourceOf<InternodeCombineKernel>(kInternodeImages)}};
+  const Sources on_one_node = {
+      {&kernels.general.whole, SourceFor<DispatchKernel, TracedDispatchKernel>(traced)},
+      {&kernels.general.send, SourceFor<SendKernel, TracedSendKernel>(traced)},
+      {&kernels.general.receive, SourceFor<ReceiveKernel, TracedReceiveKernel>(traced)},
+      {&kernels.fast.whole, SourceOf<FastDispatchKernel>(kImages)},
+      {&kernels.fast.send, SourceOf<FastSendKernel>(kImages)},
+      {&kernels.fast.receive, SourceOf<FastReceiveKernel>(kImages)},
+      {&kernels.fast_combine, SourceOf<FastCombineKernel>(kImages)},
+      {&kernels.stage, SourceFor<CombineStageKernel, TracedCombineStageKernel>(traced)},
+      {&kernels.combine, SourceFor<CombineKernel, TracedCombineKernel>(traced)},
+      {&kernels.combine_receive,
+       SourceFor<CombineReceiveKernel, TracedCombineReceiveKernel>(traced)}};
+  Device& device = communicator->device();
+  for (const auto& [kernel, source] : internode() ? across_nodes : on_one_node) {
+    MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
+  }
+  MORI_ASSIGN_OR_RETURN(kernels.copy_out, device.Load(SourceOf<CopyOutKernel>(kImages)));
+  return absl::OkStatus();
+}
 
 absl::Status PlanState::Prepare() {
   Device& device = communicator->device();
   MORI_ASSIGN_OR_RETURN(
       options.blocks,
       ChooseBlocks(options, device.info(), communicator->resident_blocks(), !internode()));
-  layout = LayOutSlot(options, ranks(), communicator->topology());
+  node_shape = NodeShape::Of(communicator->topology());
+  layout = LayOutSlot(options, ranks(), node_shape);
   expert_map = {.runs = EvenRuns(options.num_experts, ranks()),
                 .shape = Signature(options.num_experts, ranks(), options.local_experts),
                 .local_experts = Divisor(options.local_experts)};
-  const bool general = communicator->needs_internode_kernels();
-  for (const auto& [kernel, source] :
-       {std::pair(&kernels.general.whole,
-                  SourceFor<DispatchKernel, InternodeDispatchKernel>(general && !internode())),
-        std::pair(&kernels.general.send, SourceFor<SendKernel, InternodeSendKernel>(general)),
-        std::pair(&kernels.general.receive,
-                  SourceFor<ReceiveKernel, InternodeReceiveKernel>(general)),
-        std::pair(&kernels.fast.whole, SourceOf<FastDispatchKernel>(kImages)),
-        std::pair(&kernels.fast.send, SourceOf<FastSendKernel>(kImages)),
-        std::pair(&kernels.fast.receive, SourceOf<FastReceiveKernel>(kImages)),
-        std::pair(&kernels.fast_combine, SourceOf<FastCombineKernel>(kImages)),
-        std::pair(&kernels.copy_out, SourceOf<CopyOutKernel>(kImages)),
-        std::pair(&kernels.stage,
-                  SourceFor<CombineStageKernel, InternodeCombineStageKernel>(general)),
-        std::pair(&kernels.combine,
-                  SourceFor<CombineKernel, InternodeCombineKernel>(general && !internode())),
-        std::pair(&kernels.combine_receive,
-                  SourceFor<CombineReceiveKernel, InternodeCombineReceiveKernel>(general))}) {
-    MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
-  }
+  MORI_RETURN_IF_ERROR(LoadKernels());
   MORI_ASSIGN_OR_RETURN(const std::string token, RandomToken());
   slots.resize(options.slots);
   for (int index = 0; SlotState& state : slots) {

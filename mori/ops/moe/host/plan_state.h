@@ -40,8 +40,11 @@ struct PlanState {
                                                            const MoeOptions& options);
 
   int ranks() const { return communicator->context().size; }
-  // Whether the ranks are on several nodes. Then a whole call is a send and a receive too.
+  // Whether the ranks are on several nodes.
   bool internode() const { return !communicator->all_mapped(); }
+  InternodePlan across_nodes() const {
+    return {options, ranks(), node_shape, layout.boxes, communicator->device().info()};
+  }
   int workers() const { return communicator->device().info().workers_per_block; }
   // About how many rows a rank sends, and so receives, when it has `tokens` tokens.
   int64_t Copies(int64_t tokens) const {
@@ -68,10 +71,12 @@ struct PlanState {
   std::shared_ptr<CommunicatorState> communicator;
   MoeOptions options;
   ExpertMap expert_map;  // with no ids and no table
+  NodeShape node_shape;
   SlotLayout layout;
   struct {
     DispatchKernels general, fast;
     Kernel copy_out, stage, combine, combine_receive, fast_combine;
+    Kernel internode_dispatch, internode_combine;
   } kernels;
   SymmetricMemory memory;
   std::vector<SlotState> slots;
@@ -80,6 +85,7 @@ struct PlanState {
  private:
   // The part of Create() that needs no other rank.
   absl::Status Prepare();
+  absl::Status LoadKernels();
   absl::Status OutOfTurn(int slot) const;
   void LogInfo(absl::string_view message) const;
   [[gnu::cold]] void LogChoice(Operation operation, bool fast) const;

@@ -6,7 +6,6 @@
 #include "mori/base/dtype_name.h"
 #include "mori/base/status.h"
 #include "mori/ops/default_blocks.h"
-#include "mori/ops/moe/internode/combine_index.h"
 #include "mori/ops/moe/routing/expert_router.h"
 
 namespace mori::moe {
@@ -122,13 +121,14 @@ int LabelsOf(const MoeOptions& options) {
   return options.layout == MoeLayout::kExpert ? 1 : options.top_k;
 }
 
-SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topology) {
+SlotLayout LayOutSlot(const MoeOptions& options, int ranks, NodeShape shape) {
   int64_t end = 0;
   const auto take = [&end](int64_t bytes) {
     return std::exchange(end, RoundUp<int64_t>(end + bytes, 256));
   };
   const auto largest = static_cast<uint32_t>(WorstRows(options, 1));
   const auto handshake = [&](int values, int64_t tokens, bool acks) {
+    if (shape.nodes > 1) return HandshakeLayout();
     const HandshakeLayout taken(
         end, {ranks, values, largest, static_cast<int>(std::clamp<int64_t>(tokens, 1, kMaxBlocks)),
               acks});
@@ -144,7 +144,7 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topo
   const Bins bins = BinsOf(options, ranks);
   const int64_t own_bins = bins.per_rank.value();
   const int64_t rows = options.max_received;
-  const bool split = options.split || topology.nodes > 1;
+  const bool split = options.split && shape.nodes == 1;
   const int64_t posted = split ? options.max_tokens : 0;
   SlotLayout layout{
       .whole_calls = handshake(bins.count, options.max_tokens, true),
@@ -161,22 +161,7 @@ SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topo
                 .outbox = row_areas(posted, options.top_k),
                 .weight_gradients = take(rows * LabelsOf(options) * 4),
                 .expert_output = take(rows * options.hidden * SizeOf(options.combine_dtype))}};
-  if (topology.nodes > 1) {
-    const int64_t cells = options.max_tokens * options.top_k;
-    InternodeAreas& internode = layout.areas.internode;
-    internode.max_tokens = static_cast<int32_t>(options.max_tokens);
-    internode.outbox_bytes = layout.areas.weight_gradients - layout.areas.outbox_hops;
-    internode.peer_outboxes = take(topology.max_rail_peers() * internode.outbox_bytes);
-    internode.combine_index_bytes =
-        RoundUp<int64_t>(InternodeOffsets::kHeaderBytes + cells * int64_t{sizeof(IndexEntry)}, 256);
-    internode.combine_index = take((1 + topology.max_rail_peers()) * internode.combine_index_bytes);
-    internode.gradients_bytes = RoundUp<int64_t>(cells * 4, 256);
-    internode.sums_bytes =
-        internode.gradients_bytes +
-        RoundUp<int64_t>(options.max_tokens * options.hidden * SizeOf(options.combine_dtype), 256);
-    internode.sums = take((topology.max_rail_peers() + topology.nodes - 1) * internode.sums_bytes);
-    internode.returned = take(int64_t{8} * kMaxBlocks * (topology.nodes - 1));
-  }
+  if (shape.nodes > 1) layout.boxes = LayOutMailboxes(options, ranks, shape, end);
   layout.bytes = end;
   return layout;
 }
@@ -228,12 +213,12 @@ int TileWords(int64_t tokens, int ranks) {
       std::clamp<int64_t>(DivideUp<int64_t>(tokens, 32), 1, kScratchWords / ranks));
 }
 
-DispatchScratch LayOutScratch(const DispatchArgs& args) {
+DispatchScratch LayOutScratch(const DispatchArgs& args, int shared) {
   const Slot& slot = args.slot;
   const int bins = slot.bins.count;
   const int lists = args.split.workers * slot.top_k * int{kListEntryBytes / 4};
   const int router = slot.bins.by_expert ? kRouterChunk + bins : 2 * args.tile_words * bins;
-  int32_t end = RoundUp(Max(lists, router), 2);
+  int32_t end = RoundUp(Max(shared, Max(lists, router)), 2);
   const auto take = [&end](int words) { return std::exchange(end, end + words); };
   return {.hops = take(kMaxCachedHops * sizeof(Hop) / 4),
           .handshake = take(slot.handshake.scratch_words()),

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "mori/channel/topology.h"
 #include "mori/device/device.h"
 #include "mori/ops/moe/dispatch/dispatch_args.h"
+#include "mori/ops/moe/host/internode_sizing.h"
 #include "mori/ops/moe/layout.h"
 #include "mori/ops/moe/moe_types.h"
 
@@ -14,12 +14,13 @@ namespace mori::moe {
 absl::StatusOr<MoeOptions> CompleteOptions(MoeOptions options, int ranks);
 
 struct SlotLayout {
-  // The handshake of each kind of call. A dispatch opens with the rows that the rank sends to each
-  // bin, and a split one adds the rank's number of tokens.
+  // On one node, the handshake of each kind of call. A dispatch opens with the rows that the rank
+  // sends to each bin, and a split one adds the rank's number of tokens.
   HandshakeLayout whole_calls;
   HandshakeLayout split_dispatches;
   HandshakeLayout split_combines;
   Areas areas;
+  Mailboxes boxes;  // on several nodes
   int64_t bytes = 0;
 };
 
@@ -27,7 +28,7 @@ struct SlotLayout {
 Bins BinsOf(const MoeOptions& options, int ranks);
 bool MayOverflow(const MoeOptions& options, int ranks);
 int LabelsOf(const MoeOptions& options);
-SlotLayout LayOutSlot(const MoeOptions& options, int ranks, const Topology& topology = {});
+SlotLayout LayOutSlot(const MoeOptions& options, int ranks, NodeShape shape = {});
 
 // The block budget, given how many blocks this rank can have running on `device`.
 absl::StatusOr<int> ChooseBlocks(const MoeOptions& options, const DeviceInfo& device,
@@ -47,6 +48,7 @@ int BlocksOf(const RowSplit& split);
 // room for.
 int TileWords(int64_t tokens, int ranks);
 
-DispatchScratch LayOutScratch(const DispatchArgs& args);
+// The words at the start, which the router and the workers' lists share, are at least `shared`.
+DispatchScratch LayOutScratch(const DispatchArgs& args, int shared = 0);
 
 }  // namespace mori::moe

@@ -1,174 +1,172 @@
-// A gateway's work in a combine: it sums its node's rows for each of its rail peers' tokens, and
-// returns the sums. See combine_index.h.
+// A gateway's work in a combine: it sums its node's rows for each record of its rail peers' lists,
+// and sends the sums back.
+//
+// If the combine is of the slot's last dispatch, the lists are in the ledgers. The gateway then
+// guesses that its rail peers weight their rows as it does, and sums before it has heard from them,
+// so the combine crosses the network once. Their messages arrive meanwhile, and it sums again for
+// any that wants something else. A rank takes only sums whose flags have its own SumMode.
 #pragma once
 
 #include <cstdint>
 
-#include "mori/kernels/row_lists.h"
-#include "mori/ops/moe/combine/combine_args.h"
-#include "mori/ops/moe/internode/chunks.h"
-#include "mori/ops/moe/internode/combine_index.h"
+#include "mori/ops/moe/internode/node_rows.h"
 
 namespace mori::moe {
 
-// All workers of a launch make the calls, once all ranks have closed their sends.
+// All blocks make the calls. Guess() or Hear() says what the next Serve() does.
 template <Worker W>
 class Gateway {
  public:
   using Lane = typename W::Lane;
 
-  MORI_DEVICE Gateway(PeerAccess<W> access, const CombineArgs& args, uint64_t call)
-      : access_(access), args_(args), slot_(args.slot), call_(call) {}
+  MORI_DEVICE Gateway(Messenger<W> messenger, const InternodeCombineArgs& args)
+      : messenger_(messenger), args_(args), slot_(args.slot) {}
 
-  // Each node and each block starts at another rail peer, or all would send to one node's NIC.
-  MORI_DEVICE void Serve() const {
-    const int first = topology().node * topology().peers_per_node + worker().block();
-    MORI_NO_UNROLL
-    for (int i = 0; i < topology().max_rail_peers(); ++i) {
-      const int rail_index = (first + i) % topology().max_rail_peers();
-      const int rail_peer = topology().RailPeer(slot_.context.rank, rail_index);
-      if (rail_peer >= 0) Serve(rail_index, rail_peer);
-    }
+  MORI_DEVICE void Guess(uint32_t mode) const {
+    worker().BlockForEach(peers(), [&](int i) {
+      requests()[i] = kNone;
+      if (PeerAt(i) >= 0) Request(i, RecordsInLedger(i), mode);
+    });
   }
 
-  // Waits for the sums from this rank's own gateways, and until the network has finished reading
-  // the caller's rows.
-  MORI_DEVICE bool AwaitSums() const {
-    access_.Enter(Phase::kAwaitSums);
-    const int blocks = slot_.handshake.block_words();
-    const bool summed = worker().BlockAll((topology().nodes - 1) * blocks, [&](int i) {
-      const int node = Topology::Other(topology().node, i / blocks);
-      return access_.WaitInLane({topology().Gateway(slot_.context.rank, node), Step::kReturnSums,
-                                 worker().block() == 0 && i % blocks == 0},
-                                offsets().Returned(topology().node, node, i % blocks),
-                                [&](uint64_t seen) { return seen == call_; });
+  // Waits for the rail peers' lists. If the block has `guessed`, it did so with `own_mode`.
+  MORI_DEVICE bool Hear(uint32_t own_mode, bool guessed) const {
+    const MessageFormat& list = args_.internode.list;
+    return worker().BlockAll(peers(), [&](int i) {
+      const int peer = PeerAt(i);
+      requests()[i] = kNone;
+      if (peer < 0) return true;
+      const Inbox inbox{slot_.context.rank, 1 + i};
+      // A rail peer's list may follow its first sums, which wait for its node.
+      const bool sums = topology().Gateway(slot_.context.rank, topology().NodeOf(peer)) == peer;
+      const Awaited from{peer, sums ? Step::kReturnSums : Step::kBegin, worker().block() == 0};
+      if (!messenger_.AwaitListInLane(from, inbox)) return false;
+      const int records = messenger_.ReadHeadInLane(peer, messenger_.Message(list, inbox));
+      if (records < 0) return false;
+      const uint32_t mode = ModeIn(Lane::Load(messenger_.Flag(list, inbox, 0)));
+      if (mode != own_mode) Lane::ScratchOr(&messenger_.state().differs, 1);
+      if (mode != own_mode || !guessed)
+        Request(i, (mode & SumMode::kListed) != 0 ? records : RecordsInLedger(i), mode);
+      return true;
     });
-    const bool sent =
-        !RowsAreSums() || worker().BlockAll(1, [&](int) { return access_.AwaitNetPutsInLane(); });
-    access_.Enter(Phase::kMove);
-    return summed && sent;
+  }
+
+  // Waits until all sums of a wrong guess have landed. Later ones could overtake them.
+  MORI_DEVICE bool Retract() const {
+    return messenger_.Meet(Meeting::kGuessed, worker().blocks()) &&
+           worker().BlockAll(1, [&](int) { return NetChannel<Lane>::Quiet(slot_.context); });
+  }
+
+  // Sums and sends, a chunk for one rail peer after another. Each node starts at another rail peer,
+  // or all would send to one NIC first. Block 0 calls begun() after its first batch.
+  template <class Begun>
+  MORI_DEVICE bool Serve(Begun begun) const {
+    const int chunk = args_.sums.chunk.value();
+    const int step = RowsAreSums() ? chunk : args_.split.tokens_per_block;
+    const int longest = static_cast<int>(messenger_.state().longest);
+    const int batches = Max(1, DivideUp(Min(chunk, longest), step));
+    const int start = topology().node * topology().peers_per_node;
+    int turn = worker().block();
+    MORI_NO_UNROLL
+    for (int first = 0;; first += chunk, turn -= peers() * batches) {
+      MORI_NO_UNROLL
+      for (; turn < peers() * batches; turn += worker().blocks()) {
+        const int begin = first + turn % batches * step;
+        Serve((start + turn / batches) % peers(), {begin, Min(begin + step, first + chunk)});
+        if (first == 0 && turn == 0) begun();
+        messenger_.KeepMoving();
+      }
+      if (worker().BlockAll(peers(), [&](int i) { return RecordsFor(i) <= first + chunk; })) break;
+    }
+    messenger_.Flush();
+    return messenger_.state().spoiled == 0;
   }
 
  private:
-  MORI_DEVICE W& worker() const { return access_.worker(); }
-  MORI_DEVICE const Topology& topology() const { return access_.topology(); }
-  MORI_DEVICE InternodeOffsets offsets() const { return {slot_.areas.internode, topology()}; }
+  static constexpr int32_t kNone = -1;
+
+  MORI_DEVICE W& worker() const { return messenger_.worker(); }
+  MORI_DEVICE const Topology& topology() const { return messenger_.topology(); }
+  MORI_DEVICE NodeRows<W> rows() const { return {messenger_, args_}; }
+  MORI_DEVICE int peers() const { return topology().max_rail_peers(); }
+  MORI_DEVICE int PeerAt(int i) const { return topology().RailPeer(slot_.context.rank, i); }
+
+  // For each rail index, its records and its SumMode, or kNone.
+  MORI_DEVICE int32_t* requests() const { return ScratchAt(worker(), args_.requests); }
+  MORI_DEVICE int RecordsFor(int i) const { return requests()[i] >> SumMode::kBits; }
+  static MORI_DEVICE uint32_t ModeIn(uint64_t word) { return word % (1 << SumMode::kBits); }
+  MORI_DEVICE void Request(int i, int records, uint32_t mode) const {
+    requests()[i] = records << SumMode::kBits | static_cast<int32_t>(mode);
+    Lane::ScratchOr(&messenger_.state().longest, records);
+  }
+
+  MORI_DEVICE char* LedgerOf(int i) const {
+    return slot_.Local(args_.internode.boxes.Ledger(1 + i));
+  }
+  MORI_DEVICE int RecordsInLedger(int i) const {
+    return reinterpret_cast<const MessageHead*>(LedgerOf(i))->records;
+  }
 
   // Whether the expert output can be sent as it is. In the token layout, a rank that is alone on
-  // its node has one row for a token, in the order of the tokens.
+  // its node has one row for each record, in their order. A NIC reaches only the combine buffer.
   MORI_DEVICE bool RowsAreSums() const {
-    return !slot_.bins.by_expert && topology().SizeOf(topology().node) == 1;
+    return !slot_.bins.by_expert && args_.sums.labels == 0 &&
+           topology().SizeOf(topology().node) == 1 &&
+           (!slot_.context.network->reorders_puts ||
+            args_.output.rows == slot_.Local(slot_.areas.expert_output));
   }
 
-  MORI_DEVICE void Serve(int rail_index, int rail_peer) const {
-    const InternodeAreas& internode = slot_.areas.internode;
+  // Does those of the records `batch` that rail index `i` has.
+  MORI_DEVICE void Serve(int i, Range batch) const {
+    if (requests()[i] == kNone || (batch.begin > 0 && batch.begin >= RecordsFor(i))) return;
+    batch.end = Min<int64_t>(batch.end, RecordsFor(i));
+    Outgoing sums{1 + i, RecordsFor(i), ModeIn(requests()[i])};
+    const bool as_they_are = RowsAreSums();
     const RowSplit& split = args_.split;
-    const int32_t tokens =
-        Min(*slot_.Local<int32_t>(offsets().PeerIndex(rail_index)), internode.max_tokens);
-    const auto* combine_index =
-        slot_.Local<IndexEntry>(offsets().PeerIndex(rail_index) + InternodeOffsets::kHeaderBytes);
-    char* const sums = slot_.Local(offsets().PeerSums(rail_index));
-    const int64_t there = offsets().Sums(topology().NodeOf(rail_peer), topology().node);
-    const auto send = [&](int64_t area, int64_t token_bytes, Range run) {
-      const int64_t offset = area + run.begin * token_bytes;
-      access_.NetPutInLane({rail_peer, there + offset}, sums + offset, run.size() * token_bytes);
-    };
-    const Range own = Part(tokens, DivideUp(tokens, worker().blocks()), worker().block());
-    ForChunks(access_, own, split.row_bytes, [&](Range chunk) {
-      ShareTasks(worker(), static_cast<int>(chunk.size()) * split.tasks.value(), [&](int task) {
-        const int64_t token = chunk.begin + task / split.tasks;
-        const IndexEntry* const slots = combine_index + token * slot_.top_k;
-        if (task % split.tasks == split.pieces)
-          return GatherGradients(slots, reinterpret_cast<float*>(sums) + token * slot_.top_k);
-        if (RowsAreSums()) return;
-        Sum(slots, sums + internode.gradients_bytes + token * split.row_bytes,
-            split.Piece(task % split.tasks));
-      });
-      const auto first_entry_of = [&](int64_t token) {
-        return FirstHere(combine_index + token * slot_.top_k);
-      };
-      SendRuns(
-          access_, 1, chunk, [&](int, int token) { return first_entry_of(token).rank >= 0; },
-          [&](int, Range run) {
-            if (!RowsAreSums()) return send(internode.gradients_bytes, split.row_bytes, run);
-            const int64_t row = RowOf(first_entry_of(run.begin), run.size());
-            if (row < 0) return;
-            access_.NetPutInLane(
-                {rail_peer, there + internode.gradients_bytes + run.begin * split.row_bytes},
-                args_.output.rows + row * split.row_bytes, run.size() * split.row_bytes);
-          });
+    const int tasks = as_they_are ? 0 : static_cast<int>(batch.size()) * split.tasks.value();
+    ShareTasks(worker(), tasks, [&](int task) {
+      Sum(sums, static_cast<int>(batch.begin) + task / split.tasks, task % split.tasks);
     });
+    messenger_.Publish();
     worker().BlockForEach(1, [&](int) {
-      if (HasFailed<Lane>(slot_.context)) return;  // a sum may lack a row
-      if (split.tasks.value() > split.pieces) send(0, int64_t{4} * slot_.top_k, own);
-      // As with acks, the blocks stand in for those that were not launched.
-      MORI_NO_UNROLL
-      for (int block = worker().block(); block < slot_.handshake.block_words();
-           block += worker().blocks()) {
-        access_.GrantInLane(
-            {rail_peer, offsets().Returned(topology().NodeOf(rail_peer), topology().node, block)},
-            call_);
+      if (as_they_are) {
+        const int64_t row = rows().RowOf(PeerAt(i), {slot_.context.rank, 0}, sums.records);
+        sums.rows = args_.output.rows + Max<int64_t>(row, 0) * split.row_bytes;
       }
-      access_.WakeInLane(rail_peer);
+      if (messenger_.state().spoiled != 0) return;
+      if (batch.begin == 0) messenger_.WriteHeadInLane(args_.sums, sums);
+      messenger_.CountInLane(args_.sums, sums, batch, /*head=*/batch.begin == 0);
     });
   }
 
-  MORI_DEVICE bool IsHere(IndexEntry entry) const {
-    return entry.rank >= 0 && entry.rank < slot_.context.size && topology().IsIntranode(entry.rank);
-  }
-  MORI_DEVICE IndexEntry FirstHere(const IndexEntry* slots) const {
-    MORI_NO_UNROLL
-    for (int k = 0; k < slot_.top_k; ++k) {
-      if (IsHere(slots[k])) return slots[k];
+  // Does task `task` for a record: a piece of its sum, or its weight gradients.
+  MORI_DEVICE void Sum(Outgoing sums, int record, int task) const {
+    const int from = PeerAt(sums.box - 1);
+    const bool listed = (sums.mode & SumMode::kListed) != 0;
+    const MessageFormat& format = listed ? args_.internode.list : args_.internode.ledger;
+    char* const list = listed ? messenger_.Message(format, {slot_.context.rank, sums.box})
+                              : LedgerOf(sums.box - 1);
+    Labels& labels = *reinterpret_cast<Labels*>(list + format.RecordAt(record));
+    char* const to = messenger_.Draft(args_.sums, sums.box) + args_.sums.RecordAt(record);
+    if (task == args_.split.pieces) {
+      return worker().ForEach(slot_.top_k, [&](int k) {
+        const Hop hop = labels.hops()[k];
+        if (rows().IsHere(hop))
+          reinterpret_cast<float*>(to + args_.sums.labels)[k] = rows().Gradient(from, hop, k);
+      });
     }
-    return {-1, -1, 0};
-  }
-
-  // The row of `entry`. Unless there are `rows` rows from there on, it gives -1 and fails the
-  // communicator, so that nothing more is sent.
-  MORI_DEVICE int64_t RowOf(IndexEntry entry, int64_t rows = 1) const {
-    const int64_t row = entry.row < 0 ? ~entry.row : entry.row;
-    if (row + rows <= (entry.rank == slot_.context.rank ? args_.output.count : slot_.capacity))
-      return row;
-    Raise<Lane>(slot_.context, FaultKind::kForeignRoute);
-    return -1;
-  }
-  MORI_DEVICE const void* Source(IndexEntry entry, int64_t offset) const {
-    const int64_t row = IsHere(entry) && entry.row >= 0 ? RowOf(entry) : -1;
-    if (row < 0) return nullptr;
-    const char* rows = entry.rank == slot_.context.rank
-                           ? args_.output.rows
-                           : access_.PeerPointer({entry.rank, slot_.areas.expert_output});
-    return rows + row * args_.split.row_bytes + offset;
-  }
-
-  MORI_DEVICE void Sum(const IndexEntry* slots, char* to, Range piece) const {
-    const auto sum = [&](auto* list, auto row_of) {
-      const int count = worker().Select(slot_.top_k, list, row_of);
-      if (count > 0) worker().SumFromMany(args_.dtype, to + piece.begin, list, count, piece.size());
-    };
-    if (!slot_.bins.by_expert) {
-      return sum(ListOf<const void*>(worker(), slot_),
-                 [&](int k) { return Source(slots[k], piece.begin); });
-    }
-    sum(ListOf<WeightedRow>(worker(), slot_),
-        [&](int k) { return WeightedRow{Source(slots[k], piece.begin), slots[k].weight}; });
-  }
-
-  MORI_DEVICE void GatherGradients(const IndexEntry* slots, float* to) const {
-    worker().ForEach(slot_.top_k, [&](int k) {
-      const int64_t row = IsHere(slots[k]) ? RowOf(slots[k]) : -1;
-      if (row < 0) return;
-      const float* all =
-          access_.template PeerPointer<float>({slots[k].rank, slot_.areas.weight_gradients});
-      to[k] = all[slot_.bins.by_expert ? row : row * slot_.top_k + k];
+    const bool weighted = (sums.mode & SumMode::kUnweighted) == 0;
+    const Range piece = args_.split.Piece(task);
+    SumSlots(worker(), args_, to + piece.begin, piece.size(), [&](int k) {
+      const Hop hop = labels.hops()[k];
+      const float* const weight = weighted ? labels.weights(slot_.top_k) + k : nullptr;
+      return rows().IsHere(hop) ? rows().Term(from, hop, weight, piece.begin) : WeightedRow{};
     });
   }
 
-  PeerAccess<W> access_;
-  const CombineArgs& args_;
+  Messenger<W> messenger_;
+  const InternodeCombineArgs& args_;
   const Slot& slot_;
-  uint64_t call_;
 };
 
 }  // namespace mori::moe

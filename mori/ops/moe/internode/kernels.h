@@ -1,41 +1,69 @@
-// The kernels of a plan whose ranks are on several nodes. A GPU also runs them when it is traced.
+// The kernels of a plan whose ranks are on several nodes. Each runs a whole call or either half.
 #pragma once
 
-#include "mori/ops/moe/combine/combine.h"
-#include "mori/ops/moe/combine/combine_stage.h"
-#include "mori/ops/moe/dispatch/dispatch.h"
+#include "mori/ops/moe/internode/combiner.h"
+#include "mori/ops/moe/internode/list_receiver.h"
+#include "mori/ops/moe/internode/list_sender.h"
 
 namespace mori::moe {
 
-template <class K, Flushes kFlushes = Flushes::kNot>
+struct InternodeDispatch {
+  using Args = InternodeDispatchArgs;
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.slot.context);
+    const InternodeCall& call = args.internode;
+    const Messenger<W> messenger(worker, args.slot, call);
+    const bool sends = call.part != CallPart::kReceive && worker.block() < call.own_blocks;
+    const bool receives = call.part != CallPart::kSend;
+    RecvOffsets<W>(worker, args, args.features).Clear();
+    const bool done = messenger.Begin([&] { return CallSignature(args, args.features); }) &&
+                      (!sends || ListSender<W>(messenger, args).Run()) &&
+                      (!receives || ListReceiver<W>(messenger, args).Run()) && messenger.End();
+    // If any block fails, block 0 does too, so it alone clears the results.
+    if (!done && receives && worker.block() == 0) Fail(worker, args);
+  }
+
+  template <Worker W>
+  static MORI_DEVICE_COLD void Fail(W& worker, const Args& args) {
+    RecvEpilogue<W>(worker, args, args.features).Fail();
+  }
+};
+
+struct InternodeCombine {
+  using Args = InternodeCombineArgs;
+
+  template <Worker W>
+  static MORI_DEVICE void Run(W& worker, const Args& args) {
+    const Traced<W> traced(worker, args.slot.context);
+    InternodeCombiner<W>(worker, args).Run();
+  }
+};
+
+// This is RunAcrossNodes() without its lambda, which nvcc does not inline for a kernel as long as
+// the combine. That would read every argument through a pointer.
+template <class K>
 struct Internode {
   using Args = typename K::Args;
 
   template <Worker W>
   static MORI_DEVICE void Run(W& worker, const Args& args) {
-    RunAcrossNodes<K, kFlushes>(worker, args, args.slot.context);
+    if constexpr (kOnGpu) {
+      NetWorker<W> net{worker};
+      K::Run(net, args);
+    } else {
+      K::Run(worker, args);
+      NetChannel<typename W::Lane>(args.slot.context, 0).Leave();
+    }
   }
 };
 
-// Only a traced plan on one node runs this kernel, since no dispatch across nodes is whole.
-struct InternodeDispatchKernel : Internode<DispatchKernel> {
+struct InternodeDispatchKernel : Internode<InternodeDispatch> {
   static constexpr char kName[] = "mori_moe_internode_dispatch";
 };
-struct InternodeSendKernel : Internode<SendKernel> {
-  static constexpr char kName[] = "mori_moe_internode_send";
-};
-struct InternodeReceiveKernel : Internode<ReceiveKernel, Flushes::kFirst> {
-  static constexpr char kName[] = "mori_moe_internode_receive";
-};
-struct InternodeCombineStageKernel : Internode<CombineStageKernel> {
-  static constexpr char kName[] = "mori_moe_internode_combine_stage";
-};
-// Only a traced plan on one node runs this kernel, since no combine across nodes is whole.
-struct InternodeCombineKernel : Internode<CombineKernel> {
+struct InternodeCombineKernel : Internode<InternodeCombine> {
   static constexpr char kName[] = "mori_moe_internode_combine";
-};
-struct InternodeCombineReceiveKernel : Internode<CombineReceiveKernel> {
-  static constexpr char kName[] = "mori_moe_internode_combine_receive";
 };
 
 }  // namespace mori::moe

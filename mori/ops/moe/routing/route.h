@@ -50,7 +50,9 @@ struct alignas(8) RouteHeader {
 
 struct RouteView {
   RouteHeader* header = nullptr;
-  RowRun* sent = nullptr;      // for each bin, the rows that this rank put there
+  // For each bin, the rows that this rank put there. Across nodes only a bin's own rank knows where
+  // they start, so `first` is by source instead: see InternodeDispatchArgs.
+  RowRun* sent = nullptr;
   RowRun* own_bins = nullptr;  // for each of this rank's bins, all of its rows
   Hop* hops = nullptr;
   float* weights = nullptr;  // only the expert layout has weights

@@ -9,20 +9,28 @@
 
 namespace mori::moe {
 
+// The signature of a dispatch, with what only the device knows of it.
+MORI_DEVICE uint32_t CallSignature(const DispatchArgs& args, Features features) {
+  if (features.replay) return args.signature + args.route.header->signature();
+  return args.signature + (features.placed ? args.expert_map.table->contents : 0);
+}
+
 template <Worker W>
 class RouteBuilder {
  public:
   using Lane = typename W::Lane;
 
-  MORI_DEVICE RouteBuilder(W& worker, const DispatchArgs& args, Features features)
-      : worker_(worker), args_(args), slot_(args.slot), features_(features) {}
+  // `split` gives each block the tokens whose hops it writes.
+  MORI_DEVICE RouteBuilder(W& worker, const DispatchArgs& args, const RowSplit& split,
+                           Features features)
+      : worker_(worker), args_(args), slot_(args.slot), split_(split), features_(features) {}
 
   // Calls counted(signature) as soon as block 0 has the counts in sent(), which must be zeros at
   // first. Fails if counted() does, or if an id, the placement or a replayed route is bad.
   template <class Counted>
   MORI_DEVICE bool Run(Counted counted) {
-    if (features_.replay)
-      return Recall() && counted(args_.signature + args_.route.header->signature());
+    const auto signed_off = [&] { return counted(CallSignature(args_, features_)); };
+    if (features_.replay) return Recall() && signed_off();
     const ExpertMap& expert_map = args_.expert_map;
     if (features_.placed && !worker_.BlockAll(1, [&](int) {
           return expert_map.table->shape == expert_map.shape ||
@@ -30,15 +38,12 @@ class RouteBuilder {
         })) {
       return false;
     }
-    const auto signed_off = [&] {
-      return counted(args_.signature + (features_.placed ? expert_map.table->contents : 0));
-    };
-    const bool routed =
-        features_.by_expert
-            ? ExpertRouter<W>(worker_, slot_, features_, expert_map)
-                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off)
-            : TokenRouter<W>(worker_, slot_, features_, expert_map, args_.tile_words)
-                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off);
+    const bool routed = features_.by_expert
+                            ? ExpertRouter<W>(worker_, slot_, features_, expert_map)
+                                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off)
+                            : TokenRouter<W, RankTargets>(
+                                  worker_, slot_, {slot_, features_, expert_map}, args_.tile_words)
+                                  .Run(args_.tokens, own(), sent(), args_.route.hops, signed_off);
     if (routed) Record();
     return routed;
   }
@@ -46,7 +51,7 @@ class RouteBuilder {
   MORI_DEVICE int32_t* sent() const { return ScratchAt(worker_, args_.scratch.sent); }
 
  private:
-  MORI_DEVICE Range own() const { return args_.split.TokensOf(worker_.block()); }
+  MORI_DEVICE Range own() const { return split_.TokensOf(worker_.block()); }
 
   template <class Body>
   MORI_DEVICE bool AllOwnCells(Body body) {
@@ -95,6 +100,7 @@ class RouteBuilder {
   W& worker_;
   const DispatchArgs& args_;
   const Slot& slot_;
+  const RowSplit& split_;
   Features features_;
 };
 

@@ -165,17 +165,10 @@ TEST_P(FailureTest, DifferentCallsAreNoticed) {
       ASSERT_OK(first.Dispatch());
       ASSERT_OK(rank.Outcome(second.Dispatch()));
       rank.Meet();
-      // Across nodes, every call starts with a send, which no call of another kind reads.
-      const bool at_deadline = rank.spans_nodes() && difference == kOperation;
-      if (at_deadline) {
-        ASSERT_OK(rank.comm().SetTimeout(absl::Seconds(1)));
-      }
       const absl::Status call = rank.rank() == 0
                                     ? (difference == kWidth ? other.Dispatch() : first.Combine())
                                     : (difference == kRoute ? second.Combine() : second.Dispatch());
-      const absl::Status outcome = rank.Outcome(call);
-      EXPECT_TRUE(at_deadline ? Fails(outcome, StatusCode::kDeadlineExceeded, "different calls")
-                              : Refused(outcome, "ranks 0 and 1 made different calls"));
+      EXPECT_TRUE(Refused(rank.Outcome(call), "ranks 0 and 1 made different calls"));
     });
   }
 }

@@ -13,8 +13,7 @@ const bool kAdded =
     testing::AddLaneKernels<DispatchKernel, SendKernel, ReceiveKernel, FastDispatchKernel,
                             FastSendKernel, FastReceiveKernel, CopyOutKernel, CombineStageKernel,
                             CombineKernel, CombineReceiveKernel, FastCombineKernel,
-                            InternodeSendKernel, InternodeReceiveKernel,
-                            InternodeCombineStageKernel, InternodeCombineReceiveKernel>();
+                            InternodeDispatchKernel, InternodeCombineKernel>();
 
 }  // namespace
 }  // namespace mori::moe
