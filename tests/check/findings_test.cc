@@ -109,10 +109,10 @@ TEST(FindingsTest, AThousandFilesSufficeForTheLargestJobsGatewaysButNotForAllOfI
     const auto found = std::ranges::find(findings, "open-files-limit", &Finding::kind);
     return found == findings.end() ? "" : found->problem;
   };
-  EXPECT_THAT(problem(1024), HasSubstr("need 2201 for all-to-all or SHMEM, or 423 for MoE"));
+  EXPECT_THAT(problem(1024), HasSubstr("need 2201 for SHMEM, or 423 for MoE"));
   EXPECT_EQ(problem(2201), "");
   ranks[0].network = "tcp";
-  EXPECT_THAT(problem(1024), HasSubstr("need 1185 for all-to-all or SHMEM, or 296 for MoE"));
+  EXPECT_THAT(problem(1024), HasSubstr("need 1185 for SHMEM, or 296 for MoE"));
 }
 
 TEST(FindingsTest, MigInstancesOfOneGpuAreNotShared) {

@@ -18,6 +18,7 @@ inline int NodeOfRank(int rank, int ranks) {
   if (layout == "halves") return 2 * rank / ranks;
   if (layout == "last") return rank == ranks - 1 ? 1 : 0;
   if (layout == "dealt") return rank % 3;
+  if (layout == "pairs") return rank / 2;
   if (layout == "eights") return rank / 8;
   return -1;
 }

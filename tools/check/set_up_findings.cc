@@ -215,7 +215,7 @@ class SetUpReview {
       std::string text = absl::StrCat("at most ", facts.max_open_files,
                                       " files can be open, and a rank can need ", for_all);
       if (for_gateways == for_all) return text;
-      return absl::StrCat(text, " for all-to-all or SHMEM, or ", for_gateways, " for MoE");
+      return absl::StrCat(text, " for SHMEM, or ", for_gateways, " for MoE and the collectives");
     };
     Each(Severity::kWarning, "open-files-limit", files,
          "Raise `ulimit -n` where the ranks are started.");

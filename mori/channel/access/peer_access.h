@@ -34,42 +34,6 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   });
 }
 
-// Waits as FlushToOtherNodes() does, for blocks that have each called StartFlushInLane() after
-// their last post.
-template <Worker W>
-MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
-  using Net = NetChannel<typename W::Lane>;
-  if (context.network == nullptr) return;
-  worker.BlockForEach(1 + Net::CountDirectQueues(context), [&](int i) {
-    if (HasFailed<typename W::Lane>(context)) return;
-    const Net net(context, worker.block());
-    i == 0 ? net.AwaitFlushes() : net.FlushDirectQueue(i - 1);
-  });
-}
-
-// Which flush goes with a kernel: none, FlushToOtherNodes() before it, or AwaitFlushes() after it.
-// A kernel that only sends has none, since it must wait for no rank. A flush costs no time beside a
-// wait for the peers' bytes, which have as far to go.
-enum class Flushes : uint8_t { kNot, kFirst, kLast };
-
-// Runs the kernel `K` for a communicator that has several nodes, or that is traced on a GPU.
-template <class K, Flushes kFlushes, Worker W>
-MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
-                                const ChannelContext& context) {
-  const auto run = [&](auto& own) {
-    if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
-    K::Run(own, args);
-    if constexpr (kFlushes == Flushes::kLast) AwaitFlushes(own, context);
-  };
-  if constexpr (kOnGpu) {
-    NetWorker<W> net{worker};
-    run(net);
-  } else {
-    run(worker);
-    NetChannel<typename W::Lane>(context, 0).Leave();
-  }
-}
-
 // One worker's access to every rank's part of one region. All of the worker's lanes make the calls,
 // except for those whose names end in InLane, which are for the callbacks of the worker's loops.
 template <Worker W>
@@ -100,14 +64,6 @@ class PeerAccess {
     return PeerPointer<T>({context_.rank, offset});
   }
 
-  // Posts a put to a peer that is not mapped, in the order of this block's other puts and signals.
-  // The writes to `from` must have been flushed, as for SignalInLane(). `from` is in use until the
-  // peer has the bytes, or until AwaitNetPutsInLane() has returned.
-  MORI_DEVICE void NetPutInLane(PeerAddress to, const void* from, int64_t bytes) const {
-    net().Put(NetAddressOf(to), from, bytes);
-  }
-  MORI_DEVICE bool AwaitNetPutsInLane() const { return net().AwaitAllLocal(); }
-  MORI_DEVICE void StartFlushInLane() const { net().StartFlush(); }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { net().Push(); }
 

@@ -1,4 +1,5 @@
-// Rounds between pairs of blocks, which carry any amount of data through buffers of a fixed size.
+// Rounds between pairs of blocks on one node, which carry any amount of data through buffers of a
+// fixed size. rail_exchange.h has the rounds between nodes.
 //
 // In a round, each of two blocks may fill its outbox to the other, sends a flag, and waits for the
 // other's. It may then read its inbox until it sends its next flag to that peer. Even and odd
@@ -12,6 +13,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mori/channel/access/peer_access.h"
 #include "mori/channel/sync/exchange_layout.h"
@@ -41,24 +43,44 @@ struct NoPayload {
   MORI_DEVICE bool operator()(int /*peer*/, int /*word*/, uint64_t /*said*/) const { return true; }
 };
 
+// The members of an exchange among all of a communicator's ranks. An exchange knows its members by
+// their numbers from zero, and RankOf() gives a member's rank in the communicator.
+struct AllRanks {
+  static MORI_DEVICE int Own(const ChannelContext& context) { return context.rank; }
+  static MORI_DEVICE int Count(const ChannelContext& context) { return context.size; }
+  static MORI_DEVICE int RankOf(int member) { return member; }
+};
+
+// The members of an exchange within one of a communicator's nodes.
+struct NodeRanks {
+  MORI_DEVICE int Own(const ChannelContext& /*context*/) const { return own; }
+  MORI_DEVICE int Count(const ChannelContext& /*context*/) const { return count; }
+  MORI_DEVICE int RankOf(int member) const { return ranks[member]; }
+
+  int own;
+  int count;
+  const int32_t* ranks;
+};
+
 // One block's side of the rounds. All workers of the block make the calls, and after a failure they
 // must make no more.
-template <Worker W>
+template <Worker W, class Members = AllRanks>
 class Exchange {
  public:
   using Lane = typename W::Lane;
   using Layout = ExchangeLayout;
 
-  MORI_DEVICE Exchange(W& worker, const ExchangeCall& call)
+  MORI_DEVICE Exchange(W& worker, const ExchangeCall& call, Members members = {})
       : access_(worker, call.context, call.region),
         call_(call),
-        scratch_(reinterpret_cast<uint32_t*>(worker.scratch())) {}
+        scratch_(reinterpret_cast<uint32_t*>(worker.scratch())),
+        members_(members) {}
 
   MORI_DEVICE W& worker() const { return access_.worker(); }
   MORI_DEVICE const PeerAccess<W>& access() const { return access_; }
   MORI_DEVICE const Layout& layout() const { return call_.layout; }
-  MORI_DEVICE int rank() const { return call_.context.rank; }
-  MORI_DEVICE int size() const { return call_.context.size; }
+  MORI_DEVICE int rank() const { return members_.Own(call_.context); }
+  MORI_DEVICE int size() const { return members_.Count(call_.context); }
   // `peer` modulo the size, for a `peer` below twice the size.
   MORI_DEVICE int Wrap(int peer) const { return peer < size() ? peer : peer - size(); }
   MORI_DEVICE Peers Others() const { return {rank() + 1, size() - 1}; }
@@ -74,7 +96,7 @@ class Exchange {
   // communicator has.
   MORI_DEVICE bool Begin() {
     return worker().BlockAll(size() + 1, [&](int i) {
-      const uint64_t failed = Lane::Load(&call_.context.ControlOf(rank())->failed);
+      const uint64_t failed = Lane::Load(&call_.context.ControlOf(call_.context.rank)->failed);
       const auto rounds = static_cast<uint32_t>(Lane::Load(Counter(layout().Rounds(block(), i))));
       heard(i) = earlier(i) = rounds;
       sent(i) = i == size() ? 0 : rounds;
@@ -91,13 +113,8 @@ class Exchange {
   // How many earlier calls of this block used LL packets. It is known after Begin().
   MORI_DEVICE uint32_t packet_calls() const { return heard(size()); }
 
-  // Where to put the `bytes` that the next round takes to `peer`. For a mapped peer, that is its
-  // inbox itself.
-  MORI_DEVICE char* Outbox(int peer, int64_t bytes) const {
-    if (access_.Maps(peer)) return Slot(rank(), peer, heard(peer) + 1);
-    Lane::Store(Counter(layout().Filled(block(), peer)), bytes);
-    return access_.Local(layout().Outbox(block(), peer, heard(peer) + 1));
-  }
+  // Where to put what the next round takes to `peer`, which is that peer's inbox itself.
+  MORI_DEVICE char* Outbox(int peer) const { return Slot(rank(), peer, heard(peer) + 1); }
   // What the last round brought from `peer`.
   MORI_DEVICE const char* Inbox(int peer) const { return Slot(peer, rank(), heard(peer)); }
   // A slot that no peer uses.
@@ -121,10 +138,6 @@ class Exchange {
     access_.BlockSignalEach(lanes, [&](int i) {
       if (takes(i / Layout::kWords)) SendInLane(peers, i, kind, say);
     });
-    // Any round may be the call's last, so each starts a flush.
-    if (!access_.MapsAll()) {
-      worker().BlockForEach(1, [&](int) { access_.StartFlushInLane(); });
-    }
     const bool met = worker().BlockAll(
         lanes, [&](int i) { return !takes(i / Layout::kWords) || AwaitInLane(peers, i, hear); });
     access_.Enter(Phase::kMove);
@@ -138,17 +151,16 @@ class Exchange {
     const int peer = PeerAt(peers, i / Layout::kWords);
     const int word = i % Layout::kWords;
     const uint32_t round = heard(peer) + 1;
-    const PeerAddress flag{peer, layout().Flag(block(), rank(), round, word)};
+    const PeerAddress flag{members_.RankOf(peer), layout().Flag(block(), rank(), round, word)};
     const uint64_t value = uint64_t{round} << Layout::kPayloadBits |
                            (word == Layout::kSignature ? signature() : say(peer, word));
     if (word != Layout::kSignature) return access_.GrantInLane(flag, value);
     sent(peer) = round;
-    if (!access_.Maps(peer)) SendOutbox(peer, round);
     if (kind == AccessKind::kWrote) {
       access_.SignalInLane(flag, value);
     } else {
       access_.GrantInLane(flag, value);
-      access_.WakeInLane(peer);
+      access_.WakeInLane(flag.rank);
     }
     Lane::Store(Counter(layout().Rounds(block(), peer)), round);
   }
@@ -164,7 +176,11 @@ class Exchange {
     uint64_t seen = 0;
     const auto ready = [&](uint64_t value) { return IsOf(round, seen = value); };
     if (!Glance<Lane>(call_.context, flag, ready)) [[unlikely]] {
-      if (!AwaitLong(call_, scratch_, block(), peer, word)) return false;
+      if constexpr (std::is_empty_v<Members>) {
+        if (!AwaitLong(call_, scratch_, block(), peer, word)) return false;
+      } else {
+        if (!AwaitLong(call_, scratch_, block(), peer, word, members_)) return false;
+      }
       seen = Lane::Load(flag);
     }
     const uint64_t payload = seen & Layout::kPayloadMask;
@@ -172,7 +188,7 @@ class Exchange {
     heard(peer) = round;
     if (payload == signature()) [[likely]]
       return true;
-    return Raise<Lane>(call_.context, FaultKind::kOtherCollective, peer, payload);
+    return Raise<Lane>(call_.context, FaultKind::kOtherCollective, members_.RankOf(peer), payload);
   }
 
  private:
@@ -181,8 +197,12 @@ class Exchange {
   static MORI_DEVICE bool IsOf(uint32_t round, uint64_t word) {
     return word >> Layout::kPayloadBits == static_cast<uint8_t>(round);
   }
+  // Members that have no state are not passed, since that would change the registers of the kernels
+  // for one node.
+  template <class... State>
   static MORI_DEVICE_COLD bool AwaitLong(const ExchangeCall& call, const uint32_t* scratch,
-                                         int block, int peer, int word) {
+                                         int block, int peer, int word, State... state) {
+    const Members members{state...};
     const auto round = [&](int rank) { return scratch[kPerPeer * rank + kSent]; };
     const auto flag = [&](int rank, int which) {
       return call.region.At<uint64_t>(call.context.rank,
@@ -193,14 +213,14 @@ class Exchange {
     // all ranks meet.
     bool opens = true;
     MORI_NO_UNROLL
-    for (int rank = 0; opens && rank < call.context.size; ++rank)
-      opens = rank == call.context.rank || begun(rank) == 1;
+    for (int rank = 0; opens && rank < members.Count(call.context); ++rank)
+      opens = rank == members.Own(call.context) || begun(rank) == 1;
     const auto awaited = [&](int rank) {
-      return Awaited{rank, opens ? Step::kBegin : Step::kRound,
+      return Awaited{members.RankOf(rank), opens ? Step::kBegin : Step::kRound,
                      block == 0 && word == Layout::kSignature, begun(rank) - 1};
     };
     const auto survey = [&] {
-      for (int rank = 0; rank < call.context.size; ++rank) {
+      for (int rank = 0; rank < members.Count(call.context); ++rank) {
         if (round(rank) != scratch[kPerPeer * rank + kHeard] &&
             !IsOf(round(rank), Lane::Load(flag(rank, Layout::kSignature)))) {
           MarkMissing<Lane>(call.context, awaited(rank));
@@ -211,25 +231,17 @@ class Exchange {
     return KeepWaiting<Lane>(call.context, awaited(peer), flag(peer, word), ready, survey);
   }
 
-  MORI_DEVICE void SendOutbox(int peer, uint32_t round) const {
-    uint64_t* const filled = Counter(layout().Filled(block(), peer));
-    const auto bytes = static_cast<int64_t>(Lane::Load(filled));
-    if (bytes == 0) return;
-    access_.NetPutInLane({peer, layout().Inbox(block(), rank(), round)},
-                         access_.Local(layout().Outbox(block(), peer, round)), bytes);
-    Lane::Store(filled, 0);
-  }
-
   MORI_DEVICE char* Slot(int from, int to, uint32_t round) const {
     if constexpr (Lane::kWidth == 1) {
-      if (!access_.Maps(from)) return access_.Local(layout().Inbox(block(), from, round));
-      if (call_.brief) return access_.PeerPointer({to, layout().Brief(block(), from, round)});
+      if (call_.brief) return At(to, layout().Brief(block(), from, round));
       // On a CPU, the outbox is the inbox that this rank read two rounds ago, whose lines its cache
       // still owns. Between cores that share no cache, that is up to three times as fast.
-      if (round / 2 % 2 == 1)
-        return access_.PeerPointer({from, layout().Inbox(block(), to, round)});
+      if (round / 2 % 2 == 1) return At(from, layout().Inbox(block(), to, round));
     }
-    return access_.PeerPointer({to, layout().Inbox(block(), from, round)});
+    return At(to, layout().Inbox(block(), from, round));
+  }
+  MORI_DEVICE char* At(int member, int64_t offset) const {
+    return access_.PeerPointer({members_.RankOf(member), offset});
   }
 
   MORI_DEVICE uint64_t signature() const { return call_.context.call.bits(); }
@@ -247,6 +259,7 @@ class Exchange {
   PeerAccess<W> access_;
   const ExchangeCall& call_;
   uint32_t* scratch_;
+  [[no_unique_address]] Members members_;
 };
 
 }  // namespace mori

@@ -29,15 +29,14 @@ class ExchangeLayout {
   static constexpr int64_t kSmallestSlot = 256;
 
   ExchangeLayout() = default;
-  // `slot_bytes` is a multiple of kSmallestSlot. Only peers that are not mapped need `outboxes`.
-  ExchangeLayout(int ranks, int64_t slot_bytes, bool outboxes)
+  // `slot_bytes` is a multiple of kSmallestSlot.
+  ExchangeLayout(int ranks, int64_t slot_bytes, bool has_packets)
       : ranks_(ranks),
         slot_bytes_(static_cast<int32_t>(slot_bytes)),
         flags_(RoundUp<int32_t>((ranks + 1) * kWord, kLine)),
         inboxes_(flags_ + int64_t{ranks} * kLine),
         packets_(inboxes_ + ranks * (2 * slot_bytes)),
-        block_bytes_(packets_ + ranks * (2 * kPacketBytes * packets() +
-                                         (outboxes ? kLine + 2 * slot_bytes : 0))) {}
+        block_bytes_(packets_ + (has_packets ? ranks * (2 * kPacketBytes * packets()) : 0)) {}
 
   int64_t block_bytes() const { return block_bytes_; }
   // What one round can carry from a block to a peer.
@@ -64,15 +63,6 @@ class ExchangeLayout {
   MORI_HOST_DEVICE int64_t Packet(int block, int from, uint32_t call, int index) const {
     return block * block_bytes_ + packets_ +
            ((2 * from + call % 2) * packets() + index) * kPacketBytes;
-  }
-
-  // Where a block fills a slot for the proxy to send.
-  MORI_HOST_DEVICE int64_t Outbox(int block, int to, uint32_t round) const {
-    return Filled(block, to) + kLine + int64_t{round % 2} * slot_bytes_;
-  }
-  // The offset of the word that says how many bytes of the outbox are to be sent.
-  MORI_HOST_DEVICE int64_t Filled(int block, int to) const {
-    return (block + 1) * block_bytes_ - (to + 1) * (kLine + int64_t{2} * slot_bytes_);
   }
 
   // The scratch memory that an Exchange needs: a multiple of 8.

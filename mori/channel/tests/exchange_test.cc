@@ -40,7 +40,7 @@ class Calls : public Prober<ExchangeKernel> {
 
  private:
   static ExchangeLayout LayoutOf(const Rank& rank) {
-    return {rank.size(), ExchangeLayout::kSmallestSlot, /*outboxes=*/false};
+    return {rank.size(), ExchangeLayout::kSmallestSlot, /*has_packets=*/false};
   }
   static int64_t LogWords(const Rank& rank) {
     return int64_t{2} * kMaxBlocks * kMaxRounds * rank.size();

@@ -158,7 +158,7 @@ struct ExchangeKernel {
       };
       worker.BlockForEach(peers.count, [&](int i) {
         const int to = exchange.PeerAt(peers, i);
-        if (takes(i)) *reinterpret_cast<uint32_t*>(exchange.Outbox(to, 4)) = stamp(to, 0);
+        if (takes(i)) *reinterpret_cast<uint32_t*>(exchange.Outbox(to)) = stamp(to, 0);
       });
       const auto say = [&](int to, int /*word*/) -> uint64_t { return stamp(to, 1); };
       const auto hear = [&](int from, int word, uint64_t said) {

@@ -65,8 +65,7 @@ MORI_DEVICE bool CompareNames(Exchange<W>& exchange, AccessKind kind, BufferName
         if (said != names(peer, word)) W::Lane::ScratchOr(&exchange.marks(), 1U << word);
         return true;
       });
-  // This block's peers are running, so the stream's next kernel cannot take their room. Across
-  // nodes it could take the room of a proxy's kernel.
+  // This block's peers are running, so the stream's next kernel cannot take their room.
   if constexpr (!kUsesNetwork<W>) W::Lane::LetLaterKernelStart();
   return met;
 }
@@ -136,8 +135,7 @@ class AllPairs {
     for (int i = 0; i < exchange_.size() - 1; ++i) {
       const int peer = OtherThan(rank(), i);
       const Range chunk = ChunkOf(peer);
-      pieces_.Copy(exchange_.Outbox(peer, chunk.size()), At(args_.input, peer, chunk),
-                   chunk.size());
+      pieces_.Copy(exchange_.Outbox(peer), At(args_.input, peer, chunk), chunk.size());
     }
   }
 
@@ -160,7 +158,7 @@ class AllPairs {
       // A reduction writes to all peers at once, but a copy writes a piece to one after another.
       const int peer =
           kReduces || i == size - 1 ? exchange_.Wrap(last + 1 + i) : OtherThan(last, i);
-      to[i] = stages_output && peer != rank() ? exchange_.Outbox(peer, chunk.size())
+      to[i] = stages_output && peer != rank() ? exchange_.Outbox(peer)
                                               : output + args_.output.offsets.FromOwn(rank(), peer);
       if (kReduces) from[i] = source(i);
     });

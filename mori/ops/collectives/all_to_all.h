@@ -1,6 +1,7 @@
-// The all-to-all, with any counts. Only the two ranks of a pair know what passes between them, so
-// each pair has as many rounds as it needs. If their inputs lie in the same symmetric allocation,
-// each reads the other's in place. Otherwise chunks go through the exchange's slots.
+// The all-to-all on one node, with any counts. Only the two ranks of a pair know what passes
+// between them, so each pair has as many rounds as it needs. If their inputs lie in the same
+// symmetric allocation, each reads the other's in place. Otherwise chunks go through the exchange's
+// slots.
 #pragma once
 
 #include <cstdint>
@@ -134,8 +135,7 @@ class AllToAll {
 
   MORI_DEVICE void Send(int i, int64_t chunk) {
     const Range range = PartOf(pairs_[i].send, slot_bytes(), chunk);
-    pieces_.Copy(exchange_.Outbox(PeerAt(i), range.size()), args_.input + range.begin,
-                 range.size());
+    pieces_.Copy(exchange_.Outbox(PeerAt(i)), args_.input + range.begin, range.size());
   }
 
   // Whether pair `i` has a round after `round`. In place, the second round says that both ranks

@@ -41,8 +41,9 @@ absl::Status Collectives::AllToAll(const void* input, void* output, int64_t coun
   const int64_t all = bytes * state.ranks();
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers({input, all}, {output, all}, false,
                                                  "an all-to-all does not work in place"));
-  AllToAllArgs args{state.Call(CallName(Operation::kAllToAll, count, dtype), -1),
-                    static_cast<const char*>(input), static_cast<char*>(output)};
+  const ExchangeCall call = state.Call(CallName(Operation::kAllToAll, count, dtype), -1);
+  if (state.internode) return LaunchGatewayAllToAll(state, call, input, output, bytes, stream);
+  AllToAllArgs args{call, static_cast<const char*>(input), static_cast<char*>(output)};
   const auto spans_of = [&](int peer) {
     return collectives::PairSpans{Part(all, bytes, peer), Part(all, bytes, peer)};
   };
@@ -64,10 +65,11 @@ absl::Status Collectives::AllToAllV(const void* input, const Portions& sent, voi
                            " elements to itself, but receives ", received.counts[rank]);
   }
   MORI_RETURN_IF_ERROR(collectives::CheckApart(input, from, output, to));
+  const ExchangeCall call = state.Call(CallName(Operation::kAllToAllV, 0, dtype), -1);
+  if (state.internode) return LaunchGatewayAllToAll(state, call, input, from, output, to, stream);
   const int64_t largest = Max(std::ranges::max(from, {}, &Range::size).size(),
                               std::ranges::max(to, {}, &Range::size).size());
-  AllToAllArgs args{state.Call(CallName(Operation::kAllToAllV, 0, dtype), -1),
-                    static_cast<const char*>(input), static_cast<char*>(output)};
+  AllToAllArgs args{call, static_cast<const char*>(input), static_cast<char*>(output)};
   const auto spans_of = [&](int peer) { return collectives::PairSpans{from[peer], to[peer]}; };
   return LaunchAllToAll(
       state, args,

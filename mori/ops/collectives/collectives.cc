@@ -15,6 +15,7 @@ using collectives::AllPairsArgs;
 using collectives::AllPairsBuffer;
 using collectives::BufferArgument;
 using collectives::Method;
+using collectives::Pattern;
 using collectives::State;
 
 // Describes a buffer with a slice every `step` bytes, which peers use in place if they can.
@@ -28,25 +29,17 @@ AllPairsBuffer Shared(const State& state, BufferArgument buffer, int64_t step,
 
 AllPairsBuffer Private(const void* data) { return {static_cast<char*>(const_cast<void*>(data))}; }
 
-// Picks and launches the kernel for `args`. A `total_bytes` of zero means that every rank's slice
-// is whole.
-absl::Status LaunchAllPairs(const State& state, AllPairsArgs args, StreamHandle stream,
-                            bool may_be_hierarchical = true) {
-  const bool hierarchical = may_be_hierarchical && state.has_hierarchy;
+// Picks and launches the kernel for `args` on one node. A `total_bytes` of zero means that every
+// rank's slice is whole.
+absl::Status LaunchAllPairs(const State& state, AllPairsArgs args, StreamHandle stream) {
   if (args.total_bytes == 0) args.total_bytes = args.slice_bytes * state.ranks();
-  args.call.brief = !hierarchical && args.slice_bytes <= ExchangeLayout::kBriefBytes;
+  args.call.brief = args.slice_bytes <= ExchangeLayout::kBriefBytes;
   const bool staged = (args.source != AllPairsArgs::kItself && args.input.name == 0) ||
                       (args.spreads && args.output.name == 0);
   args.others = state.sizing.others();
   collectives::Cut cut = state.sizing.CutSlices(args.slice_bytes, staged ? args.others.value() : 1);
   args.shares = cut.shares;
   cut.grid.scratch_bytes = AllPairsArgs::ScratchBytes(state.ranks());
-  if (hierarchical) {
-    state.Chose(args.call.context.call, Method::kHierarchical);
-    return state.Launch(args.source == AllPairsArgs::kAll ? state.kernels.hierarchical_reduce
-                                                          : state.kernels.hierarchical_copy,
-                        cut.grid, &args, stream);
-  }
   if (state.sizing.simt() && !state.communicator->needs_internode_kernels() &&
       collectives::FastSumKernel::Takes(args)) {
     state.Chose(args.call.context.call, Method::kFastSum);
@@ -73,7 +66,8 @@ Collectives::~Collectives() {
 const CollectivesOptions& Collectives::options() const { return state_->options; }
 
 AllReduceAlgorithm Collectives::AlgorithmFor(int64_t bytes) const {
-  return state_->sizing.AlgorithmFor(bytes);
+  return state_->internode ? state_->internode->sizing.AlgorithmFor(bytes)
+                           : state_->sizing.AlgorithmFor(bytes);
 }
 
 absl::Status Collectives::AllReduce(const void* input, void* output, int64_t count, DType dtype,
@@ -89,11 +83,22 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
                                                  "in place, they start at the same address"));
   if (algorithm > kRecursiveDoubling)
     return InvalidArgument("algorithm is ", static_cast<int>(algorithm), ", which is none");
-  if (algorithm == kAuto || state.ranks() == 1) algorithm = sizing.AlgorithmFor(bytes);
+  if (algorithm == kAuto || state.ranks() == 1) algorithm = AlgorithmFor(bytes);
   const ExchangeCall call =
       state.Call(CallName(Operation::kAllReduce, count, dtype,
                           8 * static_cast<int>(algorithm) + static_cast<int>(op)),
                  bytes);
+  if (state.internode) {
+    return LaunchHierarchical(state,
+                              {.call = call,
+                               .pattern = state.internode->sizing.PatternOf(algorithm, bytes),
+                               .one_shot = algorithm == kOneShot,
+                               .input = input,
+                               .output = output,
+                               .bytes = bytes,
+                               .reduction = reduction},
+                              stream);
+  }
   const int64_t slice = algorithm == kTwoShot || algorithm == kRing
                             ? collectives::Sizing::SliceOf(bytes, state.ranks())
                             : bytes;
@@ -118,7 +123,7 @@ absl::Status Collectives::AllReduce(const void* input, void* output, int64_t cou
                            .output = Private(output),
                            .slice_bytes = bytes,
                            .reduction = reduction},
-                          stream, /*may_be_hierarchical=*/false);
+                          stream);
   }
   const collectives::Cut cut =
       algorithm == kOneShot ? sizing.CutPackets(bytes) : sizing.CutSlices(slice, 1);
@@ -146,15 +151,25 @@ absl::Status Collectives::ReduceScatter(const void* input, void* output, int64_t
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       all, {output, bytes}, collectives::IsAt(output, input, state.rank() * bytes),
       "in place, the output is this rank's portion of the input"));
-  return LaunchAllPairs(
-      state,
-      {.call = state.Call(CallName(Operation::kReduceScatter, count, dtype, static_cast<int>(op)),
-                          bytes),
-       .input = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
-       .output = Private(output),
-       .slice_bytes = bytes,
-       .reduction = reduction},
-      stream);
+  const ExchangeCall call =
+      state.Call(CallName(Operation::kReduceScatter, count, dtype, static_cast<int>(op)), bytes);
+  if (state.internode) {
+    return LaunchHierarchical(state,
+                              {.call = call,
+                               .pattern = Pattern::kReduceScatter,
+                               .input = input,
+                               .output = output,
+                               .bytes = bytes,
+                               .reduction = reduction},
+                              stream);
+  }
+  return LaunchAllPairs(state,
+                        {.call = call,
+                         .input = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
+                         .output = Private(output),
+                         .slice_bytes = bytes,
+                         .reduction = reduction},
+                        stream);
 }
 
 absl::Status Collectives::AllGather(const void* input, void* output, int64_t count, DType dtype,
@@ -165,8 +180,18 @@ absl::Status Collectives::AllGather(const void* input, void* output, int64_t cou
   MORI_RETURN_IF_ERROR(collectives::CheckBuffers(
       {input, bytes}, all, collectives::IsAt(input, output, state.rank() * bytes),
       "in place, the input is this rank's portion of the output"));
+  const ExchangeCall call = state.Call(CallName(Operation::kAllGather, count, dtype), bytes);
+  if (state.internode) {
+    return LaunchHierarchical(state,
+                              {.call = call,
+                               .pattern = Pattern::kAllGather,
+                               .input = input,
+                               .output = output,
+                               .bytes = bytes},
+                              stream);
+  }
   return LaunchAllPairs(state,
-                        {.call = state.Call(CallName(Operation::kAllGather, count, dtype), bytes),
+                        {.call = call,
                          .input = Private(input),
                          .output = Shared(state, all, bytes, state.sizing.StagesAnyway(bytes)),
                          .slice_bytes = bytes,
@@ -181,19 +206,26 @@ absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int 
   MORI_ASSIGN_OR_RETURN(const int64_t bytes, collectives::BytesOfCount(count, dtype));
   MORI_RETURN_IF_ERROR(CheckRange("root", root, 0, state.ranks() - 1));
   MORI_RETURN_IF_ERROR(collectives::CheckNotNull("data", {data, bytes}));
+  const ExchangeCall call = state.Call(CallName(Operation::kBroadcast, count, dtype, root),
+                                       root == state.rank() ? bytes : 0);
+  if (state.internode) {
+    return LaunchHierarchical(
+        state,
+        {.call = call,
+         .pattern = state.internode->sizing.PatternOf(AlgorithmFor(bytes), bytes),
+         .input = data,
+         .output = data,
+         .bytes = bytes,
+         .root = root},
+        stream);
+  }
   // In slices, the root sends each byte once, and the others pass it on.
-  const bool sliced = state.has_hierarchy ||
-                      (state.ranks() > 2 && AlgorithmFor(bytes) == AllReduceAlgorithm::kTwoShot);
-  const Nodes& nodes = state.communicator->group().nodes();
-  const int owners = state.has_hierarchy
-                         ? static_cast<int>(nodes.RanksOf(nodes.NodeOf(root)).size())
-                         : state.ranks();
-  const int64_t slice = sliced ? collectives::Sizing::SliceOf(bytes, owners) : bytes;
+  const bool sliced = state.ranks() > 2 && AlgorithmFor(bytes) == AllReduceAlgorithm::kTwoShot;
+  const int64_t slice = sliced ? collectives::Sizing::SliceOf(bytes, state.ranks()) : bytes;
   const AllPairsBuffer buffer =
       Shared(state, {data, bytes}, sliced ? slice : 0, !sliced && state.sizing.StagesAnyway(bytes));
   return LaunchAllPairs(state,
-                        {.call = state.Call(CallName(Operation::kBroadcast, count, dtype, root),
-                                            root == state.rank() ? bytes : 0),
+                        {.call = call,
                          .input = buffer,
                          .output = sliced ? buffer : Private(data),
                          .slice_bytes = slice,
@@ -204,13 +236,12 @@ absl::Status Collectives::Broadcast(void* data, int64_t count, DType dtype, int 
 }
 
 absl::Status Collectives::Barrier(StreamHandle stream) {
-  // With a hierarchy, a barrier is an all-gather of nothing.
-  const bool spreads = state_->has_hierarchy;
-  return LaunchAllPairs(*state_,
-                        {.call = state_->Call(CallName(Operation::kBarrier), 0),
-                         .source = spreads ? AllPairsArgs::kItself : 0,
-                         .spreads = spreads},
-                        stream);
+  const ExchangeCall call = state_->Call(CallName(Operation::kBarrier), 0);
+  if (state_->internode) {
+    const Pattern pattern = state_->internode->sizing.PatternOf(AlgorithmFor(0), 0);
+    return LaunchHierarchical(*state_, {.call = call, .pattern = pattern}, stream);
+  }
+  return LaunchAllPairs(*state_, {.call = call, .source = 0}, stream);
 }
 
 }  // namespace mori

@@ -35,7 +35,7 @@ class Doubling {
  private:
   MORI_DEVICE bool SitOut() {
     const int partner = rank() + 1;
-    ForPieces([&](Range piece) { steps_.Widen(WideOutbox(partner), input(), piece); });
+    ForPieces([&](Range piece) { steps_.Widen(exchange_.Outbox(partner), input(), piece); });
     if (!Swap(partner) || !Swap(partner)) return false;
     ForPieces([&](Range piece) { steps_.CopyNarrow(output(), exchange_.Inbox(partner), piece); });
     return true;
@@ -59,12 +59,12 @@ class Doubling {
     for (int apart = 1; apart < participants_; apart *= 2) {
       const int other = participant ^ apart;
       const int peer = other < pairs() ? 2 * other + 1 : other + pairs();
-      ForPieces([&](Range piece) { steps_.CopyWide(WideOutbox(peer), own, piece); });
+      ForPieces([&](Range piece) { steps_.CopyWide(exchange_.Outbox(peer), own, piece); });
       if (!fold_with(peer, 2 * apart == participants_)) return false;
     }
     ForPieces([&](Range piece) {
       steps_.Narrow(output(), own, piece);
-      if (paired) steps_.CopyNarrow(exchange_.Outbox(rank() - 1, chunk_.size()), output(), piece);
+      if (paired) steps_.CopyNarrow(exchange_.Outbox(rank() - 1), output(), piece);
     });
     return !paired || Swap(rank() - 1);
   }
@@ -73,9 +73,6 @@ class Doubling {
   template <class Task>
   MORI_DEVICE void ForPieces(Task task) const {
     PieceScheduler<W>(exchange_.worker(), args_.shares.piece_bytes).Share(chunk_.size(), task);
-  }
-  MORI_DEVICE char* WideOutbox(int peer) const {
-    return exchange_.Outbox(peer, steps_.WideBytes(chunk_));
   }
   MORI_DEVICE bool Swap(int peer) { return exchange_.Round({peer}, AccessKind::kWrote); }
 

@@ -1,4 +1,4 @@
-// The GPU code of the collectives, built from kernels.cu and internode_kernels.cu.
+// The GPU code of the collectives, built from kernels.cu and internode/kernels.cu.
 #pragma once
 
 #include "mori/kernels/images.h"

@@ -37,8 +37,7 @@ struct RingKernel {
         slice = exchange.Wrap(slice + size - 1);
         const Range chunk = PartOf(share(slice), chunk_bytes, index);
         const char* const inbox = exchange.Inbox(previous);
-        const int64_t sent = step < size - 1 ? steps.WideBytes(chunk) : chunk.size();
-        char* const outbox = exchange.Outbox(next, step < 2 * size - 2 ? sent : 0);
+        char* const outbox = exchange.Outbox(next);
         char* const own = exchange.Spare();
         char* const output = args.output + chunk.begin;
         pieces.Share(chunk.size(), [&](Range piece) {

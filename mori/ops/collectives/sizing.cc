@@ -15,12 +15,6 @@ constexpr int64_t kSliceUnit = 128;
 // What a warp reads in one access.
 constexpr int64_t kColumn = 512;
 
-// Across nodes, a one-shot saves a trip through the network, but has a message for every peer.
-constexpr int64_t kMostInOneShotInternode = 256 << 10;
-constexpr int kMostPeersInternode = 16;
-// Across nodes, a round costs a CPU system calls, so its slots are larger.
-constexpr int64_t kLargestCpuSlotInternode = 512 << 10;
-
 struct Limits {
   int64_t largest_slot;  // larger slots save few rounds, and no longer stay in the cache
   int64_t least_block_bytes;
@@ -49,7 +43,7 @@ int Sizing::OwnBlocks(const CollectivesOptions& options, const DeviceInfo& devic
                       int resident_blocks, int ranks, bool all_mapped) {
   int wanted = options.blocks;
   if (wanted == 0 && device.kind != DeviceKind::kCpu) {
-    const ExchangeLayout least(ranks, kLeastSlotOfMoreBlocks, !all_mapped);
+    const ExchangeLayout least(ranks, kLeastSlotOfMoreBlocks, /*has_packets=*/true);
     const auto useful =
         static_cast<int>(std::clamp<int64_t>(options.workspace_bytes / least.block_bytes(),
                                              kUsualGpuBlocks, BlocksForLinks(device, all_mapped)));
@@ -61,18 +55,15 @@ int Sizing::OwnBlocks(const CollectivesOptions& options, const DeviceInfo& devic
 }
 
 absl::StatusOr<Sizing> Sizing::Create(const DeviceInfo& device, int ranks, int blocks,
-                                      int64_t workspace_bytes, bool all_mapped) {
+                                      int64_t workspace_bytes) {
   constexpr int64_t kUnit = ExchangeLayout::kSmallestSlot;
   Sizing sizing;
   sizing.ranks_ = ranks;
   sizing.others_ = Divisor(Max(1, ranks - 1));
   sizing.blocks_ = blocks;
-  sizing.all_mapped_ = all_mapped;
   sizing.workers_ = device.workers_per_block;
-  const int64_t largest =
-      all_mapped || sizing.simt() ? LimitsOf(sizing.simt()).largest_slot : kLargestCpuSlotInternode;
-  for (int64_t slot = largest; slot >= kUnit; slot -= kUnit) {
-    sizing.layout_ = ExchangeLayout(ranks, slot, !all_mapped);
+  for (int64_t slot = LimitsOf(sizing.simt()).largest_slot; slot >= kUnit; slot -= kUnit) {
+    sizing.layout_ = ExchangeLayout(ranks, slot, /*has_packets=*/true);
     if (sizing.workspace_bytes() <= workspace_bytes) return sizing;
   }
   return InvalidArgument("workspace_bytes is ", workspace_bytes, ", but ", ranks, " ranks with ",
@@ -84,14 +75,12 @@ AllReduceAlgorithm Sizing::AlgorithmFor(int64_t bytes) const {
   bytes = std::clamp<int64_t>(bytes, 0, INT32_MAX);
   // Where every rank reaches every other directly, the ring and recursive doubling only add rounds.
   const bool small =
-      !all_mapped_ ? bytes * peers() <= kMostInOneShotInternode && ranks_ <= kMostPeersInternode
-      : simt()     ? FitsPackets(bytes)
-                   : bytes * peers() <= LimitsOf(false).most_in_one_shot;
+      simt() ? FitsPackets(bytes) : bytes * peers() <= LimitsOf(false).most_in_one_shot;
   return small || ranks_ == 1 ? AllReduceAlgorithm::kOneShot : AllReduceAlgorithm::kTwoShot;
 }
 
 bool Sizing::FitsPackets(int64_t bytes) const {
-  return simt() && all_mapped_ && bytes <= LimitsOf(true).most_in_one_shot / peers() &&
+  return simt() && bytes <= LimitsOf(true).most_in_one_shot / peers() &&
          bytes <= BlockPacketBytes() * blocks_;
 }
 

@@ -1,5 +1,5 @@
-// How large the workspace is, how a call is cut up, and which algorithm it takes. The thresholds
-// come from `mori bench allreduce --algorithm`: see docs/collectives.md.
+// How large the workspace is on one node, how a call is cut up, and which algorithm it takes. The
+// thresholds come from `mori bench allreduce --algorithm`: see docs/collectives.md.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ class Sizing {
   static int OwnBlocks(const CollectivesOptions& options, const DeviceInfo& device,
                        int resident_blocks, int ranks, bool all_mapped);
   static absl::StatusOr<Sizing> Create(const DeviceInfo& device, int ranks, int blocks,
-                                       int64_t workspace_bytes, bool all_mapped);
+                                       int64_t workspace_bytes);
 
   const ExchangeLayout& layout() const { return layout_; }
   // Whether workers have lanes, as on a GPU.
@@ -59,7 +59,6 @@ class Sizing {
   Divisor others_;
   int blocks_ = 0;
   int workers_ = 0;
-  bool all_mapped_ = true;
 };
 
 }  // namespace mori::collectives

@@ -8,7 +8,7 @@
 #include "mori/ops/collectives/doubling.h"
 #include "mori/ops/collectives/fast_sum.h"
 #include "mori/ops/collectives/images.h"
-#include "mori/ops/collectives/internode_kernels.h"
+#include "mori/ops/collectives/internode/kernels.h"
 #include "mori/ops/collectives/ll_all_reduce.h"
 #include "mori/ops/collectives/ring.h"
 
@@ -27,20 +27,53 @@ absl::Status State::Prepare() {
                              {&kernels.ring, SourceOf<RingKernel>(kImages)},
                              {&kernels.doubling, SourceOf<DoublingKernel>(kImages)},
                              {&kernels.all_to_all, SourceOf<AllToAllKernel>(kImages)}};
-  const Sources internode = {
-      {&kernels.reduce, SourceOf<InternodeAllPairsReduceKernel>(kInternodeImages)},
-      {&kernels.copy, SourceOf<InternodeAllPairsCopyKernel>(kInternodeImages)},
-      {&kernels.ll_all_reduce, SourceOf<InternodeLlAllReduceKernel>(kInternodeImages)},
-      {&kernels.ring, SourceOf<InternodeRingKernel>(kInternodeImages)},
-      {&kernels.doubling, SourceOf<InternodeDoublingKernel>(kInternodeImages)},
-      {&kernels.all_to_all, SourceOf<InternodeAllToAllKernel>(kInternodeImages)},
-      {&kernels.hierarchical_reduce, SourceOf<InternodeHierarchicalReduceKernel>(kInternodeImages)},
-      {&kernels.hierarchical_copy, SourceOf<InternodeHierarchicalCopyKernel>(kInternodeImages)}};
-  for (const auto& [kernel, source] :
-       communicator->needs_internode_kernels() ? internode : intranode) {
+  const Sources traced = {
+      {&kernels.reduce, SourceOf<TracedAllPairsReduceKernel>(kInternodeImages)},
+      {&kernels.copy, SourceOf<TracedAllPairsCopyKernel>(kInternodeImages)},
+      {&kernels.ll_all_reduce, SourceOf<TracedLlAllReduceKernel>(kInternodeImages)},
+      {&kernels.ring, SourceOf<TracedRingKernel>(kInternodeImages)},
+      {&kernels.doubling, SourceOf<TracedDoublingKernel>(kInternodeImages)},
+      {&kernels.all_to_all, SourceOf<TracedAllToAllKernel>(kInternodeImages)}};
+  const Sources across_nodes = {
+      {&kernels.hierarchical, SourceOf<HierarchicalKernel>(kInternodeImages)},
+      {&kernels.all_to_all, SourceOf<GatewayAllToAllKernel>(kInternodeImages)}};
+  const Sources& one_node = communicator->needs_internode_kernels() ? traced : intranode;
+  for (const auto& [kernel, source] : communicator->all_mapped() ? one_node : across_nodes) {
     MORI_ASSIGN_OR_RETURN(*kernel, device.Load(source));
   }
   MORI_ASSIGN_OR_RETURN(launcher, device.NewLauncher(options.blocks));
+  return absl::OkStatus();
+}
+
+absl::Status State::SizeOneNode() {
+  MORI_ASSIGN_OR_RETURN(sizing, Sizing::Create(communicator->device().info(), ranks(),
+                                               options.blocks, options.workspace_bytes));
+  layout = sizing.layout();
+  options.workspace_bytes = sizing.workspace_bytes();
+  return absl::OkStatus();
+}
+
+absl::Status State::SizeAcrossNodes() {
+  const Topology topology = communicator->topology();
+  Cluster cluster{ranks(), topology.nodes, ranks(), 0};
+  for (int node = 0; node < topology.nodes; ++node) {
+    cluster.smallest_node = Min(cluster.smallest_node, topology.SizeOf(node));
+    cluster.largest_node = Max(cluster.largest_node, topology.SizeOf(node));
+  }
+  MORI_ASSIGN_OR_RETURN(const InternodeSizing sizes,
+                        InternodeSizing::Create(communicator->device().info(), cluster,
+                                                options.blocks, options.workspace_bytes));
+  internode = {.sizing = sizes,
+               .args = {.rails = sizes.rail_layout(),
+                        .outboxes = sizes.outboxes(),
+                        .nodes = topology.nodes,
+                        .node = topology.node,
+                        .node_size = topology.SizeOf(topology.node),
+                        .index = topology.IndexOf(rank())},
+               .tree = sizes.TreeOf(topology.node, /*one_shot=*/false),
+               .one_shot = sizes.TreeOf(topology.node, /*one_shot=*/true)};
+  layout = sizes.node_layout();
+  options.workspace_bytes = sizes.workspace_bytes();
   return absl::OkStatus();
 }
 
@@ -60,21 +93,15 @@ absl::StatusOr<std::shared_ptr<State>> State::Create(Communicator& communicator,
   for (const Payload& budget : budgets)
     blocks = std::clamp(WireReader(budget.bytes).Int(1, INT32_MAX), 1, blocks);
 
-  MORI_ASSIGN_OR_RETURN(state->sizing,
-                        Sizing::Create(communicator.device().info(), state->ranks(), blocks,
-                                       options.workspace_bytes, state->communicator->all_mapped()));
-  state->options.workspace_bytes = state->sizing.workspace_bytes();
+  MORI_RETURN_IF_ERROR(state->communicator->all_mapped() ? state->SizeOneNode()
+                                                         : state->SizeAcrossNodes());
   MORI_ASSIGN_OR_RETURN(state->workspace, communicator.Allocate(state->options.workspace_bytes));
   communicator.state()->NoteOnlyFlags(state->workspace);
   state->region = state->workspace.region();
-  const int nodes = state->communicator->group().nodes().count();
-  state->has_hierarchy = nodes > 1 && nodes < state->ranks() &&
-                         PlaceBytes(state->sizing.layout(), state->communicator->topology()) > 0;
   return state;
 }
 
 SymmetricView State::AllocationOf(const void* data, int64_t bytes) const {
-  if (!communicator->all_mapped()) return {};
   const SymmetricView view =
       communicator->catalog().Containing(data, bytes, Catalog::kAllocations).view();
   return view.region.key + view.bytes <= ExchangeLayout::kPayloadMask ? view : SymmetricView{};
@@ -91,7 +118,7 @@ void State::LogChoice(CallName call, Method method) const {
 
 absl::Status State::Launch(Kernel kernel, Grid grid, const void* args, StreamHandle stream) const {
   MORI_RETURN_IF_ERROR(communicator->Check());
-  grid.scratch_bytes += sizing.layout().scratch_bytes();
+  grid.scratch_bytes += layout.scratch_bytes();
   MORI_RETURN_IF_ERROR(launcher->Launch(kernel, grid, args, stream));
   return communicator->Check();
 }

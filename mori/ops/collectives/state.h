@@ -2,16 +2,19 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "mori/base/choice_log.h"
 #include "mori/channel/sync/exchange.h"
 #include "mori/comm/communicator.h"
 #include "mori/comm/state.h"
+#include "mori/ops/collectives/internode/calls.h"
 #include "mori/ops/collectives/sizing.h"
 
 namespace mori::collectives {
 
-// How a call's algorithm is carried out. A ring and recursive doubling have only kSteps.
+// How a call's algorithm is carried out. On one node, a ring and recursive doubling have only
+// kSteps. Across nodes, every call is kHierarchical.
 enum class Method : uint8_t { kAllPairs, kFastSum, kHierarchical, kPackets, kSteps };
 
 struct State {
@@ -23,13 +26,12 @@ struct State {
   int ranks() const { return communicator->context().size; }
 
   ExchangeCall Call(CallName name, int64_t peer_bytes) const {
-    ExchangeCall call{communicator->context(), region, sizing.layout(), peer_bytes};
+    ExchangeCall call{communicator->context(), region, layout, peer_bytes};
     call.context.call = name;
     return call;
   }
 
-  // The allocation of this communicator that holds all of a buffer, if all peers map it and a flag
-  // can name its bytes.
+  // The allocation of this communicator that holds all of a buffer, if a flag can name its bytes.
   SymmetricView AllocationOf(const void* data, int64_t bytes) const;
 
   // Logs the first call that has this operation, algorithm and method.
@@ -45,11 +47,11 @@ struct State {
 
   std::shared_ptr<CommunicatorState> communicator;
   CollectivesOptions options;
-  Sizing sizing;
-  bool has_hierarchy = false;  // whether calls go by way of gateways: see hierarchical.h
+  Sizing sizing;  // only for one node
+  std::optional<Internode> internode;
+  ExchangeLayout layout;
   struct {
-    Kernel reduce, fast_sum, copy, ll_all_reduce, ring, doubling, all_to_all, hierarchical_reduce,
-        hierarchical_copy;
+    Kernel reduce, fast_sum, copy, ll_all_reduce, ring, doubling, all_to_all, hierarchical;
   } kernels;
   std::unique_ptr<Launcher> launcher;
   SymmetricMemory workspace;
@@ -59,6 +61,10 @@ struct State {
  private:
   // The part of Create() that needs no other rank.
   absl::Status Prepare();
+  // Divides the workspace, once the ranks have agreed on the blocks, and sets its size in
+  // `options`.
+  absl::Status SizeOneNode();
+  absl::Status SizeAcrossNodes();
   [[gnu::cold]] void LogChoice(CallName call, Method method) const;
 };
 

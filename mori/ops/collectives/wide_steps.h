@@ -22,8 +22,6 @@ class WideSteps {
     return layout.slot_bytes() >> shift_;
   }
 
-  MORI_DEVICE int64_t WideBytes(Range chunk) const { return Wide(chunk).size(); }
-
   MORI_DEVICE void Widen(char* wide, const char* from, Range piece) const {
     Convert(wide_type(), wide + Wide(piece).begin, reduction_.dtype, from + piece.begin, piece);
   }
@@ -46,10 +44,10 @@ class WideSteps {
                    Wide(piece));
   }
 
- private:
   MORI_DEVICE DType wide_type() const { return WideTypeOf(reduction_.dtype); }
   MORI_DEVICE Range Wide(Range piece) const { return {piece.begin << shift_, piece.end << shift_}; }
 
+ private:
   MORI_DEVICE_COLD void Convert(DType to_type, char* to, DType from_type, const char* from,
                                 Range piece) const {
     if (to_type == from_type) return Copy(worker_, to, from, piece.size());

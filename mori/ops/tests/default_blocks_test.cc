@@ -67,7 +67,7 @@ TEST_P(DefaultBlocksTest, ExceedTheUsualOnlyIfTheWorkspaceLeavesThemLargeSlots) 
     for (const int ranks : {1, 2, 8, 16, 32}) {
       const int blocks = ForCollectives({.workspace_bytes = workspace_bytes}, whole(), ranks);
       ASSERT_OK_AND_ASSIGN(const Sizing sizing,
-                           Sizing::Create(GetParam().info(), ranks, blocks, workspace_bytes, true));
+                           Sizing::Create(GetParam().info(), ranks, blocks, workspace_bytes));
       EXPECT_GE(blocks, Min(32, GetParam().blocks));
       EXPECT_TRUE(blocks <= 32 || sizing.layout().slot_bytes() >= 16 << 10) << ranks << " ranks";
     }
@@ -78,7 +78,7 @@ TEST_P(DefaultBlocksTest, ExceedTheUsualOnlyIfTheWorkspaceLeavesThemLargeSlots) 
 TEST_P(DefaultBlocksTest, KeepTheOneShotsLimit) {
   ASSERT_OK_AND_ASSIGN(const Sizing sizing,
                        Sizing::Create(GetParam().info(), 8, ForCollectives({}, whole()),
-                                      CollectivesOptions().workspace_bytes, true));
+                                      CollectivesOptions().workspace_bytes));
   EXPECT_EQ(sizing.AlgorithmFor(27 << 10), AllReduceAlgorithm::kOneShot);
   EXPECT_EQ(sizing.AlgorithmFor(28 << 10), AllReduceAlgorithm::kTwoShot);
 }

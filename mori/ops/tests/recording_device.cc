@@ -9,7 +9,7 @@
 #include "mori/kernels/tests/lane_simulator.h"
 #include "mori/ops/collectives/all_to_all.h"
 #include "mori/ops/collectives/fast_sum.h"
-#include "mori/ops/collectives/internode_kernels.h"
+#include "mori/ops/collectives/internode/kernels.h"
 #include "mori/ops/moe/combine/combine.h"
 #include "mori/ops/moe/dispatch/dispatch.h"
 #include "mori/ops/moe/internode/kernels.h"
@@ -132,8 +132,7 @@ class Recorder final : public CpuDevice {
              moe::FastCombineKernel, moe::InternodeDispatchKernel,
              collectives::AllPairsReduceKernel, collectives::AllPairsCopyKernel,
              collectives::FastSumKernel, collectives::AllToAllKernel,
-             collectives::InternodeHierarchicalReduceKernel,
-             collectives::InternodeHierarchicalCopyKernel>(source.name);
+             collectives::HierarchicalKernel>(source.name);
     return Kernel{reinterpret_cast<void*>(entry), source.args_bytes};
   }
 

@@ -188,10 +188,10 @@ MORI_TEST_ON(ManyRanksTest, ThreadPlatforms());
 
 TEST_P(ManyRanksTest, EveryCall) {
   Run({.ranks = OnGpu() || Simulated() ? 9 : 67, .arena_bytes = 1 << 20}, [](Rank& rank) {
-    ASSERT_OK_AND_ASSIGN(
-        Collectives collectives,
-        Collectives::Create(rank.comm(),
-                            {.blocks = 1, .workspace_bytes = int64_t{1600} * rank.size()}));
+    // Across nodes, a slot carries the portions of a whole node.
+    const int64_t room = int64_t{rank.spans_nodes() ? 6400 : 1600} * rank.size();
+    ASSERT_OK_AND_ASSIGN(Collectives collectives,
+                         Collectives::Create(rank.comm(), {.blocks = 1, .workspace_bytes = room}));
     // Every rank owns a slice, and a pair's portion is longer than a slot.
     const int64_t slices = int64_t{32} * rank.size() - 1;
     const int64_t portion = Simulated() ? 60 : 200;

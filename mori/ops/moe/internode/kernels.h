@@ -41,8 +41,8 @@ struct InternodeCombine {
   }
 };
 
-// This is RunAcrossNodes() without its lambda, which nvcc does not inline for a kernel as long as
-// the combine. That would read every argument through a pointer.
+// Runs `K` with the code for other nodes. A lambda here would not be inlined by nvcc for a kernel
+// as long as the combine, which would then read every argument through a pointer.
 template <class K>
 struct Internode {
   using Args = typename K::Args;
