@@ -29,7 +29,7 @@ struct GatewayAllToAllArgs : InternodeArgs {
   // spans in the workspace's table.
   static constexpr int kMaxSpans = 64;
   static int64_t TableBytes(int ranks) {
-    return (ranks - 1) / kMaxSpans * kMaxSpans * int64_t{sizeof(PairSpans)};
+    return int64_t{sizeof(PairSpans)} * kMaxSpans * ((ranks - 1) / kMaxSpans);
   }
   // The scratch memory beyond that of the Exchanges.
   static int64_t PairBytes(int ranks) { return ranks * int64_t{3 * sizeof(int64_t)}; }
@@ -156,7 +156,7 @@ class GatewayAllToAll {
   // Fills the outboxes of `round`, and sends them. A rail peer that is not this rank's gateway gets
   // only the flag.
   MORI_DEVICE_COLD void Send(int64_t round) {
-    Turns<W>(worker()).Share(args_.nodes * cut().pieces.value(), [&](int64_t task) {
+    Turns<W>(worker()).Share(int64_t{args_.nodes} * cut().pieces.value(), [&](int64_t task) {
       const auto i = static_cast<int>(task);
       Pack(i / cut().pieces, round, PieceOf(round, i % cut().pieces));
     });
@@ -208,7 +208,7 @@ class GatewayAllToAll {
     // Sources with the same index have their bytes for this rank in the same rounds. They are
     // neighbours here, so that those bytes fall to all blocks.
     const int sources = cut().largest_node * args_.nodes;
-    Turns<W>(worker()).Share(sources * cut().pieces.value(), [&](int64_t task) {
+    Turns<W>(worker()).Share(int64_t{sources} * cut().pieces.value(), [&](int64_t task) {
       const auto i = static_cast<int>(task);
       const int node = i / cut().pieces % args_.nodes;
       const int index = i / cut().pieces / args_.nodes;

@@ -62,6 +62,7 @@ class OneShot {
  private:
   MORI_DEVICE W& worker() const { return exchanges_.worker(); }
   MORI_DEVICE const HierarchicalCut& cut() const { return args_.cut; }
+  MORI_DEVICE int OffsetOf(int place) const { return place * cut().block_bytes; }
   MORI_DEVICE Range PieceOf(int i) const { return Part(share_.size(), cut().piece_bytes, i); }
   // This block's share of the sum of a node that this rank's rail has.
   MORI_DEVICE const char* SumOf(int node) const {
@@ -77,8 +78,7 @@ class OneShot {
       if (ahead < 0 || piece.size() == 0 || !args_.Contributes(args_.Ahead(ahead))) return;
       const int count = worker().Select(args_.node_size, list, [&](int i) -> void* {
         const int to = Staggered(worker(), worker().index() + i, args_.node_size);
-        return to == args_.index ? nullptr
-                                 : exchanges_.node().Outbox(to) + place * cut().block_bytes;
+        return to == args_.index ? nullptr : exchanges_.node().Outbox(to) + OffsetOf(place);
       });
       worker().CopyToMany(list, count, SumOf(args_.Ahead(ahead)), piece);
     });
@@ -93,7 +93,7 @@ class OneShot {
       const int rail = routes_.RailOf(ahead);
       from[i] = rail == args_.index
                     ? SumOf(node)
-                    : exchanges_.node().Inbox(rail) + routes_.PlaceOf(ahead) * cut().block_bytes;
+                    : exchanges_.node().Inbox(rail) + OffsetOf(routes_.PlaceOf(ahead));
     });
     void* const to = args_.output.data + share_.begin;
     ShareTasks(worker(), cut().pieces.value(), [&](int i) {

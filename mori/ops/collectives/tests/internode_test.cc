@@ -1,5 +1,6 @@
 // The collectives on layouts of nodes that the other suites do not have, and what they send there.
 #include <cmath>
+#include <csignal>
 #include <set>
 #include <utility>
 
@@ -86,7 +87,7 @@ TEST_P(DefaultsTest, ALargeAllReduceHasLongPutsAndTheFewestBytes) {
     for (const int rank : {0, ranks - 1}) {
       const proxy::Sent sent = SentInTheory(sizing, rank, kBytes);
       EXPECT_GE(sent.total().mean_put_bytes(), 32 << 10);
-      EXPECT_EQ(sent.total().put_bytes, 2 * (nodes - 1) * kBytes / ranks);
+      EXPECT_EQ(sent.total().put_bytes, 2 * kBytes * (nodes - 1) / ranks);
       EXPECT_EQ(sent.total().flag_words, sent.total().puts);
       EXPECT_EQ(sent.peers(), nodes - 1);
     }
@@ -373,6 +374,26 @@ TEST_P(InternodeTest, TheRanksThatAreLeftGoOn) {
     RunEveryCall(left, TrialMemory(rank, 14'000), 7000, 1);
     ASSERT_OK(rank.comm().HostBarrier());
   });
+}
+
+class EndingTest : public InternodeTest {};
+MORI_TEST_ON(EndingTest, ProcessPlatforms());
+
+// Rank 2 is the gateway of rank 0, and holds what rank 3 has yet to fetch or be handed.
+TEST_P(EndingTest, ARankMayEndRightAfterItsLastCall) {
+  for (const Case& c : {Case{.count = 8}, Case{.count = 600'000},
+                        Case{.call = Call::kAllToAll, .count = 150'000}}) {
+    RunOn("halves", {.ranks = 4, .arena_bytes = 16 << 20, .killed = 2}, [&](Rank& rank) {
+      ASSERT_OK_AND_ASSIGN(Collectives collectives,
+                           Collectives::Create(rank.comm(), {.blocks = 2}));
+      const TrialMemory stage(rank, 2 * c.count);
+      const Trial trial(stage, c);
+      ASSERT_OK(trial.Start(collectives));
+      if (rank.rank() != 2) return trial.CheckOutput();
+      ASSERT_OK(rank.Finish());
+      raise(SIGKILL);
+    });
+  }
 }
 
 // The simulator has a GPU's sizing.
