@@ -13,7 +13,7 @@ inline constexpr int kUsualGpuBlocks = 32;
 // How many blocks fill the links of `device`, whether or not the rank has room for them. More
 // than the usual number are never above a third of the GPU.
 inline int BlocksForLinks(const DeviceInfo& device, bool one_node) {
-  // Across nodes the network is the limit, and every block sends signals of its own through it.
+  // Across nodes the network is the limit.
   if (!one_node) return kUsualGpuBlocks;
   // A compute unit moves less than a multiprocessor does. AMD's own kernels for an MI300X take at
   // least about 80 of its 304.
