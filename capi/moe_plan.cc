@@ -90,9 +90,14 @@ mori_status mori_moe_get_options(mori_moe* moe, mori_moe_options* options) {
 }
 
 mori_status mori_moe_slot_bytes(const mori_moe_options* options, int32_t ranks, int64_t* bytes) {
+  return mori_moe_slot_bytes_on_nodes(options, ranks, 0, bytes);
+}
+
+mori_status mori_moe_slot_bytes_on_nodes(const mori_moe_options* options, int32_t ranks,
+                                         int32_t ranks_per_node, int64_t* bytes) {
   return Call([&] {
     MORI_ASSIGN_OR_RETURN(const MoeOptions own, OptionsOf(options));
-    MORI_ASSIGN_OR_RETURN(const int64_t each, MoePlan::SlotBytes(own, ranks));
+    MORI_ASSIGN_OR_RETURN(const int64_t each, MoePlan::SlotBytes(own, ranks, ranks_per_node));
     return Give("bytes", bytes, each);
   });
 }

@@ -692,9 +692,15 @@ mori_status mori_moe_destroy(mori_moe* moe);
 mori_status mori_moe_get_options(mori_moe* moe, mori_moe_options* options);
 
 /* Gives the device memory that each slot of a plan with `options` would take on each of `ranks`
- * ranks.
+ * ranks of one node.
  * [borrows; thread-safe; local; not capturable] */
 mori_status mori_moe_slot_bytes(const mori_moe_options* options, int32_t ranks, int64_t* bytes);
+
+/* Gives what mori_moe_slot_bytes() does, for nodes of `ranks_per_node` ranks, of which the last has
+ * the rest. Zero means one node.
+ * [borrows; thread-safe; local; not capturable] */
+mori_status mori_moe_slot_bytes_on_nodes(const mori_moe_options* options, int32_t ranks,
+                                         int32_t ranks_per_node, int64_t* bytes);
 
 /* Gives the size of the route that a dispatch of up to `tokens` tokens needs.
  * [borrows; thread-safe; local; not capturable] */

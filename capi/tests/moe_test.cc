@@ -240,6 +240,10 @@ TEST(MoeTest, OptionsComeBackAsGiven) {
     EXPECT_EQ(std::memcmp(&got, &given, sizeof(got)), 0);
     ASSERT_MORI_OK(mori_moe_slot_bytes(&given, 1, &bytes));
     EXPECT_GE(bytes, 16 * 4096 * (1 + 2));
+    int64_t apart = 0;
+    ASSERT_MORI_OK(mori_moe_slot_bytes(&given, 2, &bytes));
+    ASSERT_MORI_OK(mori_moe_slot_bytes_on_nodes(&given, 2, 1, &apart));
+    EXPECT_GT(apart, bytes);
   });
 }
 

@@ -303,6 +303,8 @@ void Refusals::Collectives() {
 
 void Refusals::Plans() {
   TRY(mori_moe_slot_bytes, &plan_, {1, {0, -1, INT32_MAX}}, &out_.bytes);
+  TRY(mori_moe_slot_bytes_on_nodes, &plan_, {2, {0, -1, INT32_MAX}}, {1, {-1, INT32_MAX}},
+      &out_.bytes);
   mori_moe_options options = plan_;
   const auto create = [&] { return mori_moe_create(comm_, &options, &out_.moe); };
   for (int32_t* field : {&options.num_experts, &options.top_k, &options.dtype,

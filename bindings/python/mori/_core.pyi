@@ -113,7 +113,7 @@ class MoEOptions:
     alignment: int
     expert_capacity: int
     flags: int
-    def slot_bytes(self, ranks: int, /) -> int: ...
+    def slot_bytes(self, ranks: int, per_node: int, /) -> int: ...
 
 class MoE:
     call_capacity: int

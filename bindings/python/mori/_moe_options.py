@@ -34,9 +34,13 @@ class MoEOptions:
     zero_padding: bool = False
     merge_repeats: bool = False
 
-    def slot_bytes(self, ranks: int) -> int:
-        """Returns the device memory that each slot of such a plan would take on each of `ranks`."""
-        return to_native(self).slot_bytes(integer("ranks", ranks, 1))
+    def slot_bytes(self, ranks: int, ranks_per_node: int | None = None) -> int:
+        """Returns the device memory that each slot of such a plan would take on each of `ranks`.
+
+        Each node has `ranks_per_node` ranks, and the last has the rest. None means one node.
+        """
+        per_node = 0 if ranks_per_node is None else integer("ranks_per_node", ranks_per_node, 1)
+        return to_native(self).slot_bytes(integer("ranks", ranks, 1), per_node)
 
 
 def to_native(options: MoEOptions) -> _core.MoEOptions:

@@ -27,9 +27,9 @@ void DefineOptions(nb::module_& module) {
       .def_rw("alignment", &mori_moe_options::alignment)
       .def_rw("expert_capacity", &mori_moe_options::expert_capacity)
       .def_rw("flags", &mori_moe_options::flags)
-      .def("slot_bytes", [](const mori_moe_options& options, int32_t ranks) {
+      .def("slot_bytes", [](const mori_moe_options& options, int32_t ranks, int32_t per_node) {
         int64_t bytes = 0;
-        Check(mori_moe_slot_bytes(&options, ranks, &bytes));
+        Check(mori_moe_slot_bytes_on_nodes(&options, ranks, per_node, &bytes));
         return bytes;
       });
 }

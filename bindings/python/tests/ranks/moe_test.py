@@ -198,6 +198,7 @@ def test_options_are_filled_in_and_make_the_same_plan(comm, options):
     moe = plan(comm, dtype=np.float16, **options)
     assert (moe.options.combine_dtype, moe.options.local_experts) == ("float16", 3)
     assert moe.options.slot_bytes(comm.size) > 2 * moe.capacity * HIDDEN * 2
+    assert moe.options.slot_bytes(4, ranks_per_node=2) > moe.options.slot_bytes(4, ranks_per_node=4)
     assert mori.MoE(comm, **dataclasses.asdict(moe.options)).options == moe.options
     assert [moe.experts_of(rank) for rank in range(3)] == [range(3), range(3, 5), range(5, 7)]
 

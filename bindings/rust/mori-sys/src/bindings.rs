@@ -985,6 +985,14 @@ unsafe extern "C" {
     ) -> mori_status;
 }
 unsafe extern "C" {
+    pub fn mori_moe_slot_bytes_on_nodes(
+        options: *const mori_moe_options,
+        ranks: i32,
+        ranks_per_node: i32,
+        bytes: *mut i64,
+    ) -> mori_status;
+}
+unsafe extern "C" {
     pub fn mori_moe_route_bytes(moe: *mut mori_moe, tokens: i64, bytes: *mut i64) -> mori_status;
 }
 unsafe extern "C" {

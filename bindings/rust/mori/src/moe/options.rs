@@ -107,11 +107,23 @@ impl PlanOptions {
     }
 
     /// The device memory that each slot of a plan with these options would take on each of `ranks`
-    /// ranks.
+    /// ranks of one node.
     pub fn slot_bytes(&self, ranks: usize) -> Result<usize> {
         let (options, ranks) = (self.raw()?, int("ranks", ranks)?);
         // SAFETY: Both pointers are valid.
         Ok(ffi::get(|bytes| unsafe { sys::mori_moe_slot_bytes(&options, ranks, bytes) })? as usize)
+    }
+
+    /// Like [`slot_bytes`](Self::slot_bytes), for nodes of `ranks_per_node` ranks, of which the
+    /// last has the rest.
+    pub fn slot_bytes_on_nodes(&self, ranks: usize, ranks_per_node: usize) -> Result<usize> {
+        let (options, ranks) = (self.raw()?, int("ranks", ranks)?);
+        let per_node = int("ranks_per_node", ranks_per_node)?;
+        // SAFETY: Both pointers are valid.
+        let bytes = ffi::get(|bytes| unsafe {
+            sys::mori_moe_slot_bytes_on_nodes(&options, ranks, per_node, bytes)
+        })?;
+        Ok(bytes as usize)
     }
 
     pub(super) fn raw(&self) -> Result<sys::mori_moe_options> {

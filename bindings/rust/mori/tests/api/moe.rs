@@ -207,6 +207,7 @@ fn options_are_completed_and_views_keep_the_plan() {
         let completed = options.clone().slots(1).local_experts(2).max_received(4);
         assert_eq!(layer.plan.options().clone().alignment(0), completed);
         assert!(options.clone().scale_bytes(1 << 12).slot_bytes(2)? > options.slot_bytes(2)?);
+        assert_ne!(options.slot_bytes_on_nodes(2, 1)?, options.slot_bytes(2)?);
         assert_eq!(layer.plan.slot(0).combine_buffer::<F16>().len(), 4);
         layer.plan.slot(0).dispatch(&layer.dispatch(), stream)?;
         comm.synchronize(stream)?;
