@@ -124,22 +124,24 @@ class ListReceiver {
     const int rank = slot_.context.rank;
     const int column =
         (args_.may_overflow ? rank : messenger_.topology().IndexOf(rank)) * own_bins();
-    const Divisor& per_rank = slot_.bins.per_rank;
+    const Divisor per_rank = slot_.bins.per_rank;
+    int32_t* const first_rows = offsets().first_rows();
+    int32_t* const totals = offsets().totals() + rank * own_bins();
     worker().BlockForEach(slot_.bins.count, [&](int i) {
-      offsets().first_rows()[i] = CountsOf(i / per_rank)[column + i % per_rank];
+      first_rows[i] = CountsOf(i / per_rank)[column + i % per_rank];
     });
     ShareTasks(worker(), own_bins(), [&](int local) {
       const int32_t rows = worker().Scan(
-          ranks(), [&](int from) { return FirstRow(from, local); },
-          [&](int from, int32_t before) { FirstRow(from, local) = before; });
-      worker().ForEach(1, [&](int) { offsets().totals()[rank * own_bins() + local] = rows; });
+          ranks(), [&](int from) { return first_rows[from * per_rank.value() + local]; },
+          [&](int from, int32_t before) { first_rows[from * per_rank.value() + local] = before; });
+      worker().ForEach(1, [&](int) { totals[local] = rows; });
     });
     worker().BlockSync();
     // Only the counts of a spoiled route can be too many here.
     if (!offsets().LayOut({rank, rank + 1})) return offsets().RefuseOverflow();
     // LayOut() has moved this rank's own rows to their bins.
     worker().BlockForEach(features_.by_expert ? slot_.bins.count : 0, [&](int i) {
-      if (i / per_rank != rank) offsets().first_rows()[i] += offsets().OwnBin(i % per_rank).first;
+      if (i / per_rank != rank) first_rows[i] += offsets().OwnBin(i % per_rank).first;
     });
     return true;
   }

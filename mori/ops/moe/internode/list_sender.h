@@ -45,22 +45,20 @@ class ListSender {
 
   // Writes this rank's rows for each bin to the route, and after the heads of the lists.
   MORI_DEVICE void WriteCounts() const {
+    const int bins = slot_.bins.count;
+    const int32_t* const rows = sent();
+    RowRun* const routed = args_.route.sent;
+    worker().BlockForEach(args_.features.replay ? 0 : bins,
+                          [=](int bin) { routed[bin].rows = rows[bin]; });
     const Topology& topology = messenger_.topology();
-    const Bins& bins = slot_.bins;
-    const auto counts_for = [&](int node) {
-      return reinterpret_cast<int32_t*>(lists().ListFor(node) + sizeof(MessageHead));
-    };
-    worker().BlockForEach(bins.count, [&](int bin) {
-      const int32_t rows = sent()[bin];
-      if (!args_.features.replay) args_.route.sent[bin].rows = rows;
-      if (args_.may_overflow) {
-        MORI_NO_UNROLL
-        for (int node = 0; node < topology.nodes; ++node) counts_for(node)[bin] = rows;
-        return;
-      }
-      const int rank = bin / bins.per_rank;
-      const int index = topology.IndexOf(rank) * bins.per_rank.value() + bin % bins.per_rank;
-      counts_for(topology.NodeOf(rank))[index] = rows;
+    ShareTasks(worker(), topology.nodes, [&](int node) {
+      auto* const counts = reinterpret_cast<int32_t*>(lists().ListFor(node) + sizeof(MessageHead));
+      if (args_.may_overflow) return worker().ForEach(bins, [=](int i) { counts[i] = rows[i]; });
+      const Divisor per_rank = slot_.bins.per_rank;
+      const Topology nodes = topology;  // a copy, which the stores below cannot change
+      worker().ForEach(topology.SizeOf(node) * per_rank.value(), [=](int i) {
+        counts[i] = rows[nodes.RankAt(node, i / per_rank) * per_rank.value() + i % per_rank];
+      });
     });
   }
 
