@@ -16,6 +16,13 @@ inline constexpr int kWindowRecords = 256;
 // source: entry `from * per_rank + local` is where the rows of rank `from` start in this rank's bin
 // `local`. Its `tokens` are the records in each rank's list.
 struct InternodeDispatchArgs : DispatchArgs {
+  // Whether this rank's list for its own node has only labels. A whole call of a rank that is alone
+  // there takes its own rows from the caller, unless it quantizes them.
+  MORI_DEVICE bool LeavesOwnRows(const Topology& topology) const {
+    return internode.part == CallPart::kWhole && !features.quantizes &&
+           topology.SizeOf(topology.node) == 1;
+  }
+
   InternodeCall internode;
   // Whether a rank may lack room. Then a list's head has the rows for all bins, and not only for
   // those of its node, so that all ranks find the same overflow.

@@ -222,12 +222,16 @@ class ListReceiver {
         return RowAddress{};
       return RowAddress{slot_.context.rank, FirstRow(from, local) + hop.index};
     };
-    const TokenBatch batch{.rank = from,
-                           .tokens = record,
-                           .scales = record + format().scales,
-                           .ids = {labels.ids(slot_.top_k)},
-                           .weights = labels.weights(slot_.top_k),
-                           .hops = {labels.hops()}};
+    TokenBatch batch{.rank = from,
+                     .tokens = record,
+                     .scales = record + format().scales,
+                     .ids = {labels.ids(slot_.top_k)},
+                     .weights = labels.weights(slot_.top_k),
+                     .hops = {labels.hops()}};
+    if (from == slot_.context.rank && args_.LeavesOwnRows(messenger_.topology())) {
+      batch.tokens = args_.batch.tokens + labels.token * args_.row_bytes;
+      batch.scales = args_.batch.scales + labels.token * args_.scales.row_bytes;
+    }
     TokenWriter<W>({worker(), slot_.context, slot_.region}, args_, features_)
         .Deliver(batch, 0, labels.token, task, address_of);
   }

@@ -94,8 +94,10 @@ class ListSender {
     worker().QuantizeToMany(args_.quantizer, list, count, from, static_cast<int>(piece.size() / 2));
   }
 
+  // The record to which slot `k` of `token` brings its row, or null.
   MORI_DEVICE char* RecordOf(int token, int k) const {
-    return lists().RecordOf(token * slot_.top_k + k, /*keeps_own=*/true);
+    return lists().RecordOf(token * slot_.top_k + k,
+                            /*keeps_own=*/!args_.LeavesOwnRows(messenger_.topology()));
   }
 
   Messenger<W> messenger_;
