@@ -54,7 +54,7 @@ inline uint64_t Engine::Send(Route& route, const net::Op& op) {
   if (connection == nullptr) return UINT64_MAX;
   const int64_t before = connection->traffic().bytes;
   connection->Post(op);
-  route.bytes += connection->traffic().bytes - before;
+  route.sent.wire_bytes += connection->traffic().bytes - before;
   return connection->posted();
 }
 
@@ -66,6 +66,7 @@ void Engine::AddHold(Route& route, Hold hold) {
 void Engine::PostWord(Route& route, net::Op op) {
   op.is_flag = op.code == OpCode::kStore && memory_.HasOnlyFlags(op.remote.address);
   Send(route, op);
+  ++route.sent.flag_words;
 }
 
 // A long transfer may take several turns. Returns whether all of it has been posted.
@@ -87,6 +88,8 @@ bool Engine::PostTransfer(RingReader& ring, queue::ProxyHeader header, Route& ro
     last = Send(route, op);
     if (op.code == OpCode::kPut) route.quiet.is_due = route.flush.is_due = true;
   }
+  ++(op.code == OpCode::kPut ? route.sent.puts : route.sent.gets);
+  (op.code == OpCode::kPut ? route.sent.put_bytes : route.sent.get_bytes) += bytes;
   AddHold(route,
           {last, ring.Take(), op.code == OpCode::kPut ? Hold::Kind::kWrite : Hold::Kind::kRead});
   return true;
@@ -105,17 +108,21 @@ inline uint64_t Engine::PostInline(RingReader& ring, const queue::ProxyHeader fi
   const int64_t before = connection->traffic().bytes;
   net::Op put{OpCode::kPutInline};
   uint64_t count = 0;
+  int64_t bytes = 0;
   queue::ProxyHeader header = first;
   do {
     ProxyCommand& command = ring.next();
     Aim(put, route, command.address);
     put.local = reinterpret_cast<char*>(command.words);
     put.bytes = header.bytes;
+    bytes += header.bytes;
     connection->Post(put);
     ring.Take();
   } while (++count < most && !connection->full() && ring.Peek(header) && IsBarePut(header) &&
            header.peer == first.peer);
-  route.bytes += connection->traffic().bytes - before;
+  route.sent.puts += static_cast<int64_t>(count);
+  route.sent.put_bytes += bytes;
+  route.sent.wire_bytes += connection->traffic().bytes - before;
   return count;
 }
 
@@ -138,6 +145,8 @@ inline uint64_t Engine::PostInline(RingReader& ring, const queue::ProxyHeader fi
     if (header.op == ProxyOp::kFetch || header.op == ProxyOp::kGetInline) {
       op.code = header.op == ProxyOp::kFetch ? OpCode::kFetch : OpCode::kGet;
       AddHold(route, {Send(route, op), ring.Take(), Hold::Kind::kAnswer});
+      ++route.sent.gets;
+      route.sent.get_bytes += header.bytes;
       return true;
     }
     op.code = header.op == ProxyOp::kStore ? OpCode::kStore : OpCode::kAtomic;
@@ -159,8 +168,10 @@ inline uint64_t Engine::PostInline(RingReader& ring, const queue::ProxyHeader fi
 // Holds `ticket` until a kQuiet or a kFlush behind the route's writes has completed.
 void Engine::PostBarrier(Route& route, OpCode code, Ticket ticket) {
   Barrier& barrier = code == OpCode::kQuiet ? route.quiet : route.flush;
-  if (std::exchange(barrier.is_due, false))
+  if (std::exchange(barrier.is_due, false)) {
     barrier.op = Send(route, {.code = code, .tag = Runtime::TagOf(key_)});
+    if (code == OpCode::kQuiet) ++route.sent.quiets;
+  }
   if (barrier.op > route.shared->completed() && (ticket.ring != nullptr || route.holds.empty()))
     AddHold(route, {barrier.op, ticket, Hold::Kind::kWrite});
 }
@@ -229,7 +240,7 @@ void Engine::Probe(int peer) {
     get.local = reinterpret_cast<char*>(&probed_);
     get.bytes = sizeof(probed_);
     AddHold(route, {Send(route, get), {}, Hold::Kind::kRead});
-    route.bytes = 0;
+    route.sent.wire_bytes = 0;
   }
 }
 

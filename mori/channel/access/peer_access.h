@@ -27,46 +27,11 @@ MORI_DEVICE void FlushToOtherNodes(W& worker, const ChannelContext& context) {
   const int rings = context.network->rings;
   const int first = worker.block() & (rings - 1);
   const int own = DivideUp(rings - first, worker.blocks());
-  const int direct = context.network->direct == nullptr ? 0 : context.size;
-  worker.ForEach(own + direct, [&](int i) {
+  worker.ForEach(own + Net::CountDirectQueues(context), [&](int i) {
     if (HasFailed<typename W::Lane>(context)) return;
     i < own ? Net(context, first + i * worker.blocks()).Flush()
-            : Net(context, 0).FlushDirect(i - own);
+            : Net(context, 0).FlushDirectQueue(i - own);
   });
-}
-
-// Waits as FlushToOtherNodes() does, for blocks that have each called StartFlushInLane() after
-// their last post.
-template <Worker W>
-MORI_DEVICE void AwaitFlushes(W& worker, const ChannelContext& context) {
-  if (context.network == nullptr) return;
-  worker.BlockForEach(1 + (context.network->direct == nullptr ? 0 : context.size), [&](int i) {
-    const NetChannel<typename W::Lane> net(context, worker.block());
-    if (!HasFailed<typename W::Lane>(context)) i == 0 ? net.AwaitFlushes() : net.FlushDirect(i - 1);
-  });
-}
-
-// Which flush goes with a kernel: none, FlushToOtherNodes() before it, or AwaitFlushes() after it.
-// A kernel that only sends has none, since it must wait for no rank. A flush costs no time beside a
-// wait for the peers' bytes, which have as far to go.
-enum class Flushes : uint8_t { kNot, kFirst, kLast };
-
-// Runs the kernel `K` for a communicator that has several nodes, or that is traced on a GPU.
-template <class K, Flushes kFlushes, Worker W>
-MORI_DEVICE void RunAcrossNodes(W& worker, const typename K::Args& args,
-                                const ChannelContext& context) {
-  const auto run = [&](auto& own) {
-    if constexpr (kFlushes == Flushes::kFirst) FlushToOtherNodes(own, context);
-    K::Run(own, args);
-    if constexpr (kFlushes == Flushes::kLast) AwaitFlushes(own, context);
-  };
-  if constexpr (kOnGpu) {
-    NetWorker<W> net{worker};
-    run(net);
-  } else {
-    run(worker);
-    NetChannel<typename W::Lane>(context, 0).Leave();
-  }
 }
 
 // One worker's access to every rank's part of one region. All of the worker's lanes make the calls,
@@ -99,14 +64,6 @@ class PeerAccess {
     return PeerPointer<T>({context_.rank, offset});
   }
 
-  // Posts a put to a peer that is not mapped, in the order of this block's other puts and signals.
-  // The writes to `from` must have been flushed, as for SignalInLane(). `from` is in use until the
-  // peer has the bytes, or until AwaitNetPutsInLane() has returned.
-  MORI_DEVICE void NetPutInLane(PeerAddress to, const void* from, int64_t bytes) const {
-    net().Put(NetAddressOf(to), from, bytes);
-  }
-  MORI_DEVICE bool AwaitNetPutsInLane() const { return net().AwaitAllLocal(); }
-  MORI_DEVICE void StartFlushInLane() const { net().StartFlush(); }
   // Starts what has been posted on its way.
   MORI_DEVICE void PushInLane() const { net().Push(); }
 

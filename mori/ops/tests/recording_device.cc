@@ -9,7 +9,9 @@
 #include "mori/kernels/tests/lane_simulator.h"
 #include "mori/ops/collectives/all_to_all.h"
 #include "mori/ops/collectives/fast_sum.h"
-#include "mori/ops/collectives/internode_kernels.h"
+#include "mori/ops/collectives/internode/kernels.h"
+#include "mori/ops/moe/combine/combine.h"
+#include "mori/ops/moe/dispatch/dispatch.h"
 #include "mori/ops/moe/internode/kernels.h"
 
 namespace mori::testing {
@@ -127,11 +129,10 @@ class Recorder final : public CpuDevice {
   absl::StatusOr<Kernel> Load(const KernelSource& source) override {
     const Entry entry =
         Find<DeviceOpKernel, moe::FastDispatchKernel, moe::FastSendKernel, moe::FastReceiveKernel,
-             moe::FastCombineKernel, moe::InternodeSendKernel, moe::InternodeReceiveKernel,
+             moe::FastCombineKernel, moe::InternodeDispatchKernel,
              collectives::AllPairsReduceKernel, collectives::AllPairsCopyKernel,
              collectives::FastSumKernel, collectives::AllToAllKernel,
-             collectives::InternodeHierarchicalReduceKernel,
-             collectives::InternodeHierarchicalCopyKernel>(source.name);
+             collectives::HierarchicalKernel>(source.name);
     return Kernel{reinterpret_cast<void*>(entry), source.args_bytes};
   }
 
