@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "mori/base/deadline.h"
 #include "mori/ops/collectives/collectives.h"
 #include "mori/ops/moe/tests/round.h"
 #include "mori/shmem/shmem.h"
@@ -43,6 +44,11 @@ class DiagnosisTest : public RanksTest {
         EXPECT_TRUE(Fails(rank.Outcome(call()), kLate, text));
       }
       rank.Meet();
+      // Until the error has reached them, the late ranks could still complete a host barrier.
+      for (const Deadline deadline(absl::Seconds(30)); rank.comm().Check().ok();) {
+        ASSERT_FALSE(deadline.passed());
+        absl::SleepFor(absl::Milliseconds(1));
+      }
       EXPECT_TRUE(Fails(rank.comm().HostBarrier(), kLate, text));
     });
   }
