@@ -247,7 +247,10 @@ bool MultiRail::IssueToRail(Entry& entry, const Route& route) {
       !Flush(rail)) {
     return false;
   }
-  if (!stores || !entry.op.is_flag) Mark(rail, /*opens_run=*/stores);
+  const bool is_flag = stores && entry.op.is_flag;
+  // Once the peer has seen a flag it may use its data's memory again, so that data is marked first.
+  if (!is_flag || (order.has_data && !std::exchange(order.is_in_run, true)))
+    Mark(rail, /*opens_run=*/stores && !is_flag);
   order.is_in_run = stores;
 
   Entry issued = entry;

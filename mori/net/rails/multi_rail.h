@@ -9,9 +9,8 @@
 //
 // *Failover.* When a rail fails, the peer destroys its end, and the ops that had not completed go
 // again by the socket. Those that the peer may have acted on must not, so each run of stores is
-// followed by a *marker*: a put that notes in the peer's memory how far the rail has got. A run
-// that has more than flags also has one before it. If only that one has arrived, the run is in
-// doubt, and is refused.
+// between two *markers*: puts that note in the peer's memory how far the rail has got. If only the
+// first has arrived, flags go again, and a run that has more than flags is in doubt and is refused.
 #pragma once
 
 #include <array>

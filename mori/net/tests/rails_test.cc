@@ -197,7 +197,7 @@ TEST(RailsTest, PutsAndTheirFlagsGoAsOneChain) {
   ASSERT_OK(machines.here.Complete());
   const SoftNetwork::Counts after = machines.network.CountsOf(0, 0);
   EXPECT_EQ(after.chains - before.chains, 1);
-  EXPECT_EQ(after.requests - before.requests, 31);  // with a marker
+  EXPECT_EQ(after.requests - before.requests, 32);  // with two markers
 }
 
 TEST(RailsTest, QueuedSignalsShareOneWaitForTheirData) {
@@ -266,7 +266,7 @@ TEST(RailsTest, WhatThePeerMayHaveActedOnIsNotSentAgain) {
     connection.Post(StoreOf(machines.remote.At(8), 99, /*is_flag=*/true));
   }
   ASSERT_OK(machines.here.Quiet());
-  EXPECT_EQ(machines.here.traffic().replays, 2);  // the last put and its flag
+  EXPECT_EQ(machines.here.traffic().replays, 1);  // the flag, and not its put
   EXPECT_EQ(machines.remote.Word(0), 1);
   EXPECT_EQ(machines.here.TakeRefusals().size(), 0);
 }
