@@ -27,6 +27,7 @@ PYTHON_EXEMPTIONS = {
     "mori_graph_capture": _GRAPHS,
     "mori_graph_destroy": _GRAPHS,
     "mori_graph_launch": _GRAPHS,
+    "mori_moe_slot_bytes": "It is mori_moe_slot_bytes_on_nodes() with its default argument.",
     "mori_stream_create": _STREAMS,
     "mori_stream_destroy": _STREAMS,
     "mori_synchronize": _STREAMS,

@@ -128,11 +128,11 @@ TEST_P(NodesWithRailsTest, TheFirstPutsGetsAndSignalsNeedNothingOfTheReceiver) {
   });
 }
 
-// The small all-reduce and the all-to-all go between ranks whose near NICs cannot reach each other.
+// The put goes between ranks whose near NICs cannot reach each other.
 TEST_P(NodesWithRailsTest, CallsCrossRailsAndSurviveTheLossOfOne) {
   std::atomic<int> calls = 0;
   std::atomic<bool> is_cut = false;
-  std::atomic<int64_t> replays = 0;
+  CapturedLog log(LogLevel::kWarning);
   std::jthread cutter([&](const std::stop_token& stop) {
     while (calls < 12 && !stop.stop_requested())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -151,6 +151,7 @@ TEST_P(NodesWithRailsTest, CallsCrossRailsAndSurviveTheLossOfOne) {
     ASSERT_OK_AND_ASSIGN(Collectives collectives, Collectives::Create(rank.comm(), {.blocks = 1}));
     ASSERT_OK_AND_ASSIGN(Shmem shmem, Shmem::Create(rank.comm()));
     ASSERT_OK_AND_ASSIGN(const SymmetricMemory sum, rank.comm().Allocate(8));
+    ASSERT_OK_AND_ASSIGN(const SymmetricMemory last, rank.comm().Allocate(8));
     const TrialMemory stage(rank, 200'000);
     uint64_t rounds = 0;
     for (int after_cut = 0; after_cut < 2; ++rounds) {
@@ -164,14 +165,16 @@ TEST_P(NodesWithRailsTest, CallsCrossRailsAndSurviveTheLossOfOne) {
       ++calls;
       ASSERT_OK(
           shmem.Atomic(AtomicOp::kAdd, sum.At<uint64_t>(), 1, (rank.rank() + 2) % 4).status());
+      ASSERT_OK(shmem.Put(last.At<uint64_t>(), &rounds, 1, 3 - rank.rank()));
+      ASSERT_OK(shmem.Quiet());
       RunCase(collectives, stage, {Call::kAllReduce, 16, DType::kInt32});
       RunCase(collectives, stage, {Call::kAllReduce, 40'000, DType::kInt32});
       RunCase(collectives, stage, {Call::kAllToAll, 100, DType::kInt32});
       ++calls;
     }
-    rank.Meet();
+    ASSERT_OK(shmem.Barrier());
+    EXPECT_EQ(rank.Read(last.data(), 8), BytesOfValue(rounds - 1));
     EXPECT_EQ(rank.Read(sum.data(), 8), BytesOfValue(rounds));
-    replays += ProxyOf(rank).traffic().replays;
     // The calls have gone on over the other cable, and not over TCP.
     const net::Traffic before = ProxyOf(rank).traffic();
     RunCase(collectives, stage, {Call::kAllReduce, 40'000, DType::kInt32});
@@ -180,7 +183,9 @@ TEST_P(NodesWithRailsTest, CallsCrossRailsAndSurviveTheLossOfOne) {
   });
   cutter = {};
   SetCable(0, true);
-  EXPECT_GT(replays, 0);
+  // A rail fails only with requests under way.
+  EXPECT_THAT(log.records, ::testing::Contains(
+                               ::testing::Field(&LogRecord::message, HasSubstr(" has failed: "))));
 }
 
 TEST_P(NodesWithRailsTest, TheLogNamesTheNicsAndARankWithoutAny) {
