@@ -97,6 +97,8 @@ def test_the_last_bytes_of_an_ended_rank_wait_in_a_stopped_gateway(on_nodes, run
 )
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])
 def test_a_rank_that_ends_too_early_is_named_while_another_is_slow(on_nodes, run, nodes, wait):
+    # A collective meets its own node before it waits for another, so there the slow rank must come.
+    comes = nodes == "aab" and wait.startswith("comm.barrier")
     source = f"""
     import time
     comm = mori.Communicator.from_env(device=DEVICE)
@@ -106,7 +108,9 @@ def test_a_rank_that_ends_too_early_is_named_while_another_is_slow(on_nodes, run
     if RANK == 2:
         os._exit(0)
     try:
-        while RANK == 1:  # which no longer takes part, and ends when the communicator fails
+        if RANK == 1 and {comes}:
+            time.sleep(0.5)
+        while RANK == 1 and not {comes}:  # which ends when the communicator fails
             comm.synchronize()
             time.sleep(0.01)
         {wait}
