@@ -69,7 +69,7 @@ class Forecast {
 
   // How many of the tokens with `ids` go to `node`.
   int RecordsFor(const std::vector<int64_t>& ids, int node) const {
-    const int64_t experts_of_node = options_.num_experts / ranks_ * kNodeRanks;
+    const int64_t experts_of_node = int64_t{options_.num_experts} / ranks_ * kNodeRanks;
     std::set<size_t> tokens;
     for (size_t cell = 0; cell < ids.size(); ++cell) {
       if (ids[cell] >= 0 && ids[cell] / experts_of_node == node)

@@ -259,7 +259,7 @@ TEST_P(SharingTest, TheFiftiethCommunicatorCostsNoThreadAndAtMostTwoDescriptors)
     rank.Meet();
     while (all.size() < 49 && !HasFailure()) add();
     EXPECT_LE(count("task"), threads);
-    EXPECT_LE(count("fd"), descriptors + 2 * 48);
+    EXPECT_LE(count("fd"), descriptors + int64_t{2} * 48);
   });
 }
 

@@ -50,8 +50,7 @@ class PlacedNic final : public net::Nic {
 };
 
 void RunCommand(const std::string& command) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor): only one thread runs
-  // commands.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor): one thread runs commands.
   ASSERT_EQ(std::system(command.c_str()), 0) << command;
 }
 
